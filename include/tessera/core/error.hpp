@@ -1,0 +1,100 @@
+#pragma once
+
+#include <array>
+#include <cstdio>
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+#include <tessera/core/rank_context.hpp>
+
+namespace tessera {
+
+/// Every run-time error of the library. The message names the op, the values and the rank.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+namespace detail {
+
+/// One part of a message: text, a number, or anything with a `to_string`. Formatting is deferred and erased, so that a
+/// check costs its caller a branch and a few stores.
+class Piece {
+ public:
+  template <class T>
+  Piece(const T& value) : value_(&value), append_(&append<T>) {}
+  Piece(const char* text)
+      : value_(text), append_([](std::string& out, const void* p) { out += static_cast<const char*>(p); }) {}
+
+  void append_to(std::string& out) const { append_(out, value_); }
+
+ private:
+  template <class T>
+  static void append(std::string& out, const void* erased) {
+    const T& value = *static_cast<const T*>(erased);
+    if constexpr (std::is_convertible_v<const T&, std::string_view>) {
+      out += std::string_view(value);
+    } else if constexpr (std::is_integral_v<T>) {
+      out += std::to_string(value);
+    } else if constexpr (std::is_floating_point_v<T>) {
+      std::array<char, 32> digits{};
+      std::snprintf(digits.data(), digits.size(), "%g", static_cast<double>(value));
+      out += digits.data();
+    } else {
+      out += to_string(value);
+    }
+  }
+
+  const void* value_;
+  void (*append_)(std::string&, const void*);
+};
+
+[[gnu::noinline]] inline std::string join(std::initializer_list<Piece> pieces) {
+  std::string out;
+  for (const Piece& piece : pieces) piece.append_to(out);
+  return out;
+}
+
+/// The parts, one after the other.
+template <class... Parts>
+std::string text(const Parts&... parts) {
+  return join({Piece(parts)...});
+}
+
+/// The items of a range, as "[1, 2, 3]".
+template <class Range>
+std::string list_text(const Range& items) {
+  std::string out;
+  for (const auto& item : items) out += text(out.empty() ? "" : ", ", item);
+  return text("[", out, "]");
+}
+
+/// " (rank 1 of 4)", or nothing outside `launch`.
+inline std::string rank_suffix() {
+  const RankContext* context = current<RankContext>();
+  return context != nullptr ? text(" (rank ", context->rank, " of ", context->ranks, ")") : std::string();
+}
+
+[[noreturn, gnu::cold, gnu::noinline]] inline void throw_error(std::initializer_list<Piece> pieces) {
+  throw Error(join(pieces) + rank_suffix());
+}
+
+/// Throws an `Error` made of the parts. Messages read "op: cause: values. Remedy".
+template <class... Parts>
+[[noreturn]] void fail(const Parts&... parts) {
+  throw_error({Piece(parts)...});
+}
+
+}  // namespace detail
+
+/// Throws an `Error` made of `parts` (text, numbers, shapes) and the rank, unless `holds`. On in every build type.
+template <class... Parts>
+constexpr void require(bool holds, const Parts&... parts) {
+  if (!holds) [[unlikely]]
+    detail::fail(parts...);
+}
+
+}  // namespace tessera

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+namespace tessera::detail {
+
+/// Who the calling thread is within a `launch`.
+struct RankContext {
+  int rank = 0;
+  int ranks = 1;
+  std::uint64_t seed = 0;
+  std::uint64_t global_draws = 0;  ///< Random global tensors made so far: the same on every rank.
+  std::uint64_t local_draws = 0;   ///< Random `Local` tensors made so far.
+};
+
+/// The calling thread's `T`, or null outside `launch`. Each layer keeps its share of a rank's state here.
+template <class T>
+T*& current() {
+  static thread_local T* state = nullptr;
+  return state;
+}
+
+/// Makes `state` the calling thread's `current<T>()` for a scope.
+template <class T>
+class Current {
+ public:
+  explicit Current(T& state) : previous_(std::exchange(current<T>(), &state)) {}
+  Current(const Current&) = delete;
+  Current& operator=(const Current&) = delete;
+  ~Current() { current<T>() = previous_; }
+
+ private:
+  T* previous_;
+};
+
+}  // namespace tessera::detail

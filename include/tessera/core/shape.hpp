@@ -1,0 +1,154 @@
+#pragma once
+
+#include <array>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+
+#include <tessera/core/error.hpp>
+
+namespace tessera {
+
+/// The most axes that a tensor can have.
+inline constexpr int max_axes = 8;
+
+/// The extents of a tensor with `N` axes, in logical order (N, C, D, H, W) whatever its format.
+template <int N>
+class Shape {
+ public:
+  static_assert(N >= 0 && N <= max_axes, "A tensor has at most 8 axes. Flatten some of them.");
+
+  constexpr Shape()
+    requires(N == 0)
+  = default;
+
+  /// Takes exactly `N` integers of any type.
+  template <std::integral... Extents>
+    requires(sizeof...(Extents) == N && N > 0)
+  constexpr Shape(Extents... extents) : extents_{static_cast<std::int64_t>(extents)...} {}
+
+  constexpr explicit Shape(const std::array<std::int64_t, N>& extents) : extents_(extents) {}
+
+  constexpr std::int64_t& operator[](int axis) { return extents_[index(axis)]; }
+  constexpr std::int64_t operator[](int axis) const { return extents_[index(axis)]; }
+  [[nodiscard]] constexpr auto begin() const { return extents_.begin(); }
+  [[nodiscard]] constexpr auto end() const { return extents_.end(); }
+
+  /// The number of elements.
+  [[nodiscard]] constexpr std::int64_t numel() const {
+    std::int64_t product = 1;
+    for (const std::int64_t extent : extents_) product *= extent;
+    return product;
+  }
+
+  friend constexpr bool operator==(const Shape&, const Shape&) = default;
+  friend std::string to_string(const Shape& shape) { return detail::list_text(shape); }
+
+ private:
+  static constexpr std::size_t index(int axis) {
+    require(axis >= -N && axis < N, "shape: no axis ", axis, " among ", N);
+    return static_cast<std::size_t>(axis < 0 ? axis + N : axis);
+  }
+
+  std::array<std::int64_t, N> extents_{};
+};
+
+namespace detail {
+
+/// Extents, strides or coordinates whose number is known at run time: a `Shape` below the types.
+class Dims {
+ public:
+  constexpr Dims() = default;
+  constexpr Dims(std::initializer_list<std::int64_t> values) {
+    for (const std::int64_t value : values) push_back(value);
+  }
+  template <int N>
+  constexpr Dims(const Shape<N>& shape) {
+    for (const std::int64_t extent : shape) push_back(extent);
+  }
+
+  static constexpr Dims filled(int size, std::int64_t value) {
+    Dims dims;
+    dims.size_ = size;
+    dims.values_.fill(value);
+    return dims;
+  }
+
+  constexpr void push_back(std::int64_t value) { (*this)[size_++] = value; }
+  [[nodiscard]] constexpr int size() const { return size_; }
+  constexpr std::int64_t& operator[](std::int64_t axis) { return values_[static_cast<std::size_t>(axis)]; }
+  constexpr std::int64_t operator[](std::int64_t axis) const { return values_[static_cast<std::size_t>(axis)]; }
+  [[nodiscard]] constexpr const std::int64_t* begin() const { return values_.data(); }
+  [[nodiscard]] constexpr const std::int64_t* end() const { return values_.data() + size_; }
+
+  [[nodiscard]] constexpr std::int64_t product() const {
+    std::int64_t product = 1;
+    for (const std::int64_t value : *this) product *= value;
+    return product;
+  }
+
+  template <int N>
+  [[nodiscard]] constexpr Shape<N> as_shape() const {
+    std::array<std::int64_t, N> extents{};
+    for (int axis = 0; axis < N; ++axis) extents[static_cast<std::size_t>(axis)] = (*this)[axis];
+    return Shape<N>(extents);
+  }
+
+  friend constexpr bool operator==(const Dims& a, const Dims& b) {
+    if (a.size_ != b.size_) return false;
+    for (int axis = 0; axis < a.size_; ++axis)
+      if (a[axis] != b[axis]) return false;
+    return true;
+  }
+  friend std::string to_string(const Dims& dims) { return list_text(dims); }
+
+ private:
+  std::array<std::int64_t, max_axes> values_{};
+  int size_ = 0;
+};
+
+constexpr std::int64_t dot(const Dims& a, const Dims& b) {
+  std::int64_t sum = 0;
+  for (int axis = 0; axis < a.size(); ++axis) sum += a[axis] * b[axis];
+  return sum;
+}
+
+constexpr std::int64_t ceil_div(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
+constexpr std::int64_t round_up(std::int64_t a, std::int64_t multiple) { return ceil_div(a, multiple) * multiple; }
+
+/// A half-open range of indices.
+struct Range {
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+
+  [[nodiscard]] constexpr std::int64_t size() const { return end - begin; }
+  friend constexpr bool operator==(const Range&, const Range&) = default;
+};
+
+/// Part `index` of `whole` cut into `parts`, the larger ones first: 10 over 4 is 3, 3, 2, 2.
+constexpr Range balanced_part(Range whole, std::int64_t parts, std::int64_t index) {
+  const std::int64_t base = whole.size() / parts;
+  const std::int64_t larger = whole.size() % parts;
+  const std::int64_t begin = whole.begin + index * base + (index < larger ? index : larger);
+  return {begin, begin + base + (index < larger ? 1 : 0)};
+}
+
+/// Refuses negative extents, and sizes whose count of bytes could overflow.
+inline void check_shape(std::string_view op, const Dims& shape) {
+  constexpr std::int64_t most = std::int64_t{1} << 59;
+  std::int64_t product = 1;
+  for (const std::int64_t extent : shape) {
+    require(extent >= 0, op, ": negative extent in shape ", shape);
+    const bool overflows = __builtin_mul_overflow(product, extent > 0 ? extent : 1, &product);
+    require(!overflows && product <= most, op, ": shape ", shape, " has too many elements");
+  }
+}
+
+/// `axis` counted from the front; negative ones count from the back, as in NumPy.
+constexpr int wrap_axis(int axis, int axes) { return axis < 0 ? axis + axes : axis; }
+constexpr bool has_axis(int axis, int axes) { return axis >= -axes && axis < axes; }
+
+}  // namespace detail
+}  // namespace tessera

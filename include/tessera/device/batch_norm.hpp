@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+
+#include <tessera/core/dtype.hpp>
+
+namespace tessera::detail {
+
+/// Dense data seen as [outer, channels, inner]. `inner` is 1 for channels-last data, however many axes it has. Any
+/// size may be 0.
+struct ChannelShape {
+  std::int64_t outer = 0;
+  std::int64_t channels = 0;
+  std::int64_t inner = 1;
+};
+
+/// The per-channel map `(x - center) * scale + shift`. Centering first keeps the digits of data far from zero.
+template <class T>
+struct ChannelAffine {
+  const Wide<T>* center = nullptr;
+  const Wide<T>* scale = nullptr;
+  const Wide<T>* shift = nullptr;
+};
+
+/// The gradient g that reaches the normalised values: `dy`, with zeros where a fused ReLU gave 0.
+template <class T>
+struct NormalizedGradient {
+  const T* dy = nullptr;
+  const T* rectified = nullptr;  ///< The forward's y if it ended in a ReLU, or null.
+};
+
+/// The four passes over memory that batch norm is made of. Each device defines, for every `FloatDtype` T:
+///
+///     // Each channel's mean and sum of squared deviations from it, stably; zeros if there are no values.
+///     static void moments(const ChannelShape&, const T* x, double* mean, double* squares);
+///
+///     // y = affine(x) + residual, then a ReLU if asked. `residual` may be null.
+///     static void normalize(const ChannelShape&, const T* x, ChannelAffine<T>, const T* residual, bool relu, T* y);
+///
+///     // Each channel's sums of g and of g * (x - center).
+///     static void gradient_sums(const ChannelShape&, NormalizedGradient<T> g, const T* x, const Wide<T>* center,
+///                               double* sum, double* centered_sum);
+///
+///     // dx = g * gain + correction(x), and dresidual = g. Either output may be null.
+///     static void input_gradient(const ChannelShape&, NormalizedGradient<T> g, const T* x, const Wide<T>* gain,
+///                                ChannelAffine<T> correction, T* dx, T* dresidual);
+template <class Device>
+struct BatchNorm;
+
+}  // namespace tessera::detail

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+
+#include <tessera/device/window.hpp>
+
+namespace tessera::detail {
+
+/// A cross-correlation over dense channels-last data. In memory,
+///
+///     x is [batch, depth, height, width, in_channels]
+///     w is [out_channels, kernel depth, kernel height, kernel width, in_channels / groups]
+///     y is [batch, output depth, output height, output width, out_channels]
+///
+/// The batch and the numbers of channels may be 0.
+struct ConvolutionShape {
+  std::int64_t batch = 0;
+  std::int64_t in_channels = 0;
+  std::int64_t out_channels = 0;
+  std::int64_t groups = 1;
+  Window window{};
+};
+
+/// Each device defines, for every `FloatDtype` T, with sums in `Wide<T>`:
+///
+///     static void forward(const ConvolutionShape&, const T* x, const T* w, const T* bias, T* y);
+///     static void backward_input(const ConvolutionShape&, const T* dy, const T* w, T* dx);
+///     static void backward_weight(const ConvolutionShape&, const T* dy, const T* x, T* dw);
+///
+/// `bias` is [out_channels] or null. Every element of the last argument is overwritten.
+template <class Device>
+struct Convolution;
+
+}  // namespace tessera::detail

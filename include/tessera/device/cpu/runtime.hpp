@@ -1,0 +1,74 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <memory>
+
+#include <tessera/core/function_ref.hpp>
+#include <tessera/core/rank_context.hpp>
+#include <tessera/core/shape.hpp>
+#include <tessera/device/cpu/memory_pool.hpp>
+#include <tessera/device/cpu/thread_pool.hpp>
+
+namespace tessera::detail {
+
+/// Gives the calling thread a thread pool and a memory pool for a scope. `launch` makes one for each rank; without
+/// one, kernels run on the calling thread alone and share one pool of the process.
+class CpuRuntime {
+ public:
+  explicit CpuRuntime(int threads, bool spin = true) : threads_(threads, spin), current_(*this) {}
+
+  ThreadPool& threads() { return threads_; }
+  [[nodiscard]] const std::shared_ptr<MemoryPool>& memory() const { return memory_; }
+
+ private:
+  std::shared_ptr<MemoryPool> memory_ = std::make_shared<MemoryPool>();
+  ThreadPool threads_;
+  Current<CpuRuntime> current_;
+};
+
+inline const std::shared_ptr<MemoryPool>& host_memory() {
+  if (const CpuRuntime* runtime = current<CpuRuntime>()) return runtime->memory();
+  static const auto shared = std::make_shared<MemoryPool>();
+  return shared;
+}
+
+/// The threads that a parallel region started here would have: 1 inside another region.
+inline int thread_count() {
+  CpuRuntime* runtime = current<CpuRuntime>();
+  return runtime == nullptr || runtime->threads().busy() ? 1 : runtime->threads().size();
+}
+
+/// Calls `body(task, thread)` for each of `tasks`, which threads take as they come free. `thread` is below
+/// `thread_count()` and serves to index scratch memory; for results to repeat, they must not depend on it.
+inline void parallel_tasks(std::int64_t tasks, FunctionRef<void(std::int64_t, int)> body) {
+  const int threads = thread_count();
+  if (tasks <= 1 || threads == 1) {
+    for (std::int64_t task = 0; task < tasks; ++task) body(task, 0);
+    return;
+  }
+  std::atomic<std::int64_t> next = threads;
+  current<CpuRuntime>()->threads().run([&](int thread) {
+    for (std::int64_t task = thread; task < tasks; task = next.fetch_add(1, std::memory_order_relaxed))
+      body(task, thread);
+  });
+}
+
+/// Into how many parts to cut `count` items so that each thread has one, of `grain` items or more.
+inline std::int64_t part_count(std::int64_t count, std::int64_t grain) {
+  return count < 2 * grain ? 1 : std::min<std::int64_t>(thread_count(), count / std::max<std::int64_t>(grain, 1));
+}
+
+/// Calls `body(range)` on balanced parts of [0, count), at most one a thread and none shorter than `grain`.
+inline void parallel_for(std::int64_t count, std::int64_t grain, FunctionRef<void(Range)> body) {
+  if (count <= 0) return;
+  const std::int64_t parts = part_count(count, grain);
+  if (parts == 1) {
+    body({0, count});
+  } else {
+    parallel_tasks(parts, [&](std::int64_t part, int) { body(balanced_part({0, count}, parts, part)); });
+  }
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,115 @@
+#pragma once
+
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <exception>
+#include <system_error>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include <tessera/core/error.hpp>
+#include <tessera/core/function_ref.hpp>
+
+namespace tessera::detail {
+
+/// The cores that this process may run on.
+inline int available_cores() {
+#ifdef __linux__
+  cpu_set_t mask;
+  if (sched_getaffinity(0, sizeof(mask), &mask) == 0) return CPU_COUNT(&mask);
+#endif
+  return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+}
+
+/// Polls `ready` for some hundred microseconds, which is cheaper than a sleep when the wait is short. It yields now and
+/// then, in case the thread it waits for needs this core.
+template <class Ready>
+bool spin_until(const Ready& ready) {
+  for (int poll = 1; poll <= 1 << 14; ++poll) {
+    if (ready()) return true;
+    if (poll % 256 == 0) std::this_thread::yield();
+#if defined(__x86_64__) || defined(__i386__)
+    __builtin_ia32_pause();
+#endif
+  }
+  return false;
+}
+
+/// A rank's fork-join pool. The rank's own thread is thread 0.
+class ThreadPool {
+ public:
+  /// Idle threads poll before they sleep only if `spin`, which is right when each has a core to itself.
+  ThreadPool(int threads, bool spin) : spin_(spin) {
+    try {
+      for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { work(thread); });
+    } catch (const std::system_error& error) {
+      stop();
+      fail("launch: cannot start ", threads, " threads: ", error.what(), ". Ask for fewer");
+    }
+  }
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
+  ~ThreadPool() { stop(); }
+
+  [[nodiscard]] int size() const { return static_cast<int>(workers_.size()) + 1; }
+  [[nodiscard]] bool busy() const { return job_ != nullptr; }
+
+  /// Calls `job(thread)` on every thread and waits for all. The first exception is thrown here.
+  void run(FunctionRef<void(int)> job) {
+    job_ = &job;
+    pending_.store(size() - 1);
+    start_round();
+    attempt(0);
+    for (int left = pending_.load(); left != 0; left = pending_.load()) await_change(pending_, left);
+    job_ = nullptr;
+    if (failed_.exchange(false)) std::rethrow_exception(std::exchange(error_, nullptr));
+  }
+
+ private:
+  template <class T>
+  void await_change(const std::atomic<T>& value, T old) const {
+    if (!spin_ || !spin_until([&] { return value.load(std::memory_order_acquire) != old; })) value.wait(old);
+  }
+
+  void start_round() {
+    round_.fetch_add(1);
+    round_.notify_all();
+  }
+
+  void attempt(int thread) {
+    try {
+      (*job_)(thread);
+    } catch (...) {
+      if (!failed_.exchange(true)) error_ = std::current_exception();
+    }
+  }
+
+  void work(int thread) {
+    for (std::uint32_t seen = 0;; ++seen) {
+      await_change(round_, seen);
+      if (job_ == nullptr) return;
+      attempt(thread);
+      if (pending_.fetch_sub(1) == 1) pending_.notify_one();
+    }
+  }
+
+  /// A round without a job ends the workers.
+  void stop() {
+    start_round();
+    for (std::thread& worker : workers_) worker.join();
+  }
+
+  bool spin_;
+  const FunctionRef<void(int)>* job_ = nullptr;
+  std::atomic<std::uint32_t> round_ = 0;
+  std::atomic<int> pending_ = 0;
+  std::atomic<bool> failed_ = false;
+  std::exception_ptr error_;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace tessera::detail

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <memory>
+#include <string_view>
+
+#include <tessera/core/host_device.hpp>
+#include <tessera/core/reduce_op.hpp>
+#include <tessera/core/shape.hpp>
+#include <tessera/device/storage.hpp>
+#include <tessera/device/view.hpp>
+
+namespace tessera {
+namespace detail {
+
+struct Identity {
+  template <class T>
+  TESSERA_HOST_DEVICE constexpr T operator()(T value) const {
+    return value;
+  }
+};
+
+template <class T>
+struct Constant {
+  T value;
+  TESSERA_HOST_DEVICE constexpr T operator()() const { return value; }
+};
+
+}  // namespace detail
+
+/// Where a tensor's elements live and its kernels run. A kernel is a namespace-scope functor, written once for all
+/// devices; it gets 16-bit elements as `float`, and its result is converted to the output's type.
+///
+/// - `allocator()`: the calling rank's memory pool.
+/// - `upload(shape, to, from)`, `download(shape, to, from)`: strided copies from and to host memory.
+/// - `for_each(count, kernel, cost)`: `kernel(i)` for each i, in any order. A call touches about `cost` elements.
+/// - `map(shape, kernel, out, in...)`: `out = kernel(in...)` for each element. `out` may be one of the inputs.
+/// - `reduce<Op>(shape, kernel, out, outputs, in...)`: combines `kernel(in...)` along the axes where `out`, which is
+///   dense with `outputs` elements, has stride 0. The order of the terms is the same in every run.
+///
+/// Kernels that are tuned for each device are specialisations, declared beside this header: `detail::Gemm<D>`,
+/// `detail::Convolution<D>` and so on.
+template <class D>
+concept Device = requires(const detail::Dims& shape, detail::View<float*> out, detail::View<const float*> in,
+                          std::int64_t count, detail::Identity kernel) {
+  { D::name } -> std::convertible_to<std::string_view>;
+  { D::allocator() } -> std::same_as<std::shared_ptr<detail::Allocator>>;
+  D::upload(shape, out, in);
+  D::download(shape, out, in);
+  D::for_each(count, kernel, count);
+  D::map(shape, kernel, out, in);
+  D::template reduce<ReduceOp::sum>(shape, kernel, out, count, in);
+};
+
+}  // namespace tessera

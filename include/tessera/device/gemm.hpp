@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+
+namespace tessera::detail {
+
+/// c[m, n] = op(a)[m, k] x op(b)[k, n], all dense and row-major. A transposed `a` is stored as [k, m], and a transposed
+/// `b` as [n, k]. Any size may be 0.
+struct GemmShape {
+  std::int64_t m = 0;
+  std::int64_t n = 0;
+  std::int64_t k = 0;
+  bool transpose_a = false;
+  bool transpose_b = false;
+};
+
+/// Each device defines, for every `FloatDtype` T, with sums in `Wide<T>`:
+///
+///     static void run(const GemmShape&, const T* a, const T* b, const T* bias, T* c);
+///
+/// `bias` is [n], added to each row, or null. `c` is overwritten.
+template <class Device>
+struct Gemm;
+
+}  // namespace tessera::detail

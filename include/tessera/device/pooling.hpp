@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+
+#include <tessera/device/window.hpp>
+
+namespace tessera::detail {
+
+/// Pooling over dense channels-last data: x is [batch, depth, height, width, channels] in memory, and y likewise. The
+/// batch and the channels may be 0. The last window of an axis may reach past the padding, as `ceil_mode` asks.
+struct PoolingShape {
+  std::int64_t batch = 0;
+  std::int64_t channels = 0;
+  Window window{};
+  bool count_include_pad = true;  ///< Whether an average counts padding; what lies past the padding never counts.
+};
+
+/// Each device defines, for every `FloatDtype` T, with sums in `Wide<T>`:
+///
+///     static void max_forward(const PoolingShape&, const T* x, T* y, std::int32_t* taps);
+///     static void max_backward(const PoolingShape&, const T* dy, const std::int32_t* taps, T* dx);
+///     static void average_forward(const PoolingShape&, const T* x, T* y);
+///     static void average_backward(const PoolingShape&, const T* dy, T* dx);
+///
+/// `taps`, shaped like y and null when no backward follows, says which tap of the window won: the first of equals, and
+/// a NaN over any number. Every element of an output is overwritten.
+template <class Device>
+struct Pooling;
+
+}  // namespace tessera::detail

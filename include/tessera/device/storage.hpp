@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+namespace tessera::detail {
+
+/// A device's source of memory.
+class Allocator {
+ public:
+  Allocator() = default;
+  Allocator(const Allocator&) = delete;
+  Allocator& operator=(const Allocator&) = delete;
+  virtual ~Allocator() = default;
+
+  /// Uninitialised memory, aligned to 64 bytes at least. Throws an `Error` when there is none.
+  virtual void* allocate(std::size_t bytes) = 0;
+  virtual void release(void* data, std::size_t bytes) noexcept = 0;
+};
+
+/// A block of device memory. It keeps its allocator alive, so a tensor may outlive its `launch`.
+class Storage {
+ public:
+  Storage(std::shared_ptr<Allocator> allocator, std::size_t bytes)
+      : allocator_(std::move(allocator)), data_(allocator_->allocate(bytes)), bytes_(bytes) {}
+  /// Borrows memory that the caller keeps alive.
+  explicit Storage(void* data) : data_(data) {}
+  Storage(const Storage&) = delete;
+  Storage& operator=(const Storage&) = delete;
+  ~Storage() {
+    if (allocator_) allocator_->release(data_, bytes_);
+  }
+
+  [[nodiscard]] void* data() const { return data_; }
+  [[nodiscard]] bool borrowed() const { return allocator_ == nullptr; }
+
+  /// Counts in-place writes, so that backward can tell when a saved value was spoiled.
+  [[nodiscard]] std::uint64_t version() const { return version_; }
+  void mark_written() { ++version_; }
+
+ private:
+  std::shared_ptr<Allocator> allocator_;
+  void* data_;
+  std::size_t bytes_ = 0;
+  std::uint64_t version_ = 0;
+};
+
+/// Uninitialised working memory of `count` elements from the rank's pool on `Device`. Take it on the rank's own thread,
+/// before a parallel region.
+template <class Device, class T>
+class Scratch {
+ public:
+  explicit Scratch(std::int64_t count) : storage_(Device::allocator(), static_cast<std::size_t>(count) * sizeof(T)) {}
+
+  [[nodiscard]] T* data() const { return static_cast<T*>(storage_.data()); }
+
+ private:
+  Storage storage_;
+};
+
+}  // namespace tessera::detail

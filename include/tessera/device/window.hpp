@@ -1,0 +1,21 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+namespace tessera::detail {
+
+/// How a kernel slides along one spatial axis. Output o reads input `o * stride - padding + tap * dilation`.
+struct WindowAxis {
+  std::int64_t input = 1;
+  std::int64_t output = 1;
+  std::int64_t kernel = 1;
+  std::int64_t stride = 1;
+  std::int64_t padding = 0;
+  std::int64_t dilation = 1;
+};
+
+/// Depth, height and width. Problems with fewer spatial axes leave the leading ones at their defaults.
+using Window = std::array<WindowAxis, 3>;
+
+}  // namespace tessera::detail
