@@ -92,4 +92,18 @@ void run_vectorized(const Args&... args) {
   Kernel::template run<16>(args...);
 }
 
+/// The active instruction set, as a policy for code whose data layout depends on the register width. Tests put in
+/// another, to cover widths that their machine lacks.
+struct ActiveSimd {
+  static std::int64_t bytes() {
+    const InstructionSet set = instruction_set().load(std::memory_order_relaxed);
+    return set == InstructionSet::avx512 ? 64 : set == InstructionSet::avx2 ? 32 : 16;
+  }
+
+  template <class Kernel, class... Args>
+  static void run(const Args&... args) {
+    run_vectorized<Kernel>(args...);
+  }
+};
+
 }  // namespace tessera::detail

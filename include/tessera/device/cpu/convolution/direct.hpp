@@ -1,0 +1,160 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <numeric>
+
+#include <tessera/core/shape.hpp>
+#include <tessera/device/convolution.hpp>
+#include <tessera/device/cpu/convolution/image.hpp>
+#include <tessera/device/cpu/cpu.hpp>
+#include <tessera/device/cpu/gemm/lanewise.hpp>
+#include <tessera/device/cpu/gemm/multiply.hpp>
+#include <tessera/device/cpu/gemm/product.hpp>
+#include <tessera/device/storage.hpp>
+#include <tessera/device/window.hpp>
+
+namespace tessera::detail::tiled {
+
+/// The inputs along one axis that are equal modulo the stride. The same taps reach all of them, from neighbouring
+/// outputs, so their gradient is a convolution with stride 1 that multiplies no inserted zeros.
+struct Phase {
+  Sequence inputs;
+  Sequence taps;
+  Sequence outputs;  ///< For the first input, the output behind each tap.
+
+  Phase(const WindowAxis& axis, std::int64_t first) {
+    const std::int64_t common = std::gcd(axis.stride, axis.dilation);
+    std::int64_t tap = 0;
+    while (tap < axis.kernel && (first + axis.padding - tap * axis.dilation) % axis.stride != 0) ++tap;
+    const std::int64_t count = ceil_div(axis.kernel - tap, axis.stride / common);
+    inputs = {first, ceil_div(axis.input - first, axis.stride), axis.stride};
+    taps = {count > 0 ? tap : 0, count, axis.stride / common};
+    outputs = {count > 0 ? (first + axis.padding - tap * axis.dilation) / axis.stride : 0, count,
+               -axis.dilation / common};
+  }
+};
+
+/// Any convolution, as products of matrices that are views of the operands.
+template <class T, class Simd>
+class DirectConvolution {
+ public:
+  explicit DirectConvolution(const ConvolutionShape& shape)
+      : window_(shape.window),
+        groups_(shape.groups),
+        ins_(shape.in_channels / shape.groups),
+        outs_(shape.out_channels / shape.groups),
+        x_(input_layout(shape)),
+        w_(weight_layout(shape)),
+        y_(output_layout(shape)) {}
+
+  /// y[pixel, out] = patches[pixel, (tap, in)] x w[(tap, in), out].
+  void forward(const T* x, const T* w, const T* bias, T* y) const {
+    const PaddedImages<T> padded(x, x_, input_reach());
+    run({patches(padded), filters(w).transposed(), outputs(y), bias, groups_});
+  }
+
+  /// For each phase, dx[pixel, in] = patches of dy[pixel, (tap, out)] x w[(tap, out), in].
+  void backward_input(const T* dy, const T* w, T* dx) const {
+    const PaddedImages<T> padded(dy, y_, output_reach());
+    const auto phases = [&](std::size_t axis) { return std::min(window_[axis].stride, window_[axis].input); };
+    for (std::int64_t z = 0; z < phases(0); ++z)
+      for (std::int64_t y = 0; y < phases(1); ++y)
+        for (std::int64_t x = 0; x < phases(2); ++x)
+          backward_phase({{{window_[0], z}, {window_[1], y}, {window_[2], x}}}, padded, w, dx);
+  }
+
+  /// dw[out, (tap, in)] = dy[out, pixel] x patches[pixel, (tap, in)].
+  void backward_weight(const T* dy, const T* x, T* dw) const {
+    const PaddedImages<T> padded(x, x_, input_reach());
+    constexpr std::int64_t few_channels = 32;
+    if (ins_ > few_channels) return run({outputs(dy).transposed(), patches(padded), filters(dw), nullptr, groups_});
+    // Short runs of channels are slow to pack. The transposed product reads them in place.
+    const std::int64_t length = w_.image_size();
+    const Scratch<Cpu, T> transposed(w_.size());
+    const Matrix<T> sums{transposed.data(), {length, w_.batch}, {outs_, 1}, outs_};
+    run({patches(padded).transposed(), outputs(dy), sums, nullptr, groups_});
+    for (std::int64_t out = 0; out < w_.batch; ++out)
+      for (std::int64_t i = 0; i < length; ++i) dw[out * length + i] = sums.data[i * w_.batch + out];
+  }
+
+ private:
+  static void run(const Product<T>& product) {
+    using Lanes = Lanewise<T, Simd>;
+    if (!is_lanewise(product)) return multiply<Simd>(product);
+    multiply_in_parts(product, {&Lanes::multiply, Lanes::workspace(), 16 * cache_line<T>, 1});
+  }
+
+  /// The positions of x that the outputs read.
+  [[nodiscard]] std::array<Range, 3> input_reach() const {
+    std::array<Range, 3> reach{};
+    for (std::size_t i = 0; i < 3; ++i) {
+      const WindowAxis& axis = window_[i];
+      reach[i] = {-axis.padding,
+                  (axis.output - 1) * axis.stride - axis.padding + (axis.kernel - 1) * axis.dilation + 1};
+    }
+    return reach;
+  }
+
+  /// The positions of dy that the phases read.
+  [[nodiscard]] std::array<Range, 3> output_reach() const {
+    std::array<Range, 3> reach{};
+    for (std::size_t i = 0; i < 3; ++i) {
+      const WindowAxis& axis = window_[i];
+      reach[i] = {(axis.padding - (axis.kernel - 1) * axis.dilation) / axis.stride,
+                  (axis.input - 1 + axis.padding) / axis.stride + 1};
+    }
+    return reach;
+  }
+
+  /// [pixel, (tap, in)]
+  [[nodiscard]] Matrix<const T> patches(const PaddedImages<T>& x) const {
+    Lattice corners{};
+    Lattice taps{};
+    for (std::size_t i = 0; i < 3; ++i) {
+      corners[i] = {-window_[i].padding, window_[i].output, window_[i].stride};
+      taps[i] = {0, window_[i].kernel, window_[i].dilation};
+    }
+    const ImageLayout& layout = x.layout();
+    return {x.origin() + layout.start(corners), layout.pixels(corners), layout.patch(taps, {ins_, 1}), ins_};
+  }
+
+  /// [out, (tap, in)]
+  template <class U>
+  [[nodiscard]] Matrix<U> filters(U* w) const {
+    return {w, {outs_, w_.image_size()}, {w_.image_size(), 1}, outs_ * w_.image_size()};
+  }
+
+  /// [pixel, out]
+  template <class U>
+  [[nodiscard]] Matrix<U> outputs(U* y) const {
+    return {y, y_.pixels(y_.whole()), {outs_, 1}, outs_};
+  }
+
+  void backward_phase(const std::array<Phase, 3>& phases, const PaddedImages<T>& dy, const T* w, T* dx) const {
+    Lattice inputs{}, taps{}, patch{}, corners{};
+    for (std::size_t i = 0; i < 3; ++i) {
+      inputs[i] = phases[i].inputs;
+      taps[i] = phases[i].taps;
+      patch[i] = phases[i].outputs;
+      corners[i] = {0, inputs[i].count, 1};
+    }
+    const ImageLayout& layout = dy.layout();
+    run({.a = {dy.origin() + layout.start(patch), layout.pixels(corners), layout.patch(patch, {outs_, 1}), outs_},
+         .b = {w + w_.start(taps), w_.patch(taps, {outs_, w_.image_size()}), {ins_, 1}, outs_ * w_.image_size()},
+         .c = {dx + x_.start(inputs), x_.pixels(inputs), {ins_, 1}, ins_},
+         .groups = groups_});
+  }
+
+  Window window_;
+  std::int64_t groups_;
+  std::int64_t ins_;   // Input channels of a group.
+  std::int64_t outs_;  // Output channels of a group.
+  ImageLayout x_;
+  ImageLayout w_;
+  ImageLayout y_;
+};
+
+}  // namespace tessera::detail::tiled

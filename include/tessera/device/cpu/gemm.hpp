@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+
+#include <tessera/core/dtype.hpp>
+#include <tessera/device/cpu/cpu.hpp>
+#include <tessera/device/cpu/gemm/multiply.hpp>
+#include <tessera/device/cpu/gemm/product.hpp>
+#include <tessera/device/cpu/gemm/widened.hpp>
+#include <tessera/device/cpu/simd.hpp>
+#include <tessera/device/gemm.hpp>
+
+namespace tessera::detail {
+
+template <>
+struct Gemm<Cpu> {
+  template <FloatDtype T, class Simd = ActiveSimd>
+  static void run(const GemmShape& shape, const T* a, const T* b, const T* bias, T* c) {
+    const tiled::WideInput<T> wide_a(a, shape.m * shape.k);
+    const tiled::WideInput<T> wide_b(b, shape.k * shape.n);
+    const tiled::WideInput<T> wide_bias(bias, shape.n);
+    tiled::write_wide(c, shape.m * shape.n, [&](Wide<T>* wide_c) {
+      tiled::multiply<Simd>(tiled::Product<Wide<T>>{.a = matrix(wide_a.data(), shape.m, shape.k, shape.transpose_a),
+                                                    .b = matrix(wide_b.data(), shape.k, shape.n, shape.transpose_b),
+                                                    .c = matrix(wide_c, shape.m, shape.n, false),
+                                                    .bias = wide_bias.data()});
+    });
+  }
+
+ private:
+  template <class T>
+  static tiled::Matrix<T> matrix(T* data, std::int64_t rows, std::int64_t columns, bool transposed) {
+    return {data, {rows, transposed ? 1 : columns}, {columns, transposed ? rows : 1}};
+  }
+};
+
+}  // namespace tessera::detail

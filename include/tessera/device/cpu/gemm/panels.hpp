@@ -1,0 +1,112 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include <tessera/device/cpu/gemm/product.hpp>
+#include <tessera/device/cpu/simd.hpp>
+
+// Packing moves 4 x 4 squares with the baseline instruction set: memory limits it, so wider registers gain little.
+
+namespace tessera::detail::tiled {
+
+inline constexpr std::int64_t quad = 4;
+
+template <class T>
+inline constexpr std::int64_t cache_line = 64 / sizeof(T);
+
+/// A matrix cut into panels of `width` columns, each dense and row-major, so that a kernel reads it front to back.
+template <class T>
+struct Panels {
+  T* data;
+  std::int64_t width;
+  std::int64_t stride;  ///< From one panel to the next.
+
+  /// The spare line keeps the same row of all panels from falling into one cache set.
+  static constexpr std::int64_t stride_for(std::int64_t rows, std::int64_t width) {
+    return round_up(rows * width, 2 * cache_line<T>) + cache_line<T>;
+  }
+
+  [[nodiscard]] std::int64_t offset(std::int64_t column) const { return column / width * stride + column % width; }
+};
+
+/// A block of a `Matrix`, with its offsets worked out. It starts at a multiple of `quad` on both axes.
+template <class T>
+struct Source {
+  const T* data;
+  const std::int64_t* row_offsets;
+  const std::int64_t* column_offsets;
+  std::int64_t rows;
+  std::int64_t columns;
+};
+
+template <class T>
+using Quad = Vector<T, quad * sizeof(T)>;
+
+/// Packs the first `rows` x `columns`, both multiples of `quad`, of a source whose rows are contiguous.
+template <class T>
+void copy_squares(Source<T> from, std::int64_t rows, std::int64_t columns, Panels<T> to) {
+  constexpr std::int64_t rows_ahead = 2 * quad;
+  for (std::int64_t i = 0; i < rows; i += quad) {
+    const std::int64_t* row = from.row_offsets + i;
+    const std::int64_t* ahead = i + rows_ahead < rows ? row + rows_ahead : row;
+    const std::int64_t row0 = row[0], row1 = row[1], row2 = row[2], row3 = row[3];
+    T* panel = to.data + i * to.width;
+    for (std::int64_t j = 0, lane = 0; j < columns; j += quad) {
+      const T* in = from.data + from.column_offsets[j];
+      __builtin_prefetch(in + ahead[j / quad % quad]);
+      Quad<T> a, b, c, d;
+      load(a, in + row0), load(b, in + row1), load(c, in + row2), load(d, in + row3);
+      T* out = panel + lane;
+      store(out, a), store(out + to.width, b), store(out + 2 * to.width, c), store(out + 3 * to.width, d);
+      lane += quad;
+      if (lane == to.width) lane = 0, panel += to.stride;
+    }
+  }
+}
+
+/// Likewise for a source whose columns are contiguous.
+template <class T>
+void transpose_squares(Source<T> from, std::int64_t rows, std::int64_t columns, Panels<T> to) {
+  using V = Quad<T>;
+  for (std::int64_t j = 0; j < columns; j += quad) {
+    const std::int64_t* column = from.column_offsets + j;
+    const std::int64_t* ahead = j + quad < columns ? column + quad : column;
+    const std::int64_t column0 = column[0], column1 = column[1], column2 = column[2], column3 = column[3];
+    T* out = to.data + to.offset(j);
+    for (std::int64_t i = 0; i < rows; i += quad, out += quad * to.width) {
+      const T* in = from.data + from.row_offsets[i];
+      __builtin_prefetch(in + ahead[i / quad % quad]);
+      V a, b, c, d;
+      load(a, in + column0), load(b, in + column1), load(c, in + column2), load(d, in + column3);
+      const V ab01{a[0], b[0], a[1], b[1]}, ab23{a[2], b[2], a[3], b[3]};
+      const V cd01{c[0], d[0], c[1], d[1]}, cd23{c[2], d[2], c[3], d[3]};
+      store(out, V{ab01[0], ab01[1], cd01[0], cd01[1]});
+      store(out + to.width, V{ab01[2], ab01[3], cd01[2], cd01[3]});
+      store(out + 2 * to.width, V{ab23[0], ab23[1], cd23[0], cd23[1]});
+      store(out + 3 * to.width, V{ab23[2], ab23[3], cd23[2], cd23[3]});
+    }
+  }
+}
+
+/// Copies `from`, a block of `matrix`, into panels whose width is a multiple of `quad`. Zeros fill the last panel.
+template <class T>
+[[gnu::noinline]] void pack(const Matrix<const T>& matrix, const Source<T>& from, const Panels<T>& to) {
+  const std::int64_t square_rows = from.rows / quad * quad;
+  std::int64_t square_columns = from.columns / quad * quad;
+  if (matrix.columns.dense_in(quad)) {
+    copy_squares(from, square_rows, square_columns, to);
+  } else if (matrix.rows.dense_in(quad)) {
+    transpose_squares(from, square_rows, square_columns, to);
+  } else {
+    square_columns = 0;
+  }
+  const std::int64_t padded_columns = round_up(from.columns, to.width);
+  for (std::int64_t j = square_rows == from.rows ? square_columns : 0; j < padded_columns; ++j) {
+    T* out = to.data + to.offset(j);
+    for (std::int64_t i = j < square_columns ? square_rows : 0; i < from.rows; ++i)
+      out[i * to.width] = j < from.columns ? from.data[from.row_offsets[i] + from.column_offsets[j]] : T{};
+  }
+}
+
+}  // namespace tessera::detail::tiled

@@ -1,0 +1,147 @@
+#include <doctest/doctest.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include <tessera/device/cpu/convolution.hpp>
+
+#include "support/tuned_kernels.hpp"
+
+namespace {
+
+using namespace tessera;
+using detail::ConvolutionShape;
+using detail::WindowAxis;
+
+WindowAxis axis(std::int64_t input, std::int64_t kernel, std::int64_t stride = 1, std::int64_t padding = 0,
+                std::int64_t dilation = 1) {
+  return {input, (input + 2 * padding - dilation * (kernel - 1) - 1) / stride + 1, kernel, stride, padding, dilation};
+}
+
+ConvolutionShape square(std::int64_t batch, std::int64_t in, std::int64_t out, const WindowAxis& side,
+                        std::int64_t groups = 1) {
+  return {batch, in, out, groups, {{{}, side, side}}};
+}
+
+/// Random operands, and the three results by plain loops in `double`.
+template <class T>
+struct Problem {
+  ConvolutionShape shape;
+  std::vector<T> x, w, bias, dy;
+  std::vector<double> y, dx, dw;
+
+  explicit Problem(const ConvolutionShape& sizes) : shape(sizes) {
+    const auto& [d, h, v] = shape.window;
+    const std::int64_t outputs = d.output * h.output * v.output;
+    const std::int64_t taps = d.kernel * h.kernel * v.kernel;
+    x = test::random_values<T>(shape.batch * d.input * h.input * v.input * shape.in_channels, 1);
+    w = test::random_values<T>(shape.out_channels * taps * shape.in_channels / shape.groups, 2);
+    bias = test::random_values<T>(shape.batch % 2 == 1 ? shape.out_channels : 0, 3);
+    dy = test::random_values<T>(shape.batch * outputs * shape.out_channels, 4);
+    dx.resize(x.size());
+    dw.resize(w.size());
+    for (std::size_t i = 0; i < dy.size(); ++i)
+      y.push_back(bias.empty() ? 0 : static_cast<double>(bias[i % bias.size()]));
+    for (std::int64_t output = 0; output < shape.batch * outputs; ++output) {
+      for (std::int64_t tap = 0; tap < taps; ++tap) {
+        const std::int64_t i = source(d, output / v.output / h.output, tap / v.kernel / h.kernel);
+        const std::int64_t j = source(h, output / v.output, tap / v.kernel);
+        const std::int64_t k = source(v, output, tap);
+        if (i < 0 || i >= d.input || j < 0 || j >= h.input || k < 0 || k >= v.input) continue;
+        connect(((output / outputs * d.input + i) * h.input + j) * v.input + k, output, tap, taps);
+      }
+    }
+  }
+
+  static std::int64_t source(const WindowAxis& along, std::int64_t output, std::int64_t tap) {
+    return output % along.output * along.stride - along.padding + tap % along.kernel * along.dilation;
+  }
+
+  void connect(std::int64_t input, std::int64_t output, std::int64_t tap, std::int64_t taps) {
+    const std::int64_t ins = shape.in_channels / shape.groups;
+    for (std::int64_t out = 0; out < shape.out_channels; ++out) {
+      const std::int64_t group = out / (shape.out_channels / shape.groups);
+      const auto at_y = static_cast<std::size_t>(output * shape.out_channels + out);
+      auto at_x = static_cast<std::size_t>(input * shape.in_channels + group * ins);
+      auto at_w = static_cast<std::size_t>((out * taps + tap) * ins);
+      for (std::int64_t in = 0; in < ins; ++in, ++at_x, ++at_w) {
+        y[at_y] += static_cast<double>(x[at_x]) * w[at_w];
+        dx[at_x] += static_cast<double>(dy[at_y]) * w[at_w];
+        dw[at_w] += static_cast<double>(dy[at_y]) * x[at_x];
+      }
+    }
+  }
+
+  template <class Simd = detail::ActiveSimd>
+  void check(double tolerance) const {
+    using Kernels = detail::Convolution<Cpu>;
+    const WindowAxis& last = shape.window[2];
+    INFO("batch ", shape.batch, ", ", shape.in_channels, " to ", shape.out_channels, " channels in ", shape.groups,
+         " groups, width ", last.input, ", kernel ", last.kernel, ", stride ", last.stride, ", padding ", last.padding);
+    test::check_kernel<T>(y, tolerance, [&](T* out) {
+      Kernels::forward<T, Simd>(shape, x.data(), w.data(), bias.empty() ? nullptr : bias.data(), out);
+    });
+    test::check_kernel<T>(dx, tolerance,
+                          [&](T* out) { Kernels::backward_input<T, Simd>(shape, dy.data(), w.data(), out); });
+    test::check_kernel<T>(dw, tolerance,
+                          [&](T* out) { Kernels::backward_weight<T, Simd>(shape, dy.data(), x.data(), out); });
+  }
+};
+
+constexpr double float_tolerance = 2e-5;
+
+void check_everywhere(const std::vector<ConvolutionShape>& shapes) {
+  for (const ConvolutionShape& shape : shapes) {
+    const Problem<float> single(shape);
+    const Problem<double> twice(shape);
+    test::on_each_cpu_setup([&] {
+      single.check(float_tolerance);
+      twice.check(1e-13);
+    });
+    const detail::CpuRuntime runtime(2, false);
+    single.check<test::EmulatedAvx512>(float_tolerance);
+  }
+}
+
+TEST_CASE("convolution matches plain loops on the layers of a ResNet") {
+  check_everywhere({square(1, 3, 64, axis(30, 7, 2, 3)), square(3, 1, 16, axis(28, 3, 1, 1)),
+                    square(2, 64, 80, axis(14, 1)), square(1, 272, 72, axis(7, 1)), square(3, 48, 64, axis(14, 1, 2)),
+                    square(2, 40, 48, axis(14, 3, 2, 1))});
+}
+
+TEST_CASE("convolution matches plain loops for each kernel, stride, padding and dilation") {
+  for (const std::int64_t kernel : {1, 2, 3, 5})
+    for (const std::int64_t stride : {1, 2, 3, 4, 12})
+      for (const std::int64_t padding : {0, 1, 2, 6})
+        for (const std::int64_t dilation : {1, 2, 3, 6}) {
+          if (11 + 2 * padding <= dilation * (kernel - 1)) continue;
+          Problem<float>({3, 5, 6, 1, {{{}, {}, axis(11, kernel, stride, padding, dilation)}}}).check(float_tolerance);
+        }
+}
+
+TEST_CASE("convolution matches plain loops in one and three dimensions") {
+  check_everywhere({{2, 35, 9, 1, {{{}, {}, axis(300, 9, 2, 4)}}},
+                    {1, 8, 12, 1, {{axis(6, 3, 1, 1), axis(7, 3, 1, 1), axis(9, 3, 1, 1)}}},
+                    {3, 6, 10, 2, {{axis(7, 2, 2), axis(8, 3, 3, 2, 2), axis(5, 4, 1, 1)}}}});
+}
+
+TEST_CASE("grouped and depthwise convolutions match plain loops") {
+  check_everywhere({square(1, 32, 32, axis(20, 3, 1, 1), 8), square(3, 72, 42, axis(9, 3, 2, 1), 2),
+                    square(3, 37, 37, axis(29, 3, 1, 1), 37), square(1, 300, 300, axis(12, 9, 2, 4), 300),
+                    square(2, 6, 18, axis(9, 3, 1, 1), 6), square(1, 18, 6, axis(9, 3, 1, 1), 6)});
+}
+
+TEST_CASE("convolution takes an empty batch and no channels") {
+  for (const ConvolutionShape& shape : {square(0, 16, 16, axis(8, 3, 1, 1)), square(0, 4, 4, axis(8, 3, 2, 1), 4),
+                                        square(1, 0, 16, axis(8, 3, 1, 1)), square(1, 16, 0, axis(8, 3, 1, 1))})
+    Problem<float>(shape).check(0);
+}
+
+TEST_CASE("convolution of 16-bit types rounds only once") {
+  const ConvolutionShape shape = square(3, 16, 32, axis(12, 3, 1, 1));
+  Problem<Half>(shape).check(0x1p-11);
+  Problem<BFloat16>(shape).check(0x1p-8);
+}
+
+}  // namespace

@@ -1,0 +1,97 @@
+#include <doctest/doctest.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include <tessera/device/cpu/gemm.hpp>
+
+#include "support/tuned_kernels.hpp"
+
+namespace {
+
+using namespace tessera;
+using detail::GemmShape;
+
+template <class T>
+std::vector<double> plain_product(const GemmShape& shape, const T* a, const T* b, const T* bias) {
+  const auto [m, n, k, transpose_a, transpose_b] = shape;
+  std::vector<double> c;
+  for (std::int64_t i = 0; i < m; ++i) {
+    for (std::int64_t j = 0; j < n; ++j) {
+      double sum = bias != nullptr ? static_cast<double>(bias[j]) : 0;
+      for (std::int64_t p = 0; p < k; ++p)
+        sum += static_cast<double>(a[transpose_a ? p * m + i : i * k + p]) * b[transpose_b ? j * k + p : p * n + j];
+      c.push_back(sum);
+    }
+  }
+  return c;
+}
+
+/// All four transposes, with and without bias.
+template <class T, class Simd = detail::ActiveSimd>
+void check_product(std::int64_t m, std::int64_t n, std::int64_t k, double tolerance) {
+  const std::vector<T> a = test::random_values<T>(m * k, 1);
+  const std::vector<T> b = test::random_values<T>(k * n, 2);
+  const std::vector<T> biases = test::random_values<T>(n, 3);
+  for (int variant = 0; variant < 4; ++variant) {
+    INFO(m, " x ", n, " x ", k, ", variant ", variant);
+    const GemmShape shape{m, n, k, variant / 2 == 1, variant % 2 == 1};
+    const T* bias = (variant + m) % 2 == 0 ? biases.data() : nullptr;
+    test::check_kernel<T>(plain_product(shape, a.data(), b.data(), bias), tolerance,
+                          [&](T* c) { detail::Gemm<Cpu>::run<T, Simd>(shape, a.data(), b.data(), bias, c); });
+  }
+}
+
+template <class T, class Simd = detail::ActiveSimd>
+void check_tile_edges(double tolerance) {
+  for (const std::int64_t m : {1, 4, 5, 6, 7, 8, 9, 15})
+    for (const std::int64_t n : {1, 3, 8, 9, 16, 23, 32, 40, 48, 49, 64, 83, 112})
+      check_product<T, Simd>(m, n, 7, tolerance);
+}
+
+/// More than one block, and a cut among threads, along each axis.
+template <class T, class Simd = detail::ActiveSimd>
+void check_blocks(double tolerance) {
+  check_product<T, Simd>(301, 70, 45, tolerance);
+  check_product<T, Simd>(3, 1100, 270, tolerance);
+  check_product<T, Simd>(37, 19, 1303, tolerance);
+  check_product<T, Simd>(50, 51, 340, tolerance);
+}
+
+TEST_CASE("gemm matches plain loops at the edges of tiles and blocks") {
+  test::on_each_cpu_setup([] {
+    check_tile_edges<float>(2e-6);
+    check_blocks<float>(2e-6);
+    check_tile_edges<double>(1e-14);
+    check_blocks<double>(1e-14);
+  });
+}
+
+TEST_CASE("gemm matches plain loops with 64-byte tiles") {
+  const detail::CpuRuntime runtime(2, false);
+  check_tile_edges<float, test::EmulatedAvx512>(2e-6);
+  check_blocks<float, test::EmulatedAvx512>(2e-6);
+}
+
+TEST_CASE("gemm takes sizes of zero; with no depth it gives the bias") {
+  check_product<float>(0, 5, 3, 0);
+  check_product<float>(5, 0, 3, 0);
+  check_product<float>(7, 21, 0, 0);
+}
+
+TEST_CASE("gemm of 16-bit types rounds only once") {
+  check_product<Half>(9, 21, 3000, 0x1p-11);
+  check_product<BFloat16>(9, 21, 3000, 0x1p-8);
+}
+
+TEST_CASE("gemm stays accurate over a long sum of positive terms") {
+  constexpr std::int64_t depth = 1 << 20;
+  std::vector<float> a = test::random_values<float>(2 * depth, 1);
+  for (float& value : a) value += 1;
+  const GemmShape shape{.m = 2, .n = 2, .k = depth, .transpose_b = true};
+  test::check_kernel<float>(plain_product<float>(shape, a.data(), a.data(), nullptr), 2e-5,
+                            [&](float* c) { detail::Gemm<Cpu>::run<float>(shape, a.data(), a.data(), nullptr, c); });
+}
+
+}  // namespace
