@@ -1,0 +1,180 @@
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <type_traits>
+
+#include <tessera/core/dtype.hpp>
+#include <tessera/device/batch_norm.hpp>
+#include <tessera/device/cpu/channel_loops.hpp>
+#include <tessera/device/cpu/cpu.hpp>
+#include <tessera/device/cpu/pack.hpp>
+#include <tessera/device/storage.hpp>
+
+namespace tessera::detail {
+
+/// Each pass is one sweep over memory. Sums run in double.
+template <>
+struct BatchNorm<Cpu> {
+  /// Sums deviations from a pivot that lies among the channel's values, so no digits are lost to a large mean. The
+  /// pivot is the median of three values, which a lone outlier cannot drag away.
+  template <FloatDtype T>
+  static void moments(const ChannelShape& shape, const T* x, double* mean, double* squares) {
+    const std::int64_t count = shape.outer * shape.inner;
+    if (count == 0) {
+      std::fill_n(mean, shape.channels, 0.0);
+      std::fill_n(squares, shape.channels, 0.0);
+      return;
+    }
+    const auto sample = [&](std::int64_t i) {
+      return x + i / shape.inner * shape.channels * shape.inner + i % shape.inner;
+    };
+    const T* first = sample(0);
+    const T* middle = sample(count / 2);
+    const T* last = sample(count - 1);
+    const Scratch<Cpu, Wide<T>> pivots(shape.channels);
+    for (std::int64_t c = 0; c < shape.channels; ++c) {
+      const Wide<T> a = widen(first[c * shape.inner]);
+      const Wide<T> b = widen(last[c * shape.inner]);
+      pivots.data()[c] = std::max(std::min(a, b), std::min(std::max(a, b), widen(middle[c * shape.inner])));
+    }
+    sum_channels<Wide<T>>(shape, Deviations<T>{x, pivots.data()}, mean, squares);
+    for (std::int64_t c = 0; c < shape.channels; ++c) {
+      const double offset = mean[c] / static_cast<double>(count);
+      squares[c] = std::max(squares[c] - offset * mean[c], 0.0);
+      mean[c] = pivots.data()[c] + offset;
+    }
+  }
+
+  template <FloatDtype T>
+  static void normalize(const ChannelShape& shape, const T* x, ChannelAffine<T> affine, const T* residual, bool relu,
+                        T* y) {
+    map_channels<Wide<T>>(shape, Normalize<T>{x, affine, residual, relu, y});
+  }
+
+  template <FloatDtype T>
+  static void gradient_sums(const ChannelShape& shape, NormalizedGradient<T> g, const T* x, const Wide<T>* center,
+                            double* sum, double* centered_sum) {
+    sum_channels<Wide<T>>(shape, GradientTerms<T>{g, x, center}, sum, centered_sum);
+  }
+
+  template <FloatDtype T>
+  static void input_gradient(const ChannelShape& shape, NormalizedGradient<T> g, const T* x, const Wide<T>* gain,
+                             ChannelAffine<T> correction, T* dx, T* dresidual) {
+    map_channels<Wide<T>>(shape, InputGradient<T>{g, x, gain, correction, dx, dresidual});
+  }
+
+ private:
+  template <class Lanes, class V, class T>
+  [[gnu::always_inline]] static void read_centered(Lanes lanes, V& to, const T* x, const Wide<T>* centers) {
+    V center;
+    lanes.read(to, x);
+    lanes.read_per_channel(center, centers);
+    to -= center;
+  }
+
+  template <class Lanes, class V, class T>
+  [[gnu::always_inline]] static void read_affine(Lanes lanes, V& to, const T* x, const ChannelAffine<T>& affine) {
+    V scale;
+    V shift;
+    read_centered(lanes, to, x, affine.center);
+    lanes.read_per_channel(scale, affine.scale);
+    lanes.read_per_channel(shift, affine.shift);
+    to = to * scale + shift;
+  }
+
+  template <class Lanes, class V, class T>
+  [[gnu::always_inline]] static void read_gradient(Lanes lanes, V& to, const NormalizedGradient<T>& g) {
+    lanes.read(to, g.dy);
+    if (g.rectified == nullptr) return;
+    V y;
+    lanes.read(y, g.rectified);
+    zero_where(y <= 0, to);
+  }
+
+  /// Zeroes the lanes of `value` where `drop` holds. A lone value goes through a mask too: a branch on the sign of an
+  /// activation is wrong half of the time.
+  template <class Mask, class V>
+  [[gnu::always_inline]] static void zero_where(const Mask& drop, V& value) {
+    if constexpr (std::is_arithmetic_v<V>) {
+      using Bits = std::conditional_t<sizeof(V) == 8, std::uint64_t, std::uint32_t>;
+      value = std::bit_cast<V>(std::bit_cast<Bits>(value) & (Bits{drop} - 1));
+    } else {
+      value = reinterpret_cast<V>(reinterpret_cast<Mask>(value) & ~drop);
+    }
+  }
+
+  template <class T>
+  struct Deviations {
+    const T* x;
+    const Wide<T>* pivots;
+
+    template <class Lanes, class V>
+    [[gnu::always_inline]] void operator()(Lanes lanes, V& deviation, V& again) const {
+      read_centered(lanes, deviation, x, pivots);
+      again = deviation;
+    }
+  };
+
+  template <class T>
+  struct Normalize {
+    const T* x;
+    ChannelAffine<T> affine;
+    const T* residual;
+    bool relu;
+    T* y;
+
+    template <class Lanes, class V = Pack<Wide<T>, Lanes::size>>
+    [[gnu::always_inline]] void operator()(Lanes lanes) const {
+      V value;
+      read_affine(lanes, value, x, affine);
+      if (residual != nullptr) {
+        V other;
+        lanes.read(other, residual);
+        value += other;
+      }
+      if (relu) zero_where(value < 0, value);
+      lanes.write(y, value);
+    }
+  };
+
+  template <class T>
+  struct GradientTerms {
+    NormalizedGradient<T> g;
+    const T* x;
+    const Wide<T>* center;
+
+    template <class Lanes, class V>
+    [[gnu::always_inline]] void operator()(Lanes lanes, V& gradient, V& centered) const {
+      read_gradient(lanes, gradient, g);
+      read_centered(lanes, centered, x, center);
+    }
+  };
+
+  template <class T>
+  struct InputGradient {
+    NormalizedGradient<T> g;
+    const T* x;
+    const Wide<T>* gains;
+    ChannelAffine<T> correction;
+    T* dx;
+    T* dresidual;
+
+    template <class Lanes, class V = Pack<Wide<T>, Lanes::size>>
+    [[gnu::always_inline]] void operator()(Lanes lanes) const {
+      V gradient;
+      read_gradient(lanes, gradient, g);
+      if (dx != nullptr) {
+        V gain;
+        V value;
+        lanes.read_per_channel(gain, gains);
+        read_affine(lanes, value, x, correction);
+        lanes.write(dx, gradient * gain + value);
+      }
+      if (dresidual != nullptr) lanes.write(dresidual, gradient);
+    }
+  };
+};
+
+}  // namespace tessera::detail

@@ -1,0 +1,157 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+
+#include <tessera/core/dtype.hpp>
+#include <tessera/device/cpu/cpu.hpp>
+#include <tessera/device/cpu/pack.hpp>
+#include <tessera/device/cpu/pooling_loops.hpp>
+#include <tessera/device/pooling.hpp>
+
+namespace tessera::detail {
+
+/// Taps are numbered in row-major order over the kernel's depth, height and width. A window that meets no input gives
+/// 0. Results do not depend on the number of threads.
+template <>
+struct Pooling<Cpu> {
+  template <FloatDtype T>
+  static void max_forward(const PoolingShape& shape, const T* x, T* y, std::int32_t* taps) {
+    gather_windows<Wide<T>>(shape, PoolingDirection::forward, MaxForward<T>{x, y, taps});
+  }
+
+  template <FloatDtype T>
+  static void max_backward(const PoolingShape& shape, const T* dy, const std::int32_t* taps, T* dx) {
+    gather_windows<Wide<T>>(shape, PoolingDirection::backward, MaxBackward<T>{dy, taps, dx});
+  }
+
+  template <FloatDtype T>
+  static void average_forward(const PoolingShape& shape, const T* x, T* y) {
+    gather_windows<Wide<T>>(shape, PoolingDirection::forward, AverageForward<T>{x, y});
+  }
+
+  template <FloatDtype T>
+  static void average_backward(const PoolingShape& shape, const T* dy, T* dx) {
+    gather_windows<Wide<T>>(shape, PoolingDirection::backward, AverageBackward<T>{dy, dx});
+  }
+
+ private:
+  /// Taps are held as wide as the values, so that one comparison selects both.
+  template <class T>
+  using Tap = std::conditional_t<sizeof(T) == 8, std::int64_t, std::int32_t>;
+
+  template <class T>
+  struct MaxForward {
+    const T* x;
+    T* y;
+    std::int32_t* taps;
+
+    template <int N>
+    struct State {
+      using Values = Pack<Wide<T>, N>;
+      using Taps = Pack<Tap<T>, N>;
+      Values best;
+      Taps winner;
+
+      [[gnu::always_inline]] void start(PoolingLink first) {
+        fill_lanes(best, -std::numeric_limits<Wide<T>>::infinity());
+        fill_lanes(winner, Tap<T>{first.tap});
+      }
+
+      [[gnu::always_inline]] void add(const MaxForward& op, PoolingLink link) {
+        Values value;
+        load_wide<N>(value, op.x + link.offset);
+        const auto wins = (value > best) | (value != value);  // NOLINT(misc-redundant-expression): a test for NaN.
+        best = wins ? value : best;
+        winner = wins ? link.tap : winner;
+      }
+
+      [[gnu::always_inline]] void finish(const MaxForward& op, std::int64_t at) const {
+        store_narrow<N>(op.y + at, best);
+        if (op.taps == nullptr) return;
+        Pack<std::int32_t, N> tap;
+        convert_lanes(tap, winner);
+        store_narrow<N>(op.taps + at, tap);
+      }
+    };
+  };
+
+  template <class T>
+  struct MaxBackward {
+    const T* dy;
+    const std::int32_t* taps;
+    T* dx;
+
+    template <int N>
+    struct State {
+      using Values = Pack<Wide<T>, N>;
+      Values sum;
+
+      [[gnu::always_inline]] void start(PoolingLink /*first*/) {}
+
+      [[gnu::always_inline]] void add(const MaxBackward& op, PoolingLink link) {
+        Values gradient;
+        Pack<std::int32_t, N> stored;
+        Pack<Tap<T>, N> winner;
+        load_wide<N>(gradient, op.dy + link.offset);
+        load_wide<N>(stored, op.taps + link.offset);
+        convert_lanes(winner, stored);
+        sum += winner == link.tap ? gradient : Values{};
+      }
+
+      [[gnu::always_inline]] void finish(const MaxBackward& op, std::int64_t at) const {
+        store_narrow<N>(op.dx + at, sum);
+      }
+    };
+  };
+
+  template <class T>
+  struct AverageForward {
+    const T* x;
+    T* y;
+
+    template <int N>
+    struct State {
+      Pack<Wide<T>, N> sum;
+      Wide<T> divisor = 1;
+
+      [[gnu::always_inline]] void start(PoolingLink first) { divisor = static_cast<Wide<T>>(1 / first.share); }
+
+      [[gnu::always_inline]] void add(const AverageForward& op, PoolingLink link) {
+        Pack<Wide<T>, N> value;
+        load_wide<N>(value, op.x + link.offset);
+        sum += value;
+      }
+
+      [[gnu::always_inline]] void finish(const AverageForward& op, std::int64_t at) const {
+        store_narrow<N>(op.y + at, sum / divisor);
+      }
+    };
+  };
+
+  template <class T>
+  struct AverageBackward {
+    const T* dy;
+    T* dx;
+
+    template <int N>
+    struct State {
+      Pack<Wide<T>, N> sum;
+
+      [[gnu::always_inline]] void start(PoolingLink /*first*/) {}
+
+      [[gnu::always_inline]] void add(const AverageBackward& op, PoolingLink link) {
+        Pack<Wide<T>, N> gradient;
+        load_wide<N>(gradient, op.dy + link.offset);
+        sum += gradient * static_cast<Wide<T>>(link.share);
+      }
+
+      [[gnu::always_inline]] void finish(const AverageBackward& op, std::int64_t at) const {
+        store_narrow<N>(op.dx + at, sum);
+      }
+    };
+  };
+};
+
+}  // namespace tessera::detail
