@@ -132,6 +132,18 @@ TEST_CASE("grouped and depthwise convolutions match plain loops") {
                     square(2, 6, 18, axis(9, 3, 1, 1), 6), square(1, 18, 6, axis(9, 3, 1, 1), 6)});
 }
 
+TEST_CASE("Winograd convolution matches plain loops") {
+  const std::vector<ConvolutionShape> shapes{square(3, 16, 16, axis(28, 3, 1, 1)),  // Many tiles and few channels.
+                                             square(2, 48, 80, axis(27, 3, 1, 0)),
+                                             square(1, 144, 112, axis(7, 3, 1, 1)),  // Few tiles and many channels.
+                                             square(3, 272, 64, axis(9, 3, 1, 2)),
+                                             square(1, 16, 304, axis(68, 3, 1, 1)),
+                                             {2, 32, 16, 1, {{axis(3, 1), axis(5, 3, 1, 2), axis(18, 3, 1, 0)}}}};
+  for (const ConvolutionShape& shape : shapes)
+    REQUIRE(detail::tiled::WinogradConvolution<float, test::EmulatedAvx512>::suits(shape));
+  check_everywhere(shapes);
+}
+
 TEST_CASE("convolution takes an empty batch and no channels") {
   for (const ConvolutionShape& shape : {square(0, 16, 16, axis(8, 3, 1, 1)), square(0, 4, 4, axis(8, 3, 2, 1), 4),
                                         square(1, 0, 16, axis(8, 3, 1, 1)), square(1, 16, 0, axis(8, 3, 1, 1))})

@@ -4,6 +4,7 @@
 #include <tessera/device/convolution.hpp>
 #include <tessera/device/cpu/convolution/direct.hpp>
 #include <tessera/device/cpu/convolution/image.hpp>
+#include <tessera/device/cpu/convolution/winograd.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/device/cpu/gemm/widened.hpp>
 #include <tessera/device/cpu/simd.hpp>
@@ -46,8 +47,14 @@ struct Convolution<Cpu> {
   static void compute(const ConvolutionShape& shape, T* result, const tiled::ImageLayout& layout,
                       const Direction& direction) {
     if (layout.size() == 0) return;
-    tiled::write_wide(result, layout.size(),
-                      [&](Wide<T>* out) { direction(tiled::DirectConvolution<Wide<T>, Simd>(shape), out); });
+    tiled::write_wide(result, layout.size(), [&](Wide<T>* out) {
+      using Winograd = tiled::WinogradConvolution<Wide<T>, Simd>;
+      if (Winograd::suits(shape)) {
+        direction(Winograd(shape), out);
+      } else {
+        direction(tiled::DirectConvolution<Wide<T>, Simd>(shape), out);
+      }
+    });
   }
 };
 

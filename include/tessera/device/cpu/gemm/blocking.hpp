@@ -17,16 +17,11 @@ namespace tessera::detail::tiled {
 template <class T, class Simd>
 class Blocking {
  public:
-  /// Parts of `product` must start at multiples of this many columns.
-  static std::int64_t column_unit(const Product<T>& product) {
-    return panel_width<T>(Simd::bytes(), product.columns());
-  }
-
   /// The elements of working memory that `multiply` needs.
   static constexpr std::int64_t workspace() { return 2 * b_elements + a_elements; }
 
   static void multiply(const Product<T>& product, const Part& part, T* workspace) {
-    const std::int64_t width = column_unit(product);
+    const std::int64_t width = panel_width<T>(Simd::bytes());
     const std::int64_t depth = piece_length(part.depth.size(), max_depth, cache_line<T>);
     const std::int64_t columns =
         piece_length(part.columns.size(), std::min(b_elements / depth, max_columns) / width * width, width);

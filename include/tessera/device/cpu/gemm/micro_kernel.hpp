@@ -15,11 +15,10 @@ namespace tessera::detail::tiled {
 inline constexpr std::int64_t tile_rows = 6;
 constexpr std::int64_t tile_vectors(std::int64_t bytes) { return bytes == 64 ? 4 : 2; }
 
-/// The width of the panels that the micro-kernel wants for a matrix of `columns`.
+/// The width of a tile, and of the panels that the micro-kernel reads.
 template <class T>
-constexpr std::int64_t panel_width(std::int64_t bytes, std::int64_t columns) {
-  const std::int64_t lanes = bytes / std::int64_t{sizeof(T)};
-  return std::min(tile_vectors(bytes) * lanes, round_up(columns, std::max(lanes, quad)));
+constexpr std::int64_t panel_width(std::int64_t bytes) {
+  return tile_vectors(bytes) * bytes / std::int64_t{sizeof(T)};
 }
 
 /// c = a x b, plus `c` itself if `accumulate`, or else plus `bias` unless that is null; `b` should fit the L2 cache.
@@ -37,6 +36,56 @@ struct Block {
   const std::int64_t* c_rows;
   const T* bias = nullptr;
   bool accumulate = false;
+};
+
+/// Hides how `pointer` was computed, so that it gets a register of its own and is not added up again at each use.
+template <class T>
+[[gnu::always_inline]] inline T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
+/// The micro-kernel: `Rows` rows of `a` times `Vectors` vectors of a panel of `b`, summed in registers.
+template <class T, int Bytes, std::size_t Rows, std::size_t Vectors, class = std::make_index_sequence<Rows * Vectors>>
+class Tile;
+
+/// Sum I belongs to row I / Vectors and vector I % Vectors.
+template <class T, int Bytes, std::size_t Rows, std::size_t Vectors, std::size_t... I>
+class Tile<T, Bytes, Rows, Vectors, std::index_sequence<I...>> {
+ public:
+  [[gnu::always_inline]] Tile(const Block<T>& block, const std::array<const T*, Rows>& a, const T* b) {
+    const std::int64_t* k = block.a_columns;
+    if constexpr (Vectors == 2) {  // This shape is close to the limit of instructions a cycle, so it loops less often.
+      for (const std::int64_t* end = k + (block.depth & -4); k != end; k += 4, b += 4 * width)
+        step(a, k[0], b), step(a, k[1], b + width), step(a, k[2], b + 2 * width), step(a, k[3], b + 3 * width);
+    }
+    for (const std::int64_t* end = block.a_columns + block.depth; k != end; ++k, b += width) step(a, *k, b);
+  }
+
+  [[gnu::always_inline]] void finish(const Block<T>& block, const std::array<T*, Rows>& c, std::int64_t column) {
+    Vector<T, Bytes> term;
+    if (block.accumulate) {
+      ((load(term, c[I / Vectors] + column + I % Vectors * lanes), sums_[I] += term), ...);
+    } else if (block.bias != nullptr) {
+      ((load(term, block.bias + column + I % Vectors * lanes), sums_[I] += term), ...);
+    }
+    store_to(c, column);
+  }
+
+  [[gnu::always_inline]] void store_to(const std::array<T*, Rows>& c, std::int64_t column) const {
+    (store(c[I / Vectors] + column + I % Vectors * lanes, sums_[I]), ...);
+  }
+
+ private:
+  static constexpr std::size_t lanes = Bytes / sizeof(T);
+  static constexpr std::int64_t width = panel_width<T>(Bytes);
+
+  [[gnu::always_inline]] void step(const std::array<const T*, Rows>& a, std::int64_t k, const T* b) {
+    Vector<T, Bytes> term;
+    ((load(term, b + I % Vectors * lanes), sums_[I] += term * a[I / Vectors][k]), ...);
+  }
+
+  Vector<T, Bytes> sums_[sizeof...(I)] = {};  // NOLINT(*-avoid-c-arrays): std::array drops the vector attribute.
 };
 
 /// Computes a `Block`. A few rows of `a`, which stay in the L1 cache, meet each panel of `b` in turn.
@@ -57,73 +106,45 @@ struct MultiplyBlock {
   }
 
  private:
-  template <class T, std::size_t Rows>
-  struct Tile {
-    std::array<const T*, Rows> a;
-    std::array<T*, Rows> c;
-    const T* b;
-    const T* bias;
-    bool accumulate;
-  };
-
-  /// The micro-kernel. Sum I belongs to row I / Vectors and vector I % Vectors.
-  template <int Bytes, class T, std::size_t Rows, std::size_t... I>
-  [[gnu::always_inline]] static void multiply_tile(const Block<T>& block, const Tile<T, Rows>& tile,
-                                                   std::index_sequence<I...> /*sums*/) {
-    constexpr std::size_t vectors = sizeof...(I) / Rows;
-    constexpr std::size_t lanes = Bytes / sizeof(T);
-    Vector<T, Bytes> sums[sizeof...(I)] = {};  // NOLINT(*-avoid-c-arrays): std::array drops the vector attribute.
-    Vector<T, Bytes> term;
-    const T* b = tile.b;
-    const std::int64_t width = block.b.width;
-    const std::int64_t* const end = block.a_columns + block.depth;
-    for (const std::int64_t* k = block.a_columns; k != end; ++k, b += width)
-      ((load(term, b + I % vectors * lanes), sums[I] += term * tile.a[I / vectors][*k]), ...);
-    if (tile.accumulate) {
-      ((load(term, tile.c[I / vectors] + I % vectors * lanes), sums[I] += term), ...);
-    } else if (tile.bias != nullptr) {
-      ((load(term, tile.bias + I % vectors * lanes), sums[I] += term), ...);
-    }
-    (store(tile.c[I / vectors] + I % vectors * lanes, sums[I]), ...);
-  }
-
-  /// Rows past the end repeat the last one: they store the same values again.
   template <int Bytes, class T, std::size_t... R>
   [[gnu::always_inline]] static void multiply_rows(const Block<T>& block, std::int64_t first,
                                                    std::index_sequence<R...> /*rows*/) {
     constexpr std::size_t rows = sizeof...(R);
     constexpr std::int64_t lanes = Bytes / sizeof(T);
-    constexpr std::int64_t widest = tile_vectors(Bytes) * lanes;
-    const std::array<std::int64_t, rows> row{std::min(first + std::int64_t{R}, block.rows - 1)...};
-    const std::array<const T*, rows> a{block.a + block.a_rows[row[R]]...};
-    const std::array<T*, rows> c{block.c + block.c_rows[row[R]]...};
-    std::array<T, rows * widest> spill;
-    const T* panel = block.b.data;
-    for (std::int64_t column = 0, lane = 0; column < block.columns;) {
-      const std::int64_t left = block.columns - column;
-      const std::int64_t width = left > widest - lanes ? widest : left > lanes ? 2 * lanes : lanes;
-      Tile<T, rows> tile{
-          a, {c[R] + column...}, panel + lane, block.bias ? block.bias + column : nullptr, block.accumulate};
-      (__builtin_prefetch(tile.c[R] + std::min(left, width) - 1, 1), ...);
-      if (left < width) tile = {a, {spill.data() + R * widest...}, tile.b, nullptr, false};
-      if (width == widest) {
-        multiply_tile<Bytes>(block, tile, std::make_index_sequence<rows * tile_vectors(Bytes)>{});
-      } else if (width == lanes) {
-        multiply_tile<Bytes>(block, tile, std::make_index_sequence<rows>{});
-      } else if constexpr (widest > 2 * lanes) {
-        multiply_tile<Bytes>(block, tile, std::make_index_sequence<rows * 2>{});
+    constexpr std::int64_t width = panel_width<T>(Bytes);
+    // Rows past the end repeat the last one: they store the same values again.
+    const std::array row{(rows == tile_rows && R + 1 < rows ? first + std::int64_t{R}
+                                                            : std::min(first + std::int64_t{R}, block.rows - 1))...};
+    const std::array a{opaque(block.a + block.a_rows[row[R]])...};
+    const std::array c{opaque(block.c + block.c_rows[row[R]])...};
+    const T* b = block.b.data;
+    std::int64_t column = 0;
+    for (; column + width <= block.columns; column += width, b += block.b.stride) {
+      (__builtin_prefetch(c[R] + column + width - 1, 1), ...);
+      Tile<T, Bytes, rows, tile_vectors(Bytes)>(block, a, b).finish(block, c, column);
+    }
+    if constexpr (width > 2 * lanes) {
+      if (column + 2 * lanes <= block.columns) {
+        Tile<T, Bytes, rows, 2>(block, a, b).finish(block, c, column);
+        column += 2 * lanes, b += 2 * lanes;
       }
-      if (left < width) store_edge(block, {first, row.back() + 1}, column, spill.data(), widest);
-      column += width;
-      lane += width;
-      if (lane == block.b.width) lane = 0, panel += block.b.stride;
+    }
+    for (; column < block.columns; column += lanes, b += lanes) {
+      Tile<T, Bytes, rows, 1> tile(block, a, b);
+      if (column + lanes <= block.columns) {
+        tile.finish(block, c, column);
+      } else {
+        std::array<T, rows * lanes> sums;
+        tile.store_to({sums.data() + R * lanes...}, 0);
+        finish_edge(block, {first, row.back() + 1}, column, sums.data(), lanes);
+      }
     }
   }
 
-  /// Finishes the columns from `column` on, which do not fill whole vectors, from sums with rows `stride` apart.
+  /// Finishes the columns from `column` on, which do not fill a vector, from sums with rows `stride` apart.
   template <class T>
-  [[gnu::noinline]] static void store_edge(const Block<T>& block, Range rows, std::int64_t column, const T* sums,
-                                           std::int64_t stride) {
+  [[gnu::noinline]] static void finish_edge(const Block<T>& block, Range rows, std::int64_t column, const T* sums,
+                                            std::int64_t stride) {
     for (std::int64_t i = rows.begin; i < rows.end; ++i, sums += stride) {
       T* c = block.c + block.c_rows[i];
       const T* addend = block.accumulate ? c : block.bias;

@@ -127,7 +127,7 @@ template <class Simd, class T>
 void multiply(const Product<T>& product) {
   using Blocks = Blocking<T, Simd>;
   if (product.rows() == 0 || product.columns() == 0) return;
-  multiply_in_parts(product, {&Blocks::multiply, Blocks::workspace(), 1, Blocks::column_unit(product)});
+  multiply_in_parts(product, {&Blocks::multiply, Blocks::workspace(), 1, panel_width<T>(Simd::bytes())});
 }
 
 }  // namespace tessera::detail::tiled

@@ -89,7 +89,7 @@ void transpose_squares(Source<T> from, std::int64_t rows, std::int64_t columns, 
   }
 }
 
-/// Copies `from`, a block of `matrix`, into panels whose width is a multiple of `quad`. Zeros fill the last panel.
+/// Copies `from`, a block of `matrix`, into panels whose width is a multiple of `quad`. Zeros fill the last vector.
 template <class T>
 [[gnu::noinline]] void pack(const Matrix<const T>& matrix, const Source<T>& from, const Panels<T>& to) {
   const std::int64_t square_rows = from.rows / quad * quad;
@@ -101,7 +101,7 @@ template <class T>
   } else {
     square_columns = 0;
   }
-  const std::int64_t padded_columns = round_up(from.columns, to.width);
+  const std::int64_t padded_columns = std::min(round_up(from.columns, to.width), round_up(from.columns, cache_line<T>));
   for (std::int64_t j = square_rows == from.rows ? square_columns : 0; j < padded_columns; ++j) {
     T* out = to.data + to.offset(j);
     for (std::int64_t i = j < square_columns ? square_rows : 0; i < from.rows; ++i)

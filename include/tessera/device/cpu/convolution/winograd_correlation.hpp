@@ -1,0 +1,126 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include <tessera/core/shape.hpp>
+#include <tessera/device/convolution.hpp>
+#include <tessera/device/cpu/convolution/winograd_products.hpp>
+#include <tessera/device/cpu/convolution/winograd_spectra.hpp>
+#include <tessera/device/cpu/convolution/winograd_tiling.hpp>
+#include <tessera/device/cpu/gemm/micro_kernel.hpp>
+#include <tessera/device/cpu/gemm/panels.hpp>
+#include <tessera/device/cpu/gemm/product.hpp>
+#include <tessera/device/cpu/runtime.hpp>
+#include <tessera/device/storage.hpp>
+
+namespace tessera::detail::tiled::winograd {
+
+/// The forward convolution: at each point, y[tile, out] = x[tile, in] x w[in, out]. The smaller of x and w is
+/// transformed whole, and the larger block by block, so that its spectra never leave the cache.
+template <class T, class Simd>
+class Correlation {
+ public:
+  /// `filters` is [(tap, in), out].
+  Correlation(const ConvolutionShape& shape, const Matrix<const T>& filters)
+      : tiling_(shape),
+        filters_(filters),
+        tiles_(Tiling<T, Simd>::count(shape)),
+        ins_(shape.in_channels),
+        outs_(shape.out_channels),
+        width_(panel_width<T>(Simd::bytes())),
+        staging_(thread_count() * staging_size()) {}
+
+  void run(const T* x, const T* bias, T* y) const {
+    if (tiles_ > outs_) {
+      run_by_tiles(x, bias, y);
+    } else {
+      run_by_channels(x, bias, y);
+    }
+  }
+
+ private:
+  static constexpr std::int64_t taps = 9;
+  static constexpr std::int64_t staged_ins = 32;
+
+  void run_by_tiles(const T* x, const T* bias, T* y) const {
+    const int threads = thread_count();
+    const std::int64_t block = tiles_per_block();
+    const SpectraScratch<T> weights(1, ins_, outs_, width_);
+    const SpectraScratch<T> inputs(threads, block, ins_, ins_);
+    const SpectraScratch<T> outputs(threads, block, outs_, outs_);
+    parallel_tasks(ceil_div(outs_, width_), [&](std::int64_t panel, int thread) {
+      const Range outs = piece({0, outs_}, panel * width_, width_);
+      transform_weights({0, ins_}, outs, weights[0].from(0, outs.begin), thread);
+    });
+    const std::int64_t tasks = round_up(ceil_div(tiles_, block), threads);
+    parallel_tasks(tasks, [&](std::int64_t task, int thread) {
+      const Range tiles = aligned_part(tiles_, 2, tasks, task);
+      tiling_.transform_input(x, tiles, inputs[thread]);
+      multiply_points<Simd, T>({inputs[thread], weights[0], outputs[thread], {0, tiles.size()}, {0, ins_}, outs_});
+      tiling_.restore_output(outputs[thread], bias, tiles, {0, outs_}, y, thread);
+    });
+  }
+
+  void run_by_channels(const T* x, const T* bias, T* y) const {
+    const int threads = thread_count();
+    const std::int64_t columns = round_up(32, width_);
+    const std::int64_t depth = std::min<std::int64_t>(ins_, tiles_ <= 16 ? 64 : 256);
+    const SpectraScratch<T> inputs(1, tiles_, ins_, ins_);
+    const SpectraScratch<T> weights(threads, depth, columns, width_);
+    const SpectraScratch<T> outputs(threads, tiles_, columns, columns);
+    parallel_for(tiles_, 2, [&](Range tiles) { tiling_.transform_input(x, tiles, inputs[0].from(tiles.begin, 0)); });
+    parallel_tasks(ceil_div(outs_, columns), [&](std::int64_t task, int thread) {
+      const Range outs = piece({0, outs_}, task * columns, columns);
+      for (std::int64_t in = 0; in < ins_; in += depth) {
+        const Range ins = piece({0, ins_}, in, depth);
+        transform_weights(ins, outs, weights[thread], thread);
+        multiply_points<Simd, T>(
+            {inputs[0], weights[thread], outputs[thread], {0, tiles_}, ins, outs.size(), false, in > 0});
+      }
+      tiling_.restore_output(outputs[thread], bias, {0, tiles_}, outs, y, thread);
+    });
+  }
+
+  /// As many as keep their spectra in the L2 cache, but enough to pay for reading the weights.
+  [[nodiscard]] std::int64_t tiles_per_block() const {
+    const std::int64_t fitting = 1 << 18 / (points * (ins_ + outs_) * std::int64_t{sizeof(T)});
+    return std::max<std::int64_t>(fitting / tile_rows, 4) * tile_rows;
+  }
+
+  [[nodiscard]] std::int64_t staging_size() const { return taps * staged_ins * width_; }
+
+  /// Packs a few input channels of a panel at a time; a tap of those is then one long run of vectors.
+  void transform_weights(Range ins, Range outs, const Spectra<T>& to, int thread) const {
+    T* const staging = staging_.data() + thread * staging_size();
+    std::array<std::int64_t, taps * staged_ins> rows;
+    std::array<std::int64_t, panel_width<T>(64)> columns;
+    for (std::int64_t in = ins.begin; in < ins.end; in += staged_ins) {
+      const std::int64_t count = piece(ins, in, staged_ins).size();
+      for (std::int64_t tap = 0; tap < taps; ++tap)
+        filters_.rows.offsets({tap * ins_ + in, tap * ins_ + in + count}, rows.data() + tap * count);
+      for (std::int64_t out = outs.begin; out < outs.end; out += width_) {
+        const Range panel = piece(outs, out, width_);
+        const std::int64_t run = count * width_;
+        filters_.columns.offsets(panel, columns.data());
+        if (panel.size() < width_) std::fill_n(staging, taps * run, T{});
+        pack(filters_, {filters_.data, rows.data(), columns.data(), taps * count, panel.size()}, {staging, width_, 0});
+        Spectra<T> target = to.from(in - ins.begin, out - outs.begin);
+        target.first.width = run;
+        Simd::template run<ToSpectrum<WeightTransform<T>>>(
+            Square<const T>{{staging, staging + 3 * run, staging + 6 * run}, {0, 3}, run, run}, target);
+      }
+    }
+  }
+
+  Tiling<T, Simd> tiling_;
+  Matrix<const T> filters_;
+  std::int64_t tiles_;
+  std::int64_t ins_;
+  std::int64_t outs_;
+  std::int64_t width_;
+  Scratch<Cpu, T> staging_;
+};
+
+}  // namespace tessera::detail::tiled::winograd

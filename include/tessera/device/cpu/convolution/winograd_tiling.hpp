@@ -1,0 +1,99 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include <tessera/core/shape.hpp>
+#include <tessera/device/convolution.hpp>
+#include <tessera/device/cpu/convolution/winograd_spectra.hpp>
+#include <tessera/device/cpu/convolution/winograd_transforms.hpp>
+#include <tessera/device/cpu/cpu.hpp>
+#include <tessera/device/cpu/runtime.hpp>
+#include <tessera/device/storage.hpp>
+
+namespace tessera::detail::tiled::winograd {
+
+/// Covers the output of a 3 x 3 convolution with tiles of 4 x 4 pixels, and moves runs of them to and from spectra.
+template <class T, class Simd>
+class Tiling {
+ public:
+  static constexpr std::int64_t tile = 4;
+
+  static std::int64_t count(const ConvolutionShape& shape) {
+    const auto& [depth, height, width] = shape.window;
+    return shape.batch * depth.output * ceil_div(height.output, tile) * ceil_div(width.output, tile);
+  }
+
+  explicit Tiling(const ConvolutionShape& shape)
+      : input_{shape.window[1].input, shape.window[2].input, shape.in_channels, shape.window[1].padding,
+               shape.window[2].padding},
+        output_{shape.window[1].output, shape.window[2].output, shape.out_channels, 0, 0},
+        down_(ceil_div(output_.height, tile)),
+        across_(ceil_div(output_.width, tile)),
+        line_(static_cast<std::int64_t>(side) * std::max(shape.in_channels, shape.out_channels)),
+        lines_((1 + thread_count()) * line_) {
+    std::fill_n(lines_.data(), line_, T{});
+  }
+
+  void transform_input(const T* x, Range tiles, const Spectra<T>& to) const {
+    transform<InputTransform<T>>(x, input_, tiles, to);
+  }
+
+  void transform_output_gradient(const T* dy, Range tiles, const Spectra<T>& to) const {
+    transform<OutputGradientTransform<T>>(dy, output_, tiles, to);
+  }
+
+  /// Writes `channels` of `tiles` of y, with `bias` unless it is null.
+  void restore_output(const Spectra<T>& from, const T* bias, Range tiles, Range channels, T* y, int thread) const {
+    T* const discarded = lines_.data() + (1 + thread) * line_;
+    for (std::int64_t index = tiles.begin; index < tiles.end; ++index) {
+      Square<T> pixels = square(y + channels.begin, output_, index, tile, discarded);
+      pixels.channels = channels.size();
+      Simd::template run<FromSpectrum<OutputTransform<T>>>(from.from(index - tiles.begin, 0),
+                                                           bias ? bias + channels.begin : nullptr, pixels);
+    }
+  }
+
+ private:
+  struct Plane {
+    std::int64_t height;
+    std::int64_t width;
+    std::int64_t channels;
+    std::int64_t top_padding;
+    std::int64_t left_padding;
+  };
+
+  template <class Transform>
+  void transform(const T* images, const Plane& plane, Range tiles, const Spectra<T>& to) const {
+    for (std::int64_t index = tiles.begin; index < tiles.end; ++index) {
+      Simd::template run<ToSpectrum<Transform>>(square<const T>(images, plane, index, Transform::size, lines_.data()),
+                                                to.from(index - tiles.begin, 0));
+    }
+  }
+
+  /// The `size` x `size` pixels at the corner of tile `index`.
+  template <class U>
+  Square<U> square(U* images, const Plane& plane, std::int64_t index, std::int64_t size, U* spare_line) const {
+    const std::int64_t image = index / across_ / down_;
+    const std::int64_t top = index / across_ % down_ * tile - plane.top_padding;
+    const std::int64_t left = index % across_ * tile - plane.left_padding;
+    const Range columns{std::max<std::int64_t>(-left, 0), std::min(size, plane.width - left)};
+    Square<U> result{{}, columns, plane.channels, plane.channels};
+    for (std::int64_t i = 0; i < size; ++i) {
+      const std::int64_t pixel = (image * plane.height + top + i) * plane.width + left + columns.begin;
+      const bool inside = top + i >= 0 && top + i < plane.height && columns.size() > 0;
+      result.rows[static_cast<std::size_t>(i)] = inside ? images + pixel * plane.channels : spare_line;
+    }
+    return result;
+  }
+
+  Plane input_;
+  Plane output_;
+  std::int64_t down_;
+  std::int64_t across_;
+  std::int64_t line_;
+  Scratch<Cpu, T> lines_;  // One of zeros to read above and below an image, and one for each thread to write there.
+};
+
+}  // namespace tessera::detail::tiled::winograd
