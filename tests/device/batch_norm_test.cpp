@@ -10,12 +10,13 @@
 
 #include <tessera/device/cpu/batch_norm.hpp>
 
-#include "support/kernel_checks.hpp"
+#include "support/exact_values.hpp"
+#include "support/tuned_kernels.hpp"
 
 namespace {
 
 using namespace tessera;
-using namespace tessera::testing;
+using namespace tessera::test;
 using detail::ChannelShape;
 using Kernels = detail::BatchNorm<Cpu>;
 

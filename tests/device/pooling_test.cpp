@@ -8,12 +8,13 @@
 
 #include <tessera/device/cpu/pooling.hpp>
 
-#include "support/kernel_checks.hpp"
+#include "support/exact_values.hpp"
+#include "support/tuned_kernels.hpp"
 
 namespace {
 
 using namespace tessera;
-using namespace tessera::testing;
+using namespace tessera::test;
 using detail::PoolingShape;
 using detail::WindowAxis;
 using Kernels = detail::Pooling<Cpu>;

@@ -22,7 +22,7 @@ struct BatchNorm<Cpu> {
   template <FloatDtype T>
   static void moments(const ChannelShape& shape, const T* x, double* mean, double* squares) {
     const std::int64_t count = shape.outer * shape.inner;
-    if (count == 0) {
+    if (count == 0 || shape.channels == 0) {
       std::fill_n(mean, shape.channels, 0.0);
       std::fill_n(squares, shape.channels, 0.0);
       return;

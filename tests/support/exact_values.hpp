@@ -10,29 +10,12 @@
 #include <vector>
 
 #include <tessera/core/dtype.hpp>
-#include <tessera/core/function_ref.hpp>
-#include <tessera/device/cpu/runtime.hpp>
-#include <tessera/device/cpu/simd.hpp>
 
-namespace tessera::testing {
+// For kernels whose results can be checked to the bit, given inputs on which their arithmetic is exact.
+
+namespace tessera::test {
 
 using Doubles = std::vector<double>;
-
-/// Runs `body` with each instruction set of the machine, on one thread and on three.
-inline void on_each_cpu_setup(detail::FunctionRef<void()> body) {
-  using detail::InstructionSet;
-  const InstructionSet before = detail::instruction_set();
-  for (const InstructionSet set : {InstructionSet::baseline, InstructionSet::avx2, InstructionSet::avx512}) {
-    if (set > detail::best_instruction_set()) continue;
-    detail::instruction_set() = set;
-    for (const int threads : {1, 3}) {
-      INFO("instruction set ", static_cast<int>(set), ", threads ", threads);
-      const detail::CpuRuntime runtime(threads, false);
-      body();
-    }
-  }
-  detail::instruction_set() = before;
-}
 
 /// Seeded multiples of 1/16 in [-4, 4), which every dtype holds exactly. Zeros and ties are common.
 inline Doubles sixteenths(std::int64_t count, std::uint64_t seed) {
@@ -75,4 +58,4 @@ std::size_t rounding_mismatches(const std::vector<T>& got, const Doubles& want) 
   return mismatches(converted<double>(got), converted<double>(converted<T>(want)));
 }
 
-}  // namespace tessera::testing
+}  // namespace tessera::test
