@@ -1,0 +1,38 @@
+cmake_minimum_required(VERSION 3.21)
+project(tessera VERSION 0.1.0 DESCRIPTION "Neural networks across ranks, with layouts as types" LANGUAGES CXX)
+
+option(TESSERA_BUILD_TESTS "Build the tests (needs doctest and zlib)" OFF)
+option(TESSERA_BUILD_EXAMPLES "Build the examples and benchmarks (needs CLI11 and zlib)" OFF)
+option(TESSERA_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
+
+find_package(Threads REQUIRED)
+add_library(tessera INTERFACE)
+add_library(tessera::tessera ALIAS tessera)
+target_compile_features(tessera INTERFACE cxx_std_20)
+target_include_directories(tessera INTERFACE "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
+target_link_libraries(tessera INTERFACE Threads::Threads)
+
+# Without zlib the target still exists and installs; only a program that links it fails to configure.
+find_package(ZLIB QUIET)
+if(NOT ZLIB_FOUND)
+  message(STATUS "tessera::data needs zlib (Debian: zlib1g-dev), which was not found. tessera::tessera does not.")
+endif()
+add_library(tessera_data INTERFACE)
+add_library(tessera::data ALIAS tessera_data)
+set_target_properties(tessera_data PROPERTIES EXPORT_NAME data)
+target_link_libraries(tessera_data INTERFACE tessera::tessera ZLIB::ZLIB)
+
+if(TESSERA_INSTALL)
+  include(cmake/install.cmake)
+endif()
+
+if(TESSERA_BUILD_TESTS OR TESSERA_BUILD_EXAMPLES)
+  include(cmake/programs.cmake)
+endif()
+if(TESSERA_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+if(TESSERA_BUILD_EXAMPLES)
+  add_subdirectory(examples)
+endif()

@@ -1,0 +1,26 @@
+# How Tessera's own tests and examples are built. None of this reaches a project that uses the library.
+find_package(ZLIB REQUIRED)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+# A newer compiler's new warning must not stop someone who only wants to run an example.
+add_compile_options(-Wall -Wextra $<$<BOOL:${TESSERA_BUILD_TESTS}>:-Werror>)
+
+set(TESSERA_TEST_TIMEOUT 300 CACHE STRING "Seconds after which a test fails")
+
+# Builds `source` into `directory`, under the source's name, at `optimization` (at -O0 in a Debug build).
+function(tessera_add_program target source directory optimization)
+  cmake_path(GET source STEM name)
+  add_executable(${target} "${source}")
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY "${directory}")
+  target_compile_options(${target} PRIVATE $<$<NOT:$<CONFIG:Debug>>:${optimization}>)
+  target_link_libraries(${target} PRIVATE tessera::tessera)
+endfunction()
+
+# The remaining arguments are the test's command.
+function(tessera_add_test name)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES TIMEOUT ${TESSERA_TEST_TIMEOUT})
+endfunction()

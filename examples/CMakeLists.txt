@@ -1,0 +1,30 @@
+find_package(CLI11 REQUIRED)
+
+# Plain -O2, as a user would build them: the kernels choose their instruction set at run time.
+file(GLOB examples CONFIGURE_DEPENDS *.cpp)
+foreach(source IN LISTS examples)
+  cmake_path(GET source STEM name)
+  tessera_add_program(example_${name} "${source}" "${PROJECT_BINARY_DIR}/bin" -O2)
+  target_link_libraries(example_${name} PRIVATE tessera::data CLI11::CLI11)
+  if(TESSERA_BUILD_TESTS AND name STREQUAL "fashion_mnist")
+    tessera_add_test(examples/${name}/help example_${name} --help)
+  elseif(TESSERA_BUILD_TESTS)
+    tessera_add_test(examples/${name} example_${name})
+  endif()
+endforeach()
+
+add_custom_target(benchmarks)
+file(GLOB benchmarks CONFIGURE_DEPENDS benchmarks/*.cpp)
+foreach(source IN LISTS benchmarks)
+  cmake_path(GET source STEM name)
+  tessera_add_program(benchmark_${name} "${source}" "${PROJECT_BINARY_DIR}/bin/benchmarks" -O2)
+  target_link_libraries(benchmark_${name} PRIVATE CLI11::CLI11)
+  add_dependencies(benchmarks benchmark_${name})
+endforeach()
+
+# Nothing but static_assert: to compile them is to run them.
+file(GLOB compile_time CONFIGURE_DEPENDS compile_time/*.cpp)
+if(compile_time)
+  add_library(compile_time_examples OBJECT ${compile_time})
+  target_link_libraries(compile_time_examples PRIVATE tessera::tessera)
+endif()

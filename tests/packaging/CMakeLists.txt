@@ -1,0 +1,14 @@
+# Outside projects, which take Tessera in each of the ways that the README offers.
+foreach(way add_subdirectory find_package fetch_content)
+  tessera_add_test(
+    packaging/${way} "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" "-DWORK=${CMAKE_CURRENT_BINARY_DIR}/${way}"
+    "-DCOMPILER=${CMAKE_CXX_COMPILER}" "-DGENERATOR=${CMAKE_GENERATOR}" -DVERSION=${PROJECT_VERSION}
+    -P "${CMAKE_CURRENT_SOURCE_DIR}/${way}.cmake")
+endforeach()
+
+foreach(compiler IN LISTS compilers)
+  cmake_path(GET compiler FILENAME name)
+  tessera_add_test(
+    packaging/plain/${name} "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}"
+    "-DWORK=${CMAKE_CURRENT_BINARY_DIR}/plain_${name}" "-DCOMPILER=${compiler}" -P "${CMAKE_CURRENT_SOURCE_DIR}/plain.cmake")
+endforeach()

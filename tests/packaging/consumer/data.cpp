@@ -1,0 +1,8 @@
+#include <fstream>
+
+#include <tessera/data/idx.hpp>
+
+int main() {
+  std::ofstream("one.idx", std::ios::binary).write("\0\0\x08\x01\0\0\0\x01\x2a", 9);
+  return tessera::data::read_idx("one.idx").values.at(0) == 42 ? 0 : 1;
+}
