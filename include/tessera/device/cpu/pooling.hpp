@@ -37,6 +37,13 @@ struct Pooling<Cpu> {
   }
 
  private:
+  /// Windows hop back and forth within a page, which the hardware's prefetcher does not follow. The address is formed
+  /// as an integer because it may lie past the end of x.
+  [[gnu::always_inline]] static void prefetch_beyond(const void* element) {
+    const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(element) + 2048;
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead));  // NOLINT(performance-no-int-to-ptr)
+  }
+
   /// Taps are held as wide as the values, so that one comparison selects both.
   template <class T>
   using Tap = std::conditional_t<sizeof(T) == 8, std::int64_t, std::int32_t>;
@@ -62,6 +69,7 @@ struct Pooling<Cpu> {
       [[gnu::always_inline]] void add(const MaxForward& op, PoolingLink link) {
         Values value;
         load_wide<N>(value, op.x + link.offset);
+        prefetch_beyond(op.x + link.offset);
         const auto wins = (value > best) | (value != value);  // NOLINT(misc-redundant-expression): a test for NaN.
         best = wins ? value : best;
         winner = wins ? link.tap : winner;
@@ -121,6 +129,7 @@ struct Pooling<Cpu> {
       [[gnu::always_inline]] void add(const AverageForward& op, PoolingLink link) {
         Pack<Wide<T>, N> value;
         load_wide<N>(value, op.x + link.offset);
+        prefetch_beyond(op.x + link.offset);
         sum += value;
       }
 
