@@ -25,11 +25,11 @@ concept FloatDtype = detail::OneOf<T, float, double, Half, BFloat16>;
 
 /// The element types of a tensor.
 template <class T>
-concept Dtype = FloatDtype<T> || detail::OneOf<T, std::int32_t, std::int64_t, std::uint8_t, bool>;
+concept DtypePolicy = FloatDtype<T> || detail::OneOf<T, std::int32_t, std::int64_t, std::uint8_t, bool>;
 
 /// A plain number, as an operand beside a tensor.
 template <class T>
-concept Scalar = std::is_arithmetic_v<T> || detail::Narrow<T>;
+concept Number = std::is_arithmetic_v<T> || detail::Narrow<T>;
 
 /// The type that kernels compute in: `float` for the 16-bit types, otherwise `T`.
 template <class T>
@@ -39,7 +39,7 @@ namespace detail {
 
 /// `bool` and `uint8_t` overflow too soon to be held as partial sums.
 template <class T>
-concept Summable = Dtype<T> && !OneOf<T, std::uint8_t, bool>;
+concept Summable = DtypePolicy<T> && !OneOf<T, std::uint8_t, bool>;
 
 template <class T>
 TESSERA_HOST_DEVICE constexpr Wide<T> widen(T value) {
@@ -52,7 +52,7 @@ TESSERA_HOST_DEVICE constexpr To convert(From value) {
 }
 
 /// The type as a user spells it.
-template <Dtype T>
+template <DtypePolicy T>
 constexpr std::string_view dtype_name() {
   if (std::same_as<T, float>) return "float";
   if (std::same_as<T, double>) return "double";

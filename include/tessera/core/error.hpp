@@ -72,14 +72,14 @@ std::string list_text(const Range& items) {
   return text("[", out, "]");
 }
 
-/// " (rank 1 of 4)", or nothing outside `launch`.
-inline std::string rank_suffix() {
-  const RankContext* context = current<RankContext>();
-  return context != nullptr ? text(" (rank ", context->rank, " of ", context->ranks, ")") : std::string();
+/// " (rank 1 of 4)".
+inline std::string rank_suffix(const RankContext& context) {
+  return text(" (rank ", context.rank, " of ", context.ranks, ")");
 }
 
 [[noreturn, gnu::cold, gnu::noinline]] inline void throw_error(std::initializer_list<Piece> pieces) {
-  throw Error(join(pieces) + rank_suffix());
+  const RankContext* context = current<RankContext>();
+  throw Error(context != nullptr ? join(pieces) + rank_suffix(*context) : join(pieces));
 }
 
 /// Throws an `Error` made of the parts. Messages read "op: cause: values. Remedy".

@@ -30,7 +30,7 @@ constexpr bool is_permutation(const std::array<int, N>& order) {
 
 /// A memory format: a name, the number of axes, and their order in memory from outermost to innermost.
 template <class F>
-concept Format = requires {
+concept FormatPolicy = requires {
   { F::name } -> std::convertible_to<std::string_view>;
   { F::order } -> std::convertible_to<std::array<int, F::axes>>;
 } && detail::is_permutation(F::order);
@@ -56,7 +56,7 @@ struct ChannelsLast {
 namespace detail {
 
 /// A format's order, below the types.
-template <Format F>
+template <FormatPolicy F>
 inline constexpr Dims order_of = [] {
   Dims order;
   for (const int axis : F::order) order.push_back(axis);

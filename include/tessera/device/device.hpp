@@ -42,8 +42,8 @@ struct Constant {
 /// Kernels that are tuned for each device are specialisations, declared beside this header: `detail::Gemm<D>`,
 /// `detail::Convolution<D>` and so on.
 template <class D>
-concept Device = requires(const detail::Dims& shape, detail::View<float*> out, detail::View<const float*> in,
-                          std::int64_t count, detail::Identity kernel) {
+concept DevicePolicy = requires(const detail::Dims& shape, detail::View<float*> out, detail::View<const float*> in,
+                                std::int64_t count, detail::Identity kernel) {
   { D::name } -> std::convertible_to<std::string_view>;
   { D::allocator() } -> std::same_as<std::shared_ptr<detail::Allocator>>;
   D::upload(shape, out, in);

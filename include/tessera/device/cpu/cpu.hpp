@@ -20,7 +20,7 @@
 
 namespace tessera {
 
-/// The host. Kernels run on the rank's thread pool, in memory from the rank's pool. See `Device` for the contracts.
+/// The host. Kernels run on the rank's thread pool, in memory from the rank's pool. See `DevicePolicy`.
 struct Cpu {
   static constexpr std::string_view name = "Cpu";
 
@@ -38,9 +38,8 @@ struct Cpu {
 
   template <class F>
   static void for_each(std::int64_t count, const F& kernel, std::int64_t cost = 1) {
-    detail::parallel_for(count, detail::ceil_div(1 << 14, std::max<std::int64_t>(cost, 1)), [&](detail::Range range) {
-      for (std::int64_t i = range.begin; i < range.end; ++i) kernel(i);
-    });
+    detail::parallel_for(count, detail::ceil_div(1 << 14, std::max<std::int64_t>(cost, 1)),
+                         [&](detail::Range range) { detail::for_each_in(range, kernel); });
   }
 
   template <class F, class Out, class... In>
@@ -109,6 +108,6 @@ struct Cpu {
   }
 };
 
-static_assert(Device<Cpu>);
+static_assert(DevicePolicy<Cpu>);
 
 }  // namespace tessera

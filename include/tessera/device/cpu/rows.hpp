@@ -6,13 +6,29 @@
 #include <cstring>
 
 #include <tessera/core/dtype.hpp>
+#include <tessera/core/shape.hpp>
 
-// The innermost loops of `Cpu::map` and `Cpu::reduce`. Dense rows go in blocks of a fixed length through a local array:
+// The innermost loops of `Cpu`'s launches. Dense rows go in blocks of a fixed length through a local array:
 // with no alias to rule out and no remainder to peel, compilers vectorise them at plain -O2.
 
 namespace tessera::detail {
 
 inline constexpr std::size_t row_block = 16;
+
+/// Calls `kernel(i)` for each index. The calls are independent, which g++ needs to be told; clang checks at run time.
+template <class F>
+void for_each_in(Range range, const F& shared) {
+  const F kernel = shared;  // A copy that the kernel's stores cannot alias.
+  std::int64_t i = range.begin;
+#ifndef __clang__
+  constexpr auto block = static_cast<std::int64_t>(row_block);
+  for (; i + block <= range.end; i += block) {
+#pragma GCC ivdep
+    for (std::int64_t lane = 0; lane < block; ++lane) kernel(i + lane);
+  }
+#endif
+  for (; i < range.end; ++i) kernel(i);
+}
 
 /// An operand along one row.
 template <class Cursor>

@@ -1,0 +1,113 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <tessera/comm/mesh.hpp>
+#include <tessera/comm/traffic.hpp>
+#include <tessera/comm/transport.hpp>
+#include <tessera/core/error.hpp>
+#include <tessera/core/rank_context.hpp>
+
+namespace tessera::detail {
+
+/// A rank's door to the others: it owns the rank's meshes, and counts what passes to the transport.
+class Communicator {
+ public:
+  Communicator(Transport& transport, int rank, int ranks) : transport_(&transport), rank_(rank), ranks_(ranks) {
+    std::vector<int> all;
+    all.reserve(static_cast<std::size_t>(ranks));
+    for (int each = 0; each < ranks; ++each) all.push_back(each);
+    mesh({ranks}, std::move(all));
+  }
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int ranks() const { return ranks_; }
+  [[nodiscard]] const Traffic& traffic() const { return traffic_; }
+  [[nodiscard]] const std::shared_ptr<const Mesh>& world() const { return meshes_.front(); }
+  [[nodiscard]] bool owns(const Mesh& mesh) const { return mesh.owner() == id_; }
+  void check_alive() const { transport_->check_alive(); }
+
+  std::shared_ptr<const Mesh> mesh(const Dims& shape, std::vector<int> ranks) {
+    for (const auto& known : meshes_)
+      if (known->shape() == shape && known->ranks() == ranks) return known;
+    check_ranks(shape, ranks);
+    return meshes_.emplace_back(std::make_shared<const Mesh>(shape, std::move(ranks), rank_, id_));
+  }
+
+  /// See `Transport::exchange`.
+  void exchange(const Group& group, const Call& call, std::span<const Transfer> transfers) {
+    if (group.size() == 1) return;
+    std::int64_t sent = 0;
+    for (std::size_t peer = 0; peer < group.size(); ++peer) sent += peer == group.self ? 0 : transfers[peer].send_count;
+    traffic_.record(call.kind, call.elements->bytes(sent));
+    transport_->exchange(group, call, transfers);
+  }
+
+  /// See `Transport::all_reduce`.
+  void all_reduce(const Group& group, const Call& call, std::span<const Segment> segments) {
+    std::int64_t count = 0;
+    for (const Segment& segment : segments) {
+      count += segment.count;
+      if (group.size() == 1 && segment.in != segment.out) copy(*call.elements, segment.out, segment.in, segment.count);
+    }
+    if (group.size() == 1) return;
+    traffic_.record(call.kind, 2 * call.elements->bytes(count) * (group.size() - 1) / group.size());
+    transport_->all_reduce(group, call, segments);
+  }
+
+  /// Lays the `count` elements at each rank's `in` end to end at `out`, in the group's order.
+  void all_gather(const Group& group, const Call& call, const void* in, void* out, std::int64_t count) {
+    std::vector<Transfer> transfers(group.size());
+    for (std::size_t peer = 0; peer < group.size(); ++peer)
+      transfers[peer] = {in, count, call.elements->advance(out, static_cast<std::int64_t>(peer) * count), count};
+    copy(*call.elements, transfers[group.self].receive, in, count);
+    exchange(group, call, transfers);
+  }
+
+ private:
+  static void copy(const Elements& elements, void* to, const void* from, std::int64_t count) {
+    elements.copy({count}, {to, {1}}, {from, {1}});
+  }
+
+  static std::uint64_t next_id() {
+    static std::atomic<std::uint64_t> count = 0;
+    return ++count;
+  }
+
+  void check_ranks(const Dims& shape, const std::vector<int>& ranks) const {
+    check_shape("placement", shape);
+    require(!ranks.empty(), "placement: no ranks. Name at least one");
+    require(shape.product() == static_cast<std::int64_t>(ranks.size()), "placement: a ", shape, " mesh needs ",
+            shape.product(), " ranks, but there are ", ranks.size());
+    std::vector<char> seen(static_cast<std::size_t>(ranks_));
+    for (const int rank : ranks) {
+      require(rank >= 0 && rank < ranks_, "placement: no rank ", rank, " in a world of ", ranks_);
+      require(std::exchange(seen[static_cast<std::size_t>(rank)], 1) == 0, "placement: rank ", rank, " is named twice");
+    }
+  }
+
+  Transport* transport_;
+  int rank_;
+  int ranks_;
+  std::uint64_t id_ = next_id();
+  Traffic traffic_;
+  std::vector<std::shared_ptr<const Mesh>> meshes_;
+};
+
+/// The calling rank's communicator, which must be the one that made `mesh`.
+inline Communicator& communicator_of(const Mesh& mesh, std::string_view op) {
+  Communicator* communicator = current<Communicator>();
+  require(communicator != nullptr && communicator->owns(mesh), op,
+          ": this placement belongs to another rank or to a launch that has ended. Let each rank make its own tensors "
+          "and modules inside launch()");
+  return *communicator;
+}
+
+}  // namespace tessera::detail

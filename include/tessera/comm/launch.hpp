@@ -1,0 +1,123 @@
+#pragma once
+
+#include <algorithm>
+#include <concepts>
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <exception>
+#include <optional>
+#include <string>
+#include <system_error>
+#include <thread>
+#include <vector>
+
+#include <tessera/comm/threads/job.hpp>
+#include <tessera/comm/threads/thread_transport.hpp>
+#include <tessera/comm/world.hpp>
+#include <tessera/core/error.hpp>
+#include <tessera/core/function_ref.hpp>
+#include <tessera/core/rank_context.hpp>
+#include <tessera/device/cpu/thread_pool.hpp>
+
+namespace tessera {
+
+struct LaunchOptions {
+  /// How many ranks to run as threads of this process. One if left out.
+  std::optional<int> ranks = std::nullopt;
+  /// Decides every random number, whatever the number of ranks.
+  std::uint64_t seed = 0;
+  /// Threads for each rank's CPU kernels. If left out, the ranks share the cores equally.
+  std::optional<int> threads = std::nullopt;
+  /// Seconds that a rank waits in a collective for the others.
+  double timeout = 1800;
+};
+
+namespace detail {
+
+/// The exception in flight, as a message that ends in the rank.
+inline std::string failure_message(const RankContext& context) {
+  std::string message = "unknown exception";
+  try {
+    throw;
+  } catch (const std::exception& error) {
+    message = error.what();
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the default message stands.
+  }
+  const std::string suffix = rank_suffix(context);
+  return message.ends_with(suffix) ? message : message + suffix;
+}
+
+[[noreturn]] inline void throw_failure(const std::string& message, const std::exception_ptr& cause) {
+  if (!cause) throw Error(message);
+  try {
+    std::rethrow_exception(cause);
+  } catch (...) {
+    std::throw_with_nested(Error(message));
+  }
+}
+
+inline void launch_threads(const LaunchOptions& options, FunctionRef<void(World&)> body) {
+  const int ranks = options.ranks.value_or(1);
+  const int cores = available_cores();
+  const int threads = options.threads.value_or(std::max(1, cores / ranks));
+  const bool spin = threads <= cores / ranks;
+  ThreadJob job(ranks, ThreadJob::Seconds(options.timeout), spin);
+
+  const auto run_rank = [&](int rank) {
+    const RankContext context{.rank = rank, .ranks = ranks, .seed = options.seed};
+    try {
+      ThreadTransport transport(job, rank);
+      World world(transport, context, threads, spin);
+      body(world);
+    } catch (...) {
+      job.fail(failure_message(context), std::current_exception());
+    }
+    job.finish(rank);
+  };
+
+  std::vector<std::thread> started;
+  try {
+    for (int rank = 0; rank < ranks; ++rank) started.emplace_back(run_rank, rank);
+  } catch (const std::system_error& error) {
+    job.fail(text("launch: cannot start ", ranks, " ranks: ", error.what(), ". Ask for fewer"));
+    for (auto rank = static_cast<int>(started.size()); rank < ranks; ++rank) job.finish(rank);
+  }
+
+  // A thread that is stuck outside the library cannot be stopped, and it uses the caller's stack: all that is left is
+  // to end the process.
+  if (const std::vector<int> stuck = job.await_ranks(ThreadJob::Seconds(30)); !stuck.empty()) {
+    const std::string why = text("tessera: ", job.failure(), "\n", ranks_text(stuck), " did not stop within 30 s\n");
+    std::fputs(why.c_str(), stderr);
+    std::abort();
+  }
+  for (std::thread& thread : started) thread.join();
+  if (job.failed()) throw_failure(job.failure(), job.cause());
+}
+
+inline void launch_erased(const LaunchOptions& options, FunctionRef<void(World&)> body) {
+  require(current<RankContext>() == nullptr, "launch: called inside another launch. Use world.placement({...})");
+  require(options.ranks.value_or(1) >= 1, "launch: .ranks is ", options.ranks.value_or(1), ". Ask for 1 or more");
+  require(options.threads.value_or(1) >= 1, "launch: .threads is ", options.threads.value_or(1), ". Ask for 1 or more");
+  require(options.timeout > 0 && options.timeout <= 1e9, "launch: .timeout is ", options.timeout,
+          ". Give seconds above 0 and up to 1e9");
+  launch_threads(options, body);
+}
+
+}  // namespace detail
+
+/// Runs `body(world)` once for each rank, at the same time, and returns when all have.
+///
+/// If a rank throws, the others stop at their next op, and `launch` throws one `Error` that names the rank, with the
+/// original exception nested in it.
+template <std::invocable<World&> Body>
+void launch(const LaunchOptions& options, Body&& body) {
+  detail::launch_erased(options, [&](World& world) { body(world); });
+}
+
+template <std::invocable<World&> Body>
+void launch(Body&& body) {
+  launch({}, body);
+}
+
+}  // namespace tessera

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <concepts>
+#include <utility>
+#include <vector>
+
+#include <tessera/comm/communicator.hpp>
+#include <tessera/comm/placement.hpp>
+#include <tessera/comm/traffic.hpp>
+#include <tessera/comm/transport.hpp>
+#include <tessera/core/rank_context.hpp>
+#include <tessera/core/shape.hpp>
+#include <tessera/device/cpu/memory_pool.hpp>
+#include <tessera/device/cpu/runtime.hpp>
+
+namespace tessera {
+
+/// One rank's view of the job. `launch` hands it to the body; while it lives, its thread is that rank.
+class World {
+ public:
+  /// `spin` says whether each of the rank's `threads` has a core to itself.
+  World(detail::Transport& transport, const detail::RankContext& context, int threads, bool spin)
+      : context_(context), cpu_(threads, spin), communicator_(transport, context.rank, context.ranks) {}
+
+  [[nodiscard]] int rank() const { return context_.rank; }
+  [[nodiscard]] int size() const { return context_.ranks; }
+  /// The threads that this rank's CPU kernels run on.
+  [[nodiscard]] int threads() const { return cpu_.threads().size(); }
+
+  /// All ranks, in order.
+  [[nodiscard]] Placement<1> placement() const { return Placement<1>(communicator_.world()); }
+
+  /// The given ranks, in the given order.
+  [[nodiscard]] Placement<1> placement(std::vector<int> ranks) const {
+    const Shape<1> shape{ranks.size()};
+    return mesh(shape, std::move(ranks));
+  }
+
+  /// All ranks as a row-major grid: `mesh(2, 4)` is two rows of four.
+  template <std::integral... Extents>
+  [[nodiscard]] Placement<sizeof...(Extents)> mesh(Extents... extents) const {
+    return mesh(Shape<sizeof...(Extents)>{extents...}, communicator_.world()->ranks());
+  }
+
+  /// The given ranks as a row-major grid.
+  template <int N>
+  [[nodiscard]] Placement<N> mesh(const Shape<N>& shape, std::vector<int> ranks) const {
+    return Placement<N>(communicator_.mesh(shape, std::move(ranks)));
+  }
+
+  /// This rank's communication so far.
+  [[nodiscard]] Traffic traffic() const { return communicator_.traffic(); }
+
+  /// This rank's host memory.
+  [[nodiscard]] MemoryUse memory() const { return cpu_.memory()->use(); }
+
+ private:
+  detail::RankContext context_;
+  detail::Current<detail::RankContext> current_context_{context_};
+  mutable detail::CpuRuntime cpu_;
+  mutable detail::Communicator communicator_;  // Asking for a placement fills its cache.
+  detail::Current<detail::Communicator> current_communicator_{communicator_};
+};
+
+}  // namespace tessera

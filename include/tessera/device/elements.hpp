@@ -1,0 +1,109 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include <tessera/core/dtype.hpp>
+#include <tessera/core/host_device.hpp>
+#include <tessera/core/reduce_op.hpp>
+#include <tessera/core/shape.hpp>
+#include <tessera/device/device.hpp>
+#include <tessera/device/storage.hpp>
+#include <tessera/device/view.hpp>
+
+namespace tessera::detail {
+
+/// A device and a dtype below the types: all that conversions, transports and autograd need to know of them, so that
+/// those are compiled once.
+struct Elements {
+  std::string_view device;
+  std::string_view dtype;
+  std::size_t size;
+  std::shared_ptr<Allocator> (*allocator)();
+  void (*zero)(void* data, std::int64_t count);
+  void (*copy)(const Dims& shape, const View<void*>& to, const View<const void*>& from);
+  /// Combines dense arrays element by element, in the order given and in `Wide` precision. `out` may be one of them.
+  void (*combine)(ReduceOp op, void* out, std::span<const void* const> in, std::int64_t count);
+
+  [[nodiscard]] std::size_t bytes(std::int64_t count) const { return static_cast<std::size_t>(count) * size; }
+  void* advance(void* data, std::int64_t count) const { return static_cast<std::byte*>(data) + bytes(count); }
+  const void* advance(const void* data, std::int64_t count) const {
+    return static_cast<const std::byte*>(data) + bytes(count);
+  }
+};
+
+/// Combines by a `ReduceOp` that is known at run time.
+template <class T>
+struct CombineBy {
+  ReduceOp op;
+
+  TESSERA_HOST_DEVICE T operator()(T a, T b) const {
+    switch (op) {
+      case ReduceOp::min: return Combine<ReduceOp::min, T>{}(a, b);
+      case ReduceOp::max: return Combine<ReduceOp::max, T>{}(a, b);
+      case ReduceOp::product: return Combine<ReduceOp::product, T>{}(a, b);
+      default: return Combine<ReduceOp::sum, T>{}(a, b);
+    }
+  }
+};
+
+template <class T>
+struct DivideBy {
+  std::int64_t divisor;
+
+  TESSERA_HOST_DEVICE auto operator()(T value) const {
+    return value / static_cast<std::common_type_t<T, int>>(divisor);
+  }
+};
+
+template <class D, class T>
+struct TypedElements {
+  static void zero(void* data, std::int64_t count) {
+    D::map({count}, Constant<Wide<T>>{}, dense(static_cast<T*>(data)));
+  }
+
+  static void copy(const Dims& shape, const View<void*>& to, const View<const void*>& from) {
+    D::map(shape, Identity{}, View<T*>{static_cast<T*>(to.first), to.strides},
+           View<const T*>{static_cast<const T*>(from.first), from.strides});
+  }
+
+  static void combine(ReduceOp op, void* out, std::span<const void* const> in, std::int64_t count) {
+    const auto input = [&](std::size_t i) { return dense(static_cast<const T*>(in[i])); };
+    const View<T*> result = dense(static_cast<T*>(out));
+    if (in.size() == 2 && op == ReduceOp::sum) return fold(op, count, result, input(0), input(1));
+    const Scratch<D, Wide<T>> scratch(count);
+    const View<Wide<T>*> total = dense(scratch.data());
+    const View<const Wide<T>*> so_far = dense<const Wide<T>>(scratch.data());
+    D::map({count}, Identity{}, total, input(0));
+    for (std::size_t i = 1; i < in.size(); ++i) fold(op, count, total, so_far, input(i));
+    if (op != ReduceOp::mean) return D::map({count}, Identity{}, result, so_far);
+    D::map({count}, DivideBy<Wide<T>>{static_cast<std::int64_t>(in.size())}, result, so_far);
+  }
+
+ private:
+  template <class U>
+  static View<U*> dense(U* data) {
+    return {data, {1}};
+  }
+
+  template <class U>
+  static void fold(ReduceOp op, std::int64_t count, const View<U*>& out, const View<const U*>& a,
+                   const View<const T*>& b) {
+    if (op == ReduceOp::sum) return D::map({count}, Combine<ReduceOp::sum, Wide<T>>{}, out, a, b);
+    D::map({count}, CombineBy<Wide<T>>{op}, out, a, b);
+  }
+};
+
+template <DevicePolicy D, DtypePolicy T>
+inline constexpr Elements elements_of{D::name,
+                                      dtype_name<T>(),
+                                      sizeof(T),
+                                      &D::allocator,
+                                      &TypedElements<D, T>::zero,
+                                      &TypedElements<D, T>::copy,
+                                      &TypedElements<D, T>::combine};
+
+}  // namespace tessera::detail

@@ -1,0 +1,186 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include <tessera/nn/batch_norm.hpp>
+#include <tessera/nn/convolution.hpp>
+#include <tessera/nn/init.hpp>
+#include <tessera/nn/linear.hpp>
+#include <tessera/nn/module.hpp>
+#include <tessera/ops/pooling.hpp>
+
+// The ResNets of He et al. (2015), with torchvision's structure, parameter names and initialisation.
+
+namespace tessera {
+namespace detail {
+
+/// A convolution that keeps the image's size but for its stride, and has no bias since a batch norm follows.
+template <class D, class T, class S>
+nn::Conv2d<D, T, S> resnet_conv(const PlacementFor<S>& placement, std::int64_t in, std::int64_t out,
+                                std::int64_t kernel, std::int64_t stride, std::int64_t groups = 1) {
+  nn::Conv2d<D, T, S> conv(placement, in, out, kernel,
+                           {.stride = stride, .padding = kernel / 2, .groups = groups, .bias = false});
+  nn::init::kaiming_normal_(conv.weight, {.mode = nn::init::Fan::out});
+  return conv;
+}
+
+}  // namespace detail
+
+namespace models {
+
+struct ResidualBlockOptions {
+  std::int64_t stride = 1;
+  /// With 0, two 3x3 convolutions. Otherwise a bottleneck: 1x1 down to this many channels, 3x3, and 1x1 up.
+  std::int64_t bottleneck = 0;
+  std::int64_t groups = 1;  ///< Of the first 3x3 convolution.
+  bool sync_batch_norm = true;
+  /// Start the last batch norm's weight at 0, so that the block starts as its shortcut.
+  bool zero_init_residual = false;
+};
+
+/// torchvision's BasicBlock or Bottleneck. The shortcut is a 1x1 convolution where the shape changes.
+template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
+class ResidualBlock : public nn::Module<D> {
+ public:
+  struct Layer {
+    nn::Conv2d<D, T, S> conv;
+    nn::BatchNorm<D, T, detail::PerOutput<S>> norm;
+  };
+
+  std::vector<Layer> layers;
+  std::optional<Layer> downsample;
+
+  ResidualBlock(const PlacementFor<S>& placement, std::int64_t in_channels, std::int64_t out_channels,
+                const ResidualBlockOptions& options = {}) {
+    const auto layer = [&](std::int64_t in, std::int64_t out, std::int64_t kernel, std::int64_t stride,
+                           std::int64_t groups) {
+      return Layer{detail::resnet_conv<D, T, S>(placement, in, out, kernel, stride, groups),
+                   {placement, out, {.sync = options.sync_batch_norm}}};
+    };
+    if (const std::int64_t width = options.bottleneck; width != 0) {
+      layers = {layer(in_channels, width, 1, 1, 1), layer(width, width, 3, options.stride, options.groups),
+                layer(width, out_channels, 1, 1, 1)};
+    } else {
+      layers = {layer(in_channels, out_channels, 3, options.stride, options.groups),
+                layer(out_channels, out_channels, 3, 1, 1)};
+    }
+    if (options.stride != 1 || in_channels != out_channels)
+      downsample = layer(in_channels, out_channels, 1, options.stride, 1);
+    if (options.zero_init_residual) nn::init::constant_(layers.back().norm.weight, 0);
+  }
+
+  void describe(nn::Members<D>& members) const override {
+    for (std::size_t i = 0; i < layers.size(); ++i) {
+      members.child(detail::text("conv", i + 1), layers[i].conv);
+      members.child(detail::text("bn", i + 1), layers[i].norm);
+    }
+    if (!downsample) return;
+    members.child("downsample.0", downsample->conv);
+    members.child("downsample.1", downsample->norm);
+  }
+
+  /// `x` is laid out as this block's convolutions would leave it.
+  template <AnyTensor X>
+  X operator()(const X& x) const {
+    X y = x;
+    for (std::size_t i = 0; i + 1 < layers.size(); ++i) y = layers[i].norm.relu(layers[i].conv(y));
+    const X shortcut = downsample ? downsample->norm(downsample->conv(x)) : x;
+    return layers.back().norm.add_relu(layers.back().conv(y), shortcut);
+  }
+};
+
+struct ResNetOptions {
+  std::int64_t classes = 1000;
+  /// Without it, each rank normalises by its own statistics, as DistributedDataParallel does.
+  bool sync_batch_norm = true;
+  std::int64_t in_channels = 3;
+  /// For ResNeXt and Wide ResNet; bottleneck networks only.
+  std::int64_t groups = 1;
+  std::int64_t width_per_group = 64;
+  bool zero_init_residual = false;
+};
+
+/// Maps images [N, in_channels, H, W] to logits [N, classes]. Convolution and classifier weights are laid out as `S`.
+template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
+class ResNet : public nn::Module<D> {
+ public:
+  nn::Conv2d<D, T, S> conv1;
+  nn::BatchNorm<D, T, detail::PerOutput<S>> bn1;
+  std::array<std::vector<ResidualBlock<D, T, S>>, 4> layers;
+  nn::Linear<D, T, S> fc;
+
+  /// `depths` are the blocks in each of the four stages.
+  ResNet(const PlacementFor<S>& placement, const std::array<int, 4>& depths, bool bottleneck,
+         const ResNetOptions& options = {})
+      : conv1(detail::resnet_conv<D, T, S>(placement, options.in_channels, 64, 7, 2)),
+        bn1(placement, 64, {.sync = options.sync_batch_norm}),
+        fc(placement, bottleneck ? 2048 : 512, options.classes) {
+    require(bottleneck || (options.groups == 1 && options.width_per_group == 64),
+            "ResNet: groups and width_per_group are for bottleneck networks. Use resnet50 or deeper");
+    std::int64_t in = 64;
+    for (std::size_t stage = 0; stage < layers.size(); ++stage) {
+      require(depths[stage] >= 1, "ResNet: the depths are ", detail::list_text(depths), ". Give each stage a block");
+      const std::int64_t scale = std::int64_t{1} << stage;
+      const std::int64_t out = scale * (bottleneck ? 256 : 64);
+      for (int block = 0; block < depths[stage]; ++block, in = out) {
+        const ResidualBlockOptions shape{
+            .stride = stage > 0 && block == 0 ? 2 : 1,
+            .bottleneck = bottleneck ? scale * options.width_per_group * options.groups : 0,
+            .groups = options.groups,
+            .sync_batch_norm = options.sync_batch_norm,
+            .zero_init_residual = options.zero_init_residual};
+        layers[stage].emplace_back(placement, in, out, shape);
+      }
+    }
+  }
+
+  void describe(nn::Members<D>& members) const override {
+    members.child("conv1", conv1);
+    members.child("bn1", bn1);
+    for (std::size_t stage = 0; stage < layers.size(); ++stage)
+      members.child(detail::text("layer", stage + 1), layers[stage]);
+    members.child("fc", fc);
+  }
+
+  /// The last stage's feature maps, in `ChannelsLast<4>`.
+  template <AnyTensor X>
+  auto features(const X& images) const {
+    auto x =
+        max_pool2d(bn1.relu(conv1(to_format<ChannelsLast<4>>(images))), {.kernel_size = 3, .stride = 2, .padding = 1});
+    for (const auto& stage : layers)
+      for (const auto& block : stage) x = block(x);
+    return x;
+  }
+
+  template <AnyTensor X>
+  auto operator()(const X& images) const {
+    return fc(global_avg_pool(features(images)));
+  }
+};
+
+template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
+ResNet<D, T, S> resnet18(const PlacementFor<S>& placement, const ResNetOptions& options = {}) {
+  return {placement, {2, 2, 2, 2}, false, options};
+}
+
+template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
+ResNet<D, T, S> resnet34(const PlacementFor<S>& placement, const ResNetOptions& options = {}) {
+  return {placement, {3, 4, 6, 3}, false, options};
+}
+
+template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
+ResNet<D, T, S> resnet50(const PlacementFor<S>& placement, const ResNetOptions& options = {}) {
+  return {placement, {3, 4, 6, 3}, true, options};
+}
+
+template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
+ResNet<D, T, S> resnet101(const PlacementFor<S>& placement, const ResNetOptions& options = {}) {
+  return {placement, {3, 4, 23, 3}, true, options};
+}
+
+}  // namespace models
+}  // namespace tessera

@@ -1,0 +1,128 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include <tessera/nn/module.hpp>
+#include <tessera/ops/arithmetic.hpp>
+#include <tessera/ops/batch_norm.hpp>
+#include <tessera/tensor/local.hpp>
+#include <tessera/tensor/read.hpp>
+
+namespace tessera::nn {
+
+struct BatchNormOptions {
+  double eps = 1e-5;
+  /// `std::nullopt` makes the running statistics a plain average of all batches.
+  std::optional<double> momentum = 0.1;
+  /// Learn a weight and a bias.
+  bool affine = true;
+  /// Keep running statistics for evaluation. Without them, evaluation uses the batch's too.
+  bool track_running_stats = true;
+  /// Take statistics over the global batch. Without it each rank uses its own shard's, as DistributedDataParallel does,
+  /// and `eval()` gives every rank the first rank's running statistics.
+  bool sync = true;
+  /// Always use the running statistics, and learn nothing, as when fine-tuning with small batches.
+  bool frozen = false;
+};
+
+/// Batch norm over the channels of [N, C, ...], for any number of axes. `weight` and `bias` are laid out as `S`.
+template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
+class BatchNorm : public Module<D> {
+  using Everywhere = detail::Replicated<S::value.mesh_axes>;
+
+ public:
+  using Vector = Tensor<D, T, Contiguous<1>, S>;
+  using Statistic = Tensor<D, Wide<T>, Contiguous<1>, Everywhere>;
+  using Count = Tensor<D, std::int64_t, Contiguous<0>, Everywhere>;
+
+  Vector weight;
+  Vector bias;
+  Statistic running_mean;
+  Statistic running_var;
+  Count num_batches_tracked;
+
+  BatchNorm(const PlacementFor<S>& placement, std::int64_t channels, const BatchNormOptions& options = {})
+      : weight(ones<Vector>(placement, {channels})),
+        bias(zeros<Vector>(placement, {channels})),
+        running_mean(zeros<Statistic>(placement, {channels})),
+        running_var(ones<Statistic>(placement, {channels})),
+        num_batches_tracked(zeros<Count>(placement, {})),
+        options_(options) {
+    require(!options.frozen || options.track_running_stats,
+            "BatchNorm: a frozen layer normalises by its running statistics. Leave track_running_stats on");
+    weight.set_requires_grad(options.affine && !options.frozen);
+    bias.set_requires_grad(options.affine && !options.frozen);
+  }
+
+  void describe(Members<D>& members) const override {
+    if (options_.affine && options_.frozen) {
+      members.buffer("weight", weight);
+      members.buffer("bias", bias);
+    } else if (options_.affine) {
+      members.parameter("weight", weight);
+      members.parameter("bias", bias);
+    }
+    if (!options_.track_running_stats) return;
+    members.buffer("running_mean", running_mean);
+    members.buffer("running_var", running_var);
+    members.buffer("num_batches_tracked", num_batches_tracked);
+  }
+
+  template <AnyTensor X>
+  detail::BatchNormResult<X, Vector, Vector> operator()(const X& x) const {
+    return run(false, x);
+  }
+
+  /// `relu(norm(x))` in one pass.
+  template <AnyTensor X>
+  detail::BatchNormResult<X, Vector, Vector> relu(const X& x) const {
+    return run(true, x);
+  }
+
+  /// `relu(norm(x) + residual)` in one pass.
+  template <AnyTensor X, AnyTensor R>
+  detail::BatchNormResult<X, Vector, Vector, R> add_relu(const X& x, const R& residual) const {
+    return run(true, x, residual);
+  }
+
+ private:
+  template <class X, class... Residual>
+  detail::BatchNormResult<X, Vector, Vector, Residual...> run(bool with_relu, const X& x,
+                                                              const Residual&... residual) const {
+    using Op = detail::BatchNormFor<X, Residual...>;
+    const bool training = this->is_training() && !options_.frozen;
+    const tessera::BatchNormOptions options{training, momentum(), options_.eps, options_.sync, with_relu};
+    if (!options_.track_running_stats) return apply(Op(options), x, weight, bias, residual...);
+    auto y = apply(Op(options, RunningStatistics{running_mean, running_var}), x, weight, bias, residual...);
+    if (training) {
+      Count count = num_batches_tracked;
+      count += 1;
+      if (!options_.sync || LocalTensor<X>) *replicas_differ_ = true;
+    }
+    return y;
+  }
+
+  [[nodiscard]] double momentum() const {
+    if (options_.momentum) return *options_.momentum;
+    if (!detail::array_of(num_batches_tracked).distribution().has_self()) return 0;
+    return 1 / static_cast<double>(item(num_batches_tracked) + 1);
+  }
+
+  void end_training() const override {
+    if (!std::exchange(*replicas_differ_, false)) return;
+    for (const Statistic* each : {&running_mean, &running_var})
+      detail::adopt_first_replica(detail::array_of(*each), "eval");
+  }
+
+  BatchNormOptions options_;
+  std::shared_ptr<bool> replicas_differ_ = std::make_shared<bool>(false);  // Shared by copies, like the tensors.
+};
+
+/// Statistics span the ranks by default, so this is only the familiar name.
+template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
+using SyncBatchNorm = BatchNorm<D, T, S>;
+
+}  // namespace tessera::nn

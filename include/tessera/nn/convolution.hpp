@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+
+#include <tessera/nn/weighted.hpp>
+#include <tessera/ops/convolution.hpp>
+
+namespace tessera::nn {
+
+/// For `N` spatial axes.
+template <int N>
+struct ConvOptions {
+  PerAxis<N> stride = 1;
+  PerAxis<N> padding = 0;
+  PerAxis<N> dilation = 1;
+  std::int64_t groups = 1;
+  bool bias = true;
+};
+
+/// A convolution over `N` spatial axes with a learned `weight` [out, in / groups, kernel...], laid out as `S`, and
+/// `bias` [out].
+template <int N, DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
+class Conv : public detail::Weighted<D, T, ChannelsLast<N + 2>, S> {
+  using Base = detail::Weighted<D, T, ChannelsLast<N + 2>, S>;
+
+ public:
+  Conv(const PlacementFor<S>& placement, std::int64_t in_channels, std::int64_t out_channels,
+       const PerAxis<N>& kernel_size, const ConvOptions<N>& options = {})
+      : Base(placement, weight_shape(in_channels, out_channels, kernel_size, options.groups), options.bias),
+        options_{options.stride, options.padding, options.dilation, options.groups} {}
+
+  template <AnyTensor X>
+  detail::ConvResult<N, X, typename Base::Weight> operator()(const X& x) const {
+    using Y = detail::ConvResult<N, X, typename Base::Weight>;
+    return this->bias ? detail::with_sbp_of<Y>(detail::conv(options_, x, this->weight, *this->bias))
+                      : detail::conv(options_, x, this->weight);
+  }
+
+ private:
+  static Shape<N + 2> weight_shape(std::int64_t in, std::int64_t out, const PerAxis<N>& kernel, std::int64_t groups) {
+    require(groups >= 1 && in % groups == 0 && out % groups == 0, "Conv", N, "d: ", in, " input and ", out,
+            " output channels do not form ", groups, " groups");
+    detail::Dims shape{out, in / groups};
+    for (int axis = 0; axis < N; ++axis) shape.push_back(kernel[axis]);
+    return shape.as_shape<N + 2>();
+  }
+
+  tessera::ConvOptions<N> options_;
+};
+
+template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
+using Conv1d = Conv<1, D, T, S>;
+template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
+using Conv2d = Conv<2, D, T, S>;
+template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
+using Conv3d = Conv<3, D, T, S>;
+
+}  // namespace tessera::nn

@@ -1,0 +1,127 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <numbers>
+
+#include <tessera/core/philox.hpp>
+#include <tessera/tensor/creation.hpp>
+#include <tessera/tensor/tensor.hpp>
+
+// Initialisers overwrite a tensor outside autograd, send nothing, and give the same global tensor in any layout. Fans
+// come from the global shape [outputs, inputs, kernel...].
+
+namespace tessera {
+namespace nn::init {
+
+struct UniformOptions {
+  double a = 0;
+  double b = 1;
+};
+
+struct NormalOptions {
+  double mean = 0;
+  double std = 1;
+};
+
+enum class Fan : std::uint8_t { in, out };
+
+struct KaimingOptions {
+  /// The square root of 2 suits ReLU; for a leaky one with slope a, use sqrt(2 / (1 + a^2)).
+  double gain = std::numbers::sqrt2;
+  Fan mode = Fan::in;
+};
+
+struct XavierOptions {
+  double gain = 1;
+};
+
+}  // namespace nn::init
+
+namespace detail {
+
+template <class T>
+struct UniformBetween {
+  UniformKernel<Wide<T>> unit;
+  Wide<T> low;
+  Wide<T> high;
+  TESSERA_HOST_DEVICE Wide<T> operator()(std::int64_t position) const { return low + (high - low) * unit(position); }
+};
+
+template <class X, class Kernel>
+X& overwrite(X& x, const Kernel& kernel) {
+  array_of(x).storage->mark_written();
+  generate<typename X::Device, typename X::Dtype>(array_of(x), kernel);
+  return x;
+}
+
+/// At least 1, so that an empty weight has a finite scale.
+template <class X>
+double fan(const X& weight, nn::init::Fan mode) {
+  static_assert(X::axes >= 2, "Fans need a weight [outputs, inputs, ...]. Use uniform_ or normal_ for a vector.");
+  std::int64_t count = weight.shape()[mode == nn::init::Fan::in ? 1 : 0];
+  for (int axis = 2; axis < X::axes; ++axis) count *= weight.shape()[axis];
+  return count > 0 ? static_cast<double>(count) : 1;
+}
+
+template <class X>
+double xavier_std(const X& weight, double gain) {
+  return gain * std::sqrt(2 / (fan(weight, nn::init::Fan::in) + fan(weight, nn::init::Fan::out)));
+}
+
+}  // namespace detail
+
+namespace nn::init {
+
+template <AnyTensor X, Number V>
+X& constant_(X& x, V value) {
+  const auto element = detail::scalar_as<typename X::Dtype>("constant_", value);
+  detail::array_of(x).storage->mark_written();
+  detail::fill<typename X::Device, typename X::Dtype>(detail::array_of(x), element);
+  return x;
+}
+
+template <AnyTensor X>
+X& uniform_(X& x, const UniformOptions& options = {}) {
+  using W = Wide<typename X::Dtype>;
+  require(options.a <= options.b && std::isfinite(options.b - options.a), "uniform_: the bounds are ", options.a,
+          " and ", options.b, ". Give finite ones, the lower first");
+  return detail::overwrite(
+      x, detail::UniformBetween<typename X::Dtype>{
+             {detail::next_draw(LocalTensor<X>)}, static_cast<W>(options.a), static_cast<W>(options.b)});
+}
+
+template <AnyTensor X>
+X& normal_(X& x, const NormalOptions& options = {}) {
+  using W = Wide<typename X::Dtype>;
+  require(options.std >= 0 && std::isfinite(options.std + options.mean), "normal_: the mean is ", options.mean,
+          " and std is ", options.std, ". Give finite ones, and std of 0 or more");
+  return detail::overwrite(
+      x, detail::NormalKernel<typename X::Dtype>{detail::next_draw(LocalTensor<X>), static_cast<W>(options.mean),
+                                                 static_cast<W>(options.std)});
+}
+
+template <AnyTensor X>
+X& kaiming_normal_(X& weight, const KaimingOptions& options = {}) {
+  return normal_(weight, {.std = options.gain / std::sqrt(detail::fan(weight, options.mode))});
+}
+
+template <AnyTensor X>
+X& kaiming_uniform_(X& weight, const KaimingOptions& options = {}) {
+  const double bound = options.gain * std::sqrt(3 / detail::fan(weight, options.mode));
+  return uniform_(weight, {-bound, bound});
+}
+
+template <AnyTensor X>
+X& xavier_normal_(X& weight, const XavierOptions& options = {}) {
+  return normal_(weight, {.std = detail::xavier_std(weight, options.gain)});
+}
+
+template <AnyTensor X>
+X& xavier_uniform_(X& weight, const XavierOptions& options = {}) {
+  const double bound = std::numbers::sqrt3 * detail::xavier_std(weight, options.gain);
+  return uniform_(weight, {-bound, bound});
+}
+
+}  // namespace nn::init
+}  // namespace tessera

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+
+#include <tessera/nn/weighted.hpp>
+#include <tessera/ops/linear.hpp>
+
+namespace tessera::nn {
+
+struct LinearOptions {
+  bool bias = true;
+};
+
+/// `linear` with a learned `weight` [out, in], laid out as `S`, and `bias` [out].
+template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
+class Linear : public detail::Weighted<D, T, Contiguous<2>, S> {
+  using Base = detail::Weighted<D, T, Contiguous<2>, S>;
+
+ public:
+  Linear(const PlacementFor<S>& placement, std::int64_t in_features, std::int64_t out_features,
+         const LinearOptions& options = {})
+      : Base(placement, {out_features, in_features}, options.bias) {}
+
+  template <AnyTensor X>
+  OpResult<detail::LinearFor<X>, X, typename Base::Weight> operator()(const X& x) const {
+    using Y = OpResult<detail::LinearFor<X>, X, typename Base::Weight>;
+    return this->bias ? detail::with_sbp_of<Y>(linear(x, this->weight, *this->bias)) : linear(x, this->weight);
+  }
+};
+
+}  // namespace tessera::nn

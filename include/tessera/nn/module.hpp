@@ -1,0 +1,139 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <tessera/core/error.hpp>
+#include <tessera/nn/parameters.hpp>
+#include <tessera/tensor/tensor.hpp>
+
+namespace tessera::nn {
+
+template <DevicePolicy D>
+class Module;
+
+/// Collects what a module names in `Module::describe`. An empty `std::optional` is skipped.
+template <DevicePolicy D>
+class Members {
+ public:
+  /// A tensor that is learned.
+  template <class T, class F, class S>
+  void parameter(std::string_view name, const Tensor<D, T, F, S>& tensor) {
+    static_assert(FloatDtype<T>, "A parameter is floating-point. Name this tensor as a buffer.");
+    parameters_.add({tensor, path(name)});
+  }
+  template <AnyTensor X>
+  void parameter(std::string_view name, const std::optional<X>& tensor) {
+    if (tensor) parameter(name, *tensor);
+  }
+
+  /// A tensor that is part of the module's state but is not learned.
+  template <class T, class F, class S>
+  void buffer(std::string_view name, const Tensor<D, T, F, S>& tensor) {
+    buffers_.add({tensor, path(name)});
+  }
+
+  void child(std::string_view name, const Module<D>& module) {
+    const std::string outer = std::exchange(prefix_, path(name) + '.');
+    visit(module);
+    prefix_ = outer;
+  }
+  template <class M>
+  void child(std::string_view name, const std::optional<M>& module) {
+    if (module) child(name, *module);
+  }
+  /// Named "name.0", "name.1" and so on.
+  template <class M>
+  void child(std::string_view name, const std::vector<M>& modules) {
+    for (std::size_t i = 0; i < modules.size(); ++i) child(detail::text(name, ".", i), modules[i]);
+  }
+
+ private:
+  friend class Module<D>;
+
+  explicit Members(const Module<D>& root) { visit(root); }
+
+  void visit(const Module<D>& module) {
+    modules_.push_back(&module);
+    module.describe(*this);
+  }
+
+  std::string path(std::string_view name) {
+    std::string full = prefix_ + std::string(name);
+    for (const std::string& taken : paths_)
+      require(taken != full, "describe: two members are named \"", full, "\". Give each its own name");
+    return paths_.emplace_back(std::move(full));
+  }
+
+  std::string prefix_;
+  std::vector<std::string> paths_;
+  Parameters<D> parameters_;
+  Parameters<D> buffers_;
+  std::vector<const Module<D>*> modules_;
+};
+
+/// The base of a network or layer on device `D`. A module keeps its tensors and children as plain members, names them
+/// in `describe`, and computes in `operator()`:
+///
+///     struct Mlp : nn::Module<Cpu> {
+///       nn::Linear<Cpu, float> hidden, output;
+///       explicit Mlp(const Placement<1>& all) : hidden(all, 784, 128), output(all, 128, 10) {}
+///       void describe(nn::Members<Cpu>& members) const override {
+///         members.child("hidden", hidden);
+///         members.child("output", output);
+///       }
+///       auto operator()(const AnyTensor auto& x) const { return output(relu(hidden(x))); }
+///     };
+///
+/// Nothing is registered ahead, so a member may be replaced or tied at any time. Copies share their tensors.
+template <DevicePolicy D>
+class Module {
+ public:
+  virtual ~Module() = default;
+
+  /// Names the parameters, buffers and children.
+  virtual void describe(Members<D>& members) const = 0;
+
+  /// Of this module and all below it, frozen ones too.
+  [[nodiscard]] Parameters<D> parameters() const { return Members<D>(*this).parameters_; }
+  [[nodiscard]] Parameters<D> buffers() const { return Members<D>(*this).buffers_; }
+
+  [[nodiscard]] bool is_training() const { return training_; }
+
+  /// Sets the mode of this module and all below it. Call it on every rank.
+  void train(bool training = true) {
+    const Members<D> members(*this);
+    for (const Module* module : members.modules_)
+      if (std::exchange(module->training_, training) && !training) module->end_training();
+  }
+  void eval() { train(false); }
+
+  /// Stops, or starts again, the learning of all parameters. Running statistics follow the mode, not this.
+  void freeze() { parameters().set_requires_grad(false); }
+  void unfreeze() { parameters().set_requires_grad(true); }
+
+ protected:
+  Module() = default;
+  Module(const Module&) = default;
+  Module& operator=(const Module&) = default;
+
+  /// Runs when the mode goes from training to evaluation.
+  virtual void end_training() const {}
+
+ private:
+  mutable bool training_ = true;  // `train` reaches children through `describe`, which is const.
+};
+
+/// `initial`, set to collect gradients: `weight(nn::parameter(randn<W>(all, {4, 4})))`.
+template <AnyTensor X>
+X parameter(const X& initial) {
+  X leaf = detach(initial);
+  leaf.set_requires_grad(true);
+  return leaf;
+}
+
+}  // namespace tessera::nn

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cmath>
+#include <concepts>
+#include <optional>
+
+#include <tessera/comm/placement.hpp>
+#include <tessera/nn/init.hpp>
+#include <tessera/nn/module.hpp>
+#include <tessera/tensor/creation.hpp>
+#include <tessera/tensor/to_global.hpp>
+
+namespace tessera::detail {
+
+/// A vector with one element for each output is split where the outputs are.
+constexpr MeshSbp per_output(MeshSbp weight) {
+  for (int k = 0; k < weight.mesh_axes; ++k)
+    if (!weight[k].splits(0)) weight[k] = sbp::broadcast;
+  return weight;
+}
+
+template <class S>
+using PerOutput = PolicyOf<encode(per_output(S::value))>;
+
+/// A layer's result type cannot depend on whether it has a bias, though a bias could tip the choice of signature.
+template <class Y, class X>
+Y with_sbp_of(const X& x) {
+  if constexpr (std::same_as<X, Y>) {
+    return x;
+  } else {
+    return to_global<typename Y::Sbp>(x);
+  }
+}
+
+/// A layer with a weight [outputs, inputs, ...] and an optional bias. As in PyTorch, both start uniform within
+/// 1 / sqrt(fan-in).
+template <class D, class T, class F, class S>
+class Weighted : public nn::Module<D> {
+ public:
+  using Weight = Tensor<D, T, F, S>;
+  using Bias = Tensor<D, T, Contiguous<1>, PerOutput<S>>;
+
+  Weight weight;
+  std::optional<Bias> bias;
+
+  void describe(nn::Members<D>& members) const override {
+    members.parameter("weight", weight);
+    members.parameter("bias", bias);
+  }
+
+ protected:
+  Weighted(const PlacementFor<S>& placement, const Shape<F::axes>& shape, bool with_bias)
+      : weight(nn::parameter(zeros<Weight>(placement, shape))) {
+    const double bound = 1 / std::sqrt(fan(weight, nn::init::Fan::in));
+    nn::init::uniform_(weight, {-bound, bound});
+    if (with_bias) nn::init::uniform_(bias.emplace(nn::parameter(zeros<Bias>(placement, {shape[0]}))), {-bound, bound});
+  }
+};
+
+}  // namespace tessera::detail

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cmath>
+#include <string_view>
+
+#include <tessera/ops/elementwise.hpp>
+
+namespace tessera {
+namespace detail {
+
+struct Relu : Function {
+  static constexpr std::string_view name = "relu";
+  static constexpr Reads reads = Reads::output;
+  template <class T>
+  TESSERA_HOST_DEVICE auto operator()(T x) const {
+    return x < T{0} ? T{0} : x;
+  }
+  template <class T>
+  TESSERA_HOST_DEVICE T gradient(T dy, T y) const {
+    return y > 0 ? dy : T{0};
+  }
+};
+
+struct Sigmoid : FloatFunction {
+  static constexpr std::string_view name = "sigmoid";
+  static constexpr Reads reads = Reads::output;
+  template <class T>
+  TESSERA_HOST_DEVICE auto operator()(T x) const {
+    return 1 / (1 + std::exp(-x));
+  }
+  template <class T>
+  TESSERA_HOST_DEVICE T gradient(T dy, T y) const {
+    return dy * y * (1 - y);
+  }
+};
+
+struct Tanh : FloatFunction {
+  static constexpr std::string_view name = "tanh";
+  static constexpr Reads reads = Reads::output;
+  template <class T>
+  TESSERA_HOST_DEVICE auto operator()(T x) const {
+    return std::tanh(x);
+  }
+  template <class T>
+  TESSERA_HOST_DEVICE T gradient(T dy, T y) const {
+    return dy * (1 - y * y);
+  }
+};
+
+struct LeakyRelu : FloatFunction {
+  static constexpr std::string_view name = "leaky_relu";
+  double slope = 0;
+  template <class T>
+  TESSERA_HOST_DEVICE T operator()(T x) const {
+    return x > 0 ? x : x * static_cast<T>(slope);
+  }
+  template <class T>
+  TESSERA_HOST_DEVICE T gradient(T dy, T x) const {
+    return x > 0 ? dy : dy * static_cast<T>(slope);
+  }
+};
+
+}  // namespace detail
+
+template <AnyTensor X>
+detail::UnaryResult<detail::Relu, X> relu(const X& x) {
+  return detail::unary<detail::Relu>(x);
+}
+
+template <AnyTensor X>
+detail::UnaryResult<detail::Sigmoid, X> sigmoid(const X& x) {
+  return detail::unary<detail::Sigmoid>(x);
+}
+
+template <AnyTensor X>
+detail::UnaryResult<detail::Tanh, X> tanh(const X& x) {
+  return detail::unary<detail::Tanh>(x);
+}
+
+template <AnyTensor X>
+X& relu_(X& x) {
+  return apply_(detail::UnaryFor<detail::Relu, X>{}, x);
+}
+
+template <AnyTensor X>
+detail::UnaryResult<detail::LeakyRelu, X> leaky_relu(const X& x, double negative_slope = 0.01) {
+  return detail::unary(x, detail::LeakyRelu{{}, negative_slope});
+}
+
+}  // namespace tessera

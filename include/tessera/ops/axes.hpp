@@ -1,0 +1,90 @@
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <type_traits>
+
+#include <tessera/core/format.hpp>
+#include <tessera/core/shape.hpp>
+#include <tessera/sbp/signatures.hpp>
+
+// Axes as template arguments, and what reducing over some of them does to shapes, formats and signatures.
+
+namespace tessera {
+
+/// Pass `keepdim` to a reduction to keep the reduced axes, with extent 1.
+struct KeepDim {};
+inline constexpr KeepDim keepdim;
+
+namespace detail {
+
+template <int Axis, int Axes>
+struct CheckedAxis {
+  static_assert(has_axis(Axis, Axes), "This tensor has no such axis. Count from 0, or from -1 for the last one.");
+  static constexpr int value = has_axis(Axis, Axes) ? wrap_axis(Axis, Axes) : 0;
+};
+
+/// `Axis` of a tensor with `Axes` axes, counted from the front.
+template <int Axis, int Axes>
+inline constexpr int axis_of = CheckedAxis<Axis, Axes>::value;
+
+template <int Axes, int... Named>
+struct CheckedAxes {
+  static constexpr AxisSet named = (0U | ... | axis_bit(axis_of<Named, Axes>));
+  static_assert(std::popcount(named) == sizeof...(Named), "An axis is named twice. Name each one once.");
+  static constexpr AxisSet value = sizeof...(Named) > 0 ? named : first_axes(Axes);
+};
+
+/// The named axes, or all if none is named.
+template <int Axes, int... Named>
+inline constexpr AxisSet axes_or_all = CheckedAxes<Axes, Named...>::value;
+
+/// Reducing `Over` of a tensor in format `F`. The result keeps the format if it keeps the axes.
+template <class F, AxisSet Over, bool Keep>
+struct ReducedAxes {
+  static constexpr AxisSet over = Over;
+  static constexpr AxisSet dropped = Keep ? 0 : Over;
+  static constexpr int axes = F::axes - std::popcount(dropped);
+  using From = F;
+  using Format = std::conditional_t<Keep, F, Contiguous<axes>>;
+
+  /// A split of a reduced axis gives `across`; any other passes through.
+  static constexpr Signatures<1> signatures(AxisSbp across) {
+    Signatures<1> list;
+    for (int axis = 0; axis < F::axes; ++axis)
+      list.add({sbp::split(axis)},
+               contains(Over, axis) ? across : sbp::split(axis - std::popcount(dropped & first_axes(axis))));
+    return list;
+  }
+
+  static constexpr Shape<axes> shape(const Shape<F::axes>& x) {
+    Dims result;
+    for (int axis = 0; axis < F::axes; ++axis)
+      if (!contains(dropped, axis)) result.push_back(contains(Over, axis) ? 1 : x[axis]);
+    return result.as_shape<axes>();
+  }
+
+  /// How many elements go into each result.
+  static constexpr std::int64_t terms(const Shape<F::axes>& x) {
+    std::int64_t count = 1;
+    for (int axis = 0; axis < F::axes; ++axis)
+      if (contains(Over, axis)) count *= x[axis];
+    return count;
+  }
+
+  /// A shard of the result's shape, lined up with the operand.
+  template <class S>
+  static auto aligned(S& shard) {
+    return shard.view().unsqueeze(dropped);
+  }
+};
+
+template <class X, bool Keep, int... Named>
+using Reducing = ReducedAxes<typename X::Format, axes_or_all<X::axes, Named...>, Keep>;
+
+/// Nothing, or `keepdim`.
+template <class... Keep>
+concept OptionalKeepDim = sizeof...(Keep) <= 1 && (std::is_same_v<Keep, KeepDim> && ...);
+
+}  // namespace detail
+}  // namespace tessera

@@ -1,0 +1,239 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string_view>
+#include <type_traits>
+
+#include <tessera/device/batch_norm.hpp>
+#include <tessera/device/cpu/batch_norm.hpp>
+#include <tessera/ops/batch_norm_kernels.hpp>
+#include <tessera/tensor/op.hpp>
+
+namespace tessera {
+
+struct BatchNormOptions {
+  /// Normalise by the batch's statistics and update the running ones. Otherwise normalise by the running ones, if
+  /// given.
+  bool training = true;
+  double momentum = 0.1;
+  double eps = 1e-5;
+  /// Take statistics over the whole global batch. Without it each rank uses its own shard's, as DistributedDataParallel
+  /// does: nothing is sent, but results and running statistics then depend on the ranks. `Local` inputs always do that.
+  bool sync = true;
+  /// End with a ReLU, in the same pass over memory.
+  bool relu = false;
+};
+
+/// Running mean and variance [C], which batch norm updates in place. They are `Broadcast` or `Local`, and `float` for
+/// 16-bit inputs.
+template <AnyTensor S>
+struct RunningStatistics {
+  S mean;
+  S var;
+};
+
+template <AnyTensor S>
+RunningStatistics(S, S) -> RunningStatistics<S>;
+
+namespace detail {
+
+/// One collective forward (a gather of each rank's moments) and one backward (a sum of two values a channel).
+template <class D, class T, class F, class... Residual>
+class BatchNormOp {
+  static_assert(FloatDtype<T>, "batch_norm needs floating-point tensors. Use cast<float>(x) first.");
+  static_assert(F::axes >= 2, "batch_norm needs at least the axes [N, C]. Use unsqueeze first.");
+  using W = Wide<T>;
+  using X = Shard<D, T, F>;
+  using Channels = Shard<D, T, Contiguous<1>>;
+  using Running = Shard<D, W, Contiguous<1>>;
+  template <class U>
+  using Table = Shard<D, U, Contiguous<2>>;
+  using Kernels = BatchNorm<D>;
+  static constexpr std::size_t arity = 3 + sizeof...(Residual);
+
+ public:
+  static constexpr std::string_view name = "batch_norm";
+
+  explicit BatchNormOp(const BatchNormOptions& options) : options_(options) {
+    require(options.eps >= 0, "batch_norm: eps is ", options.eps, ". Give 0 or more");
+    require(options.momentum >= 0 && options.momentum <= 1, "batch_norm: momentum is ", options.momentum,
+            ". Give 0 to 1");
+  }
+
+  template <class S>
+  BatchNormOp(const BatchNormOptions& options, const RunningStatistics<S>& running) : BatchNormOp(options) {
+    static_assert(std::same_as<ShardOf<S>, Running> && is_whole(sbp_of<S>),
+                  "Running statistics are Broadcast or Local vectors on the input's device, of its dtype or float for "
+                  "a 16-bit one. Make them so.");
+    from_batch_ = options.training;
+    for (const S* each : {&running.mean, &running.var})
+      if (options.training) array_of(*each).storage->mark_written();
+    running_mean_ = Running(variable_of(running.mean)->array);
+    running_var_ = Running(variable_of(running.var)->array);
+  }
+
+  static constexpr Signatures<arity> signatures() {
+    Signatures<4> list;
+    for (int axis = 0; axis < F::axes; ++axis) {
+      const AxisSbp per_channel = axis == 1 ? sbp::split(0) : sbp::broadcast;
+      list.add({sbp::split(axis), per_channel, per_channel, sbp::split(axis)}, sbp::split(axis));
+    }
+    return first_operands<arity>(list);
+  }
+
+  [[nodiscard]] Shape<F::axes> shape(const Shape<F::axes>& x, const Shape<1>& weight, const Shape<1>& bias,
+                                     const Shape<Residual::axes>&... residual) const {
+    const auto check_channels = [&](const char* what, const Shape<1>& given) {
+      require(given[0] == x[1], "batch_norm: the input ", x, " has ", x[1], " channels, but the ", what, " is ", given);
+    };
+    check_channels("weight", weight);
+    check_channels("bias", bias);
+    if (running_mean_) check_channels("running mean", running_mean_.global_shape());
+    if (running_var_) check_channels("running variance", running_var_.global_shape());
+    (require(residual == x, "batch_norm: the input is ", x, " but the residual is ", residual), ...);
+    return x;
+  }
+
+  void forward(const OpContext& context, X& y, const X& x, const Channels& weight, const Channels& bias,
+               const Residual&... residual) {
+    const ChannelShape shape = channel_shape(x);
+    const std::int64_t all_channels = x.global_shape()[1];
+    require(!running_mean_ || (running_mean_.size() == all_channels && running_var_.size() == all_channels),
+            "batch_norm: this rank holds none of the running statistics. Put them on the input's placement");
+    all_statistics_ = std::make_unique<Scratch<D, ChannelStatistics>>(all_channels);
+    statistics_ = all_statistics_->data() + x.offset()[1];
+    if (from_batch_) {
+      measure(context, x, shape);
+    } else {
+      D::for_each(all_channels, FromRunningStatistics<W>{running_mean_.data(), running_var_.data(), options_.eps,
+                                                         all_statistics_->data()});
+    }
+    affine_ = Table<W>::empty({3, shape.channels});
+    D::for_each(shape.channels, FoldAffine<T>{statistics_, weight.data(), bias.data(), row(affine_, 0), row(affine_, 1),
+                                              row(affine_, 2)});
+    Kernels::template normalize<T>(shape, x.data(), {row(affine_, 0), row(affine_, 1), row(affine_, 2)},
+                                   data_or_null<T>(residual...), options_.relu, y.data());
+    x_ = x;
+    if (options_.relu) y_ = y;
+  }
+
+  void backward(const OpContext& context, const X& dy, X& dx, Channels& dweight, Channels& dbias,
+                Residual&... dresidual) const {
+    const ChannelShape shape = channel_shape(dy);
+    const NormalizedGradient<T> gradient{dy.data(), data_or_null<T>(y_)};
+    const W* center = row(affine_, 0);
+    const W* gain = row(affine_, 1);
+    auto sums = Table<double>::empty({2, shape.channels});
+    Kernels::template gradient_sums<T>(shape, gradient, x_.data(), center, row(sums, 0), row(sums, 1));
+    D::for_each(shape.channels, ParameterGradients<T>{statistics_, center, row(sums, 0), row(sums, 1),
+                                                      data_or_null<T>(dweight), data_or_null<T>(dbias)});
+    if (!dx && !(static_cast<bool>(dresidual) || ...)) return;
+
+    if (dx && from_batch_) context.all_reduce(ReduceOp::sum, sums, batch_axes());
+    auto correction = Table<W>::empty({2, shape.channels});
+    const double share = count_ > 0 ? 1 / static_cast<double>(count_) : 0;
+    D::for_each(shape.channels, FoldCorrection<W>{statistics_, center, gain, row(sums, 0), row(sums, 1), share,
+                                                  row(correction, 0), row(correction, 1)});
+    T* to_residual = nullptr;
+    ((to_residual = data_or_null<T>(dresidual)), ...);
+    Kernels::template input_gradient<T>(shape, gradient, x_.data(), gain,
+                                        {center, row(correction, 0), row(correction, 1)}, data_or_null<T>(dx),
+                                        to_residual);
+  }
+
+ private:
+  template <class Rows>
+  static auto row(Rows& table, std::int64_t index) {
+    return table.data() + index * table.shape()[1];
+  }
+
+  /// Any dense format is [outer, channels, inner].
+  static ChannelShape channel_shape(const X& x) {
+    ChannelShape shape{1, x.shape()[1], 1};
+    std::int64_t* side = &shape.outer;
+    for (const int axis : F::order) {
+      if (axis == 1) {
+        side = &shape.inner;
+      } else {
+        *side *= x.shape()[axis];
+      }
+    }
+    return shape;
+  }
+
+  /// The axes along which the ranks pool their statistics.
+  [[nodiscard]] AxisSet batch_axes() const { return options_.sync ? ~axis_bit(1) : 0; }
+
+  void measure(const OpContext& context, const X& x, const ChannelShape& shape) {
+    const std::int64_t channels = x.global_shape()[1];
+    const std::int64_t first = x.offset()[1];
+    const std::int64_t own_count = shape.outer * shape.inner;
+    count_ = options_.sync && channels > 0 ? x.global_shape().numel() / channels : own_count;
+    require(count_ != 1, "batch_norm: training needs more than one value a channel, but the input is ",
+            options_.sync ? x.global_shape() : x.shape(), ". Use a larger batch, or eval()");
+
+    // Channels that other ranks hold have a count of 0 here. Every rank keeps the running statistics of all.
+    auto moments = Table<double>::empty({3, channels});
+    zero(moments);
+    map_elements(Constant<double>{static_cast<double>(own_count)},
+                 moments.view().narrow(0, 0, 1).narrow(1, first, shape.channels));
+    Kernels::template moments<T>(shape, x.data(), row(moments, 1) + first, row(moments, 2) + first);
+    const auto all = context.all_gather(moments, batch_axes() | (running_mean_ ? axis_bit(1) : 0));
+    D::for_each(channels, MergeMoments<W>{all.data(), all.shape()[0], channels, options_.eps, options_.momentum,
+                                          data_or_null<W>(running_mean_), data_or_null<W>(running_var_),
+                                          all_statistics_->data()});
+  }
+
+  BatchNormOptions options_;
+  bool from_batch_ = true;
+  Running running_mean_;
+  Running running_var_;
+  std::int64_t count_ = 0;  ///< The values behind each channel's statistics; 0 if those are the running ones.
+  std::unique_ptr<Scratch<D, ChannelStatistics>> all_statistics_;
+  const ChannelStatistics* statistics_ = nullptr;  ///< Of this rank's channels.
+  Table<W> affine_;
+  X x_;
+  X y_;
+};
+
+template <class X, class... Residual>
+using BatchNormFor = BatchNormOp<typename X::Device, typename X::Dtype, typename X::Format,
+                                 std::conditional_t<true, ShardOf<X>, Residual>...>;
+
+template <class X, class W, class B, class... Residual>
+using BatchNormResult = OpResult<BatchNormFor<X, Residual...>, X, W, B, Residual...>;
+
+}  // namespace detail
+
+/// Normalises each channel of `x` [N, C, ...] over the other axes, then scales by `weight` [C] and adds `bias` [C]. On
+/// a split batch this is SyncBatchNorm: uneven and empty shards give the one-device result.
+template <AnyTensor X, AnyTensor W, AnyTensor B>
+detail::BatchNormResult<X, W, B> batch_norm(const X& x, const W& weight, const B& bias,
+                                            const BatchNormOptions& options = {}) {
+  return apply(detail::BatchNormFor<X>(options), x, weight, bias);
+}
+
+template <AnyTensor X, AnyTensor W, AnyTensor B, AnyTensor S>
+detail::BatchNormResult<X, W, B> batch_norm(const X& x, const W& weight, const B& bias,
+                                            const RunningStatistics<S>& running, const BatchNormOptions& options = {}) {
+  return apply(detail::BatchNormFor<X>(options, running), x, weight, bias);
+}
+
+/// `batch_norm(x, ...) + residual` in one pass, before the ReLU if the options ask for one.
+template <AnyTensor X, AnyTensor R, AnyTensor W, AnyTensor B>
+detail::BatchNormResult<X, W, B, R> batch_norm_add(const X& x, const R& residual, const W& weight, const B& bias,
+                                                   const BatchNormOptions& options = {}) {
+  return apply(detail::BatchNormFor<X, R>(options), x, weight, bias, residual);
+}
+
+template <AnyTensor X, AnyTensor R, AnyTensor W, AnyTensor B, AnyTensor S>
+detail::BatchNormResult<X, W, B, R> batch_norm_add(const X& x, const R& residual, const W& weight, const B& bias,
+                                                   const RunningStatistics<S>& running,
+                                                   const BatchNormOptions& options = {}) {
+  return apply(detail::BatchNormFor<X, R>(options, running), x, weight, bias, residual);
+}
+
+}  // namespace tessera

@@ -1,0 +1,163 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include <tessera/device/convolution.hpp>
+#include <tessera/device/cpu/convolution.hpp>
+#include <tessera/ops/bias.hpp>
+#include <tessera/ops/window.hpp>
+#include <tessera/tensor/op.hpp>
+
+namespace tessera {
+
+/// For `N` spatial axes.
+template <int N>
+struct ConvOptions {
+  PerAxis<N> stride = 1;
+  PerAxis<N> padding = 0;
+  PerAxis<N> dilation = 1;
+  std::int64_t groups = 1;
+};
+
+namespace detail {
+
+/// A shard padded with zeros to the whole of `axis`.
+template <class S>
+S padded_to_whole(const S& part, int axis) {
+  Shape<S::axes> shape = part.shape();
+  shape[axis] = part.global_shape()[axis];
+  S whole = S::empty(shape);
+  zero(whole);
+  copy_into(whole.view().narrow(axis, part.offset()[axis], part.shape()[axis]), part);
+  return whole;
+}
+
+/// Fills a shard with its part along `axis` of what `compute(whole)` writes.
+template <class S, class Compute>
+void keep_part_of_whole(S& part, int axis, const Compute& compute) {
+  Shape<S::axes> shape = part.shape();
+  shape[axis] = part.global_shape()[axis];
+  S whole = S::empty(shape);
+  compute(whole);
+  copy_into(part, whole.view().narrow(axis, part.offset()[axis], part.shape()[axis]));
+}
+
+template <class D, class T, int N, class... Bias>
+class Conv {
+  static_assert(FloatDtype<T>, "A convolution needs floating-point tensors. Use cast<float>(x) first.");
+  using X = Shard<D, T, ChannelsLast<N + 2>>;
+  using Kernels = Convolution<D>;
+
+ public:
+  static constexpr std::string_view name = N == 1 ? "conv1d" : (N == 2 ? "conv2d" : "conv3d");
+
+  explicit Conv(const ConvOptions<N>& options)
+      : sliding_{options.stride, options.padding, options.dilation}, groups_(options.groups) {}
+
+  static constexpr Signatures<2 + sizeof...(Bias)> signatures() {
+    using sbp::split, sbp::broadcast, sbp::partial_sum;
+    return first_operands<2 + sizeof...(Bias)>(Signatures<3>{{{split(0), broadcast, broadcast}, split(0)},
+                                                             {{broadcast, split(0), split(0)}, split(1)},
+                                                             {{partial_sum, broadcast, broadcast}, partial_sum}});
+  }
+
+  [[nodiscard]] Shape<N + 2> shape(const Shape<N + 2>& x, const Shape<N + 2>& weight,
+                                   const Shape<Bias::axes>&... bias) const {
+    require(groups_ >= 1 && weight[0] % groups_ == 0, name, ": the weight ", weight, " has ", weight[0],
+            " outputs, which do not form ", groups_, " groups");
+    require(x[1] % groups_ == 0 && x[1] / groups_ == weight[1], name, ": the input ", x, " has ", x[1],
+            " channels, but the weight ", weight, " takes ", weight[1], " for each of ", groups_, " groups");
+    (check_bias(name, bias, weight), ...);
+    return Sliding<N>::output_shape(x[0], weight[0], window(x, weight));
+  }
+
+  void forward(const OpContext& context, X& y, const X& x, const X& weight, const Bias&... bias) {
+    cuts_groups_ = groups_ > 1 && weight.shape() != weight.global_shape();
+    const X filters = cuts_groups_ ? padded_to_whole(weight, 0) : weight;
+    shape_ = {x.shape()[0], x.shape()[1], filters.shape()[0], groups_, window(x.shape(), weight.shape())};
+    const auto convolve = [&](X& out, const Bias&... offsets) {
+      Kernels::template forward<T>(shape_, x.data(), filters.data(), bias_to_add<T>(context, offsets...), out.data());
+    };
+    if (cuts_groups_) {
+      keep_part_of_whole(y, 1, [&](X& whole) { convolve(whole, padded_to_whole(bias, 0)...); });
+    } else {
+      convolve(y, bias...);
+    }
+    if (context.needs_gradient(1)) x_ = x;
+    if (context.needs_gradient(0)) filters_ = filters;
+  }
+
+  void backward([[maybe_unused]] const OpContext& context, const X& dy, X& dx, X& dweight, Bias&... dbias) const {
+    const X upstream = cuts_groups_ ? padded_to_whole(dy, 1) : dy;
+    const auto weight_gradient = [&](X& out) {
+      Kernels::template backward_weight<T>(shape_, upstream.data(), x_.data(), out.data());
+    };
+    if (dweight && cuts_groups_) keep_part_of_whole(dweight, 0, weight_gradient);
+    if (dweight && !cuts_groups_) weight_gradient(dweight);
+    (bias_gradient<1>(context, dy, dbias), ...);
+    if (dx) Kernels::template backward_input<T>(shape_, upstream.data(), filters_.data(), dx.data());
+  }
+
+ private:
+  [[nodiscard]] Window window(const Shape<N + 2>& x, const Shape<N + 2>& weight) const {
+    Dims kernel;
+    for (int axis = 2; axis < N + 2; ++axis) kernel.push_back(weight[axis]);
+    return sliding_.over(name, x, kernel);
+  }
+
+  Sliding<N> sliding_;
+  std::int64_t groups_;
+  /// A split of the output channels may fall inside a group, so a grouped convolution then runs at full width, with
+  /// zeros for the other ranks' filters.
+  bool cuts_groups_ = false;
+  ConvolutionShape shape_;
+  X x_;
+  X filters_;
+};
+
+template <int N, class X, class... Bias>
+using ConvFor = Conv<typename X::Device, typename X::Dtype, N, BiasFor<X, Bias>...>;
+
+template <int N, class X, class W, class... Bias>
+using ConvResult = WithFormat<OpResult<ConvFor<N, X, Bias...>, X, W, Bias...>, typename X::Format>;
+
+template <int N, class X, class W, class... Bias>
+ConvResult<N, X, W, Bias...> conv(const ConvOptions<N>& options, const X& x, const W& weight, const Bias&... bias) {
+  return to_format<typename X::Format>(apply(ConvFor<N, X, Bias...>(options), x, weight, bias...));
+}
+
+}  // namespace detail
+
+/// Convolves `x` [N, C, H, W] with `weight` [outputs, C / groups, height, width] and adds `bias` [outputs]. The result
+/// has the format of `x`. The kernels work on `ChannelsLast`; operands in another format are converted on the way.
+template <AnyTensor X, AnyTensor W, AnyTensor B>
+detail::ConvResult<2, X, W, B> conv2d(const X& x, const W& weight, const B& bias, const ConvOptions<2>& options = {}) {
+  return detail::conv(options, x, weight, bias);
+}
+template <AnyTensor X, AnyTensor W>
+detail::ConvResult<2, X, W> conv2d(const X& x, const W& weight, const ConvOptions<2>& options = {}) {
+  return detail::conv(options, x, weight);
+}
+
+/// As `conv2d`, for `x` [N, C, W].
+template <AnyTensor X, AnyTensor W, AnyTensor B>
+detail::ConvResult<1, X, W, B> conv1d(const X& x, const W& weight, const B& bias, const ConvOptions<1>& options = {}) {
+  return detail::conv(options, x, weight, bias);
+}
+template <AnyTensor X, AnyTensor W>
+detail::ConvResult<1, X, W> conv1d(const X& x, const W& weight, const ConvOptions<1>& options = {}) {
+  return detail::conv(options, x, weight);
+}
+
+/// As `conv2d`, for `x` [N, C, D, H, W].
+template <AnyTensor X, AnyTensor W, AnyTensor B>
+detail::ConvResult<3, X, W, B> conv3d(const X& x, const W& weight, const B& bias, const ConvOptions<3>& options = {}) {
+  return detail::conv(options, x, weight, bias);
+}
+template <AnyTensor X, AnyTensor W>
+detail::ConvResult<3, X, W> conv3d(const X& x, const W& weight, const ConvOptions<3>& options = {}) {
+  return detail::conv(options, x, weight);
+}
+
+}  // namespace tessera

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include <tessera/core/philox.hpp>
+#include <tessera/tensor/op.hpp>
+
+namespace tessera {
+
+struct DropoutOptions {
+  double p = 0.5;  ///< The chance that an element is dropped.
+  bool training = true;
+};
+
+namespace detail {
+
+struct Survives {
+  RandomDraw draw;
+  float p;
+  TESSERA_HOST_DEVICE bool operator()(std::int64_t position) const { return draw.uniform<float>(position) >= p; }
+};
+
+struct ScaleSurvivors {
+  double scale;
+  template <class T>
+  TESSERA_HOST_DEVICE T operator()(T x, bool survives) const {
+    return survives ? x * static_cast<T>(scale) : T{0};
+  }
+};
+
+/// The mask depends on positions alone, so every summand of a partial sum gets the same one.
+template <class D, class T, class F>
+class Dropout {
+  static_assert(FloatDtype<T>, "dropout needs a floating-point tensor. Use cast<float>(x) first.");
+  using X = Shard<D, T, F>;
+  using Mask = Shard<D, bool, F>;
+
+ public:
+  static constexpr std::string_view name = "dropout";
+
+  Dropout(RandomDraw draw, double p) : survives_{draw, static_cast<float>(p)}, scale_{p < 1 ? 1 / (1 - p) : 0} {}
+
+  static constexpr Signatures<1> signatures() {
+    return elementwise_signatures<1>({F::axes}).add({sbp::partial_sum}, sbp::partial_sum);
+  }
+
+  [[nodiscard]] Shape<F::axes> shape(const Shape<F::axes>& x) const { return x; }
+
+  void forward(const OpContext& /*context*/, X& y, const X& x) {
+    mask_ = Mask::empty(x.shape());
+    map_elements(survives_, mask_, x.positions());
+    map_elements(scale_, y, x, mask_);
+  }
+
+  void backward(const OpContext& /*context*/, const X& dy, X& dx) const { map_elements(scale_, dx, dy, mask_); }
+
+ private:
+  Survives survives_;
+  ScaleSurvivors scale_;
+  Mask mask_;
+};
+
+}  // namespace detail
+
+/// Zeroes elements at random and scales the others by 1 / (1 - p). When not training it returns `x` itself.
+template <AnyTensor X>
+X dropout(const X& x, const DropoutOptions& options = {}) {
+  require(options.p >= 0 && options.p <= 1, "dropout: p is ", options.p, ". Give a chance from 0 to 1");
+  if (!options.training || options.p == 0) return x;
+  using Op = detail::Dropout<typename X::Device, typename X::Dtype, typename X::Format>;
+  return apply(Op(detail::next_draw(LocalTensor<X>), options.p), x);
+}
+
+}  // namespace tessera

@@ -1,0 +1,184 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <string_view>
+
+#include <tessera/device/cpu/pooling.hpp>
+#include <tessera/device/pooling.hpp>
+#include <tessera/ops/extrema.hpp>
+#include <tessera/ops/sum.hpp>
+#include <tessera/ops/window.hpp>
+#include <tessera/tensor/op.hpp>
+
+namespace tessera {
+
+/// For `N` spatial axes.
+template <int N>
+struct MaxPoolOptions {
+  PerAxis<N> kernel_size = 2;
+  PerAxis<N> stride = 0;  ///< 0 means the kernel's size.
+  PerAxis<N> padding = 0;
+  PerAxis<N> dilation = 1;
+  bool ceil_mode = false;
+};
+
+template <int N>
+struct AvgPoolOptions {
+  PerAxis<N> kernel_size = 2;
+  PerAxis<N> stride = 0;  ///< 0 means the kernel's size.
+  PerAxis<N> padding = 0;
+  bool ceil_mode = false;
+  bool count_include_pad = true;
+};
+
+namespace detail {
+
+/// What max and average pooling share: the window, and that images and channels are independent.
+template <class D, class T, int N>
+class Pool {
+  static_assert(FloatDtype<T>, "Pooling needs a floating-point tensor. Use cast<float>(x) first.");
+
+ public:
+  using X = Shard<D, T, ChannelsLast<N + 2>>;
+
+  static constexpr Signatures<1> signatures() {
+    return {{{sbp::split(0)}, sbp::split(0)}, {{sbp::split(1)}, sbp::split(1)}};
+  }
+
+  [[nodiscard]] Shape<N + 2> shape(const Shape<N + 2>& x) const {
+    const Window window = sliding_.over(name_, x, kernel_);
+    std::int64_t taps = 1;
+    for (const WindowAxis& axis : window) {
+      require(2 * axis.padding <= axis.kernel, name_, ": padding ", sliding_.padding, " is over half the kernel ",
+              kernel_);
+      taps *= axis.kernel;
+      require(taps <= std::numeric_limits<std::int32_t>::max(), name_, ": the kernel ", kernel_, " is too large");
+    }
+    return Sliding<N>::output_shape(x[0], x[1], window);
+  }
+
+ protected:
+  template <class Options>
+  Pool(std::string_view name, const Options& options, const PerAxis<N>& dilation, bool count_include_pad)
+      : name_(name),
+        kernel_(options.kernel_size),
+        sliding_{options.stride == 0 ? options.kernel_size : options.stride, options.padding, dilation,
+                 options.ceil_mode},
+        count_include_pad_(count_include_pad) {}
+
+  [[nodiscard]] PoolingShape problem(const X& x) const {
+    return {x.shape()[0], x.shape()[1], sliding_.over(name_, x.shape(), kernel_), count_include_pad_};
+  }
+
+ private:
+  std::string_view name_;
+  PerAxis<N> kernel_;
+  Sliding<N> sliding_;
+  bool count_include_pad_;
+};
+
+template <class D, class T, int N>
+class MaxPool : public Pool<D, T, N> {
+  using X = Pool<D, T, N>::X;
+  using Taps = Shard<D, std::int32_t, ChannelsLast<N + 2>>;
+
+ public:
+  static constexpr std::string_view name = N == 1 ? "max_pool1d" : (N == 2 ? "max_pool2d" : "max_pool3d");
+
+  explicit MaxPool(const MaxPoolOptions<N>& options) : Pool<D, T, N>(name, options, options.dilation, false) {}
+
+  void forward(const OpContext& context, X& y, const X& x) {
+    if (context.needs_gradient()) taps_ = Taps::empty(y.shape());
+    Pooling<D>::template max_forward<T>(this->problem(x), x.data(), y.data(), data_or_null<std::int32_t>(taps_));
+  }
+
+  void backward(const OpContext& /*context*/, const X& dy, X& dx) const {
+    Pooling<D>::template max_backward<T>(this->problem(dx), dy.data(), taps_.data(), dx.data());
+  }
+
+ private:
+  Taps taps_;
+};
+
+template <class D, class T, int N>
+class AvgPool : public Pool<D, T, N> {
+  using X = Pool<D, T, N>::X;
+
+ public:
+  static constexpr std::string_view name = N == 1 ? "avg_pool1d" : (N == 2 ? "avg_pool2d" : "avg_pool3d");
+
+  explicit AvgPool(const AvgPoolOptions<N>& options) : Pool<D, T, N>(name, options, 1, options.count_include_pad) {}
+
+  static constexpr Signatures<1> signatures() {
+    return Pool<D, T, N>::signatures().add({sbp::partial_sum}, sbp::partial_sum);
+  }
+
+  void forward(const OpContext& /*context*/, X& y, const X& x) const {
+    Pooling<D>::template average_forward<T>(this->problem(x), x.data(), y.data());
+  }
+
+  void backward(const OpContext& /*context*/, const X& dy, X& dx) const {
+    Pooling<D>::template average_backward<T>(this->problem(dx), dy.data(), dx.data());
+  }
+};
+
+template <template <class, class, int> class Op, int N, class X>
+using PoolResult = WithFormat<OpResult<Op<typename X::Device, typename X::Dtype, N>, X>, typename X::Format>;
+
+template <template <class, class, int> class Op, int N, class X, class Options>
+PoolResult<Op, N, X> pool(const X& x, const Options& options) {
+  return to_format<typename X::Format>(apply(Op<typename X::Device, typename X::Dtype, N>(options), x));
+}
+
+template <class X>
+struct Spatial {
+  static_assert(X::axes >= 3, "Global pooling needs [N, C] and at least one spatial axis. Use unsqueeze<-1>(x) first.");
+  using Axes = ReducedAxes<typename X::Format, first_axes(X::axes) & ~first_axes(2), false>;
+  using Mean = Sum<typename X::Device, typename X::Dtype, Axes, true>;
+  using Max = Extremum<ReduceOp::max, typename X::Device, typename X::Dtype, Axes>;
+};
+
+}  // namespace detail
+
+/// The largest value of each window of `x` [N, C, ...], in the format of `x`.
+template <AnyTensor X>
+detail::PoolResult<detail::MaxPool, 1, X> max_pool1d(const X& x, const MaxPoolOptions<1>& options = {}) {
+  return detail::pool<detail::MaxPool, 1>(x, options);
+}
+template <AnyTensor X>
+detail::PoolResult<detail::MaxPool, 2, X> max_pool2d(const X& x, const MaxPoolOptions<2>& options = {}) {
+  return detail::pool<detail::MaxPool, 2>(x, options);
+}
+template <AnyTensor X>
+detail::PoolResult<detail::MaxPool, 3, X> max_pool3d(const X& x, const MaxPoolOptions<3>& options = {}) {
+  return detail::pool<detail::MaxPool, 3>(x, options);
+}
+
+/// The mean of each window of `x` [N, C, ...], in the format of `x`.
+template <AnyTensor X>
+detail::PoolResult<detail::AvgPool, 1, X> avg_pool1d(const X& x, const AvgPoolOptions<1>& options = {}) {
+  return detail::pool<detail::AvgPool, 1>(x, options);
+}
+template <AnyTensor X>
+detail::PoolResult<detail::AvgPool, 2, X> avg_pool2d(const X& x, const AvgPoolOptions<2>& options = {}) {
+  return detail::pool<detail::AvgPool, 2>(x, options);
+}
+template <AnyTensor X>
+detail::PoolResult<detail::AvgPool, 3, X> avg_pool3d(const X& x, const AvgPoolOptions<3>& options = {}) {
+  return detail::pool<detail::AvgPool, 3>(x, options);
+}
+
+/// The mean over all spatial axes of `x` [N, C, ...]; returns [N, C].
+template <AnyTensor X>
+OpResult<typename detail::Spatial<X>::Mean, X> global_avg_pool(const X& x) {
+  return apply(typename detail::Spatial<X>::Mean{}, x);
+}
+
+/// The largest value over all spatial axes of `x` [N, C, ...]; returns [N, C].
+template <AnyTensor X>
+OpResult<typename detail::Spatial<X>::Max, X> global_max_pool(const X& x) {
+  return apply(typename detail::Spatial<X>::Max{}, x);
+}
+
+}  // namespace tessera

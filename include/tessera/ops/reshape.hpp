@@ -1,0 +1,121 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+#include <tessera/ops/axes.hpp>
+#include <tessera/tensor/op.hpp>
+
+// Ops that regroup axes. They follow the logical order whatever the operand's format, give `Contiguous`, and copy:
+// whether memory could be shared depends on where shards end, which must not show in a program's results.
+
+namespace tessera {
+namespace detail {
+
+/// Replaces `Old` axes from `Axis` on with `New` ones that hold as many elements. A split of the first of them stays a
+/// split, at scaled boundaries.
+template <class D, class T, int N, int Axis, int Old, int New>
+class Regroup {
+  using X = Shard<D, T, Contiguous<N>>;
+  using Y = Shard<D, T, Contiguous<N - Old + New>>;
+
+ public:
+  static constexpr std::string_view name = Old == 0   ? "unsqueeze"
+                                           : New == 0 ? "squeeze"
+                                           : New == 1 ? "flatten"
+                                                      : "unflatten";
+
+  /// One of the `extents` may be -1, for whatever is left.
+  explicit Regroup(const Shape<New>& extents) : extents_(extents) {}
+
+  static constexpr Signatures<1> signatures() {
+    Signatures<1> list;
+    for (int axis = 0; axis < N; ++axis) {
+      if (axis < Axis || (axis == Axis && Old > 0 && New > 0)) {
+        list.add({sbp::split(axis)}, sbp::split(axis));
+      } else if (axis >= Axis + Old) {
+        list.add({sbp::split(axis)}, sbp::split(axis - Old + New));
+      }
+    }
+    return list.add({sbp::partial_sum}, sbp::partial_sum);
+  }
+
+  [[nodiscard]] Shape<Y::axes> shape(const Shape<N>& x) const {
+    std::int64_t count = 1;
+    for (int axis = Axis; axis < Axis + Old; ++axis) count *= x[axis];
+    Dims group = extents_;
+    for (int open = 0; open < New; ++open) {
+      if (group[open] != -1) continue;
+      group[open] = 1;
+      check_shape(name, group);
+      group[open] = group.product() > 0 ? count / group.product() : 0;
+    }
+    check_shape(name, group);
+    require(group.product() == count, name, ": axis ", Axis, " of ", x, " cannot become ", extents_);
+    Dims result;
+    for (int axis = 0; axis < Axis; ++axis) result.push_back(x[axis]);
+    for (const std::int64_t extent : group) result.push_back(extent);
+    for (int axis = Axis + Old; axis < N; ++axis) result.push_back(x[axis]);
+    return result.as_shape<Y::axes>();
+  }
+
+  void forward(const OpContext& /*context*/, Y& y, const X& x) const { copy_into(flat(y), flat(x)); }
+  void backward(const OpContext& /*context*/, const Y& dy, X& dx) const { copy_into(flat(dx), flat(dy)); }
+
+ private:
+  Shape<New> extents_;
+};
+
+template <class X, int Axis, int Old, int New>
+using RegroupFor = Regroup<typename X::Device, typename X::Dtype, X::axes, Axis, Old, New>;
+
+template <class X, int First, int Last>
+struct Flatten {
+  static constexpr int first = axis_of<First, X::axes>;
+  static constexpr int last = axis_of<Last, X::axes>;
+  static_assert(first <= last, "flatten<First, Last> needs First at or before Last. Swap them.");
+  using Op = RegroupFor<X, first, first <= last ? last - first + 1 : 1, 1>;
+};
+
+template <class X, int Axis, std::size_t N>
+using Unflatten = RegroupFor<X, axis_of<Axis, X::axes>, 1, static_cast<int>(N)>;
+template <class X, int Axis>
+using Unsqueeze = RegroupFor<X, axis_of<Axis, X::axes + 1>, 0, 1>;
+template <class X, int Axis>
+using Squeeze = RegroupFor<X, axis_of<Axis, X::axes>, 1, 0>;
+
+}  // namespace detail
+
+/// Merges the axes from `First` to `Last` into one.
+template <int First = 0, int Last = -1, AnyTensor X>
+OpResult<typename detail::Flatten<X, First, Last>::Op, X> flatten(const X& x) {
+  return apply(typename detail::Flatten<X, First, Last>::Op(Shape<1>{-1}), x);
+}
+
+/// Cuts `Axis` into several, as in `unflatten<1>(x, {4, -1})`. One extent may be -1, for whatever is left.
+template <int Axis, AnyTensor X, int N>
+OpResult<detail::Unflatten<X, Axis, N>, X> unflatten(const X& x, const Shape<N>& extents) {
+  return apply(detail::Unflatten<X, Axis, N>(extents), x);
+}
+
+template <int Axis, AnyTensor X, std::size_t N>
+OpResult<detail::Unflatten<X, Axis, N>, X> unflatten(
+    const X& x, const std::int64_t (&extents)[N]) {  // NOLINT(modernize-avoid-c-arrays): it counts a braced list.
+  return unflatten<Axis>(x, Shape<N>(std::to_array(extents)));
+}
+
+/// Adds an axis of extent 1, which is `Axis` of the result.
+template <int Axis, AnyTensor X>
+OpResult<detail::Unsqueeze<X, Axis>, X> unsqueeze(const X& x) {
+  return apply(detail::Unsqueeze<X, Axis>(Shape<1>{1}), x);
+}
+
+/// Drops `Axis`, whose extent must be 1.
+template <int Axis, AnyTensor X>
+OpResult<detail::Squeeze<X, Axis>, X> squeeze(const X& x) {
+  return apply(detail::Squeeze<X, Axis>(Shape<0>{}), x);
+}
+
+}  // namespace tessera

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+#include <string_view>
+
+#include <tessera/ops/axes.hpp>
+#include <tessera/tensor/op.hpp>
+
+namespace tessera {
+namespace detail {
+
+/// Along a split axis each rank keeps what it holds of the slice, so nothing is sent and the shards may be uneven.
+template <class D, class T, class F, int Axis>
+class Slice {
+  using X = Shard<D, T, F>;
+
+ public:
+  static constexpr std::string_view name = "slice";
+  static constexpr int shifted_axis = Axis;
+
+  Slice(std::int64_t extent, std::int64_t start, std::int64_t stop, std::int64_t step)
+      : start_(bound(start, extent)), stop_(std::max(start_, bound(stop, extent))), step_(std::min(step, extent + 1)) {
+    require(step > 0, "slice: the step is ", step, ". Give 1 or more");
+  }
+
+  static constexpr Signatures<1> signatures() {
+    return elementwise_signatures<1>({F::axes}).add({sbp::partial_sum}, sbp::partial_sum);
+  }
+
+  [[nodiscard]] Shape<F::axes> shape(Shape<F::axes> x) const {
+    x[Axis] = result_boundary(stop_);
+    return x;
+  }
+
+  /// How many indices of the slice lie before `boundary`.
+  [[nodiscard]] std::int64_t result_boundary(std::int64_t boundary) const {
+    return ceil_div(std::clamp(boundary, start_, stop_) - start_, step_);
+  }
+
+  void forward(const OpContext& /*context*/, X& y, const X& x) const { copy_into(y, window(x, y)); }
+
+  void backward(const OpContext& /*context*/, const X& dy, X& dx) const {
+    zero(dx);
+    copy_into(window(dx, dy), dy);
+  }
+
+ private:
+  static std::int64_t bound(std::int64_t index, std::int64_t extent) {
+    return std::clamp<std::int64_t>(index < 0 ? index + extent : index, 0, extent);
+  }
+
+  template <class Whole>
+  auto window(Whole& whole, const X& part) const {
+    const std::int64_t first = start_ + part.offset()[Axis] * step_ - whole.offset()[Axis];
+    return whole.view().narrow(Axis, first, part.shape()[Axis], step_);
+  }
+
+  std::int64_t start_;
+  std::int64_t stop_;
+  std::int64_t step_;
+};
+
+}  // namespace detail
+
+/// A copy of `start:stop:step` along `Axis`, as in Python: negative bounds count from the end, and bounds past an end
+/// stop there.
+template <int Axis, AnyTensor X>
+X slice(const X& x, std::int64_t start, std::int64_t stop = std::numeric_limits<std::int64_t>::max(),
+        std::int64_t step = 1) {
+  using Op = detail::Slice<typename X::Device, typename X::Dtype, typename X::Format, detail::axis_of<Axis, X::axes>>;
+  return apply(Op(x.shape()[Axis], start, stop, step), x);
+}
+
+}  // namespace tessera

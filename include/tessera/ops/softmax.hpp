@@ -1,0 +1,106 @@
+#pragma once
+
+#include <cmath>
+#include <string_view>
+
+#include <tessera/ops/axes.hpp>
+#include <tessera/tensor/op.hpp>
+
+namespace tessera {
+namespace detail {
+
+struct ShiftedExp {
+  template <class T>
+  TESSERA_HOST_DEVICE T operator()(T x, T largest) const {
+    return std::exp(x - largest);
+  }
+};
+
+/// `softmax` and `log_softmax` are y = output(x - largest, scale(total)), where total sums exp(x - largest), and
+/// dx = gradient(dy, y, the sum of term(dy, y)).
+template <bool Log>
+struct SoftmaxKernels {
+  struct Scale {
+    template <class T>
+    TESSERA_HOST_DEVICE T operator()(T total) const {
+      return Log ? std::log(total) : 1 / total;
+    }
+  };
+  struct Output {
+    template <class T>
+    TESSERA_HOST_DEVICE T operator()(T x, T largest, T scale) const {
+      return Log ? (x - largest) - scale : std::exp(x - largest) * scale;
+    }
+  };
+  struct Term {
+    template <class T>
+    TESSERA_HOST_DEVICE T operator()(T dy, T y) const {
+      return Log ? dy : dy * y;
+    }
+  };
+  struct Gradient {
+    template <class T>
+    TESSERA_HOST_DEVICE T operator()(T dy, T y, T sum) const {
+      return Log ? dy - std::exp(y) * sum : y * (dy - sum);
+    }
+  };
+};
+
+/// Along a split axis the ranks exchange one value a row, and the operand is never gathered.
+template <class D, class T, class F, int Axis, bool Log>
+class Softmax {
+  static_assert(FloatDtype<T>, "softmax needs a floating-point tensor. Use cast<float>(x) first.");
+  using X = Shard<D, T, F>;
+  using Rows = Shard<D, Wide<T>, F>;
+  using Kernels = SoftmaxKernels<Log>;
+
+ public:
+  static constexpr std::string_view name = Log ? "log_softmax" : "softmax";
+
+  static constexpr Signatures<1> signatures() { return elementwise_signatures<1>({F::axes}); }
+
+  [[nodiscard]] Shape<F::axes> shape(const Shape<F::axes>& x) const { return x; }
+
+  void forward(const OpContext& context, X& y, const X& x) {
+    const Rows largest = along_rows<ReduceOp::max>(context, Identity{}, x);
+    Rows scale = along_rows<ReduceOp::sum>(context, ShiftedExp{}, x, largest);
+    map_elements(typename Kernels::Scale{}, scale, scale);
+    map_elements(typename Kernels::Output{}, y, x, largest, scale);
+    y_ = y;
+  }
+
+  void backward(const OpContext& context, const X& dy, X& dx) const {
+    const Rows sum = along_rows<ReduceOp::sum>(context, typename Kernels::Term{}, dy, y_);
+    map_elements(typename Kernels::Gradient{}, dx, dy, y_, sum);
+  }
+
+ private:
+  template <ReduceOp Op, class Kernel, class... Others>
+  static Rows along_rows(const OpContext& context, const Kernel& kernel, const X& x, const Others&... others) {
+    Shape<F::axes> shape = x.shape();
+    shape[Axis] = 1;
+    Rows rows = Rows::empty(shape);
+    reduce_elements<Op>(kernel, rows, x, others...);
+    context.all_reduce(Op, rows, axis_set(Axis));
+    return rows;
+  }
+
+  X y_;
+};
+
+template <class X, int Axis, bool Log>
+using SoftmaxFor = Softmax<typename X::Device, typename X::Dtype, typename X::Format, axis_of<Axis, X::axes>, Log>;
+
+}  // namespace detail
+
+template <int Axis, AnyTensor X>
+OpResult<detail::SoftmaxFor<X, Axis, false>, X> softmax(const X& x) {
+  return apply(detail::SoftmaxFor<X, Axis, false>{}, x);
+}
+
+template <int Axis, AnyTensor X>
+OpResult<detail::SoftmaxFor<X, Axis, true>, X> log_softmax(const X& x) {
+  return apply(detail::SoftmaxFor<X, Axis, true>{}, x);
+}
+
+}  // namespace tessera

@@ -1,0 +1,302 @@
+#pragma once
+
+#include <cmath>
+#include <numbers>
+#include <string_view>
+
+#include <tessera/ops/elementwise.hpp>
+
+namespace tessera {
+namespace detail {
+
+struct Neg : Function {
+  static constexpr std::string_view name = "neg";
+  static constexpr Linearity linearity = Linearity::linear;
+  static constexpr Reads reads = Reads::nothing;
+  template <class T>
+  TESSERA_HOST_DEVICE auto operator()(T x) const {
+    return -x;
+  }
+  template <class T>
+  TESSERA_HOST_DEVICE T gradient(T dy) const {
+    return -dy;
+  }
+};
+
+struct Abs : Function {
+  static constexpr std::string_view name = "abs";
+  template <class T>
+  TESSERA_HOST_DEVICE auto operator()(T x) const {
+    return x < T{0} ? static_cast<T>(-x) : x;
+  }
+  template <class T>
+  TESSERA_HOST_DEVICE T gradient(T dy, T x) const {
+    return x > 0 ? dy : (x < 0 ? -dy : T{0});
+  }
+};
+
+struct Sign : Function {
+  static constexpr std::string_view name = "sign";
+  static constexpr Reads reads = Reads::nothing;
+  template <class T>
+  TESSERA_HOST_DEVICE auto operator()(T x) const {
+    return static_cast<int>(x > T{0}) - static_cast<int>(x < T{0});
+  }
+  template <class T>
+  TESSERA_HOST_DEVICE T gradient(T /*dy*/) const {
+    return 0;
+  }
+};
+
+struct Square : Function {
+  static constexpr std::string_view name = "square";
+  template <class T>
+  TESSERA_HOST_DEVICE auto operator()(T x) const {
+    return x * x;
+  }
+  template <class T>
+  TESSERA_HOST_DEVICE T gradient(T dy, T x) const {
+    return 2 * x * dy;
+  }
+};
+
+struct Sqrt : FloatFunction {
+  static constexpr std::string_view name = "sqrt";
+  static constexpr Reads reads = Reads::output;
+  template <class T>
+  TESSERA_HOST_DEVICE auto operator()(T x) const {
+    return std::sqrt(x);
+  }
+  template <class T>
+  TESSERA_HOST_DEVICE T gradient(T dy, T y) const {
+    return dy / (2 * y);
+  }
+};
+
+struct Rsqrt : FloatFunction {
+  static constexpr std::string_view name = "rsqrt";
+  static constexpr Reads reads = Reads::output;
+  template <class T>
+  TESSERA_HOST_DEVICE auto operator()(T x) const {
+    return 1 / std::sqrt(x);
+  }
+  template <class T>
+  TESSERA_HOST_DEVICE T gradient(T dy, T y) const {
+    return -dy * y * y * y / 2;
+  }
+};
+
+struct Reciprocal : FloatFunction {
+  static constexpr std::string_view name = "reciprocal";
+  static constexpr Reads reads = Reads::output;
+  template <class T>
+  TESSERA_HOST_DEVICE auto operator()(T x) const {
+    return 1 / x;
+  }
+  template <class T>
+  TESSERA_HOST_DEVICE T gradient(T dy, T y) const {
+    return -dy * y * y;
+  }
+};
+
+struct Exp : FloatFunction {
+  static constexpr std::string_view name = "exp";
+  static constexpr Reads reads = Reads::output;
+  template <class T>
+  TESSERA_HOST_DEVICE auto operator()(T x) const {
+    return std::exp(x);
+  }
+  template <class T>
+  TESSERA_HOST_DEVICE T gradient(T dy, T y) const {
+    return dy * y;
+  }
+};
+
+struct Log : FloatFunction {
+  static constexpr std::string_view name = "log";
+  template <class T>
+  TESSERA_HOST_DEVICE auto operator()(T x) const {
+    return std::log(x);
+  }
+  template <class T>
+  TESSERA_HOST_DEVICE T gradient(T dy, T x) const {
+    return dy / x;
+  }
+};
+
+struct Log1p : FloatFunction {
+  static constexpr std::string_view name = "log1p";
+  template <class T>
+  TESSERA_HOST_DEVICE auto operator()(T x) const {
+    return std::log1p(x);
+  }
+  template <class T>
+  TESSERA_HOST_DEVICE T gradient(T dy, T x) const {
+    return dy / (1 + x);
+  }
+};
+
+struct Sin : FloatFunction {
+  static constexpr std::string_view name = "sin";
+  template <class T>
+  TESSERA_HOST_DEVICE auto operator()(T x) const {
+    return std::sin(x);
+  }
+  template <class T>
+  TESSERA_HOST_DEVICE T gradient(T dy, T x) const {
+    return dy * std::cos(x);
+  }
+};
+
+struct Cos : FloatFunction {
+  static constexpr std::string_view name = "cos";
+  template <class T>
+  TESSERA_HOST_DEVICE auto operator()(T x) const {
+    return std::cos(x);
+  }
+  template <class T>
+  TESSERA_HOST_DEVICE T gradient(T dy, T x) const {
+    return -dy * std::sin(x);
+  }
+};
+
+struct Erf : FloatFunction {
+  static constexpr std::string_view name = "erf";
+  template <class T>
+  TESSERA_HOST_DEVICE auto operator()(T x) const {
+    return std::erf(x);
+  }
+  template <class T>
+  TESSERA_HOST_DEVICE T gradient(T dy, T x) const {
+    return dy * static_cast<T>(2 * std::numbers::inv_sqrtpi) * std::exp(-x * x);
+  }
+};
+
+struct Floor : FloatFunction {
+  static constexpr std::string_view name = "floor";
+  static constexpr Reads reads = Reads::nothing;
+  template <class T>
+  TESSERA_HOST_DEVICE auto operator()(T x) const {
+    return std::floor(x);
+  }
+  template <class T>
+  TESSERA_HOST_DEVICE T gradient(T /*dy*/) const {
+    return 0;
+  }
+};
+
+struct Ceil : FloatFunction {
+  static constexpr std::string_view name = "ceil";
+  static constexpr Reads reads = Reads::nothing;
+  template <class T>
+  TESSERA_HOST_DEVICE auto operator()(T x) const {
+    return std::ceil(x);
+  }
+  template <class T>
+  TESSERA_HOST_DEVICE T gradient(T /*dy*/) const {
+    return 0;
+  }
+};
+
+struct Round : FloatFunction {
+  static constexpr std::string_view name = "round";
+  static constexpr Reads reads = Reads::nothing;
+  template <class T>
+  TESSERA_HOST_DEVICE auto operator()(T x) const {
+    return std::nearbyint(x);
+  }
+  template <class T>
+  TESSERA_HOST_DEVICE T gradient(T /*dy*/) const {
+    return 0;
+  }
+};
+
+}  // namespace detail
+
+template <AnyTensor X>
+detail::UnaryResult<detail::Neg, X> neg(const X& x) {
+  return detail::unary<detail::Neg>(x);
+}
+
+template <AnyTensor X>
+detail::UnaryResult<detail::Abs, X> abs(const X& x) {
+  return detail::unary<detail::Abs>(x);
+}
+
+template <AnyTensor X>
+detail::UnaryResult<detail::Sign, X> sign(const X& x) {
+  return detail::unary<detail::Sign>(x);
+}
+
+template <AnyTensor X>
+detail::UnaryResult<detail::Square, X> square(const X& x) {
+  return detail::unary<detail::Square>(x);
+}
+
+template <AnyTensor X>
+detail::UnaryResult<detail::Sqrt, X> sqrt(const X& x) {
+  return detail::unary<detail::Sqrt>(x);
+}
+
+template <AnyTensor X>
+detail::UnaryResult<detail::Rsqrt, X> rsqrt(const X& x) {
+  return detail::unary<detail::Rsqrt>(x);
+}
+
+template <AnyTensor X>
+detail::UnaryResult<detail::Reciprocal, X> reciprocal(const X& x) {
+  return detail::unary<detail::Reciprocal>(x);
+}
+
+template <AnyTensor X>
+detail::UnaryResult<detail::Exp, X> exp(const X& x) {
+  return detail::unary<detail::Exp>(x);
+}
+
+template <AnyTensor X>
+detail::UnaryResult<detail::Log, X> log(const X& x) {
+  return detail::unary<detail::Log>(x);
+}
+
+template <AnyTensor X>
+detail::UnaryResult<detail::Log1p, X> log1p(const X& x) {
+  return detail::unary<detail::Log1p>(x);
+}
+
+template <AnyTensor X>
+detail::UnaryResult<detail::Sin, X> sin(const X& x) {
+  return detail::unary<detail::Sin>(x);
+}
+
+template <AnyTensor X>
+detail::UnaryResult<detail::Cos, X> cos(const X& x) {
+  return detail::unary<detail::Cos>(x);
+}
+
+template <AnyTensor X>
+detail::UnaryResult<detail::Erf, X> erf(const X& x) {
+  return detail::unary<detail::Erf>(x);
+}
+
+template <AnyTensor X>
+detail::UnaryResult<detail::Floor, X> floor(const X& x) {
+  return detail::unary<detail::Floor>(x);
+}
+
+template <AnyTensor X>
+detail::UnaryResult<detail::Ceil, X> ceil(const X& x) {
+  return detail::unary<detail::Ceil>(x);
+}
+
+/// Halves go to the even neighbour.
+template <AnyTensor X>
+detail::UnaryResult<detail::Round, X> round(const X& x) {
+  return detail::unary<detail::Round>(x);
+}
+
+template <AnyTensor X>
+detail::UnaryResult<detail::Neg, X> operator-(const X& x) {
+  return neg(x);
+}
+
+}  // namespace tessera

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <string_view>
+
+#include <tessera/ops/elementwise.hpp>
+
+namespace tessera {
+namespace detail {
+
+struct Select {
+  template <class T>
+  TESSERA_HOST_DEVICE T operator()(bool condition, T a, T b) const {
+    return condition ? a : b;
+  }
+};
+
+struct KeepIf {
+  bool wanted;
+  template <class T>
+  TESSERA_HOST_DEVICE T operator()(T dy, bool condition) const {
+    return condition == wanted ? dy : T{0};
+  }
+};
+
+template <class D, class T, class Fc, class Fa, class Fb>
+class Where {
+  using Condition = Shard<D, bool, Fc>;
+  using A = Shard<D, T, Fa>;
+  using B = Shard<D, T, Fb>;
+  using Y = Shard<D, T, typename WidestFormat<Fa, Fb, Fc>::Type>;
+
+ public:
+  static constexpr std::string_view name = "where";
+  static constexpr bool broadcasts = true;
+
+  static constexpr Signatures<3> signatures() {
+    return elementwise_signatures<3>({Fc::axes, Fa::axes, Fb::axes})
+        .add({sbp::broadcast, sbp::partial_sum, sbp::partial_sum}, sbp::partial_sum);
+  }
+
+  [[nodiscard]] Shape<Y::axes> shape(const Shape<Fc::axes>& condition, const Shape<Fa::axes>& a,
+                                     const Shape<Fb::axes>& b) const {
+    return broadcast_or_fail<Y::axes>(name, condition, a, b);
+  }
+
+  void forward(const OpContext& /*context*/, Y& y, const Condition& condition, const A& a, const B& b) {
+    map_elements(Select{}, y, condition, a, b);
+    condition_ = condition;
+  }
+
+  void backward(const OpContext& /*context*/, const Y& dy, Condition& /*none*/, A& da, B& db) const {
+    if (da) map_or_sum(KeepIf{true}, da, dy, condition_);
+    if (db) map_or_sum(KeepIf{false}, db, dy, condition_);
+  }
+
+ private:
+  Condition condition_;
+};
+
+/// A scalar that every rank of a tensor `X` holds.
+template <class X>
+using ScalarLike = Tensor<typename X::Device, typename X::Dtype, Contiguous<0>, Replicated<sbp_of<X>.mesh_axes>>;
+
+template <class X, class V>
+ScalarLike<X> scalar_like(const X& x, V value) {
+  return filled<ScalarLike<X>>({{}, array_of(x).distribution().mesh, sbp_of<ScalarLike<X>>}, value);
+}
+
+template <class C, class A, class B>
+using WhereFor =
+    Where<typename C::Device, typename A::Dtype, typename C::Format, typename A::Format, typename B::Format>;
+
+template <class C, class A, class B>
+using WhereResult = OpResult<WhereFor<C, A, B>, C, A, B>;
+
+}  // namespace detail
+
+/// `a` where the `bool` tensor `condition` holds, and `b` elsewhere. All three broadcast.
+template <AnyTensor C, AnyTensor A, AnyTensor B>
+detail::WhereResult<C, A, B> where(const C& condition, const A& a, const B& b) {
+  return apply(detail::WhereFor<C, A, B>{}, condition, a, b);
+}
+
+template <AnyTensor C, AnyTensor A, Number V>
+detail::WhereResult<C, A, detail::ScalarLike<A>> where(const C& condition, const A& a, V b) {
+  return where(condition, a, detail::scalar_like(a, b));
+}
+
+template <AnyTensor C, Number V, AnyTensor B>
+detail::WhereResult<C, detail::ScalarLike<B>, B> where(const C& condition, V a, const B& b) {
+  return where(condition, detail::scalar_like(b, a), b);
+}
+
+}  // namespace tessera

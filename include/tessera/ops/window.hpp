@@ -1,0 +1,73 @@
+#pragma once
+
+#include <array>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include <tessera/core/error.hpp>
+#include <tessera/core/shape.hpp>
+#include <tessera/device/window.hpp>
+
+namespace tessera {
+
+/// An option for each of `N` spatial axes: `3` for all alike, or `{3, 5}`.
+template <int N>
+class PerAxis {
+ public:
+  template <std::integral... Values>
+    requires(sizeof...(Values) == 1 || sizeof...(Values) == N)
+  constexpr PerAxis(Values... values) : values_{static_cast<std::int64_t>(values)...} {
+    if (sizeof...(Values) == 1) values_.fill(values_[0]);
+  }
+
+  constexpr std::int64_t operator[](int axis) const { return values_[static_cast<std::size_t>(axis)]; }
+  friend constexpr bool operator==(const PerAxis&, const PerAxis&) = default;
+  friend std::string to_string(const PerAxis& option) { return detail::list_text(option.values_); }
+
+ private:
+  std::array<std::int64_t, N> values_;
+};
+
+namespace detail {
+
+/// How a kernel slides over the last `N` axes of an [N, C, ...] tensor.
+template <int N>
+struct Sliding {
+  PerAxis<N> stride;
+  PerAxis<N> padding;
+  PerAxis<N> dilation;
+  bool ceil_mode = false;
+
+  /// `kernel` is indexed by spatial axis. Refuses options that make no sense, and a kernel that does not fit.
+  template <class Kernel>
+  [[nodiscard]] Window over(std::string_view op, const Shape<N + 2>& x, const Kernel& kernel) const {
+    constexpr std::int64_t most = std::int64_t{1} << 30;
+    Window window;
+    for (int axis = 0; axis < N; ++axis) {
+      WindowAxis& w = window[window.size() - static_cast<std::size_t>(N - axis)];
+      w = {x[axis + 2], 0, kernel[axis], stride[axis], padding[axis], dilation[axis]};
+      for (const std::int64_t size : {w.kernel, w.stride, w.dilation, w.padding < most ? w.padding + 1 : 0})
+        require(size >= 1 && size <= most, op, ": kernel ", kernel, ", stride ", stride, " and dilation ", dilation,
+                " must be from 1, and padding ", padding, " from 0, up to 2^30");
+      const std::int64_t room =
+          w.input + 2 * w.padding - (w.kernel - 1) * w.dilation - 1 + (ceil_mode ? w.stride - 1 : 0);
+      require(w.input > 0 && room >= 0, op, ": the kernel ", kernel, " with dilation ", dilation,
+              " does not fit the input ", x, " with padding ", padding);
+      w.output = room / w.stride + 1;
+      if (ceil_mode && (w.output - 1) * w.stride >= w.input + w.padding) --w.output;  // It would start in the padding.
+    }
+    return window;
+  }
+
+  static Shape<N + 2> output_shape(std::int64_t batch, std::int64_t channels, const Window& window) {
+    Dims shape{batch, channels};
+    for (std::size_t axis = window.size() - N; axis < window.size(); ++axis) shape.push_back(window[axis].output);
+    return shape.as_shape<N + 2>();
+  }
+};
+
+}  // namespace detail
+}  // namespace tessera

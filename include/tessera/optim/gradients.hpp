@@ -1,0 +1,130 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <tessera/comm/communicator.hpp>
+#include <tessera/device/cpu/cpu.hpp>
+#include <tessera/nn/parameters.hpp>
+#include <tessera/tensor/autograd.hpp>
+
+// Data parallelism is no more than this file: a `Broadcast` parameter has a `PartialSum` gradient, and before anything
+// reads it, it is all-reduced into the parameter's own SBP.
+
+namespace tessera::detail {
+
+/// Gradients of one dtype that are reduced over the same ranks in one call.
+class GradientBucket {
+ public:
+  void add(const Array& gradient) {
+    if (bytes_ >= capacity || (!segments_.empty() && !accepts(gradient))) flush();
+    mesh_ = gradient.distribution().mesh.get();
+    along_ = partial_axes(gradient.distribution().sbp);
+    call_.elements = gradient.layout.elements;
+    call_.layout = hash_combine(call_.layout, gradient.count());
+    call_.shape[0] += gradient.count();
+    bytes_ += gradient.elements().bytes(gradient.count());
+    segments_.push_back({gradient.data(), gradient.data(), gradient.count()});
+  }
+
+  void flush() {
+    if (!segments_.empty()) communicator_of(*mesh_, call_.origin).all_reduce(mesh_->group(along_), call_, segments_);
+    *this = {};
+  }
+
+ private:
+  static constexpr std::size_t capacity = std::size_t{1} << 25U;
+
+  [[nodiscard]] bool accepts(const Array& gradient) const {
+    return gradient.layout.elements == call_.elements && partial_axes(gradient.distribution().sbp) == along_;
+  }
+
+  const Mesh* mesh_ = nullptr;
+  AxisSet along_ = 0;
+  Call call_{Collective::all_reduce, "the reduction of gradients", nullptr, {0}};
+  std::size_t bytes_ = 0;
+  std::vector<Segment> segments_;
+};
+
+/// For each parameter, whether some rank has a gradient and some rank has none that is reduced already. Ranks can
+/// differ in this when they work on `Local` tensors, and must still make the same calls.
+inline std::vector<bool> agree_on_pending(const Mesh& mesh, std::span<const Variable* const> parameters) {
+  std::vector<std::uint8_t> flags;
+  Call call{Collective::metadata,
+            "the reduction of gradients",
+            &elements_of<Cpu, std::uint8_t>,
+            {static_cast<std::int64_t>(parameters.size())},
+            ReduceOp::max};
+  for (const Variable* parameter : parameters) {
+    const ArrayPtr& gradient = parameter->node->gradient;
+    flags.push_back(gradient ? 1 : 0);
+    flags.push_back(gradient && gradient->distribution().sbp == parameter->array->distribution().sbp ? 0 : 1);
+    call.layout = hash_combine(call.layout, parameter->array->shape().product());
+  }
+  const Segment whole{flags.data(), flags.data(), static_cast<std::int64_t>(flags.size())};
+  communicator_of(mesh, call.origin).all_reduce(mesh.group(), call, {&whole, 1});
+  std::vector<bool> pending(parameters.size());
+  for (std::size_t i = 0; i < pending.size(); ++i) pending[i] = flags[2 * i] != 0 && flags[2 * i + 1] != 0;
+  return pending;
+}
+
+inline void reduce_on_mesh(const Mesh& mesh, std::span<const Variable* const> parameters) {
+  const std::vector<bool> pending = agree_on_pending(mesh, parameters);
+  GradientBucket bucket;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (!pending[i]) continue;
+    const Layout& own = parameters[i]->array->layout;
+    ArrayPtr& gradient = parameters[i]->node->gradient;
+    gradient = gradient ? convert_array(gradient, own.gradient(), "step") : zero_array(own.gradient());
+    if (broadcast_axes(own.distribution.sbp) != 0) bucket.add(*gradient);
+    gradient = make_array(own, gradient->storage);
+  }
+  bucket.flush();
+}
+
+/// Leaves each parameter's gradient in the parameter's own layout. A parameter that no rank has used keeps having none.
+/// Calling it again reduces nothing twice.
+inline void reduce_gradients(std::span<const Variable* const> parameters) {
+  std::vector<std::pair<const Mesh*, std::vector<const Variable*>>> by_mesh;  // In an order that all ranks share.
+  for (const Variable* parameter : parameters) {
+    const Mesh* mesh = parameter->array->distribution().mesh.get();
+    if (mesh == nullptr || !mesh->has_self()) continue;
+    auto entry = by_mesh.begin();
+    while (entry != by_mesh.end() && entry->first != mesh) ++entry;
+    if (entry == by_mesh.end()) entry = by_mesh.insert(entry, {mesh, {}});
+    entry->second.push_back(parameter);
+  }
+  for (const auto& [mesh, members] : by_mesh) reduce_on_mesh(*mesh, members);
+}
+
+/// Appends those that are not frozen.
+template <class D>
+void collect_trainable(const Parameters<D>& parameters, std::vector<const Variable*>& trainable) {
+  for (const NamedTensor<D>& each : parameters) {
+    if (!each.requires_grad()) continue;
+    require(variable_of(each)->node->is_leaf(), "the parameter \"", each.name(),
+            "\" is the result of an op, so it collects no gradient. Make it with nn::parameter(x)");
+    trainable.push_back(variable_of(each).get());
+  }
+}
+
+/// This rank's share of a parameter's gradient, or null.
+inline const Array* gradient_here(const Variable& parameter) {
+  return parameter.node && parameter.array->distribution().has_self() ? parameter.node->gradient.get() : nullptr;
+}
+
+/// Calls `visit(T{})` with the array's floating-point dtype.
+template <class Visit>
+void with_float_dtype(const Array& array, const Visit& visit) {
+  const std::string_view dtype = array.elements().dtype;
+  if (dtype == dtype_name<float>()) return visit(float{});
+  if (dtype == dtype_name<double>()) return visit(double{});
+  if (dtype == dtype_name<Half>()) return visit(Half{});
+  visit(BFloat16{});
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,106 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include <tessera/nn/parameters.hpp>
+#include <tessera/optim/gradients.hpp>
+#include <tessera/optim/schedules.hpp>
+#include <tessera/tensor/backward.hpp>
+
+namespace tessera::detail {
+
+/// What all optimizers share. `Rule` supplies `Options` with an `lr`, `check(options)`, a `State` for each parameter,
+/// and `update<D, T>(options, parameter, gradient, state)` on one rank's shards.
+template <class D, class Rule>
+class Optimizer {
+ public:
+  using Options = Rule::Options;
+
+  /// Adds parameters with options of their own. The constructor's are group 0.
+  void add_group(const Parameters<D>& parameters, const Options& options) {
+    Rule::check(options);
+    require(parameters.size() > 0, Rule::name, ": no parameters. Name them in the module's describe()");
+    for (const Group& group : groups_)
+      for (const NamedTensor<D>& each : parameters)
+        require(!group.parameters.contains(each), Rule::name, ": the parameter \"", each.name(),
+                "\" is in two groups. Leave it out of one");
+    groups_.push_back({parameters, options, std::vector<typename Rule::State>(parameters.size())});
+  }
+
+  /// A group's options, which may be changed between steps.
+  [[nodiscard]] Options& options(std::size_t group = 0) { return groups_[checked(group)].options; }
+
+  /// From now on, each step's learning rates are the groups' times `schedule(steps())`.
+  void set_schedule(optim::Schedule schedule) { schedule_ = std::move(schedule); }
+
+  /// The learning rate of a group's next step.
+  [[nodiscard]] double lr(std::size_t group = 0) const {
+    return groups_[checked(group)].options.lr * (schedule_ ? schedule_(steps_) : 1);
+  }
+
+  [[nodiscard]] std::int64_t steps() const { return steps_; }
+
+  /// Reduces the gradients that have added up since `zero_grad`, and updates the parameters. One that is frozen, or
+  /// that no rank has used, is left alone, by weight decay too. Every rank calls it.
+  void step() {
+    std::vector<const Variable*> trainable;
+    for (const Group& group : groups_) collect_trainable(group.parameters, trainable);
+    reduce_gradients(trainable);
+    for (std::size_t i = 0; i < groups_.size(); ++i) {
+      Options now = groups_[i].options;
+      now.lr = lr(i);
+      Rule::check(now);
+      update(groups_[i], now);
+    }
+    ++steps_;
+  }
+
+  void zero_grad() {
+    for (const Group& group : groups_) group.parameters.zero_grad();
+  }
+
+  /// `backward(loss)`, `step()`, `zero_grad()`. To accumulate, call `backward` on the earlier micro-batches' losses.
+  template <AnyTensor Loss>
+  void minimize(const Loss& loss) {
+    backward(loss);
+    step();
+    zero_grad();
+  }
+
+ protected:
+  Optimizer(const Parameters<D>& parameters, const Options& options) { add_group(parameters, options); }
+
+ private:
+  struct Group {
+    Parameters<D> parameters;
+    Options options;
+    std::vector<typename Rule::State> states;
+  };
+
+  [[nodiscard]] std::size_t checked(std::size_t group) const {
+    require(group < groups_.size(), Rule::name, ": no group ", group, " among ", groups_.size());
+    return group;
+  }
+
+  static void update(Group& group, const Options& options) {
+    auto state = group.states.begin();
+    for (const NamedTensor<D>& each : group.parameters) {
+      const Array& parameter = *variable_of(each)->array;
+      if (const Array* gradient = gradient_here(*variable_of(each))) {
+        parameter.storage->mark_written();
+        with_float_dtype(parameter,
+                         [&]<class T>(T) { Rule::template update<D, T>(options, parameter, *gradient, *state); });
+      }
+      ++state;
+    }
+  }
+
+  std::vector<Group> groups_;
+  optim::Schedule schedule_;
+  std::int64_t steps_ = 0;
+};
+
+}  // namespace tessera::detail

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <functional>
+#include <numbers>
+#include <utility>
+
+#include <tessera/core/error.hpp>
+
+namespace tessera {
+namespace detail {
+
+/// Half a cosine from `from` at position 0 to `to` at `length`, and `to` from then on.
+inline double cosine_between(double from, double to, double position, double length) {
+  if (position >= length) return to;
+  return to + (from - to) * (1 + std::cos(std::numbers::pi * position / length)) / 2;
+}
+
+}  // namespace detail
+
+namespace optim {
+
+/// The factor on every group's learning rate, given the number of steps taken so far. It has no state, so any function
+/// will do.
+using Schedule = std::function<double(std::int64_t step)>;
+
+struct CosineOptions {
+  std::int64_t steps = 0;
+  double end_factor = 0;
+};
+
+/// From 1 down to `end_factor` along half a cosine, and then constant.
+inline Schedule cosine(const CosineOptions& options) {
+  require(options.steps > 0, "cosine: .steps is ", options.steps, ". Give the length of the schedule");
+  return [options](std::int64_t step) {
+    return detail::cosine_between(1, options.end_factor, static_cast<double>(step), static_cast<double>(options.steps));
+  };
+}
+
+struct WarmupOptions {
+  std::int64_t steps = 0;
+  double start_factor = 0.01;
+};
+
+/// Straight from `start_factor` up to 1; after that `then`, which starts at its own step 0, or else constant.
+inline Schedule warmup(const WarmupOptions& options, Schedule then = nullptr) {
+  require(options.steps >= 0, "warmup: .steps is ", options.steps, ". Give 0 or more");
+  return [options, then = std::move(then)](std::int64_t step) {
+    if (step >= options.steps) return then ? then(step - options.steps) : 1;
+    return std::lerp(options.start_factor, 1, static_cast<double>(step) / static_cast<double>(options.steps));
+  };
+}
+
+struct OneCycleOptions {
+  std::int64_t steps = 0;
+  double pct_start = 0.3;         ///< The share of the steps spent rising.
+  double div_factor = 25;         ///< The start is 1 / div_factor.
+  double final_div_factor = 1e4;  ///< The end is the start / final_div_factor.
+};
+
+/// The learning rates of PyTorch's OneCycleLR, with the optimizer's `lr` as the peak. Momentum stays as it is.
+inline Schedule one_cycle(const OneCycleOptions& options) {
+  require(options.steps > 0, "one_cycle: .steps is ", options.steps, ". Give the length of the schedule");
+  require(options.pct_start >= 0 && options.pct_start <= 1 && options.div_factor > 0 && options.final_div_factor > 0,
+          "one_cycle: pct_start is ", options.pct_start, " and the factors are ", options.div_factor, " and ",
+          options.final_div_factor, ". Give 0 to 1, and factors above 0");
+  return [options](std::int64_t step) {
+    const auto now = static_cast<double>(step);
+    const auto last = static_cast<double>(options.steps - 1);
+    const double peak = options.pct_start * static_cast<double>(options.steps) - 1;
+    const double start = 1 / options.div_factor;
+    return now <= peak ? detail::cosine_between(start, 1, now, peak)
+                       : detail::cosine_between(1, start / options.final_div_factor, now - peak, last - peak);
+  };
+}
+
+}  // namespace optim
+}  // namespace tessera

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <initializer_list>
+
+#include <tessera/core/error.hpp>
+#include <tessera/core/shape.hpp>
+#include <tessera/sbp/sbp.hpp>
+
+namespace tessera {
+
+/// One way to run an op along one mesh axis: with these operands, the local results form this result.
+///
+/// The axes that a signature splits are cut at matching boundaries. Their extents are equal, or multiples of the least
+/// of them, in which case the boundaries are the same multiples.
+template <std::size_t Arity>
+struct Signature {
+  std::array<AxisSbp, Arity> operands{};
+  AxisSbp result{};
+};
+
+/// An op's signatures, in order of preference. All-`Broadcast` is always legal and is not listed.
+template <std::size_t Arity>
+class Signatures {
+ public:
+  constexpr Signatures() = default;
+  constexpr Signatures(std::initializer_list<Signature<Arity>> list) {
+    for (const Signature<Arity>& signature : list) add(signature.operands, signature.result);
+  }
+
+  constexpr Signatures& add(const std::array<AxisSbp, Arity>& operands, AxisSbp result) {
+    require(size_ < list_.size(), "an op lists at most ", list_.size(), " signatures");
+    list_[size_++] = {operands, result};
+    return *this;
+  }
+
+  [[nodiscard]] constexpr const Signature<Arity>* begin() const { return list_.data(); }
+  [[nodiscard]] constexpr const Signature<Arity>* end() const { return list_.data() + size_; }
+
+ private:
+  std::array<Signature<Arity>, 2 * max_axes> list_{};
+  std::size_t size_ = 0;
+};
+
+/// The signatures of an op that works element by element on operands with `axes` axes each. Axes line up from the
+/// back, as in NumPy, and an operand that lacks the split axis is used whole.
+template <std::size_t Arity>
+constexpr Signatures<Arity> elementwise_signatures(const std::array<int, Arity>& axes) {
+  int result_axes = 0;
+  for (const int count : axes) result_axes = count > result_axes ? count : result_axes;
+  Signatures<Arity> signatures;
+  for (int axis = 0; axis < result_axes; ++axis) {
+    std::array<AxisSbp, Arity> operands{};
+    for (std::size_t i = 0; i < Arity; ++i)
+      if (const int own = axis - (result_axes - axes[i]); own >= 0) operands[i] = sbp::split(own);
+    signatures.add(operands, sbp::split(axis));
+  }
+  return signatures;
+}
+
+namespace detail {
+
+/// The same signatures for an op with fewer operands, such as one without its bias.
+template <std::size_t Arity, std::size_t Full>
+constexpr Signatures<Arity> first_operands(const Signatures<Full>& full) {
+  Signatures<Arity> signatures;
+  for (const Signature<Full>& signature : full) {
+    std::array<AxisSbp, Arity> operands{};
+    for (std::size_t i = 0; i < Arity; ++i) operands[i] = signature.operands[i];
+    signatures.add(operands, signature.result);
+  }
+  return signatures;
+}
+
+}  // namespace detail
+}  // namespace tessera

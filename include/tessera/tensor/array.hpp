@@ -1,0 +1,112 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include <tessera/core/format.hpp>
+#include <tessera/core/reduce_op.hpp>
+#include <tessera/core/shape.hpp>
+#include <tessera/device/elements.hpp>
+#include <tessera/device/storage.hpp>
+#include <tessera/device/view.hpp>
+#include <tessera/tensor/distribution.hpp>
+
+namespace tessera::detail {
+
+/// All that a tensor's type, placement and shape say, as a value.
+struct Layout {
+  const Elements* elements = nullptr;
+  const Dims* order = nullptr;
+  Distribution distribution;
+
+  [[nodiscard]] Layout with(Distribution other) const { return {elements, order, std::move(other)}; }
+  [[nodiscard]] Layout with_sbp(const MeshSbp& sbp) const { return with(distribution.with_sbp(sbp)); }
+  [[nodiscard]] Layout gradient() const { return with_sbp(gradient_of(distribution.sbp)); }
+
+  /// For layouts of one device and dtype.
+  [[nodiscard]] bool same_as(const Layout& other) const {
+    return (order == other.order || *order == *other.order) && distribution == other.distribution;
+  }
+};
+
+template <class D, class T, class F>
+Layout layout_of(Distribution distribution) {
+  return {&elements_of<D, T>, &order_of<F>, std::move(distribution)};
+}
+
+/// A tensor below the types and without autograd: a layout, and this rank's dense shard of it.
+struct Array {
+  Layout layout;
+  Box box;
+  Dims strides;
+  std::shared_ptr<Storage> storage;
+
+  /// Uninitialised, unless it shares `memory`.
+  explicit Array(Layout of, std::shared_ptr<Storage> memory = nullptr)
+      : layout(std::move(of)),
+        box(layout.distribution.own_box()),
+        strides(dense_strides(box.shape, *layout.order)),
+        storage(memory ? std::move(memory)
+                       : std::make_shared<Storage>(elements().allocator(), elements().bytes(count()))) {}
+
+  [[nodiscard]] const Elements& elements() const { return *layout.elements; }
+  [[nodiscard]] const Distribution& distribution() const { return layout.distribution; }
+  [[nodiscard]] const Dims& shape() const { return layout.distribution.shape; }
+  [[nodiscard]] void* data() const { return storage->data(); }
+  /// The elements of this rank's shard.
+  [[nodiscard]] std::int64_t count() const { return distribution().has_self() ? box.shape.product() : 0; }
+
+  /// Where `part`, which lies within this rank's box, starts in the shard.
+  [[nodiscard]] std::int64_t index_of(const Box& part) const {
+    return dot(part.offset, strides) - dot(box.offset, strides);
+  }
+  [[nodiscard]] void* data_at(const Box& part) const { return elements().advance(data(), index_of(part)); }
+
+  /// Whether `part` is one run of memory.
+  [[nodiscard]] bool is_dense(const Box& part) const {
+    const Dims packed = dense_strides(part.shape, *layout.order);
+    for (int axis = 0; axis < packed.size(); ++axis)
+      if (part.shape[axis] > 1 && packed[axis] != strides[axis]) return false;
+    return true;
+  }
+};
+
+using ArrayPtr = std::shared_ptr<const Array>;
+
+[[gnu::noinline]] inline ArrayPtr make_array(Layout layout, std::shared_ptr<Storage> memory = nullptr) {
+  return std::make_shared<const Array>(std::move(layout), std::move(memory));
+}
+
+inline ArrayPtr zero_array(Layout layout) {
+  ArrayPtr array = make_array(std::move(layout));
+  array->elements().zero(array->data(), array->count());
+  return array;
+}
+
+/// Copies a shard into another of the same local shape, in any format.
+inline void copy_shard(const Array& to, const Array& from) {
+  if (to.count() > 0) to.elements().copy(to.box.shape, {to.data(), to.strides}, {from.data(), from.strides});
+}
+
+inline ArrayPtr copy_of(const Array& array) {
+  ArrayPtr copy = make_array(array.layout);
+  copy_shard(*copy, array);
+  return copy;
+}
+
+/// Whether nothing else can see the array's memory, so that it may be overwritten.
+inline bool is_unique(const ArrayPtr& array) {
+  return array.use_count() == 1 && array->storage.use_count() == 1 && !array->storage->borrowed();
+}
+
+/// The sum of two arrays of one layout, in the memory of either if it is free.
+inline ArrayPtr add_arrays(const ArrayPtr& a, const ArrayPtr& b) {
+  ArrayPtr sum = is_unique(a) ? a : (is_unique(b) ? b : make_array(a->layout));
+  const std::array<const void*, 2> terms{a->data(), b->data()};
+  sum->elements().combine(ReduceOp::sum, sum->data(), terms, sum->count());
+  return sum;
+}
+
+}  // namespace tessera::detail

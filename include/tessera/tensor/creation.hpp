@@ -1,0 +1,247 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <concepts>
+#include <cstdint>
+#include <initializer_list>
+#include <iterator>
+#include <limits>
+#include <memory>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+
+#include <tessera/comm/communicator.hpp>
+#include <tessera/comm/placement.hpp>
+#include <tessera/core/dtype.hpp>
+#include <tessera/core/host_device.hpp>
+#include <tessera/core/philox.hpp>
+#include <tessera/device/view.hpp>
+#include <tessera/tensor/tensor.hpp>
+
+// Making a tensor never communicates: each rank computes its own shard. A global tensor takes a placement first, and a
+// `Local` one does not. A partial sum starts with its value on the first rank and zeros on the others.
+
+namespace tessera {
+namespace detail {
+
+/// A plain number as an element of a tensor of `T`. An integer tensor refuses what it cannot hold exactly.
+template <class T, Number V>
+Wide<T> scalar_as(std::string_view op, V value) {
+  if constexpr (!FloatDtype<T>) {
+    const auto exact = static_cast<long double>(widen(value));
+    require(exact == std::floor(exact) && exact >= static_cast<long double>(std::numeric_limits<T>::lowest()) &&
+                exact <= static_cast<long double>(std::numeric_limits<T>::max()),
+            op, ": ", widen(value), " is not a value of ", dtype_name<T>(), ". Use cast<float>(x) first");
+  }
+  return static_cast<Wide<T>>(widen(value));
+}
+
+/// The row-major position in the global tensor of each element of a shard, counting only the axes `along`.
+inline View<Counter> positions_of(const Array& array, AxisSet along = ~AxisSet{0}) {
+  Dims strides = array.shape();
+  std::int64_t stride = 1;
+  for (int axis = strides.size() - 1; axis >= 0; --axis) {
+    strides[axis] = contains(along, axis) ? stride : 0;
+    if (contains(along, axis)) stride *= array.shape()[axis];
+  }
+  return {{dot(array.box.offset, strides)}, strides};
+}
+
+/// Zeroes a shard that must not hold a new value: of the summands of a partial sum, only the first does.
+inline bool takes_values(const Array& array) {
+  const Distribution& where = array.distribution();
+  if (!where.mesh || where.mesh->is_first_along(partial_axes(where.sbp))) return true;
+  array.elements().zero(array.data(), array.count());
+  return false;
+}
+
+/// Overwrites a tensor with `kernel(position)`.
+template <class D, class T, class Kernel>
+void generate(const Array& array, const Kernel& kernel) {
+  if (takes_values(array))
+    D::map(array.box.shape, kernel, View<T*>{static_cast<T*>(array.data()), array.strides}, positions_of(array));
+}
+
+template <class D, class T>
+void fill(const Array& array, Wide<T> value) {
+  if (takes_values(array))
+    D::map({array.count()}, Constant<Wide<T>>{value}, View<T*>{static_cast<T*>(array.data()), {1}});
+}
+
+template <class X>
+X uninitialised(std::string_view op, Distribution where) {
+  check_shape(op, where.shape);
+  if (where.mesh) communicator_of(*where.mesh, op);
+  return X(make_variable(
+      make_array(layout_of<typename X::Device, typename X::Dtype, typename X::Format>(std::move(where)))));
+}
+
+template <class X, class V>
+X filled(Distribution where, V value) {
+  X x = uninitialised<X>("full", std::move(where));
+  fill<typename X::Device, typename X::Dtype>(array_of(x), scalar_as<typename X::Dtype>("full", value));
+  return x;
+}
+
+template <class X, class Kernel>
+X generated(std::string_view op, Distribution where, const Kernel& kernel) {
+  X x = uninitialised<X>(op, std::move(where));
+  generate<typename X::Device, typename X::Dtype>(array_of(x), kernel);
+  return x;
+}
+
+/// `Values` is a range of exactly the tensor's dtype.
+template <class X, class Values>
+X uploaded(Distribution where, const Values& values) {
+  using T = typename X::Dtype;
+  X x = uninitialised<X>("from_values", std::move(where));
+  const Array& array = array_of(x);
+  const auto count = std::ssize(values);
+  require(count == array.shape().product(), "from_values: shape ", array.shape(), " needs ", array.shape().product(),
+          " values, but ", count, " are given");
+  if (!takes_values(array) || array.count() == 0) return x;
+  const auto upload = [&](const T* all) {
+    const View<Counter> mine = positions_of(array);
+    X::Device::upload(array.box.shape, View<T*>{static_cast<T*>(array.data()), array.strides},
+                      View<const T*>{all + mine.first.start, mine.strides});
+  };
+  if constexpr (requires { std::data(values); }) {
+    upload(std::data(values));
+  } else {
+    const auto dense = std::make_unique<T[]>(static_cast<std::size_t>(count));  // NOLINT(modernize-avoid-c-arrays)
+    std::copy(std::begin(values), std::end(values), dense.get());
+    upload(dense.get());
+  }
+  return x;
+}
+
+template <class X, int N>
+Distribution spread(const Placement<N>& placement, const Dims& shape) {
+  static_assert(sbp_of<X>.mesh_axes == N,
+                "The SBP does not fit this placement. Give one of Split, Broadcast and PartialSum for each mesh axis, "
+                "as in Nd<Split<0>, Broadcast>, and no placement for Local.");
+  return {shape, mesh_of(placement), sbp_of<X>};
+}
+
+template <class X>
+Distribution unspread(const Dims& shape) {
+  static_assert(LocalTensor<X>, "A global tensor needs a placement. Pass world.placement() as the first argument.");
+  return {shape, nullptr, Local::value};
+}
+
+template <class T>
+struct UniformKernel {
+  static_assert(FloatDtype<T>, "Random tensors are floating-point. Draw floats, then use cast<T>(x).");
+  /// With more digits, values could round up to 1.
+  static constexpr unsigned digits = std::same_as<T, Half>       ? 11
+                                     : std::same_as<T, BFloat16> ? 8
+                                                                 : std::numeric_limits<T>::digits;
+  RandomDraw draw;
+
+  TESSERA_HOST_DEVICE Wide<T> operator()(std::int64_t position) const {
+    return draw.uniform<Wide<T>, digits>(position);
+  }
+};
+
+template <class T>
+struct NormalKernel {
+  static_assert(FloatDtype<T>, "Random tensors are floating-point. Draw floats, then use cast<T>(x).");
+  RandomDraw draw;
+  Wide<T> mean = 0;
+  Wide<T> std = 1;
+
+  TESSERA_HOST_DEVICE Wide<T> operator()(std::int64_t position) const {
+    return mean + std * draw.normal<Wide<T>>(position);
+  }
+};
+
+template <class Values, class X>
+concept ValuesOf = requires(const Values& values) {
+  std::ssize(values);
+} && std::same_as<std::iter_value_t<decltype(std::begin(std::declval<const Values&>()))>, typename X::Dtype>;
+
+}  // namespace detail
+
+/// A tensor with every element equal to `value`.
+template <AnyTensor X, int N, Number V>
+X full(const Placement<N>& placement, const Shape<X::axes>& shape, V value) {
+  return detail::filled<X>(detail::spread<X>(placement, shape), value);
+}
+template <AnyTensor X, Number V>
+X full(const Shape<X::axes>& shape, V value) {
+  return detail::filled<X>(detail::unspread<X>(shape), value);
+}
+
+template <AnyTensor X, int N>
+X zeros(const Placement<N>& placement, const Shape<X::axes>& shape) {
+  return full<X>(placement, shape, 0);
+}
+template <AnyTensor X>
+X zeros(const Shape<X::axes>& shape) {
+  return full<X>(shape, 0);
+}
+
+template <AnyTensor X, int N>
+X ones(const Placement<N>& placement, const Shape<X::axes>& shape) {
+  return full<X>(placement, shape, 1);
+}
+template <AnyTensor X>
+X ones(const Shape<X::axes>& shape) {
+  return full<X>(shape, 1);
+}
+
+/// A tensor with the type, placement, shape and boundaries of `x`, and every element equal to `value`.
+template <AnyTensor X, Number V>
+X full_like(const X& x, V value) {
+  return detail::filled<X>(detail::array_of(x).distribution(), value);
+}
+
+/// 0, 1, 2, ... in row-major order of `shape`.
+template <AnyTensor X, int N>
+X arange(const Placement<N>& placement, const Shape<X::axes>& shape) {
+  return detail::generated<X>("arange", detail::spread<X>(placement, shape), detail::Identity{});
+}
+template <AnyTensor X>
+X arange(const Shape<X::axes>& shape) {
+  return detail::generated<X>("arange", detail::unspread<X>(shape), detail::Identity{});
+}
+
+/// Uniform on [0, 1). A global tensor depends on the seed and on how many were drawn before it, and on nothing else.
+/// `Local` ones come from a stream for each rank.
+template <AnyTensor X, int N>
+X rand(const Placement<N>& placement, const Shape<X::axes>& shape) {
+  return detail::generated<X>("rand", detail::spread<X>(placement, shape),
+                              detail::UniformKernel<typename X::Dtype>{detail::next_draw(false)});
+}
+template <AnyTensor X>
+X rand(const Shape<X::axes>& shape) {
+  return detail::generated<X>("rand", detail::unspread<X>(shape),
+                              detail::UniformKernel<typename X::Dtype>{detail::next_draw(true)});
+}
+
+/// Standard normal, drawn as for `rand`.
+template <AnyTensor X, int N>
+X randn(const Placement<N>& placement, const Shape<X::axes>& shape) {
+  return detail::generated<X>("randn", detail::spread<X>(placement, shape),
+                              detail::NormalKernel<typename X::Dtype>{detail::next_draw(false)});
+}
+template <AnyTensor X>
+X randn(const Shape<X::axes>& shape) {
+  return detail::generated<X>("randn", detail::unspread<X>(shape),
+                              detail::NormalKernel<typename X::Dtype>{detail::next_draw(true)});
+}
+
+/// A tensor of the given host values, in row-major order of the logical axes whatever the format. Each rank passes the
+/// whole tensor and copies its own shard of it.
+template <AnyTensor X, int N, detail::ValuesOf<X> Values = std::initializer_list<typename X::Dtype>>
+X from_values(const Placement<N>& placement, const Shape<X::axes>& shape, const Values& values) {
+  return detail::uploaded<X>(detail::spread<X>(placement, shape), values);
+}
+template <AnyTensor X, detail::ValuesOf<X> Values = std::initializer_list<typename X::Dtype>>
+X from_values(const Shape<X::axes>& shape, const Values& values) {
+  return detail::uploaded<X>(detail::unspread<X>(shape), values);
+}
+
+}  // namespace tessera

@@ -1,0 +1,147 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include <tessera/comm/mesh.hpp>
+#include <tessera/core/shape.hpp>
+#include <tessera/sbp/sbp.hpp>
+
+namespace tessera::detail {
+
+/// A block of a tensor, in global coordinates.
+struct Box {
+  Dims offset;
+  Dims shape;
+
+  static Box whole(const Dims& shape) { return {Dims::filled(shape.size(), 0), shape}; }
+};
+
+/// Nothing if the boxes share no element.
+inline std::optional<Box> intersect(Box a, const Box& b) {
+  for (int axis = 0; axis < a.shape.size(); ++axis) {
+    const std::int64_t end = std::min(a.offset[axis] + a.shape[axis], b.offset[axis] + b.shape[axis]);
+    a.offset[axis] = std::max(a.offset[axis], b.offset[axis]);
+    a.shape[axis] = end - a.offset[axis];
+    if (a.shape[axis] <= 0) return std::nullopt;
+  }
+  return a;
+}
+
+/// Where the shards of a split axis begin, then the axis's extent. When several mesh axes split it, the shards are in
+/// row-major order of those.
+using Boundaries = std::vector<std::int64_t>;
+
+/// Which rank holds which part of a tensor. Every rank knows all of it.
+class Distribution {
+ public:
+  Dims shape;
+  std::shared_ptr<const Mesh> mesh;  ///< Null for `Local`.
+  MeshSbp sbp;
+
+  Distribution() = default;
+  /// With balanced boundaries.
+  Distribution(const Dims& shape, std::shared_ptr<const Mesh> mesh, const MeshSbp& sbp)
+      : shape(shape), mesh(std::move(mesh)), sbp(sbp) {}
+
+  [[nodiscard]] bool has_self() const { return !mesh || mesh->has_self(); }
+  [[nodiscard]] AxisSet splitting(int axis) const { return axes_splitting(sbp, axis_bit(axis)); }
+  [[nodiscard]] bool balanced(int axis) const { return !custom_ || custom(axis).empty(); }
+
+  [[nodiscard]] Box box_at(const Coordinate& coordinate) const {
+    Box box = Box::whole(shape);
+    for (const AxisSbp each : sbp) {
+      if (!each.is_split()) continue;
+      const Range range = range_at(each.axis, coordinate);
+      box.offset[each.axis] = range.begin;
+      box.shape[each.axis] = range.size();
+    }
+    return box;
+  }
+
+  /// This rank's box. Outside the mesh all its extents are 0.
+  [[nodiscard]] Box own_box() const {
+    if (!has_self()) return Box::whole(Dims::filled(shape.size(), 0));
+    return mesh ? box_at(mesh->coordinate()) : Box::whole(shape);
+  }
+
+  [[nodiscard]] Boundaries boundaries(int axis) const {
+    return balanced(axis) ? balanced_boundaries(splitting(axis), shape[axis]) : custom(axis);
+  }
+
+  /// Nested: each mesh axis cuts the ranges of the one before, so 10 over 2 x 2 is 3, 2, 3, 2.
+  [[nodiscard]] Boundaries balanced_boundaries(AxisSet along, std::int64_t extent) const {
+    Boundaries cuts{0, extent};
+    for (int k = 0; k < sbp.mesh_axes; ++k) {
+      if (!contains(along, k)) continue;
+      Boundaries finer{0};
+      for (std::size_t i = 1; i < cuts.size(); ++i)
+        for (std::int64_t part = 0; part < mesh->shape()[k]; ++part)
+          finer.push_back(balanced_part({cuts[i - 1], cuts[i]}, mesh->shape()[k], part).end);
+      cuts = std::move(finer);
+    }
+    return cuts;
+  }
+
+  void set_boundaries(int axis, Boundaries cuts) {
+    if (cuts == balanced_boundaries(splitting(axis), shape[axis])) cuts.clear();
+    if (cuts.empty() && balanced(axis)) return;
+    auto changed = custom_ ? std::make_shared<Custom>(*custom_) : std::make_shared<Custom>();
+    (*changed)[static_cast<std::size_t>(axis)] = std::move(cuts);
+    custom_ = std::move(changed);
+  }
+
+  [[nodiscard]] bool same_boundaries(const Distribution& other, int axis) const {
+    if (balanced(axis) || other.balanced(axis)) return balanced(axis) == other.balanced(axis);
+    return custom(axis) == other.custom(axis);
+  }
+
+  /// The same tensor under `to`. An axis that stays split in the same way keeps its boundaries.
+  [[nodiscard]] Distribution with_sbp(const MeshSbp& to) const {
+    Distribution changed(shape, mesh, to);
+    for (int axis = 0; custom_ && axis < shape.size(); ++axis)
+      if (!balanced(axis) && changed.splitting(axis) == splitting(axis)) changed.set_boundaries(axis, custom(axis));
+    return changed;
+  }
+
+  /// Equal on ranks that agree on the mesh and the boundaries.
+  [[nodiscard]] std::uint64_t hash(std::uint64_t seed) const {
+    std::uint64_t hash = hash_combine(seed, mesh ? static_cast<std::int64_t>(mesh->hash()) : 0);
+    for (int axis = 0; custom_ && axis < shape.size(); ++axis)
+      for (const std::int64_t cut : custom(axis)) hash = hash_combine(hash, cut);
+    return hash;
+  }
+
+  friend bool operator==(const Distribution& a, const Distribution& b) {
+    if (a.mesh != b.mesh || a.sbp != b.sbp || a.shape != b.shape) return false;
+    for (int axis = 0; a.custom_ != b.custom_ && axis < a.shape.size(); ++axis)
+      if (!a.same_boundaries(b, axis)) return false;
+    return true;
+  }
+
+ private:
+  using Custom = std::array<Boundaries, max_axes>;
+
+  [[nodiscard]] const Boundaries& custom(int axis) const { return (*custom_)[static_cast<std::size_t>(axis)]; }
+
+  [[nodiscard]] Range range_at(int axis, const Coordinate& coordinate) const {
+    if (!balanced(axis)) {
+      const auto index = static_cast<std::size_t>(mesh->index_along(coordinate, splitting(axis)));
+      return {custom(axis)[index], custom(axis)[index + 1]};
+    }
+    Range range{0, shape[axis]};
+    for (int k = 0; k < sbp.mesh_axes; ++k)
+      if (sbp[k].splits(axis)) range = balanced_part(range, mesh->shape()[k], coordinate[static_cast<std::size_t>(k)]);
+    return range;
+  }
+
+  std::shared_ptr<const Custom> custom_;  // Balanced axes store nothing, so their cost does not grow with the ranks.
+};
+
+}  // namespace tessera::detail

@@ -1,0 +1,218 @@
+#pragma once
+
+#include <array>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+
+#include <tessera/sbp/choice.hpp>
+#include <tessera/sbp/route.hpp>
+#include <tessera/sbp/signatures.hpp>
+#include <tessera/tensor/kernels.hpp>
+#include <tessera/tensor/op_call.hpp>
+#include <tessera/tensor/op_context.hpp>
+#include <tessera/tensor/shard.hpp>
+#include <tessera/tensor/tensor.hpp>
+
+namespace tessera {
+
+/// The protocol that every op follows, ours and yours. An op is a small object with its options and what it saves:
+///
+///     static constexpr std::string_view name;
+///     static constexpr Signatures<Arity> signatures();
+///     Shape<N> shape(const Shape<Ni>&...) const;                               // global shapes; throws if they misfit
+///     void forward(const OpContext&, Result& y, const Operand&... x);          // writes all of y
+///     void backward(const OpContext&, const Result& dy, Operand&... dx) const; // writes all of each dx that is set
+///
+/// `Result` and the `Operand`s are `Shard` types. Operands arrive in the formats that `forward` names, under one of the
+/// signatures, so both functions are plain one-device code. Without `backward` the result requires no gradient.
+///
+/// With `static constexpr bool broadcasts = true`, an operand of extent 1 on a split axis is used whole. An op that
+/// shifts indices along an axis that it lets stay split names it `shifted_axis`, and maps boundaries along it with
+/// either `result_boundary(first_operand_boundary)` or `operand_boundary(operand, result_boundary)`.
+template <class Op>
+concept Operation = std::movable<Op> && requires {
+  { Op::name } -> std::convertible_to<std::string_view>;
+  Op::signatures();
+  &Op::forward;
+};
+
+namespace detail {
+
+template <class Op, class Result, class... Operands>
+class TypedPullback final : public OpPullback {
+ public:
+  explicit TypedPullback(Op&& op) : op_(std::move(op)) {}
+
+ private:
+  void backward(const OpContext& context, const ArrayPtr& gradient, std::span<ArrayPtr> gradients) override {
+    [&]<std::size_t... I>(std::index_sequence<I...>) {
+      fill(context, Result(gradient), gradients.data(), Operands(gradients[I])...);
+    }(std::index_sequence_for<Operands...>{});
+  }
+
+  /// The op may point a gradient at other memory, so each is read back.
+  void fill(const OpContext& context, const Result& dy, ArrayPtr* out, Operands... dx) {
+    op_.backward(context, dy, dx...);
+    ((*out++ = array_ptr_of(dx)), ...);
+  }
+
+  Op op_;
+};
+
+/// An op with the shard types of its `forward`. Nothing from here on depends on SBP types.
+template <class Op, class Y, class... Xs>
+struct TypedOp {
+  using Result = Y;
+  static constexpr std::size_t arity = sizeof...(Xs);
+  using Variables = std::array<VariablePtr, arity>;
+
+  template <class... Given>
+  static constexpr bool takes_devices = (std::same_as<typename Xs::Device, typename Given::Device> && ...);
+  template <class... Given>
+  static constexpr bool takes_dtypes = (std::same_as<typename Xs::Dtype, typename Given::Dtype> && ...);
+  template <class... Given>
+  static constexpr bool takes_axes = ((Xs::axes == Given::axes) && ...);
+
+  static VariablePtr run(Op& op, Variables operands, const ChosenSbps& sbps, bool in_place) {
+    return [&]<std::size_t... I>(std::index_sequence<I...>) {
+      const Dims shape = op.shape(operands[I]->array->shape().template as_shape<Xs::axes>()...);
+      OpCall call = begin(op, operands, sbps, shape, in_place);
+      if (call.runs_here()) {
+        Y result(call.result());
+        op.forward(call.context(), result, Xs(operands[I]->array)...);
+      }
+      if constexpr (differentiable) {
+        if (call.needs_gradient()) return call.finish(std::make_unique<TypedPullback<Op, Y, Xs...>>(std::move(op)));
+      }
+      return call.finish(nullptr);
+    }(std::index_sequence_for<Xs...>{});
+  }
+
+ private:
+  static constexpr bool differentiable =
+      FloatDtype<typename Y::Dtype> && (FloatDtype<typename Xs::Dtype> || ...) &&
+      requires(Op& op, const OpContext& context, const Y& dy, Xs&... dx) { op.backward(context, dy, dx...); };
+  static_assert(
+      differentiable || !FloatDtype<typename Y::Dtype> || !(FloatDtype<typename Xs::Dtype> || ...) ||
+          !requires { &Op::backward; },
+      "This op's backward does not match its forward. Declare backward(const OpContext&, const Result&, "
+      "Operand&...) with the same shard types.");
+
+  static constexpr std::array<const Dims*, arity> orders{&order_of<typename Xs::Format>...};
+  static constexpr OpInfo info{Op::name, requires {requires Op::broadcasts;
+}, differentiable, &elements_of<typename Y::Device, typename Y::Dtype>, &order_of<typename Y::Format>, orders
+};  // namespace detail
+
+static OpCall begin(const Op& op, Variables& operands, const ChosenSbps& sbps, const Dims& shape, bool in_place) {
+  std::array<Layout, arity> layouts;
+  if constexpr (requires { op.result_boundary(0); }) {
+    const auto function = [&](std::int64_t cut) { return op.result_boundary(cut); };
+    const FunctionRef<std::int64_t(std::int64_t)> erased = function;
+    return {info, sbps, shape, {Op::shifted_axis, &erased, nullptr}, operands, layouts, in_place};
+  } else if constexpr (requires { op.operand_boundary(0, 0); }) {
+    const auto function = [&](std::size_t operand, std::int64_t cut) { return op.operand_boundary(operand, cut); };
+    const FunctionRef<std::int64_t(std::size_t, std::int64_t)> erased = function;
+    return {info, sbps, shape, {Op::shifted_axis, nullptr, &erased}, operands, layouts, in_place};
+  } else {
+    return {info, sbps, shape, {}, operands, layouts, in_place};
+  }
+}
+};  // namespace tessera
+
+template <class Op, class Owner, class Y, class... Xs>
+TypedOp<Op, Y, Xs...> typed_op(void (Owner::*)(const OpContext&, Y&, const Xs&...));
+template <class Op, class Owner, class Y, class... Xs>
+TypedOp<Op, Y, Xs...> typed_op(void (Owner::*)(const OpContext&, Y&, const Xs&...) const);
+template <class Op, class Y, class... Xs>
+TypedOp<Op, Y, Xs...> typed_op(void (*)(const OpContext&, Y&, const Xs&...));
+
+template <class Op>
+using Typed = decltype(typed_op<Op>(&Op::forward));
+
+/// Whether the SBPs can meet in one op: all on meshes with as many axes, or `Local` beside nothing but `Broadcast`.
+template <std::size_t Arity>
+constexpr bool local_mixes_well(const std::array<MeshSbp, Arity>& given) {
+  bool any_local = false;
+  bool all_whole = true;
+  for (const MeshSbp& each : given) {
+    any_local = any_local || each.is_local();
+    all_whole = all_whole && is_whole(each);
+  }
+  return !any_local || all_whole;
+}
+
+template <std::size_t Arity>
+constexpr bool meshes_agree(const std::array<MeshSbp, Arity>& given) {
+  int mesh_axes = 0;
+  for (const MeshSbp& each : given) {
+    if (each.is_local()) continue;
+    if (mesh_axes != 0 && each.mesh_axes != mesh_axes) return false;
+    mesh_axes = each.mesh_axes;
+  }
+  return true;
+}
+
+/// What the compiler works out for an op on tensors `Xs`, and the mistakes that it refuses.
+template <class Op, class... Xs>
+struct Inference {
+  using Shards = Typed<Op>;
+  static constexpr std::array<MeshSbp, sizeof...(Xs)> given{sbp_of<Xs>...};
+
+  static_assert(Shards::arity == sizeof...(Xs), "This op takes another number of operands. See its forward.");
+  static_assert(Shards::template takes_devices<Xs...>,
+                "The operands are on different devices. Make them on one device, or move one with to_device<D>(x).");
+  static_assert(Shards::template takes_dtypes<Xs...>,
+                "An operand has the wrong dtype, and dtypes never mix silently. Convert it with cast<T>(x).");
+  static_assert(Shards::template takes_axes<Xs...>,
+                "An operand has the wrong number of axes for this op. Reshape it with flatten or unflatten.");
+  static_assert(local_mixes_well(given),
+                "A Local tensor mixes only with Broadcast ones. Use to_local(x) or to_global<Sbp>(x, placement).");
+  static_assert(meshes_agree(given),
+                "The operands are on meshes with different numbers of axes. Move one with to_global<Sbp>(x, mesh).");
+
+  static constexpr Choice<sizeof...(Xs)> choice = choose(Op::signatures(), given);
+  using Result = Tensor<typename Shards::Result::Device, typename Shards::Result::Dtype,
+                        typename Shards::Result::Format, PolicyOf<encode(choice.result)>>;
+
+  static constexpr bool communicates() {
+    for (std::size_t i = 0; i < given.size(); ++i)
+      if (detail::communicates(given[i], choice.operands[i])) return true;
+    return false;
+  }
+
+  static VariablePtr run(Op& op, bool in_place, const Xs&... operands) {
+    return Shards::run(op, {variable_of(operands)...}, {choice.operands, choice.result}, in_place);
+  }
+};
+
+}  // namespace detail
+
+/// The tensor type that `Op` gives for operands `Xs`.
+template <Operation Op, AnyTensor... Xs>
+using OpResult = typename detail::Inference<Op, Xs...>::Result;
+
+/// Runs an op: converts the operands to the signature that the compiler chose, calls forward, and records backward.
+template <Operation Op, AnyTensor... Xs>
+OpResult<Op, Xs...> apply(Op op, const Xs&... operands) {
+  return OpResult<Op, Xs...>(detail::Inference<Op, Xs...>::run(op, false, operands...));
+}
+
+/// Runs an elementwise op with `x` as its first operand and its result.
+template <Operation Op, AnyTensor X, AnyTensor... Xs>
+X& apply_(Op op, X& x, const Xs&... others) {
+  using Inferred = detail::Inference<Op, X, Xs...>;
+  static_assert(std::same_as<typename Inferred::Result, X> && Inferred::choice.operands[0] == detail::sbp_of<X> &&
+                    !Inferred::communicates(),
+                "An in-place op never converts, and this one would have to. Use the op without the underscore, or "
+                "call to_global first.");
+  Inferred::run(op, true, x, others...);
+  return x;
+}
+
+}  // namespace tessera

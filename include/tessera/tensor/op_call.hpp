@@ -1,0 +1,151 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <tessera/comm/communicator.hpp>
+#include <tessera/tensor/alignment.hpp>
+#include <tessera/tensor/array.hpp>
+#include <tessera/tensor/autograd.hpp>
+#include <tessera/tensor/op_context.hpp>
+
+// All that calling an op involves apart from its own kernels, below the types and compiled once.
+
+namespace tessera::detail {
+
+/// What an op's type says about it.
+struct OpInfo {
+  std::string_view name;
+  bool broadcasts;
+  bool differentiable;
+  const Elements* result_elements;
+  const Dims* result_order;
+  std::span<const Dims* const> operand_orders;
+};
+
+/// What the compiler chose for one call.
+struct ChosenSbps {
+  std::span<const MeshSbp> operands;
+  MeshSbp result;
+};
+
+/// A pullback that runs an op's local backward. Under the gradient types it needs no conversion.
+class OpPullback : public Pullback {
+ public:
+  void prepare(const OpContext& context, std::span<const VariablePtr> operands) {
+    context_ = context;
+    layouts_.reserve(operands.size());
+    for (const VariablePtr& operand : operands) layouts_.push_back(operand->array->layout.gradient());
+  }
+
+  void run(ArrayPtr gradient, std::span<ArrayPtr> operand_gradients) final {
+    for (std::size_t i = 0; i < layouts_.size(); ++i)
+      if (context_->needs_gradient(static_cast<int>(i))) operand_gradients[i] = make_array(layouts_[i]);
+    if (gradient->distribution().has_self()) backward(*context_, gradient, operand_gradients);
+  }
+
+ private:
+  virtual void backward(const OpContext& context, const ArrayPtr& gradient, std::span<ArrayPtr> operand_gradients) = 0;
+
+  std::optional<OpContext> context_;
+  std::vector<Layout> layouts_;
+};
+
+/// The mesh that the global operands share, or null if all are `Local`.
+inline const std::shared_ptr<const Mesh>& common_mesh(std::string_view op, std::span<const VariablePtr> operands) {
+  const std::shared_ptr<const Mesh>* common = &operands[0]->array->distribution().mesh;
+  for (const VariablePtr& operand : operands) {
+    const std::shared_ptr<const Mesh>& mesh = operand->array->distribution().mesh;
+    if (!mesh) continue;
+    communicator_of(*mesh, op);
+    if (*common && mesh != *common)
+      fail(op, ": the operands are on ", **common, " and on ", *mesh, ". Move one with to_global<Sbp>(x, placement)");
+    common = &mesh;
+  }
+  return *common;
+}
+
+/// One call of an op. Constructing it replaces the operands with their conversions and allocates the result.
+class OpCall {
+ public:
+  /// `layouts` is room for one layout for each operand. With `in_place`, the result takes the first operand's memory.
+  [[gnu::noinline]] OpCall(const OpInfo& info, const ChosenSbps& sbps, const Dims& shape, const ShiftedAxis& shift,
+                           std::span<VariablePtr> operands, std::span<Layout> layouts, bool in_place)
+      : name_(info.name), operands_(operands) {
+    if (const Communicator* communicator = current<Communicator>()) communicator->check_alive();
+    check_shape(name_, shape);
+    const std::shared_ptr<const Mesh>& mesh = common_mesh(name_, operands);
+    const bool local = sbps.result.is_local();
+    if (local && mesh && !mesh->has_self())
+      fail(name_, ": a Local operand meets one on ", *mesh, ", of which this rank holds nothing");
+
+    Layout result{info.result_elements, info.result_order, {shape, local ? nullptr : mesh, sbps.result}};
+    for (std::size_t i = 0; i < operands.size(); ++i) {
+      const Layout& given = operands[i]->array->layout;
+      layouts[i] = {given.elements, info.operand_orders[i], given.distribution.with_sbp(sbps.operands[i])};
+      if (info.differentiable && operands[i]->is_recorded()) needed_ |= axis_bit(static_cast<int>(i));
+    }
+    if (info.broadcasts) use_unit_axes_whole(layouts, result.distribution);
+    align(name_, shift, operands, layouts, result.distribution);
+
+    if (in_place) claim_first_operand(result);
+    for (std::size_t i = 0; i < operands.size(); ++i) {
+      if (!layouts[i].same_as(operands[i]->array->layout))
+        operands[i] = convert_variable(operands[i], layouts[i], name_);
+    }
+    result_ = in_place ? overwritten_->array : make_array(std::move(result));
+  }
+
+  /// False on a rank outside the placement, which runs no kernel.
+  [[nodiscard]] bool runs_here() const { return result_->distribution().has_self(); }
+  [[nodiscard]] bool needs_gradient() const { return needed_ != 0; }
+  [[nodiscard]] const ArrayPtr& result() const { return result_; }
+  [[nodiscard]] OpContext context() const {
+    return {name_, operands_[0]->array->distribution(), result_->distribution().sbp, needed_};
+  }
+
+  /// The result as a tensor. `pullback` is null unless `needs_gradient()`.
+  [[gnu::noinline]] VariablePtr finish(std::unique_ptr<OpPullback> pullback) {
+    NodePtr node;
+    if (pullback) {
+      pullback->prepare(context(), operands_);
+      std::vector<NodePtr> sources;
+      sources.reserve(operands_.size());
+      for (const VariablePtr& operand : operands_) sources.push_back(operand->node);
+      node = std::make_shared<Node>(name_, std::move(sources), std::move(pullback));
+    }
+    if (!overwritten_) return make_variable(std::move(result_), std::move(node));
+    if (node) overwritten_->node = std::move(node);
+    return overwritten_;
+  }
+
+ private:
+  /// If gradients flow, the op reads a copy of the first operand, which backward may need after it is overwritten.
+  void claim_first_operand(const Layout& result) {
+    overwritten_ = operands_[0];
+    const Variable& target = *overwritten_;
+    require(target.array->layout.same_as(result), name_, ": in place, the result ", result.distribution.shape,
+            " must have the first operand's shape ", target.array->shape(), ". Use the op without the underscore");
+    require(!target.is_recorded() || !target.node->is_leaf(), name_,
+            ": a leaf that requires a gradient cannot change in place. Do it under NoGrad");
+    if (needs_gradient()) {
+      const VariablePtr before = record_unary(name_, copy_of(*target.array), target, Identity{});
+      for (VariablePtr& operand : operands_)
+        if (operand == overwritten_) operand = before;
+    }
+    target.array->storage->mark_written();
+  }
+
+  std::string_view name_;
+  std::span<VariablePtr> operands_;
+  unsigned needed_ = 0;
+  ArrayPtr result_;
+  VariablePtr overwritten_;
+};
+
+}  // namespace tessera::detail

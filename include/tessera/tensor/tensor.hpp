@@ -1,0 +1,160 @@
+#pragma once
+
+#include <concepts>
+#include <type_traits>
+#include <utility>
+
+#include <tessera/comm/placement.hpp>
+#include <tessera/core/dtype.hpp>
+#include <tessera/core/error.hpp>
+#include <tessera/core/format.hpp>
+#include <tessera/core/shape.hpp>
+#include <tessera/device/device.hpp>
+#include <tessera/sbp/sbp.hpp>
+#include <tessera/tensor/array.hpp>
+#include <tessera/tensor/autograd.hpp>
+
+namespace tessera {
+
+/// A shared handle to a tensor on device `D`, with elements `T` in memory format `F`, spread over its placement as `S`
+/// says. Copies of the handle see the same elements and the same gradient.
+template <DevicePolicy D, DtypePolicy T, FormatPolicy F, SbpPolicy S>
+class Tensor {
+  static_assert(detail::fits_axes(S::value, F::axes),
+                "Split<k> names an axis that this tensor lacks. Choose k from 0 up to its number of axes, less one.");
+  static_assert(detail::Summable<T> || detail::partial_axes(S::value) == 0,
+                "bool and uint8_t have no partial sums. Use cast<std::int64_t>(x) first.");
+
+ public:
+  using Device = D;
+  using Dtype = T;
+  using Format = F;
+  using Sbp = S;
+  using Gradient = Tensor<D, T, F, GradientSbp<S>>;
+  static constexpr int axes = F::axes;
+
+  explicit Tensor(detail::VariablePtr variable) : variable_(std::move(variable)) {}
+  // No moves: a handle is never empty.
+  Tensor(const Tensor&) = default;
+  Tensor& operator=(const Tensor&) = default;
+  ~Tensor() = default;
+
+  /// The global shape, which every rank knows.
+  [[nodiscard]] Shape<axes> shape() const { return array().shape().template as_shape<axes>(); }
+  /// The shape of this rank's shard, and where in the global tensor it starts.
+  [[nodiscard]] Shape<axes> local_shape() const { return array().box.shape.template as_shape<axes>(); }
+  [[nodiscard]] Shape<axes> local_offset() const { return array().box.offset.template as_shape<axes>(); }
+
+  [[nodiscard]] auto placement() const
+    requires GlobalSbp<S>
+  {
+    return PlacementFor<S>(array().distribution().mesh);
+  }
+
+  [[nodiscard]] bool requires_grad() const { return variable_->node != nullptr; }
+
+  /// Makes this a leaf that collects gradients, or freezes it and drops its gradient.
+  void set_requires_grad(bool wanted) {
+    static_assert(FloatDtype<T>, "Only floating-point tensors have gradients. Use cast<float>(x) first.");
+    detail::set_requires_grad(*variable_, wanted);
+  }
+
+  [[nodiscard]] bool has_grad() const { return requires_grad() && variable_->node->gradient != nullptr; }
+
+  /// A copy of the gradient that this leaf has collected. It does not communicate.
+  [[nodiscard]] Gradient grad() const {
+    const detail::ArrayPtr& held = leaf("grad").gradient;
+    require(held != nullptr, "grad: this tensor has no gradient yet. Call backward first, or ask has_grad()");
+    const detail::ArrayPtr typed = detail::convert_array(held, array().layout.gradient(), "grad");
+    return Gradient(detail::make_variable(typed == held ? detail::copy_of(*held) : typed));
+  }
+
+  /// Replaces this leaf's gradient with a copy of `gradient`.
+  void set_grad(const Gradient& gradient) {
+    const detail::ArrayPtr& given = variable_of(gradient)->array;
+    require(given->shape() == array().shape(), "set_grad: the gradient is ", given->shape(), " but the tensor is ",
+            array().shape());
+    leaf("set_grad").gradient = detail::copy_of(*detail::convert_array(given, array().layout.gradient(), "set_grad"));
+  }
+
+  void zero_grad() {
+    if (requires_grad()) variable_->node->gradient = nullptr;
+  }
+
+  friend const detail::VariablePtr& variable_of(const Tensor& tensor) { return tensor.variable_; }
+
+ private:
+  [[nodiscard]] const detail::Array& array() const { return *variable_->array; }
+
+  detail::Node& leaf(const char* op) const {
+    require(requires_grad(), op, ": this tensor collects no gradient. Call set_requires_grad(true) before using it");
+    require(variable_->node->is_leaf(), op,
+            ": this tensor is the result of an op, and only leaves keep gradients. Make one with detach(x) and "
+            "set_requires_grad(true)");
+    return *variable_->node;
+  }
+
+  detail::VariablePtr variable_;
+};
+
+namespace detail {
+
+template <class X>
+inline constexpr bool is_tensor = false;
+template <class D, class T, class F, class S>
+inline constexpr bool is_tensor<Tensor<D, T, F, S>> = true;
+
+}  // namespace detail
+
+/// Any `Tensor`.
+template <class X>
+concept AnyTensor = detail::is_tensor<std::remove_cv_t<X>>;
+
+template <class X>
+concept GlobalTensor = AnyTensor<X> && GlobalSbp<typename X::Sbp>;
+
+template <class X>
+concept LocalTensor = AnyTensor<X> && std::same_as<typename X::Sbp, Local>;
+
+/// `X` with one policy replaced.
+template <AnyTensor X, DtypePolicy T>
+using WithDtype = Tensor<typename X::Device, T, typename X::Format, typename X::Sbp>;
+template <AnyTensor X, FormatPolicy F>
+using WithFormat = Tensor<typename X::Device, typename X::Dtype, F, typename X::Sbp>;
+template <AnyTensor X, SbpPolicy S>
+using WithSbp = Tensor<typename X::Device, typename X::Dtype, typename X::Format, S>;
+
+namespace detail {
+
+template <class X>
+const Array& array_of(const X& tensor) {
+  return *variable_of(tensor)->array;
+}
+
+template <class X>
+inline constexpr MeshSbp sbp_of = X::Sbp::value;
+
+}  // namespace detail
+
+/// The same memory, outside the autograd graph.
+template <AnyTensor X>
+X detach(const X& x) {
+  return X(detail::make_variable(variable_of(x)->array));
+}
+
+/// A copy with memory of its own, through which gradients flow.
+template <AnyTensor X>
+X clone(const X& x) {
+  return X(detail::record_unary("clone", detail::copy_of(detail::array_of(x)), *variable_of(x), detail::Identity{}));
+}
+
+/// The same values in memory format `F`; `x` itself if the order of its axes is that already.
+template <FormatPolicy F, AnyTensor X>
+WithFormat<X, F> to_format(const X& x) {
+  static_assert(F::axes == X::axes, "to_format keeps the number of axes. Use flatten or unflatten to change it.");
+  const detail::Layout& from = detail::array_of(x).layout;
+  return WithFormat<X, F>(
+      detail::convert_variable(variable_of(x), {from.elements, &detail::order_of<F>, from.distribution}, "to_format"));
+}
+
+}  // namespace tessera

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <tessera/comm/placement.hpp>
+#include <tessera/sbp/sbp.hpp>
+#include <tessera/tensor/autograd.hpp>
+#include <tessera/tensor/creation.hpp>
+#include <tessera/tensor/tensor.hpp>
+
+namespace tessera {
+
+/// The same global tensor under SBP `S`; `x` itself if that is its SBP already. Every rank of the placement calls it.
+template <SbpPolicy S, AnyTensor X>
+WithSbp<X, S> to_global(const X& x) {
+  static_assert(GlobalTensor<X>, "A Local tensor has no placement. Call to_global<Sbp>(x, world.placement()).");
+  static_assert(GlobalSbp<S>, "to_global gives a global tensor. Call to_local(x) for this rank's shard.");
+  static_assert(!GlobalTensor<X> || !GlobalSbp<S> || S::value.mesh_axes == detail::sbp_of<X>.mesh_axes,
+                "The SBP does not fit this tensor's mesh. Give one of Split, Broadcast and PartialSum for each mesh "
+                "axis, or pass another placement.");
+  return WithSbp<X, S>(
+      detail::convert_variable(variable_of(x), detail::array_of(x).layout.with_sbp(S::value), "to_global"));
+}
+
+/// The same global tensor on `placement` under SBP `S`, with balanced boundaries; `x` itself if it lies so already.
+/// Every rank of both placements calls it.
+template <SbpPolicy S, GlobalTensor X, int N>
+WithSbp<X, S> to_global(const X& x, const Placement<N>& placement) {
+  const detail::Layout to = detail::array_of(x).layout.with(detail::spread<WithSbp<X, S>>(placement, x.shape()));
+  return WithSbp<X, S>(detail::convert_variable(variable_of(x), to, "to_global"));
+}
+
+}  // namespace tessera

@@ -1,0 +1,46 @@
+#pragma once
+
+// All of the core library. Models and data sets have headers of their own.
+
+#include <tessera/comm/launch.hpp>
+#include <tessera/device/cpu/cpu.hpp>
+#include <tessera/nn/batch_norm.hpp>
+#include <tessera/nn/convolution.hpp>
+#include <tessera/nn/dropout.hpp>
+#include <tessera/nn/init.hpp>
+#include <tessera/nn/linear.hpp>
+#include <tessera/nn/module.hpp>
+#include <tessera/ops/activations.hpp>
+#include <tessera/ops/arithmetic.hpp>
+#include <tessera/ops/assign.hpp>
+#include <tessera/ops/batch_norm.hpp>
+#include <tessera/ops/cast.hpp>
+#include <tessera/ops/cat.hpp>
+#include <tessera/ops/clamp.hpp>
+#include <tessera/ops/comparison.hpp>
+#include <tessera/ops/convolution.hpp>
+#include <tessera/ops/cross_entropy.hpp>
+#include <tessera/ops/dropout.hpp>
+#include <tessera/ops/extrema.hpp>
+#include <tessera/ops/linear.hpp>
+#include <tessera/ops/matmul.hpp>
+#include <tessera/ops/mse_loss.hpp>
+#include <tessera/ops/pooling.hpp>
+#include <tessera/ops/reshape.hpp>
+#include <tessera/ops/slice.hpp>
+#include <tessera/ops/softmax.hpp>
+#include <tessera/ops/sum.hpp>
+#include <tessera/ops/transpose.hpp>
+#include <tessera/ops/unary.hpp>
+#include <tessera/ops/where.hpp>
+#include <tessera/optim/clip.hpp>
+#include <tessera/optim/schedules.hpp>
+#include <tessera/optim/sgd.hpp>
+#include <tessera/tensor/backward.hpp>
+#include <tessera/tensor/creation.hpp>
+#include <tessera/tensor/local.hpp>
+#include <tessera/tensor/op.hpp>
+#include <tessera/tensor/print.hpp>
+#include <tessera/tensor/read.hpp>
+#include <tessera/tensor/tensor.hpp>
+#include <tessera/tensor/to_global.hpp>
