@@ -9,6 +9,7 @@
 #include <tessera/device/cpu/convolution/winograd_products.hpp>
 #include <tessera/device/cpu/convolution/winograd_spectra.hpp>
 #include <tessera/device/cpu/convolution/winograd_tiling.hpp>
+#include <tessera/device/cpu/gemm/lookahead.hpp>
 #include <tessera/device/cpu/gemm/micro_kernel.hpp>
 #include <tessera/device/cpu/gemm/panels.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
@@ -33,7 +34,7 @@ class Correlation {
         staging_(thread_count() * staging_size()) {}
 
   void run(const T* x, const T* bias, T* y) const {
-    if (tiles_ > outs_) {
+    if (tiles_ >= outs_) {
       run_by_tiles(x, bias, y);
     } else {
       run_by_channels(x, bias, y);
@@ -54,33 +55,53 @@ class Correlation {
       const Range outs = piece({0, outs_}, panel * width_, width_);
       transform_weights({0, ins_}, outs, weights[0].from(0, outs.begin), thread);
     });
-    const std::int64_t tasks = round_up(ceil_div(tiles_, block), threads);
-    parallel_tasks(tasks, [&](std::int64_t task, int thread) {
-      const Range tiles = aligned_part(tiles_, 2, tasks, task);
-      tiling_.transform_input(x, tiles, inputs[thread]);
-      multiply_points<Simd, T>({inputs[thread], weights[0], outputs[thread], {0, tiles.size()}, {0, ins_}, outs_});
-      tiling_.restore_output(outputs[thread], bias, tiles, {0, outs_}, y, thread);
+    parallel_tasks(threads, [&](std::int64_t part, int thread) {
+      const Range mine = aligned_part(tiles_, 2, threads, part);
+      const std::int64_t length = piece_length(mine.size(), block, 2);
+      Lookahead lookahead;
+      for (std::int64_t first = mine.begin; first < mine.end; first += length) {
+        const Range tiles = piece(mine, first, length);
+        tiling_.transform_input(x, tiles, inputs[thread]);
+        lookahead.add(y, tiling_.new_outputs(tiles));
+        lookahead.add(x, tiling_.new_inputs(piece(mine, tiles.end, length)));
+        multiply_points<Simd, T>({inputs[thread], weights[0], outputs[thread], {0, tiles.size()}, {0, ins_}, outs_},
+                                 lookahead);
+        tiling_.restore_output(outputs[thread], bias, tiles, {0, outs_}, y, thread);
+      }
     });
   }
 
   void run_by_channels(const T* x, const T* bias, T* y) const {
     const int threads = thread_count();
     const std::int64_t columns = round_up(32, width_);
-    const std::int64_t depth = std::min<std::int64_t>(ins_, tiles_ <= 16 ? 64 : 256);
+    // With few tiles the weights are the work, and their spectra should fit the L2 cache; with many, long sums matter.
+    const std::int64_t depth = std::min(ins_, tiles_ <= 16 ? max_block_depth / 4 : max_block_depth);
     const SpectraScratch<T> inputs(1, tiles_, ins_, ins_);
     const SpectraScratch<T> weights(threads, depth, columns, width_);
     const SpectraScratch<T> outputs(threads, tiles_, columns, columns);
     parallel_for(tiles_, 2, [&](Range tiles) { tiling_.transform_input(x, tiles, inputs[0].from(tiles.begin, 0)); });
-    parallel_tasks(ceil_div(outs_, columns), [&](std::int64_t task, int thread) {
-      const Range outs = piece({0, outs_}, task * columns, columns);
-      for (std::int64_t in = 0; in < ins_; in += depth) {
-        const Range ins = piece({0, ins_}, in, depth);
-        transform_weights(ins, outs, weights[thread], thread);
-        multiply_points<Simd, T>(
-            {inputs[0], weights[thread], outputs[thread], {0, tiles_}, ins, outs.size(), false, in > 0});
+    parallel_tasks(threads, [&](std::int64_t part, int thread) {
+      const Range mine = aligned_part(outs_, width_, threads, part);
+      Lookahead lookahead;
+      for (std::int64_t out = mine.begin; out < mine.end; out += columns) {
+        const Range outs = piece(mine, out, columns);
+        for (std::int64_t in = 0; in < ins_; in += depth) {
+          const Range ins = piece({0, ins_}, in, depth);
+          transform_weights(ins, outs, weights[thread], thread);
+          const bool last = ins.end == ins_;
+          add_weights(lookahead, piece({0, ins_}, last ? 0 : ins.end, depth),
+                      last ? piece(mine, outs.end, columns) : outs);
+          multiply_points<Simd, T>(
+              {inputs[0], weights[thread], outputs[thread], {0, tiles_}, ins, outs.size(), false, in > 0}, lookahead);
+        }
+        tiling_.restore_output(outputs[thread], bias, {0, tiles_}, outs, y, thread);
       }
-      tiling_.restore_output(outputs[thread], bias, {0, tiles_}, outs, y, thread);
     });
+  }
+
+  void add_weights(Lookahead& lookahead, Range ins, Range outs) const {
+    for (std::int64_t tap = 0; tap < taps; ++tap)
+      lookahead.add(filters_, 0, {tap * ins_ + ins.begin, tap * ins_ + ins.end}, outs);
   }
 
   /// As many as keep their spectra in the L2 cache, but enough to pay for reading the weights.
@@ -104,7 +125,6 @@ class Correlation {
         const Range panel = piece(outs, out, width_);
         const std::int64_t run = count * width_;
         filters_.columns.offsets(panel, columns.data());
-        if (panel.size() < width_) std::fill_n(staging, taps * run, T{});
         pack(filters_, {filters_.data, rows.data(), columns.data(), taps * count, panel.size()}, {staging, width_, 0});
         Spectra<T> target = to.from(in - ins.begin, out - outs.begin);
         target.first.width = run;

@@ -7,6 +7,7 @@
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/convolution/winograd_spectra.hpp>
 #include <tessera/device/cpu/cpu.hpp>
+#include <tessera/device/cpu/gemm/lookahead.hpp>
 #include <tessera/device/cpu/gemm/micro_kernel.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
 #include <tessera/device/storage.hpp>
@@ -27,21 +28,22 @@ struct PointProducts {
   bool accumulate = false;
 };
 
+/// Meanwhile it fetches what `lookahead` lists.
 template <class Simd, class T>
-[[gnu::noinline]] void multiply_points(const PointProducts<T>& products) {
+[[gnu::noinline]] void multiply_points(const PointProducts<T>& products, Lookahead& lookahead) {
   constexpr std::int64_t max_rows = 48 * tile_rows;
-  constexpr std::int64_t max_depth = 256;
   const auto& [a, b, c, all_rows, all_depth, columns, transpose_a, accumulate] = products;
+  const CacheLines upcoming = lookahead.take();
   const Axis squares(all_rows.end + all_depth.end, a.first.width);
   const Axis channels{{squares.size(), a.first.stride}, {a.first.width, 1}};
   std::array<std::int64_t, max_rows> a_rows, c_rows;
-  std::array<std::int64_t, max_depth> a_columns;
+  std::array<std::int64_t, max_block_depth> a_columns;
   for (std::int64_t i = all_rows.begin; i < all_rows.end; i += max_rows) {
     const Range rows = piece(all_rows, i, max_rows);
     (transpose_a ? channels : squares).offsets(rows, a_rows.data());
     Axis(all_rows.size(), c.first.width).offsets({i - all_rows.begin, rows.end - all_rows.begin}, c_rows.data());
-    for (std::int64_t k = all_depth.begin; k < all_depth.end; k += max_depth) {
-      const Range depth = piece(all_depth, k, max_depth);
+    for (std::int64_t k = all_depth.begin; k < all_depth.end; k += max_block_depth) {
+      const Range depth = piece(all_depth, k, max_block_depth);
       (transpose_a ? squares : channels).offsets(depth, a_columns.data());
       const Spectra<T> b_rest = b.from(k - all_depth.begin, 0);
       for (std::int64_t point = 0; point < points; ++point) {
@@ -54,7 +56,8 @@ template <class Simd, class T>
                                                    .b = b_rest.at(point),
                                                    .c = c.at(point).data,
                                                    .c_rows = c_rows.data(),
-                                                   .accumulate = accumulate || k != all_depth.begin});
+                                                   .accumulate = accumulate || k != all_depth.begin,
+                                                   .upcoming = upcoming.share(points, point)});
       }
     }
   }

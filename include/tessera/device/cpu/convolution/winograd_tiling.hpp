@@ -55,6 +55,10 @@ class Tiling {
     }
   }
 
+  /// The elements of x, and of y, in the rows of pixels that `tiles` are the first to touch.
+  [[nodiscard]] Range new_inputs(Range tiles) const { return new_elements(input_, tiles, side); }
+  [[nodiscard]] Range new_outputs(Range tiles) const { return new_elements(output_, tiles, tile); }
+
  private:
   struct Plane {
     std::int64_t height;
@@ -70,6 +74,15 @@ class Tiling {
       Simd::template run<ToSpectrum<Transform>>(square<const T>(images, plane, index, Transform::size, lines_.data()),
                                                 to.from(index - tiles.begin, 0));
     }
+  }
+
+  [[nodiscard]] Range new_elements(const Plane& plane, Range tiles, std::int64_t size) const {
+    const auto touched_by = [&](std::int64_t count) {
+      const std::int64_t last = ceil_div(count, across_) - 1;
+      const std::int64_t bottom = std::min(last % down_ * tile - plane.top_padding + size, plane.height);
+      return count == 0 ? 0 : (last / down_ * plane.height + bottom) * plane.width * plane.channels;
+    };
+    return {touched_by(tiles.begin), touched_by(tiles.end)};
   }
 
   /// The `size` x `size` pixels at the corner of tile `index`.

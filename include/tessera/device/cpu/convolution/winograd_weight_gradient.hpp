@@ -8,6 +8,7 @@
 #include <tessera/device/cpu/convolution/winograd_products.hpp>
 #include <tessera/device/cpu/convolution/winograd_spectra.hpp>
 #include <tessera/device/cpu/convolution/winograd_tiling.hpp>
+#include <tessera/device/cpu/gemm/lookahead.hpp>
 #include <tessera/device/cpu/gemm/micro_kernel.hpp>
 #include <tessera/device/cpu/gemm/multiply.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
@@ -29,7 +30,7 @@ class WeightGradient {
         width_(panel_width<T>(Simd::bytes())) {}
 
   void run(const T* dy, const T* x, T* dw) const {
-    if (tiles_ * (ins_ + outs_) > 2 * thread_count() * ins_ * outs_) {
+    if (tiles_ * (ins_ + outs_) > thread_count() * ins_ * outs_) {
       run_by_tiles(dy, x, dw);
     } else {
       run_by_channels(dy, x, dw);
@@ -41,7 +42,7 @@ class WeightGradient {
 
   /// Each part of the tiles gives a whole gradient, and these are added in order.
   void run_by_tiles(const T* dy, const T* x, T* dw) const {
-    const std::int64_t block = 48;
+    constexpr std::int64_t block = 64;
     const std::int64_t parts = part_count(tiles_, 16);
     const std::int64_t size = outs_ * taps * ins_;
     const SpectraScratch<T> inputs(parts, block, ins_, width_);
@@ -51,18 +52,17 @@ class WeightGradient {
     parallel_tasks(parts, [&](std::int64_t part, int) {
       const Range mine = balanced_part({0, tiles_}, parts, part);
       const std::int64_t length = piece_length(mine.size(), block, quad);
+      Lookahead lookahead;
       for (std::int64_t first = mine.begin; first < mine.end; first += length) {
         const Range tiles = piece(mine, first, length);
         tiling_.transform_input(x, tiles, inputs[part]);
         tiling_.transform_output_gradient(dy, tiles, gradients[part]);
-        multiply_points<Simd, T>({gradients[part],
-                                  inputs[part],
-                                  sums[part],
-                                  {0, outs_},
-                                  {0, tiles.size()},
-                                  ins_,
-                                  true,
-                                  first != mine.begin});
+        const Range next = piece(mine, tiles.end, length);
+        lookahead.add(x, tiling_.new_inputs(next));
+        lookahead.add(dy, tiling_.new_outputs(next));
+        multiply_points<Simd, T>(
+            {gradients[part], inputs[part], sums[part], {0, outs_}, {0, tiles.size()}, ins_, true, first != mine.begin},
+            lookahead);
       }
       restore(sums[part], {0, outs_}, {0, ins_}, part == 0 ? dw : others.data() + (part - 1) * size);
     });
@@ -74,8 +74,9 @@ class WeightGradient {
 
   void run_by_channels(const T* dy, const T* x, T* dw) const {
     // Few tiles make short sums, which are bound by stores unless they stay in the L2 cache.
-    const std::int64_t rows = tiles_ <= 16 ? 16 : 48;
-    const std::int64_t columns = piece_length(ins_, 128, width_);
+    const bool few_tiles = tiles_ <= 16;
+    const std::int64_t rows = few_tiles ? 8 : 48;
+    const std::int64_t columns = piece_length(ins_, few_tiles ? 256 : 128, width_);
     const SpectraScratch<T> inputs(1, tiles_, ins_, width_);
     const SpectraScratch<T> gradients(1, tiles_, outs_, cache_line<T>);
     const SpectraScratch<T> sums(thread_count(), rows, columns, columns);
@@ -87,8 +88,10 @@ class WeightGradient {
     parallel_tasks(row_blocks * ceil_div(ins_, columns), [&](std::int64_t task, int thread) {
       const Range outs = piece({0, outs_}, task % row_blocks * rows, rows);
       const Range ins = piece({0, ins_}, task / row_blocks * columns, columns);
+      Lookahead lookahead;
+      lookahead.add<T>({dw, {outs_ * taps, ins_}, {ins_, 1}}, 0, {outs.begin * taps, outs.end * taps}, ins);
       multiply_points<Simd, T>(
-          {gradients[0], inputs[0].from(0, ins.begin), sums[thread], outs, {0, tiles_}, ins.size(), true});
+          {gradients[0], inputs[0].from(0, ins.begin), sums[thread], outs, {0, tiles_}, ins.size(), true}, lookahead);
       restore(sums[thread], outs, ins, dw);
     });
   }

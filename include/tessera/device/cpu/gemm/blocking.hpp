@@ -6,97 +6,128 @@
 #include <cstdlib>
 
 #include <tessera/core/shape.hpp>
+#include <tessera/device/cpu/gemm/lookahead.hpp>
 #include <tessera/device/cpu/gemm/micro_kernel.hpp>
 #include <tessera/device/cpu/gemm/panels.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
 
 namespace tessera::detail::tiled {
 
-/// Computes parts of a product in blocks that fit the caches. Each thread packs its own blocks of `b`, just before it
+/// Computes a part of a product in blocks that fit the caches. Each thread packs its own blocks of `b`, just before it
 /// uses them, so they never leave its L2 cache and no thread waits for another.
 template <class T, class Simd>
 class Blocking {
  public:
-  /// The elements of working memory that `multiply` needs.
-  static constexpr std::int64_t workspace() { return 2 * b_elements + a_elements; }
+  /// The elements of working memory that `multiply` needs. Twice the block leaves room for gaps between panels.
+  static constexpr std::int64_t workspace() { return a_elements + 2 * b_elements; }
 
   static void multiply(const Product<T>& product, const Part& part, T* workspace) {
-    const std::int64_t width = panel_width<T>(Simd::bytes());
-    const std::int64_t depth = piece_length(part.depth.size(), max_depth, cache_line<T>);
-    const std::int64_t columns =
-        piece_length(part.columns.size(), std::min(b_elements / depth, max_columns) / width * width, width);
-    Blocking blocking(product, workspace, width, depth);
-    for (std::int64_t j = part.columns.begin; j < part.columns.end; j += columns) {
-      std::int64_t k = part.depth.begin;
-      do {  // Once even for no depth: `c` is still to be written.
-        blocking.multiply_block({part.groups, part.rows, piece(part.columns, j, columns), piece(part.depth, k, depth)},
-                                k != part.depth.begin);
-        k += depth;
-      } while (k < part.depth.end);
-    }
+    // Narrow groups share cache lines, so all of them take their turn while a few rows are in the cache.
+    const bool narrow = part.groups.size() > 1 && product.columns() < cache_line<T>;
+    const std::int64_t rows = narrow ? 2 * max_rows : part.rows.size();
+    for (std::int64_t i = part.rows.begin; i < part.rows.end; i += rows)
+      Blocking(product, {part.groups, piece(part.rows, i, rows), part.columns, part.depth}, workspace).run();
   }
 
  private:
   static constexpr std::int64_t max_rows = 16 * tile_rows;
   static constexpr std::int64_t max_columns = 1024;
-  static constexpr std::int64_t max_depth = 256;
+  static constexpr std::int64_t a_elements = max_rows / quad * Panels<T>::stride_for(max_block_depth, quad);
   static constexpr std::int64_t b_elements = (std::int64_t{1} << 18) / sizeof(T);
-  static constexpr std::int64_t a_elements = max_rows / quad * Panels<T>::stride_for(max_depth, quad);
 
-  Blocking(const Product<T>& product, T* workspace, std::int64_t width, std::int64_t depth)
+  Blocking(const Product<T>& product, const Part& part, T* workspace)
       : product_(product),
-        a_panels_{workspace, quad, Panels<T>::stride_for(depth, quad)},
-        b_panels_{workspace + a_elements, width, Panels<T>::stride_for(depth, width)},
+        part_(part),
         // `a` is read in place unless each step in depth would touch another cache line, for little of it.
-        packs_a_(std::abs(product.a.columns.step()) > 2 * cache_line<T> && product.a.rows.dense_in(quad)) {
+        packs_a_(std::abs(product.a.columns.step()) > 2 * cache_line<T> && product.a.rows.dense_in(quad)),
+        rows_(piece_length(part.rows.size(), max_rows, 2 * tile_rows)) {
+    // Blocks are halved where more must share the cache with them: `a` twice over, or soon the next block.
+    const bool few_rows = part.rows.size() <= max_rows;
+    const std::int64_t width = panel_width<T>(Simd::bytes());
+    depth_ = piece_length(part.depth.size(), max_block_depth / (packs_a_ || few_rows ? 2 : 1), cache_line<T>);
+    const std::int64_t fitting = std::min(b_elements / (few_rows ? 2 : 1) / depth_, max_columns);
+    columns_ = piece_length(part.columns.size(), fitting / width * width, width);
+    a_panels_ = {workspace, quad, Panels<T>::stride_for(depth_, quad)};
+    b_panels_ = {workspace + a_elements, width, Panels<T>::stride_for(depth_, width)};
     if (!packs_a_) return;
-    for (std::int64_t i = 0; i < max_rows; ++i) packed_rows_.data()[i] = a_panels_.offset(i);
-    Axis(depth, quad).offsets({0, depth}, packed_columns_.data());
+    Axis{{max_rows / quad, a_panels_.stride}, {quad, 1}}.offsets({0, max_rows}, packed_rows_.data());
+    Axis(depth_, quad).offsets({0, depth_}, packed_columns_.data());
   }
 
-  void multiply_block(const Part& part, bool accumulate) {
-    const auto& [a, b, c, bias, groups] = product_;
-    const std::int64_t depth = part.depth.size();
-    a.columns.offsets(part.depth, a_columns_.data());
-    b.rows.offsets(part.depth, b_rows_.data());
-    b.columns.offsets(part.columns, b_columns_.data());
-    for (std::int64_t group = part.groups.begin; group < part.groups.end; ++group) {
-      pack(b, {b.data + group * b.group_stride, b_rows_.data(), b_columns_.data(), depth, part.columns.size()},
-           b_panels_);
-      for (std::int64_t i = part.rows.begin; i < part.rows.end; i += max_rows) {
-        const Range rows = piece(part.rows, i, max_rows);
-        a.rows.offsets(rows, a_rows_.data());
-        c.rows.offsets(rows, c_rows_.data());
-        Block<T> block{.rows = rows.size(),
-                       .columns = part.columns.size(),
-                       .depth = depth,
-                       .a = a.data + group * a.group_stride,
-                       .a_rows = a_rows_.data(),
-                       .a_columns = a_columns_.data(),
-                       .b = b_panels_,
-                       .c = c.data + group * c.group_stride + part.columns.begin,
-                       .c_rows = c_rows_.data(),
-                       .bias = bias ? bias + group * product_.columns() + part.columns.begin : nullptr,
-                       .accumulate = accumulate};
-        if (packs_a_) pack_a(block);
-        Simd::template run<MultiplyBlock>(block);
-      }
+  /// Blocks of `b` go down, then across. There is one even with no depth: `c` is still to be written.
+  void run() {
+    for (Part block = block_at(part_.depth.begin, part_.columns.begin); block.columns.size() > 0;) {
+      const Part next = block.depth.end < part_.depth.end ? block_at(block.depth.end, block.columns.begin)
+                                                          : block_at(part_.depth.begin, block.columns.end);
+      product_.a.columns.offsets(block.depth, a_columns_.data());
+      product_.b.rows.offsets(block.depth, b_rows_.data());
+      product_.b.columns.offsets(block.columns, b_columns_.data());
+      for (std::int64_t group = part_.groups.begin; group < part_.groups.end; ++group)
+        multiply_block(group, block, next);
+      block = next;
     }
   }
 
-  void pack_a(Block<T>& block) {
-    pack(product_.a.transposed(), {block.a, block.a_columns, block.a_rows, block.depth, block.rows}, a_panels_);
-    block.a = a_panels_.data;
-    block.a_rows = packed_rows_.data();
-    block.a_columns = packed_columns_.data();
+  [[nodiscard]] Part block_at(std::int64_t k, std::int64_t j) const {
+    return {part_.groups, part_.rows, piece(part_.columns, j, columns_), piece(part_.depth, k, depth_)};
+  }
+
+  void multiply_block(std::int64_t group, const Part& block, const Part& next) {
+    const auto& [a, b, c, bias, groups] = product_;
+    const std::int64_t depth = block.depth.size();
+    const std::int64_t columns = block.columns.size();
+    pack(b, {b.data + group * b.group_stride, b_rows_.data(), b_columns_.data(), depth, columns}, b_panels_);
+    for (std::int64_t i = part_.rows.begin; i < part_.rows.end; i += rows_) {
+      const Range rows = piece(part_.rows, i, rows_);
+      a.rows.offsets(rows, a_rows_.data());
+      c.rows.offsets(rows, c_rows_.data());
+      Block<T> work{.rows = rows.size(),
+                    .columns = columns,
+                    .depth = depth,
+                    .a = a.data + group * a.group_stride,
+                    .a_rows = a_rows_.data(),
+                    .a_columns = a_columns_.data(),
+                    .b = b_panels_,
+                    .c = c.data + group * c.group_stride + block.columns.begin,
+                    .c_rows = c_rows_.data(),
+                    .bias = bias ? bias + group * product_.columns() + block.columns.begin : nullptr,
+                    .accumulate = block.depth.begin != part_.depth.begin,
+                    .upcoming = look_ahead(group, rows, block, next)};
+      if (packs_a_) pack_a(work);
+      Simd::template run<MultiplyBlock>(work);
+    }
+  }
+
+  /// What to fetch while `rows` are computed: the rows of `a` that follow, and a share of the next block of `b`.
+  CacheLines look_ahead(std::int64_t group, Range rows, const Part& block, const Part& next) {
+    // Narrow blocks are done too soon to pay for the list.
+    if (block.columns.size() < 2 * cache_line<T> || product_.groups > 1) return lookahead_.take();
+    const bool last = rows.end == part_.rows.end;
+    lookahead_.add(product_.a, group, piece(part_.rows, last ? part_.rows.begin : rows.end, rows_),
+                   last ? next.depth : block.depth);
+    lookahead_.add(product_.b, group, next.depth, next.columns, ceil_div(part_.rows.size(), rows_),
+                   (rows.begin - part_.rows.begin) / rows_);
+    return lookahead_.take();
+  }
+
+  void pack_a(Block<T>& work) {
+    pack(product_.a.transposed(), {work.a, work.a_columns, work.a_rows, work.depth, work.rows}, a_panels_);
+    work.a = a_panels_.data;
+    work.a_rows = packed_rows_.data();
+    work.a_columns = packed_columns_.data();
   }
 
   const Product<T>& product_;
+  Part part_;
+  bool packs_a_;
+  std::int64_t rows_;  // The sizes of a block.
+  std::int64_t depth_;
+  std::int64_t columns_;
   Panels<T> a_panels_;
   Panels<T> b_panels_;
-  bool packs_a_;
+  Lookahead lookahead_;
   std::array<std::int64_t, max_rows> a_rows_, packed_rows_, c_rows_;
-  std::array<std::int64_t, max_depth> a_columns_, packed_columns_, b_rows_;
+  std::array<std::int64_t, max_block_depth> a_columns_, packed_columns_, b_rows_;
   std::array<std::int64_t, max_columns> b_columns_;
 };
 

@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <utility>
 
+#include <tessera/core/shape.hpp>
+#include <tessera/device/cpu/gemm/lookahead.hpp>
 #include <tessera/device/cpu/gemm/panels.hpp>
 #include <tessera/device/cpu/simd.hpp>
 
@@ -20,6 +22,10 @@ template <class T>
 constexpr std::int64_t panel_width(std::int64_t bytes) {
   return tile_vectors(bytes) * bytes / std::int64_t{sizeof(T)};
 }
+
+/// Deeper blocks would push their rows of `a` out of the L1 cache.
+inline constexpr std::int64_t max_block_depth = 256;
+static_assert(max_block_depth <= 4 * Lookahead::slack);
 
 /// c = a x b, plus `c` itself if `accumulate`, or else plus `bias` unless that is null; `b` should fit the L2 cache.
 /// a(i, k) is `a[a_rows[i] + a_columns[k]]`, and c(i, j) is `c[c_rows[i] + j]`.
@@ -36,6 +42,7 @@ struct Block {
   const std::int64_t* c_rows;
   const T* bias = nullptr;
   bool accumulate = false;
+  CacheLines upcoming{};  ///< From a `Lookahead`.
 };
 
 /// Hides how `pointer` was computed, so that it gets a register of its own and is not added up again at each use.
@@ -53,11 +60,17 @@ class Tile;
 template <class T, int Bytes, std::size_t Rows, std::size_t Vectors, std::size_t... I>
 class Tile<T, Bytes, Rows, Vectors, std::index_sequence<I...>> {
  public:
-  [[gnu::always_inline]] Tile(const Block<T>& block, const std::array<const T*, Rows>& a, const T* b) {
+  [[gnu::always_inline]] Tile(const Block<T>& block, const std::array<const T*, Rows>& a, const T* b,
+                              CacheLines& upcoming) {
     const std::int64_t* k = block.a_columns;
-    if constexpr (Vectors == 2) {  // This shape is close to the limit of instructions a cycle, so it loops less often.
-      for (const std::int64_t* end = k + (block.depth & -4); k != end; k += 4, b += 4 * width)
+    if constexpr (Vectors == tile_vectors(Bytes)) {
+      // A full tile comes close to the limit of instructions a cycle, so it takes four steps a turn.
+      const void* const* line = std::min(upcoming.begin, upcoming.end);
+      for (const std::int64_t* end = k + (block.depth & -4); k != end; k += 4, b += 4 * width) {
+        __builtin_prefetch(*line++, 0, 2);
         step(a, k[0], b), step(a, k[1], b + width), step(a, k[2], b + 2 * width), step(a, k[3], b + 3 * width);
+      }
+      upcoming.begin = line;
     }
     for (const std::int64_t* end = block.a_columns + block.depth; k != end; ++k, b += width) step(a, *k, b);
   }
@@ -92,14 +105,15 @@ class Tile<T, Bytes, Rows, Vectors, std::index_sequence<I...>> {
 struct MultiplyBlock {
   template <int Bytes, class T>
   [[gnu::always_inline]] static void run(const Block<T>& block) {
+    CacheLines upcoming = block.upcoming;
     for (std::int64_t row = 0; row < block.rows;) {
       // Tiles of 6 and 4 rows cover any even count exactly.
       const std::int64_t left = block.rows - row;
       if (left <= 4 || left == 7 || left == 8) {
-        multiply_rows<Bytes>(block, row, std::make_index_sequence<4>{});
+        multiply_rows<Bytes>(block, row, upcoming, std::make_index_sequence<4>{});
         row += 4;
       } else {
-        multiply_rows<Bytes>(block, row, std::make_index_sequence<tile_rows>{});
+        multiply_rows<Bytes>(block, row, upcoming, std::make_index_sequence<tile_rows>{});
         row += tile_rows;
       }
     }
@@ -107,7 +121,7 @@ struct MultiplyBlock {
 
  private:
   template <int Bytes, class T, std::size_t... R>
-  [[gnu::always_inline]] static void multiply_rows(const Block<T>& block, std::int64_t first,
+  [[gnu::always_inline]] static void multiply_rows(const Block<T>& block, std::int64_t first, CacheLines& upcoming,
                                                    std::index_sequence<R...> /*rows*/) {
     constexpr std::size_t rows = sizeof...(R);
     constexpr std::int64_t lanes = Bytes / sizeof(T);
@@ -121,16 +135,16 @@ struct MultiplyBlock {
     std::int64_t column = 0;
     for (; column + width <= block.columns; column += width, b += block.b.stride) {
       (__builtin_prefetch(c[R] + column + width - 1, 1), ...);
-      Tile<T, Bytes, rows, tile_vectors(Bytes)>(block, a, b).finish(block, c, column);
+      Tile<T, Bytes, rows, tile_vectors(Bytes)>(block, a, b, upcoming).finish(block, c, column);
     }
     if constexpr (width > 2 * lanes) {
       if (column + 2 * lanes <= block.columns) {
-        Tile<T, Bytes, rows, 2>(block, a, b).finish(block, c, column);
+        Tile<T, Bytes, rows, 2>(block, a, b, upcoming).finish(block, c, column);
         column += 2 * lanes, b += 2 * lanes;
       }
     }
     for (; column < block.columns; column += lanes, b += lanes) {
-      Tile<T, Bytes, rows, 1> tile(block, a, b);
+      Tile<T, Bytes, rows, 1> tile(block, a, b, upcoming);
       if (column + lanes <= block.columns) {
         tile.finish(block, c, column);
       } else {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 
 #include <tessera/device/cpu/gemm/product.hpp>
@@ -54,7 +55,7 @@ void copy_squares(Source<T> from, std::int64_t rows, std::int64_t columns, Panel
     T* panel = to.data + i * to.width;
     for (std::int64_t j = 0, lane = 0; j < columns; j += quad) {
       const T* in = from.data + from.column_offsets[j];
-      __builtin_prefetch(in + ahead[j / quad % quad]);
+      __builtin_prefetch(in + ahead[static_cast<std::size_t>(j) / quad % quad]);
       Quad<T> a, b, c, d;
       load(a, in + row0), load(b, in + row1), load(c, in + row2), load(d, in + row3);
       T* out = panel + lane;
@@ -76,24 +77,26 @@ void transpose_squares(Source<T> from, std::int64_t rows, std::int64_t columns, 
     T* out = to.data + to.offset(j);
     for (std::int64_t i = 0; i < rows; i += quad, out += quad * to.width) {
       const T* in = from.data + from.row_offsets[i];
-      __builtin_prefetch(in + ahead[i / quad % quad]);
+      __builtin_prefetch(in + ahead[static_cast<std::size_t>(i) / quad % quad]);
       V a, b, c, d;
       load(a, in + column0), load(b, in + column1), load(c, in + column2), load(d, in + column3);
-      const V ab01{a[0], b[0], a[1], b[1]}, ab23{a[2], b[2], a[3], b[3]};
-      const V cd01{c[0], d[0], c[1], d[1]}, cd23{c[2], d[2], c[3], d[3]};
-      store(out, V{ab01[0], ab01[1], cd01[0], cd01[1]});
-      store(out + to.width, V{ab01[2], ab01[3], cd01[2], cd01[3]});
-      store(out + 2 * to.width, V{ab23[0], ab23[1], cd23[0], cd23[1]});
-      store(out + 3 * to.width, V{ab23[2], ab23[3], cd23[2], cd23[3]});
+      const V ab01 = __builtin_shufflevector(a, b, 0, 4, 1, 5), ab23 = __builtin_shufflevector(a, b, 2, 6, 3, 7);
+      const V cd01 = __builtin_shufflevector(c, d, 0, 4, 1, 5), cd23 = __builtin_shufflevector(c, d, 2, 6, 3, 7);
+      store(out, __builtin_shufflevector(ab01, cd01, 0, 1, 4, 5));
+      store(out + to.width, __builtin_shufflevector(ab01, cd01, 2, 3, 6, 7));
+      store(out + 2 * to.width, __builtin_shufflevector(ab23, cd23, 0, 1, 4, 5));
+      store(out + 3 * to.width, __builtin_shufflevector(ab23, cd23, 2, 3, 6, 7));
     }
   }
 }
 
-/// Copies `from`, a block of `matrix`, into panels whose width is a multiple of `quad`. Zeros fill the last vector.
+/// Copies `from`, a block of `matrix`, into panels whose width is a multiple of `quad`. Zeros fill the last panel.
 template <class T>
 [[gnu::noinline]] void pack(const Matrix<const T>& matrix, const Source<T>& from, const Panels<T>& to) {
   const std::int64_t square_rows = from.rows / quad * quad;
   std::int64_t square_columns = from.columns / quad * quad;
+  if (from.columns % to.width != 0)
+    std::fill_n(to.data + from.columns / to.width * to.stride, from.rows * to.width, T{});
   if (matrix.columns.dense_in(quad)) {
     copy_squares(from, square_rows, square_columns, to);
   } else if (matrix.rows.dense_in(quad)) {
@@ -101,11 +104,11 @@ template <class T>
   } else {
     square_columns = 0;
   }
-  const std::int64_t padded_columns = std::min(round_up(from.columns, to.width), round_up(from.columns, cache_line<T>));
-  for (std::int64_t j = square_rows == from.rows ? square_columns : 0; j < padded_columns; ++j) {
+  for (std::int64_t j = square_rows == from.rows ? square_columns : 0; j < from.columns; ++j) {
+    const T* in = from.data + from.column_offsets[j];
     T* out = to.data + to.offset(j);
     for (std::int64_t i = j < square_columns ? square_rows : 0; i < from.rows; ++i)
-      out[i * to.width] = j < from.columns ? from.data[from.row_offsets[i] + from.column_offsets[j]] : T{};
+      out[i * to.width] = in[from.row_offsets[i]];
   }
 }
 
