@@ -1,5 +1,7 @@
 #include <doctest/doctest.h>
+#include <sys/mman.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -31,7 +33,7 @@ struct Problem {
   std::vector<T> x, w, bias, dy;
   std::vector<double> y, dx, dw;
 
-  explicit Problem(const ConvolutionShape& sizes) : shape(sizes) {
+  explicit Problem(const ConvolutionShape& sizes, bool rectified = false) : shape(sizes) {
     const auto& [d, h, v] = shape.window;
     const std::int64_t outputs = d.output * h.output * v.output;
     const std::int64_t taps = d.kernel * h.kernel * v.kernel;
@@ -39,6 +41,7 @@ struct Problem {
     w = test::random_values<T>(shape.out_channels * taps * shape.in_channels / shape.groups, 2);
     bias = test::random_values<T>(shape.batch % 2 == 1 ? shape.out_channels : 0, 3);
     dy = test::random_values<T>(shape.batch * outputs * shape.out_channels, 4);
+    if (rectified) std::replace_if(x.begin(), x.end(), [](T value) { return value < 0; }, T{0});
     dx.resize(x.size());
     dw.resize(w.size());
     for (std::size_t i = 0; i < dy.size(); ++i)
@@ -137,11 +140,38 @@ TEST_CASE("Winograd convolution matches plain loops") {
                                              square(2, 48, 80, axis(27, 3, 1, 0)),
                                              square(1, 144, 112, axis(7, 3, 1, 1)),  // Few tiles and many channels.
                                              square(3, 272, 64, axis(9, 3, 1, 2)),
-                                             square(1, 16, 304, axis(68, 3, 1, 1)),
                                              {2, 32, 16, 1, {{axis(3, 1), axis(5, 3, 1, 2), axis(18, 3, 1, 0)}}}};
   for (const ConvolutionShape& shape : shapes)
     REQUIRE(detail::tiled::WinogradConvolution<float, test::EmulatedAvx512>::suits(shape));
   check_everywhere(shapes);
+}
+
+TEST_CASE("Winograd convolution cuts hundreds of tiles into blocks") {
+  Problem<float>(square(73, 16, 304, axis(7, 3, 1, 1))).check(float_tolerance);
+  const detail::CpuRuntime runtime(32, false);
+  Problem<float>(square(65, 16, 32, axis(7, 3, 1, 1))).check(float_tolerance);
+}
+
+TEST_CASE("convolution stays accurate over long sums of inputs that follow a ReLU") {
+  Problem<float>(square(16, 16, 16, axis(56, 3, 1, 1)), true).check(float_tolerance);
+  Problem<float>(square(2, 512, 512, axis(7, 3, 1, 1)), true).check(float_tolerance);
+}
+
+TEST_CASE("convolution reads past 2^32 elements") {
+  constexpr std::int64_t stride = (std::int64_t{1} << 32) + 5;
+  constexpr std::size_t bytes = (stride + 1) * sizeof(float);
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  REQUIRE(memory != MAP_FAILED);  // Only two of its pages are ever touched.
+  auto* x = static_cast<float*>(memory);
+  x[0] = 2;
+  x[stride] = 3;
+  const ConvolutionShape shape{1, 1, 1, 1, {{{}, {}, axis(stride + 1, 1, stride)}}};
+  const std::vector<float> other{5, 7};
+  test::check_kernel<float>(
+      {10, 15}, 0, [&](float* y) { detail::Convolution<Cpu>::forward<float>(shape, x, other.data(), nullptr, y); });
+  test::check_kernel<float>({31}, 0,
+                            [&](float* dw) { detail::Convolution<Cpu>::backward_weight(shape, other.data(), x, dw); });
+  munmap(memory, bytes);
 }
 
 TEST_CASE("convolution takes an empty batch and no channels") {

@@ -42,7 +42,6 @@ class Correlation {
   }
 
  private:
-  static constexpr std::int64_t taps = 9;
   static constexpr std::int64_t staged_ins = 32;
 
   void run_by_tiles(const T* x, const T* bias, T* y) const {
@@ -106,7 +105,7 @@ class Correlation {
 
   /// As many as keep their spectra in the L2 cache, but enough to pay for reading the weights.
   [[nodiscard]] std::int64_t tiles_per_block() const {
-    const std::int64_t fitting = 1 << 18 / (points * (ins_ + outs_) * std::int64_t{sizeof(T)});
+    const std::int64_t fitting = cached_elements<T> / (points * (ins_ + outs_));
     return std::max<std::int64_t>(fitting / tile_rows, 4) * tile_rows;
   }
 

@@ -9,6 +9,7 @@
 
 namespace tessera::detail::tiled::winograd {
 
+inline constexpr std::int64_t taps = 9;
 inline constexpr std::size_t side = 6;
 inline constexpr std::int64_t points = side * side;
 

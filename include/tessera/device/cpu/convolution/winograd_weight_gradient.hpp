@@ -38,8 +38,6 @@ class WeightGradient {
   }
 
  private:
-  static constexpr std::int64_t taps = 9;
-
   /// Each part of the tiles gives a whole gradient, and these are added in order.
   void run_by_tiles(const T* dy, const T* x, T* dw) const {
     constexpr std::int64_t block = 64;

@@ -19,7 +19,7 @@ template <class T, class Simd>
 class Blocking {
  public:
   /// The elements of working memory that `multiply` needs. Twice the block leaves room for gaps between panels.
-  static constexpr std::int64_t workspace() { return a_elements + 2 * b_elements; }
+  static constexpr std::int64_t workspace() { return a_elements + 2 * cached_elements<T>; }
 
   static void multiply(const Product<T>& product, const Part& part, T* workspace) {
     // Narrow groups share cache lines, so all of them take their turn while a few rows are in the cache.
@@ -33,7 +33,6 @@ class Blocking {
   static constexpr std::int64_t max_rows = 16 * tile_rows;
   static constexpr std::int64_t max_columns = 1024;
   static constexpr std::int64_t a_elements = max_rows / quad * Panels<T>::stride_for(max_block_depth, quad);
-  static constexpr std::int64_t b_elements = (std::int64_t{1} << 18) / sizeof(T);
 
   Blocking(const Product<T>& product, const Part& part, T* workspace)
       : product_(product),
@@ -45,7 +44,7 @@ class Blocking {
     const bool few_rows = part.rows.size() <= max_rows;
     const std::int64_t width = panel_width<T>(Simd::bytes());
     depth_ = piece_length(part.depth.size(), max_block_depth / (packs_a_ || few_rows ? 2 : 1), cache_line<T>);
-    const std::int64_t fitting = std::min(b_elements / (few_rows ? 2 : 1) / depth_, max_columns);
+    const std::int64_t fitting = std::min(cached_elements<T> / (few_rows ? 2 : 1) / depth_, max_columns);
     columns_ = piece_length(part.columns.size(), fitting / width * width, width);
     a_panels_ = {workspace, quad, Panels<T>::stride_for(depth_, quad)};
     b_panels_ = {workspace + a_elements, width, Panels<T>::stride_for(depth_, width)};

@@ -23,6 +23,10 @@ constexpr std::int64_t panel_width(std::int64_t bytes) {
   return tile_vectors(bytes) * bytes / std::int64_t{sizeof(T)};
 }
 
+/// What a block may take of the L2 cache: half of the smaller ones in use.
+template <class T>
+inline constexpr std::int64_t cached_elements = std::int64_t{256} * 1024 / sizeof(T);
+
 /// Deeper blocks would push their rows of `a` out of the L1 cache.
 inline constexpr std::int64_t max_block_depth = 256;
 static_assert(max_block_depth <= 4 * Lookahead::slack);
