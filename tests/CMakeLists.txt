@@ -12,11 +12,11 @@ foreach(source IN LISTS sources)
   string(REGEX REPLACE "_test\\.cpp$" "" name "${source}")
   string(REPLACE "/" "_" target "${name}_test")
   cmake_path(GET source PARENT_PATH layer)
-  # Kernels are tested as users build them. Elsewhere, compiling takes far longer than running.
+  # Kernels are tested as users build them. Elsewhere -Og compiles nearly as fast as -O0, and runs far faster.
   if(layer MATCHES "^device")
     set(optimization -O2)
   else()
-    set(optimization -O1)
+    set(optimization -Og)
   endif()
   tessera_add_program(${target} "${source}" "${CMAKE_CURRENT_BINARY_DIR}/${layer}" ${optimization})
   target_link_libraries(${target} PRIVATE test_main)
