@@ -1,0 +1,148 @@
+// Trains a ResNet-8 on Fashion-MNIST. This is one-device code: only the types below say that batches are split.
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cstdint>
+#include <cstdio>
+#include <numeric>
+#include <optional>
+#include <random>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <tessera/data/idx.hpp>
+#include <tessera/models/resnet.hpp>
+#include <tessera/tessera.hpp>
+
+#include "progress.hpp"
+
+using namespace tessera;
+
+using Images = Tensor<Cpu, float, ChannelsLast<4>, Split<0>>;
+using Labels = Tensor<Cpu, std::int64_t, Contiguous<1>, Split<0>>;
+
+struct ResNet8 : nn::Module<Cpu> {
+  nn::Conv2d<Cpu, float> conv;
+  nn::BatchNorm<Cpu, float> norm;
+  std::vector<models::ResidualBlock<Cpu, float>> blocks;
+  nn::Linear<Cpu, float> classifier;
+
+  explicit ResNet8(const Placement<1>& all)
+      : conv(all, 1, 16, 3, {.padding = 1, .bias = false}),
+        norm(all, 16),
+        blocks{{all, 16, 16}, {all, 16, 32, {.stride = 2}}, {all, 32, 64, {.stride = 2}}},
+        classifier(all, 64, 10) {}
+
+  void describe(nn::Members<Cpu>& members) const override {
+    members.child("conv", conv);
+    members.child("norm", norm);
+    members.child("blocks", blocks);
+    members.child("classifier", classifier);
+  }
+
+  auto operator()(const Images& images) const {
+    Images x = norm.relu(conv(images));
+    for (const auto& block : blocks) x = block(x);
+    return classifier(global_avg_pool(x));
+  }
+};
+
+/// Grey images and their labels, in host memory.
+class Dataset {
+ public:
+  explicit Dataset(const std::string& prefix)
+      : images_(data::read_idx(prefix + "-images-idx3-ubyte.gz")),
+        labels_(data::read_idx(prefix + "-labels-idx1-ubyte.gz")) {
+    require(images_.shape.size() == 3 && labels_.shape.size() == 1 && images_.shape[0] == size() && size() > 0, prefix,
+            "-*: expected N images and N labels, but found ", images_.values.size(), " pixels and ", size(), " labels");
+  }
+
+  [[nodiscard]] std::int64_t size() const { return std::ssize(labels_.values); }
+
+  /// Every rank names the whole batch and keeps its own share.
+  [[nodiscard]] std::pair<Images, Labels> batch(const Placement<1>& all, std::span<const std::size_t> samples) const {
+    const auto area = static_cast<std::size_t>(images_.shape[1] * images_.shape[2]);
+    std::vector<float> pixels;
+    std::vector<std::int64_t> labels;
+    for (const std::size_t sample : samples) {
+      const auto image = std::span(images_.values).subspan(sample * area, area);
+      pixels.insert(pixels.end(), image.begin(), image.end());
+      labels.push_back(labels_.values[sample]);
+    }
+    const auto grey = from_values<Images>(all, {samples.size(), 1, images_.shape[1], images_.shape[2]}, pixels);
+    return {(grey - 72.9F) / 90.0F, from_values<Labels>(all, {samples.size()}, labels)};
+  }
+
+  /// Calls `visit(images, labels)` for each batch, in random order if given a generator. The last may be smaller.
+  void for_each_batch(const Placement<1>& all, std::size_t batch_size, std::mt19937* random, const auto& visit) const {
+    std::vector<std::size_t> order(labels_.values.size());
+    std::iota(order.begin(), order.end(), 0);
+    if (random != nullptr) std::shuffle(order.begin(), order.end(), *random);
+    for (std::size_t first = 0; first < order.size(); first += batch_size) {
+      const auto [images, labels] =
+          batch(all, std::span(order).subspan(first, std::min(batch_size, order.size() - first)));
+      visit(images, labels);
+    }
+  }
+
+ private:
+  data::IdxArray images_;
+  data::IdxArray labels_;
+};
+
+void train(const World& world, ResNet8& model, const Dataset& dataset, int epochs, int batch_size) {
+  const std::int64_t steps = epochs * ((dataset.size() + batch_size - 1) / batch_size);
+  optim::Sgd optimizer(model.parameters(), {.lr = 0.2, .momentum = 0.9, .weight_decay = 5e-4, .nesterov = true});
+  optimizer.set_schedule(optim::one_cycle({.steps = steps}));
+
+  std::mt19937 random(0);  // The same on every rank.
+  Progress progress(steps, epochs);
+  for (int epoch = 1; epoch <= epochs; ++epoch) {
+    const std::string label = "epoch " + std::to_string(epoch) + "/" + std::to_string(epochs);
+    dataset.for_each_batch(world.placement(), batch_size, &random, [&](const Images& images, const Labels& labels) {
+      const auto loss = cross_entropy(model(images), labels, {.label_smoothing = 0.05});
+      optimizer.minimize(loss);
+      const float value = item(to_global<Broadcast>(loss));
+      if (world.rank() == 0) progress.update(optimizer.steps(), label, value, labels.shape()[0]);
+    });
+  }
+  if (world.rank() == 0) progress.finish();
+}
+
+double accuracy(const World& world, ResNet8& model, const Dataset& dataset) {
+  model.eval();
+  const NoGrad no_grad;
+  std::int64_t right = 0;
+  dataset.for_each_batch(world.placement(), 256, nullptr, [&](const Images& images, const Labels& labels) {
+    right += item(to_global<Broadcast>(sum(eq(argmax<1>(model(images)), labels))));
+  });
+  return static_cast<double>(right) / static_cast<double>(dataset.size());
+}
+
+int main(int argc, char** argv) try {
+  std::optional<int> ranks;
+  int epochs = 2;
+  int batch_size = 128;
+  std::string folder = "/usr/share/datasets/fashion-mnist";
+  CLI::App flags("Trains a small ResNet on Fashion-MNIST, with each batch split across the ranks.");
+  flags.add_option("--ranks", ranks, "Ranks, as threads of this process")->check(CLI::Range(1, 4096));
+  flags.add_option("--epochs", epochs, "Passes over the data")->check(CLI::Range(1, 100000))->capture_default_str();
+  flags.add_option("--batch", batch_size, "Images a step, over all ranks")
+      ->check(CLI::Range(1, 100000))
+      ->capture_default_str();
+  flags.add_option("--data", folder, "Folder with the four *-ubyte.gz files")->capture_default_str();
+  CLI11_PARSE(flags, argc, argv);
+
+  const Dataset training_set(folder + "/train");
+  const Dataset test_set(folder + "/t10k");
+  launch({.ranks = ranks, .seed = 1}, [&](World& world) {
+    ResNet8 model(world.placement());
+    train(world, model, training_set, epochs, batch_size);
+    const double share = accuracy(world, model, test_set);
+    if (world.rank() == 0) std::printf("test accuracy: %.1f%%\n", 100 * share);
+  });
+} catch (const Error& error) {
+  std::fprintf(stderr, "fashion_mnist: %s\n", error.what());
+  return 1;
+}
