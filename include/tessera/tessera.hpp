@@ -4,6 +4,9 @@
 
 #include <tessera/comm/launch.hpp>
 #include <tessera/device/cpu/cpu.hpp>
+#include <tessera/inspect/picture.hpp>
+#include <tessera/inspect/plan.hpp>
+#include <tessera/inspect/timeline.hpp>
 #include <tessera/nn/batch_norm.hpp>
 #include <tessera/nn/convolution.hpp>
 #include <tessera/nn/dropout.hpp>

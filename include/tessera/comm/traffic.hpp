@@ -3,6 +3,9 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cstdio>
+#include <string>
+#include <string_view>
 
 #include <tessera/sbp/collective.hpp>
 
@@ -28,6 +31,23 @@ class Traffic {
       later.bytes_[i] -= earlier.bytes_[i];
     }
     return later;
+  }
+
+  /// A table with a row for each kind of collective that was used.
+  friend std::string to_string(const Traffic& traffic) {
+    const auto row = [](std::string_view name, const std::string& calls, const std::string& bytes) {
+      std::array<char, 80> line{};
+      std::snprintf(line.data(), line.size(), "%-14s %8s %14s", std::string(name).c_str(), calls.c_str(),
+                    bytes.c_str());
+      return std::string(line.data());
+    };
+    std::string out = row("collective", "calls", "bytes sent");
+    for (std::size_t i = 0; i < traffic.calls_.size(); ++i) {
+      if (traffic.calls_[i] == 0) continue;
+      out +=
+          '\n' + row(detail::collective_names[i], std::to_string(traffic.calls_[i]), std::to_string(traffic.bytes_[i]));
+    }
+    return out + '\n' + row("total", std::to_string(traffic.calls()), std::to_string(traffic.bytes()));
   }
 
  private:

@@ -56,6 +56,7 @@ class BatchNormOp {
 
  public:
   static constexpr std::string_view name = "batch_norm";
+  static constexpr AxisSet gathers_across = first_axes(F::axes);
 
   explicit BatchNormOp(const BatchNormOptions& options) : options_(options) {
     require(options.eps >= 0, "batch_norm: eps is ", options.eps, ". Give 0 or more");

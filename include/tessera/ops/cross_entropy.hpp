@@ -78,6 +78,7 @@ class NegativeLogLikelihood {
 
  public:
   static constexpr std::string_view name = "cross_entropy";
+  static constexpr AxisSet reduces_across = R == Reduction::mean ? ~class_axis : 0;
 
   explicit NegativeLogLikelihood(const CrossEntropyOptions& options) : options_(options) {
     require(options.label_smoothing >= 0 && options.label_smoothing <= 1, "cross_entropy: label_smoothing is ",

@@ -40,6 +40,7 @@ class Extremum {
 
  public:
   static constexpr std::string_view name = Op == ReduceOp::max ? "max" : "min";
+  static constexpr AxisSet reduces_across = Axes::over;
 
   static constexpr Signatures<1> signatures() { return Axes::signatures(sbp::broadcast); }
 
@@ -79,6 +80,7 @@ class ArgExtremum {
 
  public:
   static constexpr std::string_view name = Op == ReduceOp::max ? "argmax" : "argmin";
+  static constexpr AxisSet reduces_across = Axes::over;
 
   static constexpr Signatures<1> signatures() { return Best::signatures(); }
 

@@ -56,6 +56,7 @@ class Softmax {
 
  public:
   static constexpr std::string_view name = Log ? "log_softmax" : "softmax";
+  static constexpr AxisSet reduces_across = axis_bit(Axis);
 
   static constexpr Signatures<1> signatures() { return elementwise_signatures<1>({F::axes}); }
 

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include <tessera/core/event.hpp>
 #include <tessera/nn/parameters.hpp>
 #include <tessera/optim/gradients.hpp>
 #include <tessera/optim/schedules.hpp>
@@ -46,6 +47,7 @@ class Optimizer {
   /// Reduces the gradients that have added up since `zero_grad`, and updates the parameters. One that is frozen, or
   /// that no rank has used, is left alone, by weight decay too. Every rank calls it.
   void step() {
+    const ScopedEvent event("optimizer", Rule::name);
     std::vector<const Variable*> trainable;
     for (const Group& group : groups_) collect_trainable(group.parameters, trainable);
     reduce_gradients(trainable);

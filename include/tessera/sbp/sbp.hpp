@@ -86,7 +86,7 @@ concept SbpPolicy = std::is_same_v<decltype(S::value), const MeshSbp>;
 
 /// Any SBP policy but `Local`.
 template <class S>
-concept GlobalSbp = SbpPolicy<S> && !std::is_same_v<S, Local>;
+concept GlobalSbp = SbpPolicy<S> && S::value.mesh_axes > 0;
 
 /// One of `Split`, `Broadcast` and `PartialSum` for each axis of a mesh, outermost first.
 template <SbpPolicy... Axes>

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include <tessera/core/error.hpp>
+#include <tessera/core/event.hpp>
 #include <tessera/tensor/array.hpp>
 #include <tessera/tensor/redistribute.hpp>
 
@@ -149,6 +150,7 @@ inline void run_backward(const NodePtr& root, ArrayPtr seed, bool retain_graph) 
             " saved. Pass {.retain_graph = true} to the earlier one");
     std::vector<ArrayPtr> gradients(node.operands.size());
     try {
+      const ScopedEvent event("backward", node.op);
       node.pullback->run(std::move(next.gradient), gradients);
     } catch (const SpoiledValue&) {
       fail("backward: a tensor that ", node.op,

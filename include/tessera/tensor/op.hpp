@@ -34,7 +34,8 @@ namespace tessera {
 ///
 /// With `static constexpr bool broadcasts = true`, an operand of extent 1 on a split axis is used whole. An op that
 /// shifts indices along an axis that it lets stay split names it `shifted_axis`, and maps boundaries along it with
-/// either `result_boundary(first_operand_boundary)` or `operand_boundary(operand, result_boundary)`.
+/// either `result_boundary(first_operand_boundary)` or `operand_boundary(operand, result_boundary)`. An op that
+/// uses the context's collectives says over which axes, as `reduces_across` or `gathers_across`, for `plan_of`.
 template <class Op>
 concept Operation = std::movable<Op> && requires {
   { Op::name } -> std::convertible_to<std::string_view>;
@@ -177,8 +178,9 @@ struct Inference {
                 "The operands are on meshes with different numbers of axes. Move one with to_global<Sbp>(x, mesh).");
 
   static constexpr Choice<sizeof...(Xs)> choice = choose(Op::signatures(), given);
-  using Result = Tensor<typename Shards::Result::Device, typename Shards::Result::Dtype,
-                        typename Shards::Result::Format, PolicyOf<encode(choice.result)>>;
+  using Result =
+      Tensor<typename Shards::Result::Device, typename Shards::Result::Dtype, typename Shards::Result::Format,
+             TracedLike<PolicyOf<encode(choice.result)>, Inference, typename Xs::Sbp...>>;
 
   static constexpr bool communicates() {
     for (std::size_t i = 0; i < given.size(); ++i)

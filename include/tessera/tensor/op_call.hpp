@@ -9,6 +9,7 @@
 #include <vector>
 
 #include <tessera/comm/communicator.hpp>
+#include <tessera/core/event.hpp>
 #include <tessera/tensor/alignment.hpp>
 #include <tessera/tensor/array.hpp>
 #include <tessera/tensor/autograd.hpp>
@@ -76,7 +77,7 @@ class OpCall {
   /// `layouts` is room for one layout for each operand. With `in_place`, the result takes the first operand's memory.
   [[gnu::noinline]] OpCall(const OpInfo& info, const ChosenSbps& sbps, const Dims& shape, const ShiftedAxis& shift,
                            std::span<VariablePtr> operands, std::span<Layout> layouts, bool in_place)
-      : name_(info.name), operands_(operands) {
+      : event_("op", info.name), name_(info.name), operands_(operands) {
     if (const Communicator* communicator = current<Communicator>()) communicator->check_alive();
     check_shape(name_, shape);
     const std::shared_ptr<const Mesh>& mesh = common_mesh(name_, operands);
@@ -92,6 +93,8 @@ class OpCall {
     }
     if (info.broadcasts) use_unit_axes_whole(layouts, result.distribution);
     align(name_, shift, operands, layouts, result.distribution);
+    for (std::size_t i = 0; i < operands.size(); ++i)
+      check_conversion_allowed(name_, i, operands[i]->array->distribution(), layouts[i].distribution);
 
     if (in_place) claim_first_operand(result);
     for (std::size_t i = 0; i < operands.size(); ++i) {
@@ -141,6 +144,7 @@ class OpCall {
     target.array->storage->mark_written();
   }
 
+  ScopedEvent event_;
   std::string_view name_;
   std::span<VariablePtr> operands_;
   unsigned needed_ = 0;

@@ -7,6 +7,7 @@
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/sbp/sbp.hpp>
+#include <tessera/tensor/implicit_communication.hpp>
 #include <tessera/tensor/shard.hpp>
 
 namespace tessera {
@@ -44,6 +45,7 @@ class OpContext {
   /// Combines the ranks' `values` in place.
   template <class D, class T, class F>
   void all_reduce(ReduceOp op, Shard<D, T, F>& values, unsigned axes) const {
+    detail::check_reduction_allowed(op_, operand_, axes);
     if (ranks_splitting(axes) == 1) return;
     const detail::Segment whole{values.data(), values.data(), values.size()};
     detail::communicator_of(*mesh_, op_)
@@ -55,6 +57,7 @@ class OpContext {
   template <class D, class T, int N>
   [[nodiscard]] Shard<D, T, Contiguous<N + 1>> all_gather(const Shard<D, T, Contiguous<N>>& values,
                                                           unsigned axes) const {
+    detail::check_reduction_allowed(op_, operand_, axes);
     detail::Dims shape{ranks_splitting(axes)};
     for (const std::int64_t extent : values.shape()) shape.push_back(extent);
     using Stack = Shard<D, T, Contiguous<N + 1>>;

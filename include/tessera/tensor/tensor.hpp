@@ -1,6 +1,5 @@
 #pragma once
 
-#include <concepts>
 #include <type_traits>
 #include <utility>
 
@@ -11,6 +10,7 @@
 #include <tessera/core/shape.hpp>
 #include <tessera/device/device.hpp>
 #include <tessera/sbp/sbp.hpp>
+#include <tessera/sbp/traced.hpp>
 #include <tessera/tensor/array.hpp>
 #include <tessera/tensor/autograd.hpp>
 
@@ -114,7 +114,7 @@ template <class X>
 concept GlobalTensor = AnyTensor<X> && GlobalSbp<typename X::Sbp>;
 
 template <class X>
-concept LocalTensor = AnyTensor<X> && std::same_as<typename X::Sbp, Local>;
+concept LocalTensor = AnyTensor<X> && !GlobalSbp<typename X::Sbp>;
 
 /// `X` with one policy replaced.
 template <AnyTensor X, DtypePolicy T>
@@ -122,7 +122,8 @@ using WithDtype = Tensor<typename X::Device, T, typename X::Format, typename X::
 template <AnyTensor X, FormatPolicy F>
 using WithFormat = Tensor<typename X::Device, typename X::Dtype, F, typename X::Sbp>;
 template <AnyTensor X, SbpPolicy S>
-using WithSbp = Tensor<typename X::Device, typename X::Dtype, typename X::Format, S>;
+using WithSbp = Tensor<typename X::Device, typename X::Dtype, typename X::Format,
+                       detail::TracedLike<S, detail::ConvertedFrom<typename X::Sbp>, typename X::Sbp>>;
 
 namespace detail {
 

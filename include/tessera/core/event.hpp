@@ -1,0 +1,54 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include <tessera/core/rank_context.hpp>
+
+namespace tessera::detail {
+
+/// Something that a rank did. Times are nanoseconds of the wall clock, which ranks in different processes share.
+struct Event {
+  std::string_view category;
+  std::string_view name;
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+};
+
+struct EventLog {
+  std::vector<Event> events;
+};
+
+/// Logs its own lifetime if the rank has a `Timeline`; otherwise it costs a load and a branch. The texts must be
+/// static.
+class ScopedEvent {
+ public:
+  ScopedEvent(std::string_view category, std::string_view name) : log_(current<EventLog>()) {
+    if (log_ != nullptr) [[unlikely]]
+      open(category, name);
+  }
+  ScopedEvent(const ScopedEvent&) = delete;
+  ScopedEvent& operator=(const ScopedEvent&) = delete;
+  ~ScopedEvent() {
+    if (log_ != nullptr) [[unlikely]]
+      log_->events[index_].end = now();
+  }
+
+ private:
+  [[gnu::noinline]] static std::int64_t now() {
+    return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+  }
+
+  [[gnu::noinline]] void open(std::string_view category, std::string_view name) {
+    index_ = log_->events.size();
+    log_->events.push_back({category, name, now()});
+  }
+
+  EventLog* log_;
+  std::size_t index_ = 0;
+};
+
+}  // namespace tessera::detail
