@@ -131,8 +131,14 @@ TEST_CASE("convolution matches plain loops in one and three dimensions") {
 
 TEST_CASE("grouped and depthwise convolutions match plain loops") {
   check_everywhere({square(1, 32, 32, axis(20, 3, 1, 1), 8), square(3, 72, 42, axis(9, 3, 2, 1), 2),
-                    square(3, 37, 37, axis(29, 3, 1, 1), 37), square(1, 300, 300, axis(12, 9, 2, 4), 300),
+                    square(3, 37, 37, axis(29, 3, 1, 1), 37), square(1, 1030, 1030, axis(6, 7, 2, 3), 1030),
                     square(2, 6, 18, axis(9, 3, 1, 1), 6), square(1, 18, 6, axis(9, 3, 1, 1), 6)});
+}
+
+TEST_CASE("convolution pads a large batch a few images at a time") {
+  for (const ConvolutionShape& shape : {square(5, 48, 2, axis(80, 3, 2, 1)), square(5, 2, 48, axis(60, 2, 1, 0)),
+                                        square(5, 40, 40, axis(60, 3, 1, 1), 40)})
+    Problem<float>(shape).check(float_tolerance);
 }
 
 TEST_CASE("Winograd convolution matches plain loops") {

@@ -55,6 +55,7 @@ template <class T, class Simd = detail::ActiveSimd>
 void check_blocks(double tolerance) {
   check_product<T, Simd>(301, 70, 45, tolerance);
   check_product<T, Simd>(3, 1100, 270, tolerance);
+  check_product<T, Simd>(11, 1104, 70, tolerance);
   check_product<T, Simd>(37, 19, 1303, tolerance);
   check_product<T, Simd>(50, 51, 340, tolerance);
 }

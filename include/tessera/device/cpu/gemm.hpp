@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include <tessera/core/dtype.hpp>
@@ -20,10 +21,16 @@ struct Gemm<Cpu> {
     const tiled::WideInput<T> wide_b(b, shape.k * shape.n);
     const tiled::WideInput<T> wide_bias(bias, shape.n);
     tiled::write_wide(c, shape.m * shape.n, [&](Wide<T>* wide_c) {
-      tiled::multiply<Simd>(tiled::Product<Wide<T>>{.a = matrix(wide_a.data(), shape.m, shape.k, shape.transpose_a),
-                                                    .b = matrix(wide_b.data(), shape.k, shape.n, shape.transpose_b),
-                                                    .c = matrix(wide_c, shape.m, shape.n, false),
-                                                    .bias = wide_bias.data()});
+      const tiled::Product<Wide<T>> product{.a = matrix(wide_a.data(), shape.m, shape.k, shape.transpose_a),
+                                            .b = matrix(wide_b.data(), shape.k, shape.n, shape.transpose_b),
+                                            .c = matrix(wide_c, shape.m, shape.n, false),
+                                            .bias = wide_bias.data()};
+      // For a linear layer on a small batch, packing the weights would take longer than using them.
+      if (shape.transpose_b && shape.m > tiled::quad && shape.m <= 32 && shape.m < std::min(shape.n, shape.k)) {
+        tiled::multiply_transposed(product, tiled::multiply<Simd, Wide<T>>);
+      } else {
+        tiled::multiply<Simd>(product);
+      }
     });
   }
 

@@ -6,14 +6,15 @@
 #include <cstdint>
 #include <numeric>
 
+#include <tessera/core/function_ref.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/convolution.hpp>
 #include <tessera/device/cpu/convolution/image.hpp>
-#include <tessera/device/cpu/cpu.hpp>
 #include <tessera/device/cpu/gemm/lanewise.hpp>
+#include <tessera/device/cpu/gemm/micro_kernel.hpp>
 #include <tessera/device/cpu/gemm/multiply.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
-#include <tessera/device/storage.hpp>
+#include <tessera/device/cpu/runtime.hpp>
 #include <tessera/device/window.hpp>
 
 namespace tessera::detail::tiled {
@@ -52,35 +53,53 @@ class DirectConvolution {
 
   /// y[pixel, out] = patches[pixel, (tap, in)] x w[(tap, in), out].
   void forward(const T* x, const T* w, const T* bias, T* y) const {
-    const PaddedImages<T> padded(x, x_, input_reach());
-    run({patches(padded), filters(w).transposed(), outputs(y), bias, groups_});
+    for_each_padded(x, x_, input_reach(), [&](const PaddedImages<T>& images, std::int64_t first) {
+      run({patches(images), filters(w).transposed(), outputs(y, first, images), bias, groups_});
+    });
   }
 
   /// For each phase, dx[pixel, in] = patches of dy[pixel, (tap, out)] x w[(tap, out), in].
   void backward_input(const T* dy, const T* w, T* dx) const {
-    const PaddedImages<T> padded(dy, y_, output_reach());
     const auto phases = [&](std::size_t axis) { return std::min(window_[axis].stride, window_[axis].input); };
-    for (std::int64_t z = 0; z < phases(0); ++z)
-      for (std::int64_t y = 0; y < phases(1); ++y)
-        for (std::int64_t x = 0; x < phases(2); ++x)
-          backward_phase({{{window_[0], z}, {window_[1], y}, {window_[2], x}}}, padded, w, dx);
+    for_each_padded(dy, y_, output_reach(), [&](const PaddedImages<T>& images, std::int64_t first) {
+      for (std::int64_t z = 0; z < phases(0); ++z)
+        for (std::int64_t y = 0; y < phases(1); ++y)
+          for (std::int64_t x = 0; x < phases(2); ++x)
+            backward_phase({{{window_[0], z}, {window_[1], y}, {window_[2], x}}}, images, w,
+                           dx + first * x_.image_size());
+    });
   }
 
   /// dw[out, (tap, in)] = dy[out, pixel] x patches[pixel, (tap, in)].
   void backward_weight(const T* dy, const T* x, T* dw) const {
-    const PaddedImages<T> padded(x, x_, input_reach());
-    constexpr std::int64_t few_channels = 32;
-    if (ins_ > few_channels) return run({outputs(dy).transposed(), patches(padded), filters(dw), nullptr, groups_});
-    // Short runs of channels are slow to pack. The transposed product reads them in place.
-    const std::int64_t length = w_.image_size();
-    const Scratch<Cpu, T> transposed(w_.size());
-    const Matrix<T> sums{transposed.data(), {length, w_.batch}, {outs_, 1}, outs_};
-    run({patches(padded).transposed(), outputs(dy), sums, nullptr, groups_});
-    for (std::int64_t out = 0; out < w_.batch; ++out)
-      for (std::int64_t i = 0; i < length; ++i) dw[out * length + i] = sums.data[i * w_.batch + out];
+    for_each_padded(x, x_, input_reach(), [&](const PaddedImages<T>& images, std::int64_t first) {
+      const Product<T> product{
+          outputs(dy, first, images).transposed(), patches(images), filters(dw), nullptr, groups_, first > 0};
+      // Short runs of channels are slow to pack.
+      if (ins_ <= 32) {
+        multiply_transposed(product, run);
+      } else {
+        run(product);
+      }
+    });
   }
 
  private:
+  /// Calls `body(images, first image)` on runs of the batch, at least once. Where padding takes a copy, the runs are
+  /// short enough for it to stay in the cache, yet long enough to pay for packing the weights again.
+  void for_each_padded(const T* data, const ImageLayout& layout, const std::array<Range, 3>& reach,
+                       FunctionRef<void(const PaddedImages<T>&, std::int64_t)> body) const {
+    const std::int64_t batch = layout.batch;
+    const std::int64_t pixels = y_.extents[0] * y_.extents[1] * y_.extents[2];
+    const std::int64_t enough = std::max(4 * cached_elements<T> / (layout.image_size() + 1), ceil_div(1024, pixels));
+    const std::int64_t length = piece_length(batch, layout.covers(reach) ? batch : enough * thread_count(), 1);
+    for (std::int64_t first = 0; first == 0 || first < batch; first += length) {
+      body(PaddedImages<T>(data + first * layout.image_size(), layout.with_batch(std::min(length, batch - first)),
+                           reach),
+           first);
+    }
+  }
+
   static void run(const Product<T>& product) {
     using Lanes = Lanewise<T, Simd>;
     if (!is_lanewise(product)) return multiply<Simd>(product);
@@ -127,10 +146,10 @@ class DirectConvolution {
     return {w, {outs_, w_.image_size()}, {w_.image_size(), 1}, outs_ * w_.image_size()};
   }
 
-  /// [pixel, out]
+  /// [pixel, out] for as many images as `images` has, from `first` on.
   template <class U>
-  [[nodiscard]] Matrix<U> outputs(U* y) const {
-    return {y, y_.pixels(y_.whole()), {outs_, 1}, outs_};
+  [[nodiscard]] Matrix<U> outputs(U* y, std::int64_t first, const PaddedImages<T>& images) const {
+    return {y + first * y_.image_size(), y_.with_batch(images.layout().batch).pixels(y_.whole()), {outs_, 1}, outs_};
   }
 
   void backward_phase(const std::array<Phase, 3>& phases, const PaddedImages<T>& dy, const T* w, T* dx) const {
@@ -144,7 +163,7 @@ class DirectConvolution {
     const ImageLayout& layout = dy.layout();
     run({.a = {dy.origin() + layout.start(patch), layout.pixels(corners), layout.patch(patch, {outs_, 1}), outs_},
          .b = {w + w_.start(taps), w_.patch(taps, {outs_, w_.image_size()}), {ins_, 1}, outs_ * w_.image_size()},
-         .c = {dx + x_.start(inputs), x_.pixels(inputs), {ins_, 1}, ins_},
+         .c = {dx + x_.start(inputs), x_.with_batch(layout.batch).pixels(inputs), {ins_, 1}, ins_},
          .groups = groups_});
   }
 

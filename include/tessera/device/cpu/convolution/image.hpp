@@ -37,6 +37,14 @@ struct ImageLayout {
   [[nodiscard]] std::int64_t size() const { return batch * image_size(); }
   [[nodiscard]] Lattice whole() const { return {{{0, extents[0], 1}, {0, extents[1], 1}, {0, extents[2], 1}}}; }
 
+  [[nodiscard]] ImageLayout with_batch(std::int64_t images) const { return {images, extents, channels}; }
+
+  [[nodiscard]] bool covers(const std::array<Range, 3>& positions) const {
+    for (std::size_t axis = 0; axis < 3; ++axis)
+      if (positions[axis].begin < 0 || positions[axis].end > extents[axis]) return false;
+    return true;
+  }
+
   /// The offset of the first point of `lattice`, from which the axes below count.
   [[nodiscard]] std::int64_t start(const Lattice& lattice) const {
     return lattice[0].first * stride(0) + lattice[1].first * stride(1) + lattice[2].first * stride(2);
@@ -79,8 +87,8 @@ template <class T>
 class PaddedImages {
  public:
   PaddedImages(const T* data, const ImageLayout& layout, const std::array<Range, 3>& reach)
-      : layout_(grown(layout, reach)), copy_(layout_.extents == layout.extents ? 0 : layout_.size()), origin_(data) {
-    if (layout_.extents == layout.extents) return;
+      : layout_(grown(layout, reach)), copy_(layout.covers(reach) ? 0 : layout_.size()), origin_(data) {
+    if (layout.covers(reach)) return;
     Lattice inside = layout.whole();
     for (std::size_t axis = 0; axis < 3; ++axis) inside[axis].first = std::max<std::int64_t>(-reach[axis].begin, 0);
     origin_ = copy_.data() + layout_.start(inside);

@@ -53,7 +53,7 @@ template <class Simd, class T>
                                                    .a = a.at(point).data,
                                                    .a_rows = a_rows.data(),
                                                    .a_columns = a_columns.data(),
-                                                   .b = b_rest.at(point),
+                                                   .b = b_rest.at(point).read_only(),
                                                    .c = c.at(point).data,
                                                    .c_rows = c_rows.data(),
                                                    .accumulate = accumulate || k != all_depth.begin,

@@ -32,6 +32,7 @@ class Blocking {
  private:
   static constexpr std::int64_t max_rows = 16 * tile_rows;
   static constexpr std::int64_t max_columns = 1024;
+  static constexpr std::int64_t unpacked_depth = 16;  // Rows of `b` read side by side, when it is not packed.
   static constexpr std::int64_t a_elements = max_rows / quad * Panels<T>::stride_for(max_block_depth, quad);
 
   Blocking(const Product<T>& product, const Part& part, T* workspace)
@@ -39,11 +40,13 @@ class Blocking {
         part_(part),
         // `a` is read in place unless each step in depth would touch another cache line, for little of it.
         packs_a_(std::abs(product.a.columns.step()) > 2 * cache_line<T> && product.a.rows.dense_in(quad)),
+        packs_b_(part.rows.size() > 2 * tile_rows || !is_row_major(product.b)),
         rows_(piece_length(part.rows.size(), max_rows, 2 * tile_rows)) {
+    const std::int64_t width = panel_width<T>(Simd::bytes());
     // Blocks are halved where more must share the cache with them: `a` twice over, or soon the next block.
     const bool few_rows = part.rows.size() <= max_rows;
-    const std::int64_t width = panel_width<T>(Simd::bytes());
-    depth_ = piece_length(part.depth.size(), max_block_depth / (packs_a_ || few_rows ? 2 : 1), cache_line<T>);
+    const std::int64_t deepest = packs_b_ ? max_block_depth / (packs_a_ || few_rows ? 2 : 1) : unpacked_depth;
+    depth_ = piece_length(part.depth.size(), deepest, cache_line<T>);
     const std::int64_t fitting = std::min(cached_elements<T> / (few_rows ? 2 : 1) / depth_, max_columns);
     columns_ = piece_length(part.columns.size(), fitting / width * width, width);
     a_panels_ = {workspace, quad, Panels<T>::stride_for(depth_, quad)};
@@ -53,6 +56,12 @@ class Blocking {
     Axis(depth_, quad).offsets({0, depth_}, packed_columns_.data());
   }
 
+  /// Whether the micro-kernel can read `b` in place, which pays when few rows use it.
+  static bool is_row_major(const Matrix<const T>& b) {
+    return b.rows.is_evenly_spaced() && b.columns.is_evenly_spaced() && b.columns.step() == 1 &&
+           b.columns.size() % (Simd::bytes() / std::int64_t{sizeof(T)}) == 0;
+  }
+
   /// Blocks of `b` go down, then across. There is one even with no depth: `c` is still to be written.
   void run() {
     for (Part block = block_at(part_.depth.begin, part_.columns.begin); block.columns.size() > 0;) {
@@ -60,7 +69,7 @@ class Blocking {
                                                           : block_at(part_.depth.begin, block.columns.end);
       product_.a.columns.offsets(block.depth, a_columns_.data());
       product_.b.rows.offsets(block.depth, b_rows_.data());
-      product_.b.columns.offsets(block.columns, b_columns_.data());
+      if (block.depth.begin == part_.depth.begin) product_.b.columns.offsets(block.columns, b_columns_.data());
       for (std::int64_t group = part_.groups.begin; group < part_.groups.end; ++group)
         multiply_block(group, block, next);
       block = next;
@@ -72,10 +81,16 @@ class Blocking {
   }
 
   void multiply_block(std::int64_t group, const Part& block, const Part& next) {
-    const auto& [a, b, c, bias, groups] = product_;
+    const auto& [a, b, c, bias, groups, accumulate] = product_;
     const std::int64_t depth = block.depth.size();
     const std::int64_t columns = block.columns.size();
-    pack(b, {b.data + group * b.group_stride, b_rows_.data(), b_columns_.data(), depth, columns}, b_panels_);
+    const Source<T> source{b.data + group * b.group_stride, b_rows_.data(), b_columns_.data(), depth, columns};
+    Panels<const T> panels = b_panels_.read_only();
+    if (packs_b_) {
+      pack(b, source, b_panels_);
+    } else if (depth > 0) {
+      panels = {source.data + b_rows_[0] + b_columns_[0], b.rows.step(), b_panels_.width};
+    }
     for (std::int64_t i = part_.rows.begin; i < part_.rows.end; i += rows_) {
       const Range rows = piece(part_.rows, i, rows_);
       a.rows.offsets(rows, a_rows_.data());
@@ -86,11 +101,11 @@ class Blocking {
                     .a = a.data + group * a.group_stride,
                     .a_rows = a_rows_.data(),
                     .a_columns = a_columns_.data(),
-                    .b = b_panels_,
+                    .b = panels,
                     .c = c.data + group * c.group_stride + block.columns.begin,
                     .c_rows = c_rows_.data(),
                     .bias = bias ? bias + group * product_.columns() + block.columns.begin : nullptr,
-                    .accumulate = block.depth.begin != part_.depth.begin,
+                    .accumulate = accumulate || block.depth.begin != part_.depth.begin,
                     .upcoming = look_ahead(group, rows, block, next)};
       if (packs_a_) pack_a(work);
       Simd::template run<MultiplyBlock>(work);
@@ -100,7 +115,7 @@ class Blocking {
   /// What to fetch while `rows` are computed: the rows of `a` that follow, and a share of the next block of `b`.
   CacheLines look_ahead(std::int64_t group, Range rows, const Part& block, const Part& next) {
     // Narrow blocks are done too soon to pay for the list.
-    if (block.columns.size() < 2 * cache_line<T> || product_.groups > 1) return lookahead_.take();
+    if (block.columns.size() < 2 * cache_line<T> || product_.groups > 1 || !packs_b_) return lookahead_.take();
     const bool last = rows.end == part_.rows.end;
     lookahead_.add(product_.a, group, piece(part_.rows, last ? part_.rows.begin : rows.end, rows_),
                    last ? next.depth : block.depth);
@@ -119,6 +134,7 @@ class Blocking {
   const Product<T>& product_;
   Part part_;
   bool packs_a_;
+  bool packs_b_;
   std::int64_t rows_;  // The sizes of a block.
   std::int64_t depth_;
   std::int64_t columns_;

@@ -26,36 +26,41 @@ bool is_lanewise(const Product<T>& product) {
 struct MultiplyLanes {
   template <int Bytes, class T>
   [[gnu::always_inline]] static void run(const Block<T>& block) {
-    constexpr std::int64_t lanes = Bytes / sizeof(T);
-    for (std::int64_t row = 0; row < block.rows; row += tile_rows) {
-      std::int64_t column = 0;
-      for (; column + lanes <= block.columns; column += lanes)
-        multiply_tile<Vector<T, Bytes>>(block, row, column, std::make_index_sequence<tile_rows>{});
-      for (; column < block.columns; ++column)
-        multiply_tile<Vector<T, sizeof(T)>>(block, row, column, std::make_index_sequence<tile_rows>{});
-    }
+    for (std::int64_t row = 0; row < block.rows; row += tile_rows)
+      multiply_rows<Bytes>(block, row, std::make_index_sequence<tile_rows>{});
   }
 
  private:
-  template <class V, class T, std::size_t... R>
-  [[gnu::always_inline]] static void multiply_tile(const Block<T>& block, std::int64_t first, std::int64_t column,
-                                                   std::index_sequence<R...> /*rows*/) {
+  template <int Bytes, class T, std::size_t... R>
+  [[gnu::always_inline]] static void multiply_rows(const Block<T> block, std::int64_t first,
+                                                   std::index_sequence<R...> rows) {
+    constexpr std::int64_t lanes = Bytes / sizeof(T);
     const std::array row{std::min(first + std::int64_t{R}, block.rows - 1)...};
-    const std::array a{block.a + block.a_rows[row[R]] + column...};
-    const std::array c{block.c + block.c_rows[row[R]] + column...};
+    const std::array a{opaque(block.a + block.a_rows[row[R]])...};
+    const std::array c{opaque(block.c + block.c_rows[row[R]])...};
+    std::int64_t column = 0;
+    for (; column + lanes <= block.columns; column += lanes) multiply_tile<Vector<T, Bytes>>(block, a, c, column, rows);
+    for (; column < block.columns; ++column) multiply_tile<Vector<T, sizeof(T)>>(block, a, c, column, rows);
+  }
+
+  template <class V, class T, std::size_t... R>
+  [[gnu::always_inline]] static void multiply_tile(const Block<T>& block, const std::array<const T*, tile_rows>& a,
+                                                   const std::array<T*, tile_rows>& c, std::int64_t column,
+                                                   std::index_sequence<R...> /*rows*/) {
     V sums[sizeof...(R)] = {};  // NOLINT(*-avoid-c-arrays): std::array drops the vector attribute.
     V term, factor;
     for (std::int64_t k = 0; k < block.depth; ++k) {
+      const std::int64_t offset = opaque(block.a_columns[k] + column);
       load(factor, block.b.data + k * block.b.width + column);
-      ((load(term, a[R] + block.a_columns[k]), sums[R] += term * factor), ...);
+      ((load(term, a[R] + offset), sums[R] += term * factor), ...);
     }
     if (block.accumulate) {
-      ((load(term, c[R]), sums[R] += term), ...);
+      ((load(term, c[R] + column), sums[R] += term), ...);
     } else if (block.bias != nullptr) {
       load(term, block.bias + column);
       ((sums[R] += term), ...);
     }
-    (store(c[R], sums[R]), ...);
+    (store(c[R] + column, sums[R]), ...);
   }
 };
 
@@ -70,7 +75,7 @@ class Lanewise {
       std::int64_t k = part.depth.begin;
       do {  // Once even for no depth: `c` is still to be written.
         multiply_block(product, {piece(part.groups, group, max_groups), part.rows, {}, piece(part.depth, k, max_depth)},
-                       k != part.depth.begin, workspace);
+                       product.accumulate || k != part.depth.begin, workspace);
         k += max_depth;
       } while (k < part.depth.end);
     }
@@ -78,8 +83,8 @@ class Lanewise {
 
  private:
   static constexpr std::int64_t max_rows = 16 * tile_rows;
-  static constexpr std::int64_t max_groups = 256;
-  static constexpr std::int64_t max_depth = 64;
+  static constexpr std::int64_t max_groups = 1024;
+  static constexpr std::int64_t max_depth = 32;
 
   static void multiply_block(const Product<T>& product, const Part& part, bool accumulate, T* workspace) {
     std::array<std::int64_t, max_rows> a_rows, c_rows;
@@ -101,7 +106,7 @@ class Lanewise {
                                                  .a = product.a.data + part.groups.begin,
                                                  .a_rows = a_rows.data(),
                                                  .a_columns = a_columns.data(),
-                                                 .b = panel,
+                                                 .b = panel.read_only(),
                                                  .c = product.c.data + part.groups.begin,
                                                  .c_rows = c_rows.data(),
                                                  .bias = product.bias ? product.bias + part.groups.begin : nullptr,

@@ -41,7 +41,7 @@ struct Block {
   const T* a;
   const std::int64_t* a_rows;
   const std::int64_t* a_columns;
-  Panels<T> b;
+  Panels<const T> b;  ///< Rows are `b.width` apart, and tiles `b.stride`: this also fits a row-major matrix.
   T* c;
   const std::int64_t* c_rows;
   const T* bias = nullptr;
@@ -49,11 +49,11 @@ struct Block {
   CacheLines upcoming{};  ///< From a `Lookahead`.
 };
 
-/// Hides how `pointer` was computed, so that it gets a register of its own and is not added up again at each use.
+/// Hides how `value` was computed, so that it gets a register of its own and is not added up again at each use.
 template <class T>
-[[gnu::always_inline]] inline T* opaque(T* pointer) {
-  asm("" : "+r"(pointer));
-  return pointer;
+[[gnu::always_inline]] inline T opaque(T value) {
+  asm("" : "+r"(value));
+  return value;
 }
 
 /// The micro-kernel: `Rows` rows of `a` times `Vectors` vectors of a panel of `b`, summed in registers.
@@ -70,13 +70,14 @@ class Tile<T, Bytes, Rows, Vectors, std::index_sequence<I...>> {
     if constexpr (Vectors == tile_vectors(Bytes)) {
       // A full tile comes close to the limit of instructions a cycle, so it takes four steps a turn.
       const void* const* line = std::min(upcoming.begin, upcoming.end);
-      for (const std::int64_t* end = k + (block.depth & -4); k != end; k += 4, b += 4 * width) {
+      const std::int64_t unrolled = block.b.width == width ? block.depth & -4 : 0;
+      for (const std::int64_t* end = k + unrolled; k != end; k += 4, b += 4 * width) {
         __builtin_prefetch(*line++, 0, 2);
         step(a, k[0], b), step(a, k[1], b + width), step(a, k[2], b + 2 * width), step(a, k[3], b + 3 * width);
       }
       upcoming.begin = line;
     }
-    for (const std::int64_t* end = block.a_columns + block.depth; k != end; ++k, b += width) step(a, *k, b);
+    for (const std::int64_t* end = block.a_columns + block.depth; k != end; ++k, b += block.b.width) step(a, *k, b);
   }
 
   [[gnu::always_inline]] void finish(const Block<T>& block, const std::array<T*, Rows>& c, std::int64_t column) {
@@ -98,8 +99,18 @@ class Tile<T, Bytes, Rows, Vectors, std::index_sequence<I...>> {
   static constexpr std::int64_t width = panel_width<T>(Bytes);
 
   [[gnu::always_inline]] void step(const std::array<const T*, Rows>& a, std::int64_t k, const T* b) {
-    Vector<T, Bytes> term;
-    ((load(term, b + I % Vectors * lanes), sums_[I] += term * a[I / Vectors][k]), ...);
+    (add_product(sums_[I], a[I / Vectors][k], b + I % Vectors * lanes), ...);
+  }
+
+  [[gnu::always_inline]] static void add_product(Vector<T, Bytes>& sum, T a, const T* b) {
+    const Vector<T, Bytes> left = a - Vector<T, Bytes>{};  // Subtracting 0 is exact, so this is a plain broadcast.
+    Vector<T, Bytes> right;
+    load(right, b);
+    sum += left * right;
+#ifndef __clang__
+    // Few registers are spare. With the factors still in use, GCC leaves each sum in its own and spills none.
+    if constexpr (Bytes >= 32) asm volatile("" : : "X"(sum), "X"(left), "X"(right));
+#endif
   }
 
   Vector<T, Bytes> sums_[sizeof...(I)] = {};  // NOLINT(*-avoid-c-arrays): std::array drops the vector attribute.

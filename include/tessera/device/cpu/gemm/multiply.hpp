@@ -82,8 +82,7 @@ void add_partial_sums(const Product<T>& product, const T* sums, std::int64_t cop
   const std::int64_t run = joined ? row_length : product.columns();
   parallel_for(product.rows(), ceil_div(1 << 14, row_length), [&](Range rows) {
     for (std::int64_t i = rows.begin; i < rows.end; ++i) {
-      std::int64_t offset = 0;
-      product.c.rows.offsets({i, i + 1}, &offset);
+      const std::int64_t offset = product.c.rows.offset(i);
       for (std::int64_t copy = 0; copy < copies; ++copy) {
         const T* from = sums + (copy * product.rows() + i) * row_length;
         for (std::int64_t j = 0; j < row_length; j += run)
@@ -117,6 +116,7 @@ void multiply_in_parts(const Product<T>& product, const Method<T>& method) {
     if (const std::int64_t copy = index % partition.depth_parts(); copy > 0) {
       mine.c = {sums.data() + (copy - 1) * outputs, {product.rows(), row_length}, product.c.columns, product.columns()};
       mine.bias = nullptr;
+      mine.accumulate = false;
     }
     method.multiply(mine, partition[index], workspaces.data() + index * method.workspace);
   });
@@ -128,6 +128,29 @@ void multiply(const Product<T>& product) {
   using Blocks = Blocking<T, Simd>;
   if (product.rows() == 0 || product.columns() == 0) return;
   multiply_in_parts(product, {&Blocks::multiply, Blocks::workspace(), 1, panel_width<T>(Simd::bytes())});
+}
+
+/// Has `compute` find the transpose of `product`, b' x a', which reads `b` in place and packs `a`.
+template <class T>
+void multiply_transposed(const Product<T>& product, void (*compute)(const Product<T>&)) {
+  const std::int64_t rows = product.rows();
+  const std::int64_t columns = product.columns();
+  const std::int64_t stride = product.groups * rows;
+  const Scratch<Cpu, T> sums(columns * stride);
+  compute({product.b.transposed(),
+           product.a.transposed(),
+           {sums.data(), {columns, stride}, {rows, 1}, rows},
+           nullptr,
+           product.groups});
+  for (std::int64_t group = 0; group < product.groups; ++group) {
+    const T* bias = product.bias ? product.bias + group * columns : nullptr;
+    for (std::int64_t i = 0; i < rows; ++i) {
+      T* c = product.c.data + group * product.c.group_stride + product.c.rows.offset(i);
+      const T* addend = product.accumulate ? c : bias;
+      for (std::int64_t j = 0; j < columns; ++j)
+        c[j] = sums.data()[j * stride + group * rows + i] + (addend ? addend[j] : T{});
+    }
+  }
 }
 
 }  // namespace tessera::detail::tiled

@@ -28,6 +28,7 @@ struct Panels {
     return round_up(rows * width, 2 * cache_line<T>) + cache_line<T>;
   }
 
+  [[nodiscard]] Panels<const T> read_only() const { return {data, width, stride}; }
   [[nodiscard]] std::int64_t offset(std::int64_t column) const { return column / width * stride + column % width; }
 };
 

@@ -41,9 +41,17 @@ class Axis {
   /// The stride of the innermost loop.
   [[nodiscard]] std::int64_t step() const { return loops_[0].stride; }
 
+  [[nodiscard]] bool is_evenly_spaced() const { return count_ <= 1; }
+
   /// Whether each whole run of `length` indices that starts at a multiple of `length` is contiguous.
   [[nodiscard]] bool dense_in(std::int64_t length) const {
-    return step() == 1 && (count_ <= 1 || loops_[0].extent % length == 0);
+    return step() == 1 && (is_evenly_spaced() || loops_[0].extent % length == 0);
+  }
+
+  [[nodiscard]] std::int64_t offset(std::int64_t index) const {
+    std::int64_t result = 0;
+    offsets({index, index + 1}, &result);
+    return result;
   }
 
   /// Writes the offset of each index of `range`.
@@ -94,6 +102,7 @@ struct Product {
   Matrix<T> c;
   const T* bias = nullptr;
   std::int64_t groups = 1;
+  bool accumulate = false;  ///< Adds to `c`, with no bias.
 
   [[nodiscard]] std::int64_t rows() const { return a.rows.size(); }
   [[nodiscard]] std::int64_t columns() const { return b.columns.size(); }
