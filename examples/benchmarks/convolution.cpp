@@ -51,6 +51,7 @@ void profile(const std::vector<Layer>& layers, std::int64_t batch, int rounds) {
   std::deque<Operands> operands;
   for (const Layer& layer : layers) operands.emplace_back(layer.shape(batch));
   std::vector<std::function<void()>> jobs;
+  jobs.reserve(3 * layers.size() + 1);
   for (const Operands& o : operands)
     jobs.emplace_back([&o] { Kernels::forward<float>(o.shape, o.x.data(), o.w.data(), nullptr, o.y.data()); });
   for (const Operands& o : operands)
