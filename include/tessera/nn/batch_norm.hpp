@@ -22,7 +22,8 @@ struct BatchNormOptions {
   /// Keep running statistics for evaluation. Without them, evaluation uses the batch's too.
   bool track_running_stats = true;
   /// Take statistics over the global batch. Without it each rank uses its own shard's, as DistributedDataParallel does,
-  /// and `eval()` gives every rank the first rank's running statistics.
+  /// and `eval()` gives every rank the first rank's running statistics. A `Local` input is treated that way too; turn
+  /// this off if some ranks may never call the layer, so that they know to take part in `eval()`.
   bool sync = true;
   /// Always use the running statistics, and learn nothing, as when fine-tuning with small batches.
   bool frozen = false;
@@ -97,10 +98,10 @@ class BatchNorm : public Module<D> {
     const tessera::BatchNormOptions options{training, momentum(), options_.eps, options_.sync, with_relu};
     if (!options_.track_running_stats) return apply(Op(options), x, weight, bias, residual...);
     auto y = apply(Op(options, RunningStatistics{running_mean, running_var}), x, weight, bias, residual...);
-    if (training) {
+    if (training && LocalTensor<X>) *saw_local_input_ = true;
+    if (training && x.shape().numel() > 0) {  // An empty batch must not dilute a cumulative average.
       Count count = num_batches_tracked;
       count += 1;
-      if (!options_.sync || LocalTensor<X>) *replicas_differ_ = true;
     }
     return y;
   }
@@ -112,13 +113,15 @@ class BatchNorm : public Module<D> {
   }
 
   void end_training() const override {
-    if (!std::exchange(*replicas_differ_, false)) return;
+    const bool per_rank = std::exchange(*saw_local_input_, false) || !options_.sync;
+    if (!per_rank || options_.frozen || !options_.track_running_stats) return;
     for (const Statistic* each : {&running_mean, &running_var})
       detail::adopt_first_replica(detail::array_of(*each), "eval");
+    detail::adopt_first_replica(detail::array_of(num_batches_tracked), "eval");
   }
 
   BatchNormOptions options_;
-  std::shared_ptr<bool> replicas_differ_ = std::make_shared<bool>(false);  // Shared by copies, like the tensors.
+  std::shared_ptr<bool> saw_local_input_ = std::make_shared<bool>(false);  // Shared by copies, like the tensors.
 };
 
 /// Statistics span the ranks by default, so this is only the familiar name.

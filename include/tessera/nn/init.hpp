@@ -1,8 +1,11 @@
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <numbers>
+#include <type_traits>
+#include <utility>
 
 #include <tessera/core/philox.hpp>
 #include <tessera/tensor/creation.hpp>
@@ -40,12 +43,40 @@ struct XavierOptions {
 
 namespace detail {
 
+/// The least value of `T` that is not below `bound`, and finite if there is such a one.
+template <FloatDtype T>
+Wide<T> least_from(double bound) {
+  using Bits =
+      std::conditional_t<sizeof(T) == 2, std::int16_t, std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>>;
+  const T nearest = convert<T>(bound);
+  const Wide<T> value = widen(nearest);
+  if (value >= bound && std::isfinite(value)) return value;
+  if (value > 0 && std::isinf(value)) return value;
+  return widen(std::bit_cast<T>(static_cast<Bits>(std::bit_cast<Bits>(nearest) + (value < 0 ? -1 : 1))));
+}
+
+/// The values of `T` within two bounds, which rounding to nearest could otherwise cross.
+template <FloatDtype T>
+struct ValuesWithin {
+  Wide<T> least;
+  Wide<T> greatest;
+
+  ValuesWithin(double low, double high) : least(least_from<T>(low)), greatest(-least_from<T>(-high)) {}
+
+  [[nodiscard]] bool empty() const { return least > greatest; }
+};
+
 template <class T>
 struct UniformBetween {
   UniformKernel<Wide<T>> unit;
   Wide<T> low;
   Wide<T> high;
-  TESSERA_HOST_DEVICE Wide<T> operator()(std::int64_t position) const { return low + (high - low) * unit(position); }
+  ValuesWithin<T> kept;
+
+  TESSERA_HOST_DEVICE Wide<T> operator()(std::int64_t position) const {
+    const Wide<T> value = low + (high - low) * unit(position);
+    return value < kept.least ? kept.least : (value > kept.greatest ? kept.greatest : value);
+  }
 };
 
 template <class X, class Kernel>
@@ -83,19 +114,22 @@ X& constant_(X& x, V value) {
 
 template <AnyTensor X>
 X& uniform_(X& x, const UniformOptions& options = {}) {
-  using W = Wide<typename X::Dtype>;
-  require(options.a <= options.b && std::isfinite(options.b - options.a), "uniform_: the bounds are ", options.a,
-          " and ", options.b, ". Give finite ones, the lower first");
-  return detail::overwrite(
-      x, detail::UniformBetween<typename X::Dtype>{
-             {detail::next_draw(LocalTensor<X>)}, static_cast<W>(options.a), static_cast<W>(options.b)});
+  using T = typename X::Dtype;
+  const auto low = static_cast<Wide<T>>(options.a);
+  const auto high = static_cast<Wide<T>>(options.b);
+  require(options.a <= options.b && std::isfinite(high - low), "uniform_: the bounds are ", options.a, " and ",
+          options.b, ". Give finite ones, the lower first");
+  detail::ValuesWithin<T> kept(options.a, options.b);
+  if (kept.empty())
+    std::swap(kept.least, kept.greatest);  // They lie between two neighbouring values, and the nearer one will do.
+  return detail::overwrite(x, detail::UniformBetween<T>{{detail::next_draw(LocalTensor<X>)}, low, high, kept});
 }
 
 template <AnyTensor X>
 X& normal_(X& x, const NormalOptions& options = {}) {
   using W = Wide<typename X::Dtype>;
-  require(options.std >= 0 && std::isfinite(options.std + options.mean), "normal_: the mean is ", options.mean,
-          " and std is ", options.std, ". Give finite ones, and std of 0 or more");
+  require(options.std > 0 && std::isfinite(options.std + options.mean), "normal_: the mean is ", options.mean,
+          " and std is ", options.std, ". Give finite ones, and std above 0");
   return detail::overwrite(
       x, detail::NormalKernel<typename X::Dtype>{detail::next_draw(LocalTensor<X>), static_cast<W>(options.mean),
                                                  static_cast<W>(options.std)});

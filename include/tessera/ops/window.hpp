@@ -14,24 +14,33 @@
 namespace tessera {
 
 /// An option for each of `N` spatial axes: `3` for all alike, or `{3, 5}`.
-template <int N>
+template <int N, class T = std::int64_t>
 class PerAxis {
  public:
-  template <std::integral... Values>
-    requires(sizeof...(Values) == 1 || sizeof...(Values) == N)
-  constexpr PerAxis(Values... values) : values_{static_cast<std::int64_t>(values)...} {
+  template <class... Values>
+    requires((sizeof...(Values) == 1 || sizeof...(Values) == N) &&
+             ((std::integral<Values> || (std::floating_point<Values> && std::floating_point<T>)) && ...))
+  constexpr PerAxis(Values... values) : values_{static_cast<T>(values)...} {
     if (sizeof...(Values) == 1) values_.fill(values_[0]);
   }
 
-  constexpr std::int64_t operator[](int axis) const { return values_[static_cast<std::size_t>(axis)]; }
+  constexpr T operator[](int axis) const { return values_[static_cast<std::size_t>(axis)]; }
   friend constexpr bool operator==(const PerAxis&, const PerAxis&) = default;
   friend std::string to_string(const PerAxis& option) { return detail::list_text(option.values_); }
 
  private:
-  std::array<std::int64_t, N> values_;
+  std::array<T, N> values_;
 };
 
 namespace detail {
+
+/// Whether the options make sense, and are small enough that their products cannot overflow.
+constexpr bool is_sane(const WindowAxis& w) {
+  constexpr std::int64_t most = std::int64_t{1} << 30;
+  for (const std::int64_t size : {w.kernel, w.stride, w.dilation})
+    if (size < 1 || size > most) return false;
+  return w.padding >= 0 && w.padding < most;
+}
 
 /// How a kernel slides over the last `N` axes of an [N, C, ...] tensor.
 template <int N>
@@ -44,14 +53,12 @@ struct Sliding {
   /// `kernel` is indexed by spatial axis. Refuses options that make no sense, and a kernel that does not fit.
   template <class Kernel>
   [[nodiscard]] Window over(std::string_view op, const Shape<N + 2>& x, const Kernel& kernel) const {
-    constexpr std::int64_t most = std::int64_t{1} << 30;
     Window window;
     for (int axis = 0; axis < N; ++axis) {
       WindowAxis& w = window[window.size() - static_cast<std::size_t>(N - axis)];
       w = {x[axis + 2], 0, kernel[axis], stride[axis], padding[axis], dilation[axis]};
-      for (const std::int64_t size : {w.kernel, w.stride, w.dilation, w.padding < most ? w.padding + 1 : 0})
-        require(size >= 1 && size <= most, op, ": kernel ", kernel, ", stride ", stride, " and dilation ", dilation,
-                " must be from 1, and padding ", padding, " from 0, up to 2^30");
+      require(is_sane(w), op, ": kernel ", kernel, ", stride ", stride, " and dilation ", dilation,
+              " must be from 1, and padding ", padding, " from 0, up to 2^30");
       const std::int64_t room =
           w.input + 2 * w.padding - (w.kernel - 1) * w.dilation - 1 + (ceil_mode ? w.stride - 1 : 0);
       require(w.input > 0 && room >= 0, op, ": the kernel ", kernel, " with dilation ", dilation,

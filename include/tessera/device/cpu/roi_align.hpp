@@ -1,0 +1,157 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include <tessera/core/dtype.hpp>
+#include <tessera/core/shape.hpp>
+#include <tessera/device/cpu/cpu.hpp>
+#include <tessera/device/cpu/pack.hpp>
+#include <tessera/device/cpu/runtime.hpp>
+#include <tessera/device/roi_align.hpp>
+#include <tessera/device/storage.hpp>
+
+namespace tessera::detail {
+
+/// A task writes whole rows of its output, and a register's lanes are adjacent channels. Each element is summed by one
+/// thread in the order of the boxes, so the bits do not depend on the number of threads.
+template <>
+struct RoiAlign<Cpu> {
+  template <FloatDtype T>
+  static void forward(const RoiAlignPlan<Wide<T>>& plan, const T* x, T* y) {
+    const Pool<T> pool{&plan, view_of(plan.rows), view_of(plan.columns), x, y};
+    for_each_row(plan.rows.outputs(), plan.bin_columns * plan.channels,
+                 [&](std::int64_t row, int) { run_streaming<Pool<T>>(pool, row); });
+  }
+
+  template <FloatDtype T>
+  static void backward(const RoiAlignPlan<Wide<T>>& plan, const T* dy, T* dx) {
+    const Taps<Wide<T>> readers = plan.rows.transposed(plan.images * plan.height);
+    const std::int64_t length = plan.width * plan.channels;
+    const Scratch<Cpu, Wide<T>> wide_rows(Narrow<T> ? thread_count() * length : 0);
+    const Spread<T> spread{&plan, view_of(readers), view_of(plan.columns), dy};
+    for_each_row(readers.outputs(), length, [&](std::int64_t row, int thread) {
+      if constexpr (Narrow<T>) {
+        float* sums = wide_rows.data() + thread * length;
+        run_streaming<Spread<T>>(spread, row, sums);
+        std::copy_n(sums, length, dx + row * length);
+      } else {
+        run_streaming<Spread<T>>(spread, row, dx + row * length);
+      }
+    });
+  }
+
+ private:
+  /// Rows differ in work, so threads take a few at a time.
+  static void for_each_row(std::int64_t rows, std::int64_t length, FunctionRef<void(std::int64_t, int)> body) {
+    if (length == 0) return;
+    const std::int64_t batch = ceil_div(1 << 14, length);
+    parallel_tasks(ceil_div(rows, batch), [&](std::int64_t task, int thread) {
+      for (std::int64_t row = task * batch; row < std::min(rows, (task + 1) * batch); ++row) body(row, thread);
+    });
+  }
+
+  /// Has `bin.run<N, Registers...>(channel)` cover the channels with registers of N lanes.
+  template <int N, class Bin>
+  [[gnu::always_inline]] static void over_channels(std::int64_t channels, const Bin& bin) {
+    std::int64_t c = 0;
+    for (; c + 8 * N <= channels; c += 8 * N) bin.template run<N, 0, 1, 2, 3, 4, 5, 6, 7>(c);
+    for (; c + N <= channels; c += N) bin.template run<N, 0>(c);
+    for (; c < channels; ++c) bin.template run<1, 0>(c);
+  }
+
+  static Range taps_of(const std::int64_t* starts, std::int64_t output) { return {starts[output], starts[output + 1]}; }
+
+  /// One row of a box's bins.
+  template <class T, class W = Wide<T>>
+  struct Pool {
+    const RoiAlignPlan<W>* plan;
+    TapsView<W> rows;
+    TapsView<W> columns;
+    const T* x;
+    T* y;
+
+    struct Bin {
+      const Pool& pool;
+      Range row_taps;
+      Range column_taps;
+      T* out;
+
+      template <int N, int... Register>
+      [[gnu::always_inline]] void run(std::int64_t c) const {
+        std::array<Pack<W, N>, sizeof...(Register)> sums{};
+        for (std::int64_t i = row_taps.begin; i < row_taps.end; ++i) {
+          for (std::int64_t j = column_taps.begin; j < column_taps.end; ++j) {
+            const std::int64_t pixel = pool.rows.inputs[i] * pool.plan->width + pool.columns.inputs[j];
+            const T* from = pool.x + pixel * pool.plan->channels + c;
+            Pack<W, N> weight;
+            Pack<W, N> value;
+            fill_lanes(weight, pool.rows.weights[i] * pool.columns.weights[j]);
+            ((load_wide<N>(value, from + Register * N), std::get<Register>(sums) += weight * value), ...);
+          }
+        }
+        (store_narrow<N>(out + c + Register * N, std::get<Register>(sums)), ...);
+      }
+    };
+
+    template <int Bytes>
+    [[gnu::always_inline]] static void run(Pool pool, std::int64_t row) {
+      const std::int64_t bins = pool.plan->bin_columns;
+      const std::int64_t first = row / pool.plan->bin_rows * bins;
+      for (std::int64_t bin = 0; bin < bins; ++bin)
+        over_channels<Bytes / sizeof(W)>(
+            pool.plan->channels, Bin{pool, taps_of(pool.rows.starts, row), taps_of(pool.columns.starts, first + bin),
+                                     pool.y + (row * bins + bin) * pool.plan->channels});
+    }
+  };
+
+  /// One row of an image's gradient, which stays in the cache while every bin that read it adds its share.
+  template <class T, class W = Wide<T>>
+  struct Spread {
+    const RoiAlignPlan<W>* plan;
+    TapsView<W> readers;
+    TapsView<W> columns;
+    const T* dy;
+
+    struct Bin {
+      const Spread& spread;
+      const T* gradient;
+      W row_weight;
+      Range column_taps;
+      W* sums;
+
+      template <int N, int... Register>
+      [[gnu::always_inline]] void run(std::int64_t c) const {
+        std::array<Pack<W, N>, sizeof...(Register)> values;
+        (load_wide<N>(std::get<Register>(values), gradient + c + Register * N), ...);
+        for (std::int64_t j = column_taps.begin; j < column_taps.end; ++j) {
+          W* to = sums + spread.columns.inputs[j] * spread.plan->channels + c;
+          Pack<W, N> weight;
+          Pack<W, N> sum;
+          fill_lanes(weight, row_weight * spread.columns.weights[j]);
+          ((load_wide<N>(sum, to + Register * N),
+            store_narrow<N>(to + Register * N, sum + weight * std::get<Register>(values))),
+           ...);
+        }
+      }
+    };
+
+    template <int Bytes>
+    [[gnu::always_inline]] static void run(Spread spread, std::int64_t row, W* sums) {
+      const std::int64_t bins = spread.plan->bin_columns;
+      const std::int64_t channels = spread.plan->channels;
+      std::fill_n(sums, spread.plan->width * channels, W{0});
+      for (std::int64_t i = spread.readers.starts[row]; i < spread.readers.starts[row + 1]; ++i) {
+        const std::int64_t reader = spread.readers.inputs[i];
+        const std::int64_t first = reader / spread.plan->bin_rows * bins;
+        for (std::int64_t bin = 0; bin < bins; ++bin)
+          over_channels<Bytes / sizeof(W)>(
+              channels, Bin{spread, spread.dy + (reader * bins + bin) * channels, spread.readers.weights[i],
+                            taps_of(spread.columns.starts, first + bin), sums});
+      }
+    }
+  };
+};
+
+}  // namespace tessera::detail

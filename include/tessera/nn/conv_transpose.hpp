@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include <tessera/nn/weighted.hpp>
+#include <tessera/ops/conv_transpose.hpp>
+
+namespace tessera::nn {
+
+/// For `N` spatial axes.
+template <int N>
+struct ConvTransposeOptions {
+  PerAxis<N> stride = 1;
+  PerAxis<N> padding = 0;
+  PerAxis<N> output_padding = 0;
+  PerAxis<N> dilation = 1;
+  std::int64_t groups = 1;
+  bool bias = true;
+};
+
+/// A transposed convolution over `N` spatial axes with a learned `weight` [in, out / groups, kernel...], laid out as
+/// `S`, and `bias` [out].
+template <int N, DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
+class ConvTranspose : public detail::Weighted<D, T, ChannelsLast<N + 2>, S> {
+  using Base = detail::Weighted<D, T, ChannelsLast<N + 2>, S>;
+
+ public:
+  ConvTranspose(const PlacementFor<S>& placement, std::int64_t in_channels, std::int64_t out_channels,
+                const PerAxis<N>& kernel_size, const ConvTransposeOptions<N>& options = {})
+      : Base(placement, weight_shape(in_channels, out_channels, kernel_size, options.groups), false),
+        options_{options.stride, options.padding, options.output_padding, options.dilation, options.groups} {
+    if (!options.bias) return;
+    const double bound = 1 / std::sqrt(detail::fan(this->weight, init::Fan::in));
+    init::uniform_(this->bias.emplace(parameter(zeros<typename Base::Bias>(placement, {out_channels}))),
+                   {-bound, bound});
+  }
+
+  template <AnyTensor X>
+  detail::ConvTransposeResult<N, X, typename Base::Weight> operator()(const X& x) const {
+    using Y = detail::ConvTransposeResult<N, X, typename Base::Weight>;
+    return this->bias ? detail::with_sbp_of<Y>(detail::conv_transpose(options_, x, this->weight, *this->bias))
+                      : detail::conv_transpose(options_, x, this->weight);
+  }
+
+ private:
+  static Shape<N + 2> weight_shape(std::int64_t in, std::int64_t out, const PerAxis<N>& kernel, std::int64_t groups) {
+    require(groups >= 1 && in % groups == 0 && out % groups == 0, "ConvTranspose", N, "d: ", in, " input and ", out,
+            " output channels do not form ", groups, " groups");
+    detail::Dims shape{in, out / groups};
+    for (int axis = 0; axis < N; ++axis) shape.push_back(kernel[axis]);
+    return shape.as_shape<N + 2>();
+  }
+
+  tessera::ConvTransposeOptions<N> options_;
+};
+
+template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
+using ConvTranspose1d = ConvTranspose<1, D, T, S>;
+template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
+using ConvTranspose2d = ConvTranspose<2, D, T, S>;
+template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
+using ConvTranspose3d = ConvTranspose<3, D, T, S>;
+
+}  // namespace tessera::nn

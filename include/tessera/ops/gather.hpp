@@ -1,0 +1,121 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <utility>
+
+#include <tessera/ops/axes.hpp>
+#include <tessera/ops/indexing.hpp>
+#include <tessera/ops/resample.hpp>
+#include <tessera/ops/slice.hpp>
+#include <tessera/tensor/op.hpp>
+
+namespace tessera {
+namespace detail {
+
+/// `held` is this rank's range of the axis.
+template <class T>
+struct PickElement {
+  const T* x;
+  std::int64_t stride;
+  Range held;
+
+  TESSERA_HOST_DEVICE Wide<T> operator()(std::int64_t line, std::int64_t index) const {
+    return index >= held.begin && index < held.end ? widen(x[line + (index - held.begin) * stride]) : Wide<T>{};
+  }
+};
+
+/// One call adds up a whole line, so repeated indices need no atomics and add in a fixed order.
+template <class T>
+struct ScatterLine {
+  const T* dy;
+  const std::int64_t* index;
+  Lines from;
+  Wide<T>* sums;
+  Lines to;
+  std::int64_t first_held;
+
+  TESSERA_HOST_DEVICE void operator()(std::int64_t line) const {
+    Wide<T>* out = sums + to.start(line);
+    for (std::int64_t i = 0, at = from.start(line); i < from.length; ++i, at += from.stride) {
+      const std::int64_t own = index[at] - first_held;
+      if (own >= 0 && own < to.length) out[own * to.stride] += widen(dy[at]);
+    }
+  }
+};
+
+template <class D, class T, class F, int Axis>
+class Gather {
+  using X = Shard<D, T, F>;
+  using Index = Shard<D, std::int64_t, F>;
+
+ public:
+  static constexpr std::string_view name = "gather";
+
+  static constexpr Signatures<2> signatures() { return picking_signatures<T>(F::axes, Axis, false); }
+
+  [[nodiscard]] Shape<F::axes> shape(const Shape<F::axes>& x, const Shape<F::axes>& index) const {
+    for (int axis = 0; axis < F::axes; ++axis)
+      require(axis == Axis || index[axis] == x[axis], "gather: the index ", index, " is longer than the input ", x,
+              " along axis ", axis, ". It may be so only along axis ", Axis);
+    return index;
+  }
+
+  void forward(const OpContext& /*context*/, X& y, const X& x, const Index& index) {
+    if (index.size() == 0) return;
+    check_index(name, reduce_to_host<ReduceOp::min, std::int64_t>(Identity{}, index), Axis, x.global_shape());
+    check_index(name, reduce_to_host<ReduceOp::max, std::int64_t>(Identity{}, index), Axis, x.global_shape());
+    Dims others = x.strides();
+    const PickElement<T> pick{
+        x.data(), std::exchange(others[Axis], 0), {x.offset()[Axis], x.offset()[Axis] + x.shape()[Axis]}};
+    map_elements(pick, y, offsets<D>(y.shape(), others), index);
+    index_ = index;
+  }
+
+  void backward(const OpContext& /*context*/, const X& dy, X& dx, Index& /*none*/) const {
+    if constexpr (Narrow<T>) {
+      auto sums = Shard<D, Wide<T>, F>::empty(dx.shape());
+      scatter(dy, dx.offset()[Axis], sums);
+      copy_into(dx, sums);
+    } else {
+      scatter(dy, dx.offset()[Axis], dx);
+    }
+  }
+
+ private:
+  void scatter(const X& dy, std::int64_t first_held, Shard<D, Wide<T>, F>& sums) const {
+    zero(sums);
+    if (dy.size() == 0) return;
+    const Lines from(dy, Axis);
+    D::for_each(from.count, ScatterLine<T>{dy.data(), index_.data(), from, sums.data(), {sums, Axis}, first_held},
+                from.length);
+  }
+
+  Index index_;
+};
+
+template <class X, int Axis>
+using GatherFor = Gather<typename X::Device, typename X::Dtype, typename X::Format, axis_of<Axis, X::axes>>;
+
+/// `x` without what lies past `shape` along the axes other than `Kept`.
+template <int Kept, int Axis = 0, class X>
+X cropped(const X& x, const Dims& shape) {
+  if constexpr (Axis == X::axes) {
+    return x;
+  } else if constexpr (Axis == Kept) {
+    return cropped<Kept, Axis + 1>(x, shape);
+  } else {
+    return cropped<Kept, Axis + 1>(shape[Axis] < x.shape()[Axis] ? slice<Axis>(x, 0, shape[Axis]) : x, shape);
+  }
+}
+
+}  // namespace detail
+
+/// With `Axis` 1, `result[i][j] = x[i][index[i][j]]`. `index` is `int64_t`, has the result's shape, and is no longer
+/// than `x` along the other axes. Indices are global.
+template <int Axis, AnyTensor X, AnyTensor I>
+OpResult<detail::GatherFor<X, Axis>, X, I> gather(const X& x, const I& index) {
+  return apply(detail::GatherFor<X, Axis>{}, detail::cropped<detail::axis_of<Axis, X::axes>>(x, index.shape()), index);
+}
+
+}  // namespace tessera

@@ -1,0 +1,113 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+#include <tessera/ops/resample.hpp>
+#include <tessera/ops/window.hpp>
+#include <tessera/tensor/op.hpp>
+
+namespace tessera {
+
+/// `linear` is bilinear for two spatial axes and trilinear for three.
+enum class InterpolateMode : std::uint8_t { nearest, linear };
+
+/// For `N` spatial axes. Give either `size` or `scale_factor`.
+template <int N>
+struct InterpolateOptions {
+  PerAxis<N> size = 0;
+  PerAxis<N, double> scale_factor = 0;
+  InterpolateMode mode = InterpolateMode::nearest;
+  /// Line up the centres of the corner pixels, not their outer edges. For `linear` only.
+  bool align_corners = false;
+};
+
+namespace detail {
+
+template <class X>
+struct SpatialAxes {
+  static_assert(X::axes >= 3 && X::axes <= 5,
+                "interpolate needs [N, C] and 1 to 3 spatial axes. Use unsqueeze or flatten first.");
+  static constexpr int count = std::clamp(X::axes - 2, 1, 3);
+};
+
+template <class D, class T, class F>
+class Interpolate {
+  static_assert(FloatDtype<T>, "interpolate needs a floating-point tensor. Use cast<float>(x) first.");
+  using X = Shard<D, T, F>;
+  static constexpr int spatial = SpatialAxes<X>::count;
+
+ public:
+  static constexpr std::string_view name = "interpolate";
+
+  explicit Interpolate(const InterpolateOptions<spatial>& options) : options_(options) {
+    require((options.size == 0) != (options.scale_factor == 0), "interpolate: size is ", options.size,
+            " and scale_factor is ", options.scale_factor, ". Give exactly one of them");
+    require(!options.align_corners || options.mode == InterpolateMode::linear,
+            "interpolate: align_corners has no meaning for nearest. Leave it out, or use InterpolateMode::linear");
+  }
+
+  static constexpr Signatures<1> signatures() { return resampling_signatures(2); }
+
+  [[nodiscard]] Shape<F::axes> shape(const Shape<F::axes>& x) const {
+    Shape<F::axes> y = x;
+    for (int axis = 0; axis < spatial; ++axis) {
+      const double extent = scaled() ? static_cast<double>(x[axis + 2]) * options_.scale_factor[axis]
+                                     : static_cast<double>(options_.size[axis]);
+      require(x[axis + 2] > 0 && extent >= 1 && extent <= 0x1p40, "interpolate: axis ", axis + 2, " of ", x,
+              " would have ", extent, " elements. It needs 1 or more before and after, and at most 2^40");
+      y[axis + 2] = static_cast<std::int64_t>(extent);
+    }
+    return y;
+  }
+
+  void forward(const OpContext& /*context*/, X& y, const X& x) {
+    for (int axis = 0; axis < spatial; ++axis)
+      resampling_.taps[static_cast<std::size_t>(axis)] = taps(axis, x.shape()[axis + 2], y.shape()[axis + 2]);
+    resampling_.forward(y, x);
+  }
+
+  void backward(const OpContext& /*context*/, const X& dy, X& dx) const { resampling_.backward(dy, dx); }
+
+ private:
+  [[nodiscard]] bool scaled() const { return options_.size == 0; }
+
+  [[nodiscard]] Taps<Wide<T>> taps(int axis, std::int64_t inputs, std::int64_t outputs) const {
+    const auto ratio = [](std::int64_t a, std::int64_t b) { return static_cast<double>(a) / static_cast<double>(b); };
+    const double step = scaled() ? 1 / options_.scale_factor[axis] : ratio(inputs, outputs);
+    Taps<Wide<T>> along;
+    for (std::int64_t i = 0; i < outputs; ++i) {
+      if (options_.mode == InterpolateMode::nearest) {
+        // In float, as in PyTorch: rounding decides between two inputs where an output falls on their border.
+        const auto input = static_cast<std::int64_t>(static_cast<float>(i) * static_cast<float>(step));
+        along.add(inputs == outputs ? i : std::min(input, inputs - 1), 1);
+      } else if (options_.align_corners || inputs == outputs) {
+        along.add_between(i == 0 ? 0 : static_cast<double>(i) * ratio(inputs - 1, outputs - 1), 0, inputs, 1);
+      } else {
+        along.add_between((static_cast<double>(i) + 0.5) * step - 0.5, 0, inputs, 1);
+      }
+      along.end_output();
+    }
+    return along;
+  }
+
+  InterpolateOptions<spatial> options_;
+  Resampling<D, T, spatial> resampling_{2};
+};
+
+template <class X>
+using InterpolateFor = Interpolate<typename X::Device, typename X::Dtype, typename X::Format>;
+
+}  // namespace detail
+
+/// Resizes the 1 to 3 spatial axes of `x` [N, C, ...].
+template <AnyTensor X>
+OpResult<detail::InterpolateFor<X>, X> interpolate(const X& x,
+                                                   const InterpolateOptions<detail::SpatialAxes<X>::count>& options) {
+  return apply(detail::InterpolateFor<X>(options), x);
+}
+
+}  // namespace tessera

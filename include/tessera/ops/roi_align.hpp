@@ -1,0 +1,152 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include <tessera/device/cpu/roi_align.hpp>
+#include <tessera/device/roi_align.hpp>
+#include <tessera/ops/window.hpp>
+#include <tessera/tensor/op.hpp>
+#include <tessera/tensor/read.hpp>
+
+namespace tessera {
+
+/// As in torchvision.
+struct RoiAlignOptions {
+  /// The bins of a box: height, then width.
+  PerAxis<2> output_size = 7;
+  /// From the boxes' coordinates to the features'.
+  double spatial_scale = 1;
+  /// Samples along each axis of a bin. With 0 or less, as many as the bin is pixels long.
+  std::int64_t sampling_ratio = -1;
+  /// Put pixel centres at half-integer coordinates. Without it, a box is also at least one pixel each way.
+  bool aligned = false;
+};
+
+namespace detail {
+
+/// Adds the taps of a box's `bins` along one axis, whose `extent` pixels are the inputs from `first` on. Which samples
+/// exist and count depends on rounding, so their positions are computed in `W` and in torchvision's order.
+template <class W>
+void add_bins(Taps<W>& taps, W from, W to, std::int64_t bins, std::int64_t first, std::int64_t extent,
+              const RoiAlignOptions& options) {
+  const auto scale = static_cast<W>(options.spatial_scale);
+  const W shift = options.aligned ? W{0.5} : W{0};
+  const W start = from * scale - shift;
+  const W length = (to * scale - shift) - start;
+  const W bin = (options.aligned ? length : std::max(length, W{1})) / static_cast<W>(bins);
+  const W count = options.sampling_ratio > 0 ? static_cast<W>(options.sampling_ratio) : std::ceil(bin);
+  for (std::int64_t b = 0; b < bins; ++b) {
+    const W edge = start + static_cast<W>(b) * bin;
+    Range samples{0, static_cast<std::int64_t>(count)};
+    if (options.sampling_ratio <= 0 && count > 1) {  // Only those near the image, so that a huge box costs no more.
+      const double per_pixel = static_cast<double>(count) / bin;
+      samples = {
+          std::max(samples.begin, static_cast<std::int64_t>((-3.0 - edge) * per_pixel)),
+          std::min(samples.end, static_cast<std::int64_t>((static_cast<double>(extent) + 3 - edge) * per_pixel))};
+    }
+    for (std::int64_t i = samples.begin; i < samples.end; ++i) {
+      const W position = edge + (static_cast<W>(i) + W{0.5}) * bin / count;
+      if (position >= -1 && position <= static_cast<W>(extent)) taps.add_between(position, first, extent, 1.0 / count);
+    }
+    taps.end_output();
+  }
+}
+
+template <class D, class T, class Coordinate>
+class RoiAlignOp {
+  static_assert(FloatDtype<T> && FloatDtype<Coordinate>,
+                "roi_align needs floating-point features and boxes. Use cast<float>(x) first.");
+  using W = Wide<T>;
+  using X = Shard<D, T, ChannelsLast<4>>;
+  using Boxes = Shard<D, Coordinate, Contiguous<2>>;
+
+ public:
+  static constexpr std::string_view name = "roi_align";
+
+  explicit RoiAlignOp(const RoiAlignOptions& options) : options_(options) {
+    require(options.output_size[0] >= 1 && options.output_size[1] >= 1, "roi_align: output_size is ",
+            options.output_size, ". Give 1 or more each way");
+    require(options.spatial_scale > 0 && std::isfinite(static_cast<W>(options.spatial_scale)),
+            "roi_align: spatial_scale is ", options.spatial_scale, ". Give a finite one above 0");
+    require(options.sampling_ratio <= 4096, "roi_align: sampling_ratio is ", options.sampling_ratio,
+            ". Give at most 4096, or 0 to adapt it to each box");
+  }
+
+  /// Split channels come first: where both operands are split, it is the boxes that are gathered.
+  static constexpr Signatures<2> signatures() {
+    using sbp::split, sbp::broadcast, sbp::partial_sum;
+    return {
+        {{split(1), broadcast}, split(1)}, {{broadcast, split(0)}, split(0)}, {{partial_sum, broadcast}, partial_sum}};
+  }
+
+  [[nodiscard]] Shape<4> shape(const Shape<4>& features, const Shape<2>& boxes) const {
+    require(boxes[1] == 5, "roi_align: the boxes are ", boxes, ". Give [K, 5]: image index, x1, y1, x2, y2");
+    require(features[2] > 0 && features[3] > 0, "roi_align: the features ", features, " have no pixels to sample");
+    return {boxes[0], features[1], options_.output_size[0], options_.output_size[1]};
+  }
+
+  void forward(const OpContext& /*context*/, X& y, const X& features, const Boxes& boxes) {
+    const Shape<4> x = features.shape();
+    plan_ = {x[0], x[2], x[3], x[1], options_.output_size[0], options_.output_size[1], {}, {}};
+    const std::vector<Coordinate> rows = download_shard<D, Coordinate>(*array_ptr_of(boxes));
+    for (std::int64_t k = 0; k < boxes.shape()[0]; ++k) {
+      std::array<double, 5> box{};
+      std::copy_n(rows.begin() + 5 * k, 5, box.begin());
+      add_box(boxes.offset()[0] + k, box);
+    }
+    RoiAlign<D>::template forward<T>(plan_, features.data(), y.data());
+  }
+
+  void backward(const OpContext& /*context*/, const X& dy, X& dfeatures, Boxes& /*none*/) const {
+    RoiAlign<D>::template backward<T>(plan_, dy.data(), dfeatures.data());
+  }
+
+ private:
+  void add_box(std::int64_t number, const std::array<double, 5>& box) {
+    const auto [image, x1, y1, x2, y2] = box;
+    if (!(image >= 0 && image < static_cast<double>(plan_.images)) || image != std::floor(image))
+      fail("roi_align: box ", number, " is ", list_text(box), ", but there is no image ", image, " among ",
+           plan_.images, ". Count whole images from 0");
+    for (const double coordinate : {x1, y1, x2, y2}) {
+      if (!(std::abs(static_cast<W>(coordinate) * options_.spatial_scale) <= 0x1p31))
+        fail("roi_align: box ", number, " is ", list_text(box), ". Give finite coordinates, within 2^31 once scaled");
+    }
+    add_bins(plan_.rows, static_cast<W>(y1), static_cast<W>(y2), plan_.bin_rows,
+             static_cast<std::int64_t>(image) * plan_.height, plan_.height, options_);
+    add_bins(plan_.columns, static_cast<W>(x1), static_cast<W>(x2), plan_.bin_columns, 0, plan_.width, options_);
+  }
+
+  RoiAlignOptions options_;
+  RoiAlignPlan<W> plan_;
+};
+
+template <class X, class Boxes>
+struct RoiAlignFor {
+  static_assert(
+      axes_splitting(sbp_of<X>, axis_bit(0)) == 0,
+      "With features split by batch, a box's image index could be global or the rank's own. Call "
+      "to_global<Broadcast>(features) for global ones, or to_local on features and boxes for the rank's own.");
+  using Op = RoiAlignOp<typename X::Device, typename X::Dtype, typename Boxes::Dtype>;
+  using Result = WithFormat<OpResult<Op, X, Boxes>, typename X::Format>;
+};
+
+}  // namespace detail
+
+/// Averages each box of `features` [N, C, H, W] into a fixed grid; returns [boxes, C, height, width] in the features'
+/// format. A row of `boxes` is an image index, x1, y1, x2, y2, in any float dtype; they get no gradient.
+///
+/// With split boxes every rank adds its own boxes' gradients, so the gradient of `features` is a partial sum.
+template <AnyTensor X, AnyTensor Boxes>
+typename detail::RoiAlignFor<X, Boxes>::Result roi_align(const X& features, const Boxes& boxes,
+                                                         const RoiAlignOptions& options = {}) {
+  return to_format<typename X::Format>(
+      apply(typename detail::RoiAlignFor<X, Boxes>::Op(options), features, detach(boxes)));
+}
+
+}  // namespace tessera
