@@ -66,6 +66,9 @@ class TypedPullback final : public OpPullback {
   Op op_;
 };
 
+template <class Op>
+concept Broadcasts = Op::broadcasts;
+
 /// An op with the shard types of its `forward`. Nothing from here on depends on SBP types.
 template <class Op, class Y, class... Xs>
 struct TypedOp {
@@ -106,25 +109,28 @@ struct TypedOp {
       "Operand&...) with the same shard types.");
 
   static constexpr std::array<const Dims*, arity> orders{&order_of<typename Xs::Format>...};
-  static constexpr OpInfo info{Op::name, requires {requires Op::broadcasts;
-}, differentiable, &elements_of<typename Y::Device, typename Y::Dtype>, &order_of<typename Y::Format>, orders
-};  // namespace detail
+  static constexpr OpInfo info{Op::name,
+                               Broadcasts<Op>,
+                               differentiable,
+                               &elements_of<typename Y::Device, typename Y::Dtype>,
+                               &order_of<typename Y::Format>,
+                               orders};
 
-static OpCall begin(const Op& op, Variables& operands, const ChosenSbps& sbps, const Dims& shape, bool in_place) {
-  std::array<Layout, arity> layouts;
-  if constexpr (requires { op.result_boundary(0); }) {
-    const auto function = [&](std::int64_t cut) { return op.result_boundary(cut); };
-    const FunctionRef<std::int64_t(std::int64_t)> erased = function;
-    return {info, sbps, shape, {Op::shifted_axis, &erased, nullptr}, operands, layouts, in_place};
-  } else if constexpr (requires { op.operand_boundary(0, 0); }) {
-    const auto function = [&](std::size_t operand, std::int64_t cut) { return op.operand_boundary(operand, cut); };
-    const FunctionRef<std::int64_t(std::size_t, std::int64_t)> erased = function;
-    return {info, sbps, shape, {Op::shifted_axis, nullptr, &erased}, operands, layouts, in_place};
-  } else {
-    return {info, sbps, shape, {}, operands, layouts, in_place};
+  static OpCall begin(const Op& op, Variables& operands, const ChosenSbps& sbps, const Dims& shape, bool in_place) {
+    std::array<Layout, arity> layouts;
+    if constexpr (requires { op.result_boundary(0); }) {
+      const auto function = [&](std::int64_t cut) { return op.result_boundary(cut); };
+      const FunctionRef<std::int64_t(std::int64_t)> erased = function;
+      return {info, sbps, shape, {Op::shifted_axis, &erased, nullptr}, operands, layouts, in_place};
+    } else if constexpr (requires { op.operand_boundary(0, 0); }) {
+      const auto function = [&](std::size_t operand, std::int64_t cut) { return op.operand_boundary(operand, cut); };
+      const FunctionRef<std::int64_t(std::size_t, std::int64_t)> erased = function;
+      return {info, sbps, shape, {Op::shifted_axis, nullptr, &erased}, operands, layouts, in_place};
+    } else {
+      return {info, sbps, shape, {}, operands, layouts, in_place};
+    }
   }
-}
-};  // namespace tessera
+};
 
 template <class Op, class Owner, class Y, class... Xs>
 TypedOp<Op, Y, Xs...> typed_op(void (Owner::*)(const OpContext&, Y&, const Xs&...));
