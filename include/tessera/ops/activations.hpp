@@ -17,7 +17,7 @@ struct Relu : Function {
   }
   template <class T>
   TESSERA_HOST_DEVICE T gradient(T dy, T y) const {
-    return y > 0 ? dy : T{0};
+    return y <= 0 ? T{0} : dy;
   }
 };
 

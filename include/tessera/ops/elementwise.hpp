@@ -245,9 +245,13 @@ concept BinaryOperands = (AnyTensor<A> && (AnyTensor<B> || Number<B>)) || (Numbe
 template <class Fn, AnyTensor A, AnyTensor B>
 using BinaryFor = Binary<Fn, typename A::Device, typename A::Dtype, typename A::Format, typename B::Format>;
 
+/// Arithmetic keeps the number at `Wide` precision. A comparison rounds it as the tensor's elements were, or no `Half`
+/// would equal 0.1.
 template <class Fn, bool Left, class X, class V>
 WithNumber<Fn, typename X::Dtype, Left> with_number(V number) {
-  return {{}, scalar_as<typename X::Dtype>(Fn::name, number)};
+  using T = typename X::Dtype;
+  const Wide<T> wide = scalar_as<T>(Fn::name, number);
+  return {{}, std::derived_from<Fn, Predicate> ? widen(convert<T>(wide)) : wide};
 }
 
 template <class Fn, AnyTensor A, AnyTensor B>

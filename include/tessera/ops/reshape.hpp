@@ -46,13 +46,15 @@ class Regroup {
     std::int64_t count = 1;
     for (int axis = Axis; axis < Axis + Old; ++axis) count *= x[axis];
     Dims group = extents_;
-    for (int open = 0; open < New; ++open) {
-      if (group[open] != -1) continue;
-      group[open] = 1;
-      check_shape(name, group);
-      group[open] = group.product() > 0 ? count / group.product() : 0;
+    int open = -1;
+    for (int i = 0; i < New; ++i) {
+      if (group[i] >= 0) continue;
+      require(group[i] == -1 && open < 0, name, ": the extents ", extents_, " must not be negative, but for one -1");
+      open = i;
+      group[i] = 1;
     }
     check_shape(name, group);
+    if (open >= 0) group[open] = group.product() > 0 ? count / group.product() : 0;
     require(group.product() == count, name, ": axis ", Axis, " of ", x, " cannot become ", extents_);
     Dims result;
     for (int axis = 0; axis < Axis; ++axis) result.push_back(x[axis]);

@@ -27,7 +27,7 @@ struct Abs : Function {
   static constexpr std::string_view name = "abs";
   template <class T>
   TESSERA_HOST_DEVICE auto operator()(T x) const {
-    return x < T{0} ? static_cast<T>(-x) : x;
+    return x <= T{0} ? static_cast<T>(T{0} - x) : x;  // Also turns -0 into 0.
   }
   template <class T>
   TESSERA_HOST_DEVICE T gradient(T dy, T x) const {
