@@ -2,7 +2,7 @@ find_package(doctest REQUIRED)
 
 file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_main OBJECT ${support})
-target_compile_options(test_main PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O1>)
+target_compile_options(test_main PRIVATE $<$<NOT:$<CONFIG:Debug>>:-Og>)
 target_include_directories(test_main PUBLIC .)
 target_compile_definitions(test_main PUBLIC "TESSERA_TEST_DIR=\"${CMAKE_CURRENT_SOURCE_DIR}\""
                                             DOCTEST_CONFIG_SUPER_FAST_ASSERTS)

@@ -4,8 +4,27 @@
 #include <sstream>
 
 namespace tessera::test {
+namespace {
 
 using detail::text;
+
+/// The name of entry `index` of an `Outcome`.
+std::string output_name(const std::string& name, std::size_t index) {
+  return index == 0 ? name + ".y" : text(name, ".dx", index - 1);
+}
+
+Verdict agree(const std::string& name, const Computation& computation, const Outcome& got, const Outcome& want,
+              double tolerance) {
+  for (std::size_t i = 0; i < got.size(); ++i) {
+    Verdict verdict{got[i].has_value() == want[i].has_value() ? "" : (got[i] ? "not wanted" : "missing")};
+    if (got[i] && want[i]) verdict = compare(*got[i], *want[i], tolerance);
+    if (!verdict)
+      return {text(output_name(name, i), " from ", computation.operands[0].elements->dtype, ": ", verdict.fault)};
+  }
+  return {};
+}
+
+}  // namespace
 
 Reference::Reference(const std::string& topic) {
   const std::string path = text(TESSERA_TEST_DIR, "/reference/", topic, ".txt");
@@ -37,20 +56,25 @@ std::vector<Values> Reference::operands(const std::string& name) const {
 }
 
 Verdict Reference::check(const std::string& name, const Computation& computation, double tolerance) const {
+  Outcome want;
+  for (std::size_t i = 0; i <= computation.operands.size(); ++i) {
+    const std::string tensor = output_name(name, i);
+    want.push_back(contains(tensor) ? std::optional((*this)[tensor]) : std::nullopt);
+  }
+  const Verdict on_two = agree(name, computation, run(name, computation, 2), want, tolerance);
+  return on_two ? agree(name, computation, run(name, computation, 3), want, tolerance) : on_two;
+}
+
+Verdict Reference::check_against(const std::string& name, const Computation& computation, const Computation& baseline,
+                                 double tolerance) const {
+  return agree(name, computation, run(name, computation, 2), run(name, baseline, 2), tolerance);
+}
+
+Outcome Reference::run(const std::string& name, const Computation& computation, int ranks) const {
   const std::vector<Values> values = operands(name);
   Trial trial = trial_of(computation, values);
   if (contains(name + ".dy")) trial.upstream = &(*this)[name + ".dy"];
-  for (const int ranks : {2, 3}) {
-    const Grid grid = Grid::for_operands(computation, ranks);
-    const Outcome got = run_trials(computation, grid, {trial})[0];
-    for (std::size_t i = 0; i < got.size(); ++i) {
-      const std::string tensor = i == 0 ? name + ".y" : text(name, ".dx", i - 1);
-      Verdict verdict{got[i].has_value() == contains(tensor) ? "" : "only one of PyTorch and Tessera gives it"};
-      if (verdict && got[i]) verdict = compare(*got[i], (*this)[tensor], tolerance);
-      if (!verdict) return {text(tensor, ": ", verdict.fault, "; from ", describe(trial, grid))};
-    }
-  }
-  return {};
+  return run_trials(computation, Grid::for_operands(computation, ranks), {trial})[0];
 }
 
 }  // namespace tessera::test

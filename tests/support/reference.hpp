@@ -30,7 +30,13 @@ class Reference {
   /// digits, and the default tolerance suits `double`.
   Verdict check(const std::string& name, const Computation& computation, double tolerance = 1e-9) const;
 
+  /// Compares two computations, such as one function in two dtypes, on the operands of a case and on 2 ranks.
+  Verdict check_against(const std::string& name, const Computation& computation, const Computation& baseline,
+                        double tolerance) const;
+
  private:
+  [[nodiscard]] Outcome run(const std::string& name, const Computation& computation, int ranks) const;
+
   std::map<std::string, Values, std::less<>> tensors_;
 };
 
