@@ -16,7 +16,7 @@ using Body = detail::FunctionRef<void(World&)>;
 inline bool under_mpirun() { return detail::find_launcher().started_several(); }
 
 /// Under mpirun, an exception that leaves `body` ends the program: expect errors inside the body.
-inline void on_ranks(int ranks, Body body, LaunchOptions options = {.timeout = 120}) {
+inline void on_ranks(int ranks, Body body, LaunchOptions options = {.threads = 1, .timeout = 120}) {
   if (!under_mpirun()) {
     options.ranks = ranks;
   } else if (detail::find_launcher().processes != ranks) {

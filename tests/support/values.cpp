@@ -92,10 +92,6 @@ void expect(const Verdict& verdict, std::source_location where) {
 
 void expect(bool holds, std::source_location where) { expect(Verdict{holds ? "" : "this does not hold"}, where); }
 
-void on_ranks(int ranks, detail::FunctionRef<void(World&)> body) {
-  launch({.ranks = ranks, .threads = 1, .timeout = 60}, body);
-}
-
 Verdict fails_with(const std::string& message, int ranks, detail::FunctionRef<void(World&)> body) {
   try {
     on_ranks(ranks, body);

@@ -13,6 +13,8 @@
 #include <tessera/tensor/creation.hpp>
 #include <tessera/tensor/tensor.hpp>
 
+#include "support/transports.hpp"
+
 // Whole tensors on the host, and the ways between them and the ranks' shards.
 //
 //     on_ranks(3, [](World& world) {
@@ -49,9 +51,6 @@ Verdict compare(const Values& got, const Values& want, double tolerance = 0);
 /// For rank threads, where doctest's assertions do not belong: throws, which `launch` passes on to the test.
 void expect(const Verdict& verdict, std::source_location where = std::source_location::current());
 void expect(bool holds, std::source_location where = std::source_location::current());
-
-/// `launch`, with one thread a rank and a short time-out.
-void on_ranks(int ranks, detail::FunctionRef<void(World&)> body);
 
 /// Whether `body` ends in an `Error` whose message contains `message`.
 Verdict fails_with(const std::string& message, int ranks, detail::FunctionRef<void(World&)> body);

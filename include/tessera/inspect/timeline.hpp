@@ -93,7 +93,7 @@ class Timeline {
 
   Placement<1> all_;
   int rank_;
-  detail::EventLog log_;
+  mutable detail::EventLog log_;       // Ops append to it, also while the timeline is const.
   mutable detail::EventLog unlogged_;  // Takes the events of `save` itself.
   detail::Current<detail::EventLog> current_{log_};
 };

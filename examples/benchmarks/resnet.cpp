@@ -1,0 +1,123 @@
+// Our side of the training benchmark. For each line on standard input it takes one step, and prints its milliseconds,
+// the loss and the peak resident memory in MB. run.py takes turns between this and resnet.py.
+#include <sys/resource.h>
+
+#include <CLI/CLI.hpp>
+#include <chrono>
+#include <cstdint>
+#include <cstdio>
+#include <fstream>
+#include <iostream>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <tessera/models/resnet.hpp>
+#include <tessera/tessera.hpp>
+
+using namespace tessera;
+
+namespace {
+
+using Images = Tensor<Cpu, float, ChannelsLast<4>, Split<0>>;
+using Labels = Tensor<Cpu, std::int64_t, Contiguous<1>, Split<0>>;
+using Model = models::ResNet<Cpu, float>;
+
+struct Settings {
+  std::string model = "resnet50";
+  int ranks = 1;
+  int batch = 16;
+  int size = 224;
+  bool sync_batch_norm = false;
+  bool inference = false;
+  std::string state;
+  std::string trace;
+};
+
+Model make_model(const Placement<1>& all, const Settings& settings) {
+  models::ResNetOptions options{.sync_batch_norm = settings.sync_batch_norm};
+  if (settings.model == "resnet18") return models::resnet18<Cpu, float>(all, options);
+  if (settings.model == "resnext50_32x4d") {
+    options.groups = 32;
+    options.width_per_group = 4;
+  }
+  return models::resnet50<Cpu, float>(all, options);
+}
+
+template <AnyTensor X>
+void read_into(std::ifstream& file, X x) {
+  std::vector<float> values(static_cast<std::size_t>(x.shape().numel()));
+  file.read(reinterpret_cast<char*>(values.data()), static_cast<std::streamsize>(values.size() * sizeof(float)));
+  require(file.good(), "the state file is missing or too short");
+  copy_(x, from_values<X>(x.placement(), x.shape(), values));
+}
+
+/// The file holds the parameters in order and then the images, as raw floats.
+void load_state(const std::string& path, const Model& model, const Images& images) {
+  using Filter = decltype(model.conv1.weight);
+  using Matrix = decltype(model.fc.weight);
+  std::ifstream file(path, std::ios::binary);
+  const NoGrad no_grad;
+  for (const NamedTensor<Cpu>& each : model.parameters()) {
+    if (each.is<Filter>()) {
+      read_into(file, each.as<Filter>());
+    } else if (each.is<Matrix>()) {
+      read_into(file, each.as<Matrix>());
+    } else {
+      read_into(file, each.as<decltype(model.bn1.weight)>());
+    }
+  }
+  read_into(file, images);
+}
+
+/// Rank 0 reads; the others learn whether there was a line.
+bool asked_for_step(const World& world) {
+  std::string line;
+  const bool asked = world.rank() == 0 && std::getline(std::cin, line);
+  return item(to_global<Broadcast>(full<Tensor<Cpu, float, Contiguous<0>, Local>>({}, asked), world.placement())) != 0;
+}
+
+void serve(World& world, const Settings& settings) {
+  const auto all = world.placement();
+  const int batch = settings.batch * settings.ranks;
+  Model model = make_model(all, settings);
+  const auto images = randn<Images>(all, {batch, 3, settings.size, settings.size});
+  const auto labels = arange<Labels>(all, {batch});
+  if (!settings.state.empty()) load_state(settings.state, model, images);
+  optim::Sgd optimizer(model.parameters(), {.lr = 1e-4, .momentum = 0.9});
+  model.train(!settings.inference);
+  if (settings.inference) model.freeze();
+
+  std::optional<Timeline> timeline;
+  if (!settings.trace.empty()) timeline.emplace(world);
+  while (asked_for_step(world)) {
+    const auto start = std::chrono::steady_clock::now();
+    const auto loss = cross_entropy(model(images), labels);
+    if (!settings.inference) optimizer.minimize(loss);
+    const float value = item(to_global<Broadcast>(loss));
+    const std::chrono::duration<double, std::milli> took = std::chrono::steady_clock::now() - start;
+    rusage usage{};
+    getrusage(RUSAGE_SELF, &usage);
+    if (world.rank() == 0) std::printf("%.3f %.6f %ld\n", took.count(), value, usage.ru_maxrss / 1024);
+    std::fflush(stdout);
+  }
+  if (timeline) timeline->save(settings.trace);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  Settings settings;
+  CLI::App flags("Takes one timed step for each line on standard input: try `seq 5 | resnet`.");
+  flags.option_defaults()->always_capture_default();
+  flags.add_option("--model", settings.model)->check(CLI::IsMember({"resnet18", "resnet50", "resnext50_32x4d"}));
+  flags.add_option("--ranks", settings.ranks)->check(CLI::Range(1, 15));
+  flags.add_option("--batch", settings.batch, "Images a rank")->check(CLI::Range(1, 64));
+  flags.add_option("--size", settings.size, "Height and width")->check(CLI::Range(33, 2048));
+  flags.add_flag("--sync-batch-norm", settings.sync_batch_norm);
+  flags.add_flag("--inference", settings.inference);
+  flags.add_option("--state", settings.state, "Weights and images that resnet.py has written");
+  flags.add_option("--trace", settings.trace, "Write a timeline to this file");
+  CLI11_PARSE(flags, argc, argv);
+  launch({.ranks = settings.ranks}, [&](World& world) { serve(world, settings); });
+}

@@ -1,0 +1,66 @@
+"""PyTorch's side of the training benchmark: one rank of it, with the protocol of resnet.cpp."""
+
+import argparse
+import os
+import resource
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+import torchvision
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--model", default="resnet50")
+parser.add_argument("--ranks", type=int, default=1)
+parser.add_argument("--rank", type=int, default=0)
+parser.add_argument("--batch", type=int, default=16, help="images a rank")
+parser.add_argument("--size", type=int, default=224)
+parser.add_argument("--inference", action="store_true")
+parser.add_argument("--best", action="store_true", help="channels_last and fused SGD")
+parser.add_argument("--compile", action="store_true", help="torch.compile the model")
+parser.add_argument("--state", help="write the weights and images to this file")
+parser.add_argument("--rendezvous", help="a fresh file through which the ranks find each other")
+args = parser.parse_args()
+
+torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // args.ranks))
+torch.manual_seed(0)
+model = torchvision.models.get_model(args.model).train(not args.inference)
+images = torch.randn(args.batch * args.ranks, 3, args.size, args.size)
+if args.state and args.rank == 0:
+    with open(args.state, "wb") as file:
+        for tensor in [*model.parameters(), images]:
+            tensor.detach().numpy().tofile(file)
+images = images.chunk(args.ranks)[args.rank].clone()
+labels = torch.arange(args.batch) + args.batch * args.rank
+
+if args.best:
+    model = model.to(memory_format=torch.channels_last)
+    images = images.contiguous(memory_format=torch.channels_last)
+if args.ranks > 1:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", init_method=f"file://{args.rendezvous}", rank=args.rank, world_size=args.ranks)
+    model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=args.best)
+if args.compile:
+    model = torch.compile(model)
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, fused=args.best or None)
+
+for _ in sys.stdin:
+    if args.ranks > 1:
+        dist.barrier()
+    start = time.perf_counter()
+    with torch.inference_mode(args.inference):
+        loss = torch.nn.functional.cross_entropy(model(images), labels)
+    if not args.inference:
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    loss = loss.detach().clone()
+    if args.ranks > 1:
+        dist.all_reduce(loss)
+    took = time.perf_counter() - start
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+    print(f"{took * 1e3:.3f} {loss.item() / args.ranks:.6f} {peak}", flush=True)
+
+if args.ranks > 1:
+    dist.destroy_process_group()

@@ -1,0 +1,54 @@
+"""Runs benchmark programs so that all sides of a comparison see the same machine."""
+
+import statistics
+import subprocess
+import time
+
+
+def summary(samples):
+    """The median, and half the range as a share of it."""
+    median = statistics.median(samples)
+    return {"ms": median, "spread": (max(samples) - min(samples)) / 2 / median}
+
+
+class Worker:
+    """The ranks of one side of a case. They stay up, and take a step for each line they are sent."""
+
+    def __init__(self, commands, env=None):
+        self.processes = [
+            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
+            for command in commands
+        ]
+        self.times, self.losses, self.peaks = [], [], []
+
+    def step(self):
+        for process in self.processes:
+            print(file=process.stdin, flush=True)
+        replies = [process.stdout.readline().split() for process in self.processes]
+        if not all(replies):
+            raise RuntimeError(f"this program ended early: {' '.join(map(str, self.processes[0].args))}")
+        self.times.append(max(float(reply[0]) for reply in replies))
+        self.losses.append(float(replies[0][1]))
+        self.peaks.append(sum(int(reply[2]) for reply in replies))
+        time.sleep(0.25)  # OpenMP's idle threads spin for 0.2 s, which must not count against the next side.
+
+    def close(self):
+        for process in self.processes:
+            process.stdin.close()
+        for process in self.processes:
+            try:
+                process.wait(timeout=30)
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+
+def timed_cases(sides, rounds):
+    """Takes turns between programs that print lines of "case<TAB>milliseconds". Returns {case: {side: summary}}."""
+    samples = {}
+    for _ in range(rounds):
+        for side, (command, env) in sides.items():
+            output = subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout
+            for line in output.splitlines():
+                case, milliseconds = line.split("\t")
+                samples.setdefault(case, {}).setdefault(side, []).append(float(milliseconds))
+    return {case: {side: summary(times) for side, times in row.items()} for case, row in samples.items()}

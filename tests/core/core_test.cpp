@@ -1,0 +1,75 @@
+#include <doctest/doctest.h>
+
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+
+#include <tessera/core/dtype.hpp>
+#include <tessera/core/format.hpp>
+#include <tessera/core/philox.hpp>
+#include <tessera/core/shape.hpp>
+
+using namespace tessera;
+using namespace tessera::detail;
+
+namespace {
+
+static_assert(Shape<3>{2, 3U, std::size_t{4}}.numel() == 24 && Shape<0>{}.numel() == 1 && Shape<2>{5, 7}[-1] == 7);
+static_assert(!std::constructible_from<Shape<2>, int> && !std::constructible_from<Shape<2>, int, double>);
+static_assert(dense_strides({2, 3, 4, 5}, order_of<Contiguous<4>>) == Dims{60, 20, 5, 1});
+static_assert(dense_strides({2, 3, 4, 5}, order_of<ChannelsLast<4>>) == Dims{60, 1, 15, 3});
+static_assert(order_of<ChannelsLast<5>> == Dims{0, 2, 3, 4, 1});
+static_assert(balanced_part({0, 10}, 4, 1) == Range{3, 6} && balanced_part({0, 10}, 4, 2) == Range{6, 8});
+static_assert(balanced_part({0, 3}, 4, 3).size() == 0);
+
+template <class T>
+T from_bits(unsigned bits) {
+  return std::bit_cast<T>(static_cast<std::uint16_t>(bits));
+}
+
+template <class T>
+unsigned bits_of(float value) {
+  return std::bit_cast<std::uint16_t>(T(value));
+}
+
+}  // namespace
+
+TEST_CASE_TEMPLATE("16-bit floats keep their own values and round to nearest, ties to even", T, Half, BFloat16) {
+  const unsigned infinity = bits_of<T>(std::numeric_limits<float>::infinity());
+  int wrong = 0;
+  for (unsigned bits = 0; bits + 1 < infinity; ++bits) {
+    const float low = from_bits<T>(bits);
+    const float high = from_bits<T>(bits + 1);
+    const float middle = low + (high - low) / 2;
+    const bool right = low < high && bits_of<T>(low) == bits && bits_of<T>(-low) == (bits | 0x8000U) &&
+                       bits_of<T>(middle) == bits + bits % 2 && bits_of<T>(std::nextafter(middle, low)) == bits &&
+                       bits_of<T>(std::nextafter(middle, high)) == bits + 1;
+    wrong += right ? 0 : 1;
+  }
+  CHECK(wrong == 0);
+  CHECK(std::isinf(static_cast<float>(from_bits<T>(infinity))));
+  CHECK(std::isnan(static_cast<float>(T(std::numeric_limits<float>::quiet_NaN()))));
+}
+
+TEST_CASE("16-bit floats have the standard encodings") {
+  CHECK(bits_of<Half>(1) == 0x3c00);
+  CHECK(bits_of<Half>(0x1p-24F) == 1);
+  CHECK(bits_of<Half>(65519) == 0x7bff);
+  CHECK(bits_of<Half>(65520) == 0x7c00);
+  CHECK(bits_of<BFloat16>(-2) == 0xc000);
+}
+
+TEST_CASE("Philox4x32-10 gives the known answers of its authors") {
+  constexpr std::uint64_t ones = ~std::uint64_t{0};
+  CHECK(philox({0, 0}, 0).low == 0xe169c58d6627e8d5);
+  CHECK(philox({0, 0}, 0).high == 0x9b00dbd8bc57ac4c);
+  CHECK(philox({ones, ones}, ones).low == 0x41c83b0e408f276d);
+  CHECK(philox({ones, ones}, ones).high == 0x6d5451fda20bc7c6);
+}
+
+TEST_CASE("an error is made of its parts") {
+  CHECK_THROWS_WITH_AS(require(false, "op: ", Shape<2>{1, 2}, " ", 0.5, " ", 7U), "op: [1, 2] 0.5 7", Error);
+  CHECK_THROWS_WITH_AS(check_shape("op", {2, -1}), "op: negative extent in shape [2, -1]", Error);
+  CHECK_THROWS_WITH_AS(check_shape("op", {1LL << 32, 1LL << 32}), doctest::Contains("too many elements"), Error);
+}

@@ -1,0 +1,137 @@
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <list>
+#include <memory>
+#include <numeric>
+#include <random>
+#include <stdexcept>
+#include <vector>
+
+#include <tessera/core/format.hpp>
+#include <tessera/device/cpu/cpu.hpp>
+
+using namespace tessera;
+using namespace tessera::detail;
+
+namespace {
+
+std::vector<double> counting(std::int64_t count) {
+  std::vector<double> values(static_cast<std::size_t>(count));
+  std::iota(values.begin(), values.end(), 1);
+  return values;
+}
+
+/// Where row-major element `position` of `shape` lies under `strides`.
+std::size_t locate(std::int64_t position, const Dims& shape, const Dims& strides) {
+  std::int64_t offset = 0;
+  for (int axis = shape.size() - 1; axis >= 0; position /= shape[axis--])
+    offset += position % shape[axis] * strides[axis];
+  return static_cast<std::size_t>(offset);
+}
+
+const std::vector<Dims> shapes{{70001, 1, 1}, {3, 131, 257}, {1, 2, 40000}, {300, 301, 2}, {4, 0, 3}};
+const std::vector<Dims> orders{{0, 1, 2}, {0, 2, 1}, {2, 1, 0}};
+
+}  // namespace
+
+TEST_CASE("map visits each element once, in any pair of formats, on any number of threads") {
+  for (const int threads : {1, 2, 5}) {
+    const CpuRuntime runtime(threads, false);
+    for (const Dims& shape : shapes) {
+      for (const Dims& order : orders) {
+        const Dims from = dense_strides(shape, order);
+        const Dims to = row_major_strides(shape);
+        const std::vector<double> in = counting(shape.product());
+        std::vector<double> out(in.size(), 0.5), want(in.size());
+        for (std::int64_t i = 0; i < shape.product(); ++i)
+          want[locate(i, shape, to)] = in[locate(i, shape, from)] + 0.5;
+        const View<double*> result{out.data(), to};
+        Cpu::map(shape, Combine<ReduceOp::sum, double>{}, result, result, View<const double*>{in.data(), from});
+        CHECK(out == want);
+      }
+    }
+  }
+}
+
+TEST_CASE("reduce sums over every set of axes, on any number of threads") {
+  for (const int threads : {1, 2, 5}) {
+    const CpuRuntime runtime(threads, false);
+    for (const Dims& shape : shapes) {
+      for (unsigned trial = 0; trial < 8 * orders.size(); ++trial) {
+        Dims kept = shape;
+        for (int axis = 0; axis < 3; ++axis) kept[axis] = (trial >> axis) % 2 == 1 ? 1 : shape[axis];
+        Dims to = row_major_strides(kept);
+        for (int axis = 0; axis < 3; ++axis) to[axis] = kept[axis] == 1 ? 0 : to[axis];
+        const Dims from = dense_strides(shape, orders[trial / 8]);
+        const std::vector<double> in = counting(shape.product());
+        std::vector<double> out(static_cast<std::size_t>(kept.product()), -1), want(out.size());
+        for (std::int64_t i = 0; i < shape.product(); ++i) want[locate(i, shape, to)] += in[locate(i, shape, from)];
+        Cpu::reduce<ReduceOp::sum>(shape, Identity{}, View<double*>{out.data(), to}, kept.product(),
+                                   View<const double*>{in.data(), from});
+        CHECK(out == want);
+      }
+    }
+  }
+}
+
+TEST_CASE("a float sum keeps growing past 2^24 terms") {
+  const float one = 1;
+  float total = 0;
+  Cpu::reduce<ReduceOp::sum>({1 << 25}, Identity{}, View<float*>{&total, {0}}, 1, View<const float*>{&one, {0}});
+  CHECK(total == 0x1p25F);
+}
+
+TEST_CASE("the pool passes on a worker's exception, and goes on working") {
+  for (const bool spin : {false, true}) {
+    const CpuRuntime runtime(3, spin);
+    const auto faulty = [](std::int64_t task, int) {
+      if (task == 2) throw std::runtime_error("task 2");
+    };
+    CHECK_THROWS_WITH(parallel_tasks(9, faulty), "task 2");
+    std::atomic<std::int64_t> total = 0;
+    parallel_tasks(100, [&](std::int64_t, int) { parallel_for(7, 1, [&](Range inner) { total += inner.size(); }); });
+    CHECK(total == 700);
+  }
+}
+
+TEST_CASE("the memory pool hands out aligned blocks that do not overlap, and merges them again") {
+  const auto pool = std::make_shared<MemoryPool>();
+  struct Block {
+    Storage storage;
+    std::size_t bytes;
+    unsigned char mark;
+    Block(const std::shared_ptr<MemoryPool>& pool, std::size_t bytes, unsigned char mark)
+        : storage(pool, bytes), bytes(bytes), mark(mark) {
+      std::memset(storage.data(), mark, bytes);
+    }
+  };
+  std::mt19937 random(1);
+  std::list<Block> live;
+  int faults = 0;
+  for (unsigned step = 0; step < 3000; ++step) {
+    const Block& added = live.emplace_back(pool, 1 + random() % (1U << (random() % 21)), step % 251);
+    faults += reinterpret_cast<std::uintptr_t>(added.storage.data()) % 64 == 0 ? 0 : 1;
+    if (live.size() < 40) continue;
+    const auto victim = std::next(live.begin(), static_cast<std::ptrdiff_t>(random() % live.size()));
+    const auto* bytes = static_cast<const unsigned char*>(victim->storage.data());
+    faults +=
+        std::count(bytes, bytes + victim->bytes, victim->mark) == static_cast<std::ptrdiff_t>(victim->bytes) ? 0 : 1;
+    live.erase(victim);
+  }
+  CHECK(faults == 0);
+  live.clear();
+  CHECK(pool->use().in_use == 0);
+  const std::size_t reserved = pool->use().reserved;
+  const Storage large(pool, reserved / 2);
+  CHECK(pool->use().reserved == reserved);
+}
+
+TEST_CASE("running out of memory is an error") {
+  CHECK_THROWS_WITH_AS(Storage(std::make_shared<MemoryPool>(), std::size_t{1} << 60),
+                       doctest::Contains("out of memory"), Error);
+}

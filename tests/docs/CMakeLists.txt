@@ -1,0 +1,12 @@
+# The manual's programs run on 1 to 4 ranks, and each rank must print what the .expected file says.
+file(GLOB programs CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/examples/manual/*.cpp")
+foreach(source IN LISTS programs)
+  cmake_path(GET source STEM name)
+  cmake_path(REPLACE_EXTENSION source .expected OUTPUT_VARIABLE expected)
+  tessera_add_program(manual_${name} "${source}" "${CMAKE_CURRENT_BINARY_DIR}" -Og)
+  tessera_add_test(docs/${name} "${CMAKE_COMMAND}" "-DPROGRAM=$<TARGET_FILE:manual_${name}>" "-DEXPECTED=${expected}" -P
+                   "${CMAKE_CURRENT_SOURCE_DIR}/expect_output.cmake")
+endforeach()
+
+find_program(TESSERA_PYTHON python3 REQUIRED)
+tessera_add_test(docs/snippets "${TESSERA_PYTHON}" "${CMAKE_CURRENT_SOURCE_DIR}/snippets.py")

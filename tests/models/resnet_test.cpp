@@ -1,0 +1,101 @@
+#include <doctest/doctest.h>
+#include <zlib.h>
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include <tessera/models/resnet.hpp>
+#include <tessera/tessera.hpp>
+
+#include "support/reference.hpp"
+
+using namespace tessera;
+using test::compare, test::expect, test::on_ranks, test::values_of;
+
+namespace {
+
+const test::Reference& torch() {
+  static const test::Reference reference("training");
+  return reference;
+}
+
+/// As in tests/reference/training.py.
+template <class X>
+X hashed(const Placement<1>& all, const Shape<X::axes>& shape, std::int64_t salt, double scale) {
+  std::vector<typename X::Dtype> values;
+  for (std::int64_t i = 7919 * salt; i < 7919 * salt + shape.numel(); ++i)
+    values.emplace_back(scale * (static_cast<double>((i * i % 1000003 * 31337 + i) % 2003) / 1001.5 - 1));
+  return from_values<X>(all, shape, values);
+}
+
+template <class X>
+void set_hashed(X weight, std::int64_t salt) {
+  const auto fan_in = static_cast<double>(weight.shape().numel()) / static_cast<double>(weight.shape()[0]);
+  const NoGrad no_grad;
+  copy_(weight, hashed<X>(weight.placement(), weight.shape(), salt, 1 / std::sqrt(fan_in)));
+}
+
+template <class T, class WeightSbp, class F>
+void train_like_pytorch(World& world, const std::string& name, double tolerance) {
+  const auto all = world.placement();
+  models::ResNet<Cpu, T, WeightSbp> model(all, {2, 1, 1, 1}, name == "bottleneck", {.classes = 5});
+  using Filter = decltype(model.conv1.weight);
+  std::int64_t salt = 0;
+  for (const auto& each : model.parameters())
+    if (each.template is<Filter>()) set_hashed(each.template as<Filter>(), salt++);
+  set_hashed(model.fc.weight, salt);
+  nn::init::constant_(*model.fc.bias, 0);
+
+  const auto images = hashed<Tensor<Cpu, T, F, Split<0>>>(all, {5, 3, 40, 33}, 99, 1);
+  const auto labels = from_values<Tensor<Cpu, std::int64_t, Contiguous<1>, Split<0>>>(all, {5}, {3, 1, 4, 1, 0});
+  optim::Sgd optimizer(model.parameters(), {.lr = 1e-3, .momentum = 0.9, .weight_decay = 0.01});
+  test::Values losses{{3}, {}};
+  std::size_t memory = 0;
+  for (int step = 0; step < 3; ++step) {
+    const auto loss = cross_entropy(model(images), labels);
+    optimizer.minimize(loss);
+    losses.data.push_back(item(to_global<Broadcast>(loss)));
+    expect(step == 0 || world.memory().in_use == memory);
+    memory = world.memory().in_use;
+  }
+  expect(compare(losses, torch()[name + ".losses"], tolerance));
+  expect(compare(values_of(model.bn1.bias), torch()[name + ".bn1.bias"], tolerance));
+  expect(compare(values_of(model.bn1.running_var), torch()[name + ".bn1.running_var"], tolerance));
+  model.eval();
+  expect(compare(values_of(model(images)), torch()[name + ".eval"], tolerance));
+}
+
+}  // namespace
+
+TEST_CASE("three SGD steps match PyTorch's") {
+  CHECK_NOTHROW(
+      on_ranks(1, [](World& world) { train_like_pytorch<double, Broadcast, Contiguous<4>>(world, "basic", 1e-8); }));
+  CHECK_NOTHROW(on_ranks(
+      2, [](World& world) { train_like_pytorch<double, Broadcast, Contiguous<4>>(world, "bottleneck", 1e-8); }));
+  CHECK_NOTHROW(
+      on_ranks(3, [](World& world) { train_like_pytorch<double, Split<0>, ChannelsLast<4>>(world, "basic", 1e-8); }));
+  CHECK_NOTHROW(
+      on_ranks(2, [](World& world) { train_like_pytorch<float, Broadcast, ChannelsLast<4>>(world, "basic", 1e-3); }));
+}
+
+TEST_CASE("the four depths have torchvision's names, shapes and initialisation") {
+  CHECK_NOTHROW(launch([](World& world) {
+    const auto check = [](const std::string& name, const models::ResNet<Cpu, float>& model) {
+      std::string listing;
+      for (const auto& group : {model.parameters(), model.buffers()})
+        for (const auto& each : group) listing += each.name() + detail::list_text(each.shape());
+      const auto checksum = crc32_z(0, reinterpret_cast<const unsigned char*>(listing.data()), listing.size());
+      expect(compare({{2}, {static_cast<double>(model.parameters().numel()), static_cast<double>(checksum)}},
+                     torch()[name]));
+      const auto& filter = model.layers[3][0].downsample->conv.weight;
+      expect(std::abs(item(mean(square(filter))) * static_cast<float>(filter.shape()[0]) / 2 - 1) < 0.02);
+    };
+    check("resnet18", models::resnet18<Cpu, float>(world.placement()));
+    check("resnet34", models::resnet34<Cpu, float>(world.placement()));
+    check("resnet50", models::resnet50<Cpu, float>(world.placement()));
+    check("resnet101", models::resnet101<Cpu, float>(world.placement()));
+  }));
+}
