@@ -25,7 +25,7 @@ namespace detail {
 class Piece {
  public:
   template <class T>
-  Piece(const T& value) : value_(&value), append_(&append<T>) {}
+  Piece(const T& value) : value_(static_cast<const void*>(&value)), append_(&append<T>) {}
   Piece(const char* text)
       : value_(text), append_([](std::string& out, const void* p) { out += static_cast<const char*>(p); }) {}
 
