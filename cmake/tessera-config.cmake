@@ -1,4 +1,5 @@
-# find_package(tessera) gives tessera::tessera. The component `data` adds tessera::data, which needs zlib.
+# find_package(tessera) gives tessera::tessera. The component `data` adds tessera::data, which needs zlib, and
+# `mpi` adds tessera::mpi, which needs MPI.
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
 include("${CMAKE_CURRENT_LIST_DIR}/tessera-targets.cmake")
@@ -14,8 +15,15 @@ foreach(_tessera_component IN LISTS tessera_FIND_COMPONENTS)
       include("${CMAKE_CURRENT_LIST_DIR}/tessera-data-targets.cmake")
       set(tessera_data_FOUND TRUE)
     endif()
+  elseif(_tessera_component STREQUAL "mpi")
+    set(_tessera_reason "tessera::mpi needs MPI, which was not found. Install it (Debian: libopenmpi-dev).")
+    find_package(MPI QUIET COMPONENTS CXX)
+    if(MPI_CXX_FOUND)
+      include("${CMAKE_CURRENT_LIST_DIR}/tessera-mpi-targets.cmake")
+      set(tessera_mpi_FOUND TRUE)
+    endif()
   else()
-    set(_tessera_reason "Tessera has no component \"${_tessera_component}\". Its components are: data.")
+    set(_tessera_reason "Tessera has no component \"${_tessera_component}\". Its components are: data, mpi.")
   endif()
   if(tessera_FIND_REQUIRED_${_tessera_component} AND NOT tessera_${_tessera_component}_FOUND)
     set(tessera_FOUND FALSE)

@@ -14,6 +14,9 @@
 #include <tessera/data/idx.hpp>
 #include <tessera/models/resnet.hpp>
 #include <tessera/tessera.hpp>
+#ifdef WITH_MPI
+#include <tessera/mpi.hpp>  // Under mpirun, each process is a rank.
+#endif
 
 #include "progress.hpp"
 

@@ -41,5 +41,7 @@ if(TESSERA_CLANG AND NOT CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   list(APPEND compiler_ids Clang)
 endif()
 
+add_subdirectory(comm)
+add_subdirectory(docs)
 add_subdirectory(rejections)
 add_subdirectory(packaging)

@@ -13,6 +13,7 @@
 #include <tessera/comm/traffic.hpp>
 #include <tessera/comm/transport.hpp>
 #include <tessera/core/error.hpp>
+#include <tessera/core/event.hpp>
 #include <tessera/core/rank_context.hpp>
 
 namespace tessera::detail {
@@ -47,6 +48,7 @@ class Communicator {
     std::int64_t sent = 0;
     for (std::size_t peer = 0; peer < group.size(); ++peer) sent += peer == group.self ? 0 : transfers[peer].send_count;
     traffic_.record(call.kind, call.elements->bytes(sent));
+    const ScopedEvent event("collective", to_string(call.kind));
     transport_->exchange(group, call, transfers);
   }
 
@@ -59,6 +61,7 @@ class Communicator {
     }
     if (group.size() == 1) return;
     traffic_.record(call.kind, 2 * call.elements->bytes(count) * (group.size() - 1) / group.size());
+    const ScopedEvent event("collective", to_string(call.kind));
     transport_->all_reduce(group, call, segments);
   }
 
@@ -69,6 +72,14 @@ class Communicator {
       transfers[peer] = {in, count, call.elements->advance(out, static_cast<std::int64_t>(peer) * count), count};
     copy(*call.elements, transfers[group.self].receive, in, count);
     exchange(group, call, transfers);
+  }
+
+  /// See `Transport::start`.
+  std::shared_ptr<Request> start(const Group& group, const Call& call, std::shared_ptr<Storage> input) {
+    const std::size_t bytes = call.kind == Collective::recv ? 0 : call.elements->bytes(call.shape.product());
+    if (group.ranks.front() != group.ranks.back())
+      traffic_.record(call.kind, 2 * bytes * (group.size() - 1) / group.size());
+    return transport_->start(group, call, std::move(input));
   }
 
  private:

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <concepts>
 #include <cstdint>
-#include <cstdio>
 #include <cstdlib>
 #include <exception>
 #include <optional>
@@ -12,6 +11,7 @@
 #include <thread>
 #include <vector>
 
+#include <tessera/comm/launcher.hpp>
 #include <tessera/comm/threads/job.hpp>
 #include <tessera/comm/threads/thread_transport.hpp>
 #include <tessera/comm/world.hpp>
@@ -23,7 +23,8 @@
 namespace tessera {
 
 struct LaunchOptions {
-  /// How many ranks to run as threads of this process. One if left out.
+  /// How many ranks to run as threads of this process. If left out, each process is one rank: of an MPI job where
+  /// `<tessera/mpi.hpp>` is included and `mpirun` or `srun` started the program, and otherwise the only one.
   std::optional<int> ranks = std::nullopt;
   /// Decides every random number, whatever the number of ranks.
   std::uint64_t seed = 0;
@@ -67,7 +68,7 @@ inline void launch_threads(const LaunchOptions& options, FunctionRef<void(World&
   const auto run_rank = [&](int rank) {
     const RankContext context{.rank = rank, .ranks = ranks, .seed = options.seed};
     try {
-      ThreadTransport transport(job, rank);
+      ThreadTransport transport(job);
       World world(transport, context, threads, spin);
       body(world);
     } catch (...) {
@@ -86,22 +87,34 @@ inline void launch_threads(const LaunchOptions& options, FunctionRef<void(World&
 
   // A thread that is stuck outside the library cannot be stopped, and it uses the caller's stack: all that is left is
   // to end the process.
-  if (const std::vector<int> stuck = job.await_ranks(ThreadJob::Seconds(30)); !stuck.empty()) {
-    const std::string why = text("tessera: ", job.failure(), "\n", ranks_text(stuck), " did not stop within 30 s\n");
-    std::fputs(why.c_str(), stderr);
-    std::abort();
+  const double grace = std::clamp(options.timeout, 2.0, 30.0);
+  if (const std::vector<int> stuck = job.await_ranks(ThreadJob::Seconds(grace)); !stuck.empty()) {
+    print_last_words(text(job.failure(), "\n", ranks_text(stuck), " did not stop within ", grace, " s"));
+    std::_Exit(EXIT_FAILURE);
   }
   for (std::thread& thread : started) thread.join();
   if (job.failed()) throw_failure(job.failure(), job.cause());
 }
 
-inline void launch_erased(const LaunchOptions& options, FunctionRef<void(World&)> body) {
-  require(current<RankContext>() == nullptr, "launch: called inside another launch. Use world.placement({...})");
-  require(options.ranks.value_or(1) >= 1, "launch: .ranks is ", options.ranks.value_or(1), ". Ask for 1 or more");
-  require(options.threads.value_or(1) >= 1, "launch: .threads is ", options.threads.value_or(1), ". Ask for 1 or more");
-  require(options.timeout > 0 && options.timeout <= 1e9, "launch: .timeout is ", options.timeout,
+/// Runs this process as one rank of several. `<tessera/mpi.hpp>` sets it before `main`.
+inline void (*launch_process)(const LaunchOptions&, FunctionRef<void(World&)>) = nullptr;
+
+inline void check_options(const char* op, const LaunchOptions& options) {
+  require(current<RankContext>() == nullptr, op, ": called inside another launch. Use world.placement({...})");
+  require(options.ranks.value_or(1) >= 1, op, ": .ranks is ", options.ranks.value_or(1), ". Ask for 1 or more");
+  require(options.threads.value_or(1) >= 1, op, ": .threads is ", options.threads.value_or(1), ". Ask for 1 or more");
+  require(options.timeout > 0 && options.timeout <= 1e9, op, ": .timeout is ", options.timeout,
           ". Give seconds above 0 and up to 1e9");
-  launch_threads(options, body);
+}
+
+inline void launch_erased(const LaunchOptions& options, FunctionRef<void(World&)> body) {
+  check_options("launch", options);
+  const Launcher launcher = find_launcher();
+  if (!launcher.started_several()) return launch_threads(options, body);
+  require(launch_process != nullptr && !options.ranks, "launch: this is one of several processes (", launcher.variable,
+          " is set), and each would run a copy of the whole job. To make each a rank, ",
+          launch_process != nullptr ? "" : "include <tessera/mpi.hpp>, link tessera::mpi and ", "leave .ranks out");
+  launch_process(options, body);
 }
 
 }  // namespace detail
@@ -109,7 +122,7 @@ inline void launch_erased(const LaunchOptions& options, FunctionRef<void(World&)
 /// Runs `body(world)` once for each rank, at the same time, and returns when all have.
 ///
 /// If a rank throws, the others stop at their next op, and `launch` throws one `Error` that names the rank, with the
-/// original exception nested in it.
+/// original exception nested in it. Under MPI, that rank prints the same message and ends every process.
 template <std::invocable<World&> Body>
 void launch(const LaunchOptions& options, Body&& body) {
   detail::launch_erased(options, [&](World& world) { body(world); });

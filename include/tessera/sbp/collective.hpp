@@ -18,6 +18,11 @@ enum class Collective : std::uint8_t {
   all_to_all,
   broadcast,
   reduce,
+  gather,
+  scatter,
+  send,
+  recv,
+  barrier,
   exchange,  ///< Each rank fetches the boxes it needs: for other placements, other boundaries and some mesh pairs.
   metadata,  ///< A few bytes on which ranks must agree, such as shapes, or which parameters have gradients.
 };
@@ -26,7 +31,7 @@ namespace detail {
 
 inline constexpr auto collective_names =
     std::to_array<std::string_view>({"none", "all_gather", "all_reduce", "reduce_scatter", "all_to_all", "broadcast",
-                                     "reduce", "exchange", "metadata"});
+                                     "reduce", "gather", "scatter", "send", "recv", "barrier", "exchange", "metadata"});
 
 /// What turns `from` into `to` along one mesh axis. Slices and zero fills are local.
 constexpr Collective collective_between(AxisSbp from, AxisSbp to) {

@@ -16,6 +16,11 @@ endif()
 add_executable(core core.cpp)
 target_link_libraries(core PRIVATE tessera::tessera)
 
+if(COMPONENTS STREQUAL "mpi")
+  add_executable(mpi mpi.cpp)
+  target_link_libraries(mpi PRIVATE tessera::mpi)
+endif()
+
 if(COMPONENTS STREQUAL "data")
   add_executable(data data.cpp)
   target_link_libraries(data PRIVATE tessera::data)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -13,38 +14,21 @@
 #include <utility>
 #include <vector>
 
-#include <tessera/comm/transport.hpp>
+#include <tessera/comm/call.hpp>
+#include <tessera/comm/threads/rendezvous.hpp>
 #include <tessera/core/error.hpp>
+#include <tessera/core/function_ref.hpp>
 #include <tessera/device/cpu/thread_pool.hpp>
 
 namespace tessera::detail {
 
-/// Where the ranks of one group meet: a barrier, and a slot for each to show its buffers.
-struct Rendezvous {
-  struct alignas(64) Slot {
-    const Call* call = nullptr;
-    const void* buffers = nullptr;
-  };
-
-  explicit Rendezvous(std::vector<int> members) : ranks(std::move(members)), slots(ranks.size()) {}
-
-  static constexpr std::uint64_t one_round = std::uint64_t{1} << 32U;
-  [[nodiscard]] std::uint64_t round() const { return state.load() / one_round; }
-
-  std::vector<int> ranks;
-  std::vector<Slot> slots;
-  alignas(64) std::atomic<std::uint64_t> state = 0;  ///< Completed rounds, times `one_round`, plus the ranks waiting.
-  std::atomic<int> sleepers = 0;
-  std::condition_variable wake;
-};
-
-/// What the ranks of one process share. It knows what each is doing, so it can tell at once when a wait cannot end.
+/// What the ranks of one process share. It knows what each is doing, so it can tell when a wait cannot end.
 class ThreadJob {
  public:
   using Seconds = std::chrono::duration<double>;
 
   ThreadJob(int ranks, Seconds timeout, bool spin)
-      : statuses_(static_cast<std::size_t>(ranks)), timeout_(timeout), spin_(spin) {}
+      : statuses_(static_cast<std::size_t>(ranks)), running_(ranks), timeout_(timeout), spin_(spin) {}
 
   std::shared_ptr<Rendezvous> rendezvous(const std::vector<int>& ranks) {
     const std::scoped_lock lock(mutex_);
@@ -54,10 +38,43 @@ class ThreadJob {
   }
 
   /// Waits for the whole group to arrive. Either all its ranks return, or none does and the job has failed.
-  void enter(Rendezvous& place, int rank, const Call& call) { meet(place, rank, &call); }
+  void enter(Rendezvous& place, std::size_t self) {
+    std::atomic<std::uint64_t>& entries = place.slots[self].entries;
+    entries.store(entries.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+    meet(place, {&place, self});
+  }
 
   /// Waits until no rank of the group reads another's buffers. All are on their way, so this cannot fail.
-  void leave(Rendezvous& place, int rank) { meet(place, rank, nullptr); }
+  void leave(Rendezvous& place) { meet(place, {}); }
+
+  /// Adds a rank's part to the oldest meeting that lacks it.
+  std::shared_ptr<Meeting> join(Rendezvous& place, std::size_t self, const Call& call, std::shared_ptr<Storage> input,
+                                std::shared_ptr<Storage> output) {
+    const std::scoped_lock lock(mutex_);
+    auto& open = place.open[call.is_message() ? 1 : 0];
+    const auto next =
+        std::partition_point(open.begin(), open.end(), [&](const auto& each) { return each->parts[self].present; });
+    auto meeting = next != open.end() ? *next : open.emplace_back(std::make_shared<Meeting>(place.ranks.size()));
+    Meeting::Part& part = meeting->parts[self];
+    part.present = true;
+    part.call = call;
+    part.input = std::move(input);
+    part.output = std::move(output);
+    if (--meeting->absent > 0) return meeting;
+    open.erase(open.begin());
+    for (std::size_t peer = 1; peer < place.ranks.size(); ++peer)
+      if (const Call& other = meeting->parts[peer].call; !agree(meeting->parts[0].call, other))
+        fail_locked(mismatch_text(place.ranks[0], meeting->parts[0].call, place.ranks[peer], other));
+    place.wake.notify_all();
+    return meeting;
+  }
+
+  /// Waits for every rank to join `wait.meeting`.
+  void await(const Wait& wait) {
+    std::unique_lock lock(mutex_);
+    sleep(lock, wait, [&] { return wait.meeting->absent == 0; });
+    check_alive();
+  }
 
   void check_alive() const {
     if (failed_.load(std::memory_order_acquire)) throw Error(failure_);
@@ -72,16 +89,24 @@ class ThreadJob {
   void finish(int rank) {
     const std::scoped_lock lock(mutex_);
     status(rank).finished = true;
-    fail_if_stuck();
+    for (const Status& each : statuses_) fail_if_deserted(each.wait);
+    if (--running_ > 0) return;
+    for (const auto& [members, place] : rendezvous_)
+      for (const auto& open : place->open)
+        for (std::size_t self = 0; !open.empty() && self < members.size(); ++self)
+          if (open.front()->parts[self].present) fail_if_deserted({place.get(), self, open.front().get()});
     changed_.notify_all();
   }
 
   /// Waits until every rank has finished, or for `grace` past a failure. Returns the ranks that still run.
   std::vector<int> await_ranks(Seconds grace) {
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return failed_ || running().empty(); });
-    changed_.wait_for(lock, grace, [&] { return running().empty(); });
-    return running();
+    changed_.wait(lock, [&] { return failed_ || running_ == 0; });
+    wait_for(changed_, lock, grace, [&] { return running_ == 0; });
+    std::vector<int> running;
+    for (int rank = 0; rank < ranks(); ++rank)
+      if (!status(rank).finished) running.push_back(rank);
+    return running;
   }
 
   [[nodiscard]] bool failed() const { return failed_; }
@@ -89,95 +114,81 @@ class ThreadJob {
   [[nodiscard]] const std::exception_ptr& cause() const { return cause_; }
 
  private:
+  using Lock = std::unique_lock<std::mutex>;
+  using Condition = FunctionRef<bool()>;
+
   struct Status {
     bool finished = false;
-    const Call* call = nullptr;  ///< Set while the rank sleeps in `enter`.
-    const Rendezvous* place = nullptr;
-    std::uint64_t round = 0;
-
-    [[nodiscard]] bool blocked() const { return call != nullptr && place->round() == round; }
+    Wait wait;  ///< Empty unless the rank sleeps.
   };
 
   Status& status(int rank) { return statuses_[static_cast<std::size_t>(rank)]; }
   [[nodiscard]] int ranks() const { return static_cast<int>(statuses_.size()); }
 
-  std::vector<int> running() {
-    std::vector<int> found;
-    for (int rank = 0; rank < ranks(); ++rank)
-      if (!status(rank).finished) found.push_back(rank);
-    return found;
+  static bool wait_for(std::condition_variable& signal, Lock& lock, Seconds limit, Condition condition) {
+    return signal.wait_for(lock, limit, condition);
   }
 
-  void meet(Rendezvous& place, int rank, const Call* call) {
+  /// A barrier. With an empty `wait` it ignores failure.
+  void meet(Rendezvous& place, const Wait& wait) {
     const std::uint64_t before = place.state.fetch_add(1);
     const std::uint64_t round = before / Rendezvous::one_round;
     if (before % Rendezvous::one_round + 1 == place.ranks.size()) {
       place.state.store((round + 1) * Rendezvous::one_round);
       if (place.sleepers.load() == 0) return;
       const std::scoped_lock lock(mutex_);
-      place.wake.notify_all();
-    } else if (!spin_ || !spin_until([&] { return place.round() != round; })) {
-      sleep(place, rank, call, round);
+      return place.wake.notify_all();
     }
-  }
-
-  void sleep(Rendezvous& place, int rank, const Call* call, std::uint64_t round) {
     const auto released = [&] { return place.round() != round; };
-    std::unique_lock lock(mutex_);
+    if (spin_ && spin_until(released)) return;
+    Lock lock(mutex_);
     ++place.sleepers;
-    status(rank) = {false, call, &place, round};
-    if (call != nullptr) {
-      fail_if_stuck();
-      if (!place.wake.wait_for(lock, timeout_, [&] { return released() || failed_; })) fail_by_timeout(rank);
-    }
-    const bool withdrawn = call != nullptr && withdraw(place, round);
+    if (wait.place != nullptr) sleep(lock, wait, released);
+    const bool withdrawn = wait.place != nullptr && place.withdraw(round);
     if (!withdrawn) place.wake.wait(lock, released);
-    status(rank) = {};
     --place.sleepers;
     if (withdrawn) throw Error(failure_);
   }
 
-  /// Takes back an arrival, unless the group is complete: then peers are about to read this rank's buffers.
-  static bool withdraw(Rendezvous& place, std::uint64_t round) {
-    std::uint64_t state = place.state.load();
-    while (state / Rendezvous::one_round == round && state % Rendezvous::one_round < place.ranks.size())
-      if (place.state.compare_exchange_weak(state, state - 1)) return true;
-    return false;
+  /// Returns when the job has failed or no rank is missing. Most sleeps end before it is worth looking for a cause.
+  void sleep(Lock& lock, const Wait& wait, Condition complete) {
+    const auto over = [&] { return complete() || failed_; };
+    const Seconds nap = std::min(timeout_, Seconds(0.05));
+    Status& own = status(wait.place->ranks[wait.self]);
+    own.wait = wait;
+    if (!wait_for(wait.place->wake, lock, nap, over)) {
+      fail_if_deserted(wait);
+      fail_if_deadlocked();
+      if (!wait_for(wait.place->wake, lock, timeout_ - nap, over))
+        if (const std::vector<int> missing = wait.missing(); !missing.empty())
+          fail_locked(timeout_text(timeout_.count(), to_string(wait), missing));
+    }
+    own.wait = {};
+    // The last rank has entered, and is about to release the others.
+    wait.place->wake.wait(lock, over);
   }
 
-  void fail_if_stuck() {
-    if (failed_) return;
-    static constexpr const char* remedy = ". Every rank must make the same calls in the same order";
-    bool any_blocked = false;
-    bool any_running = false;
-    bool any_finished = false;
-    for (const Status& each : statuses_) {
-      any_finished = any_finished || each.finished;
-      any_blocked = any_blocked || each.blocked();
-      any_running = any_running || !(each.finished || each.blocked());
+  void fail_if_deserted(const Wait& wait) {
+    for (const int peer : wait.missing())
+      if (status(peer).finished) return fail_locked(departure_text(peer, "returned", to_string(wait)));
+  }
+
+  /// Finds the largest set of ranks of which each waits for another. The ranks outside it may still be running.
+  void fail_if_deadlocked() {
+    std::vector<char> stuck(statuses_.size(), 1);
+    for (bool shrunk = true; std::exchange(shrunk, false);) {
+      for (std::size_t rank = 0; rank < stuck.size(); ++rank) {
+        if (stuck[rank] == 0) continue;
+        bool held = false;
+        for (const int peer : statuses_[rank].wait.missing()) held = held || stuck[static_cast<std::size_t>(peer)] != 0;
+        stuck[rank] = held ? 1 : 0;
+        shrunk = shrunk || !held;
+      }
     }
-    for (int rank = 0; any_finished && rank < ranks(); ++rank) {
-      if (!status(rank).blocked()) continue;
-      for (const int peer : status(rank).place->ranks)
-        if (status(peer).finished) return fail_locked(text("rank ", peer, " returned while ", waiting(rank), remedy));
-    }
-    if (!any_blocked || any_running) return;
     std::string waits;
-    for (int rank = 0; rank < ranks(); ++rank)
-      if (status(rank).blocked()) waits += text(waits.empty() ? "" : "; ", waiting(rank));
-    fail_locked(text("deadlock: ", waits, remedy));
-  }
-
-  void fail_by_timeout(int rank) {
-    std::vector<int> missing;
-    for (const int peer : status(rank).place->ranks)
-      if (!status(peer).blocked() || status(peer).place != status(rank).place) missing.push_back(peer);
-    fail_locked(text("time-out after ", timeout_.count(), " s: ", waiting(rank), ", and ", ranks_text(missing),
-                     " did not arrive. If the wait is meant to be that long, raise launch's .timeout"));
-  }
-
-  std::string waiting(int rank) {
-    return text("rank ", rank, " waits among ", ranks_text(status(rank).place->ranks), " for ", *status(rank).call);
+    for (std::size_t rank = 0; rank < stuck.size(); ++rank)
+      if (stuck[rank] != 0) waits += text(waits.empty() ? "" : "; ", statuses_[rank].wait);
+    if (!waits.empty()) fail_locked(text("deadlock: ", waits, same_calls_remedy));
   }
 
   void fail_locked(std::string message, std::exception_ptr cause = nullptr) {
@@ -193,6 +204,7 @@ class ThreadJob {
   std::condition_variable changed_;
   std::map<std::vector<int>, std::shared_ptr<Rendezvous>> rendezvous_;
   std::vector<Status> statuses_;
+  int running_;
   Seconds timeout_;
   bool spin_;
   std::atomic<bool> failed_ = false;

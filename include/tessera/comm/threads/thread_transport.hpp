@@ -4,10 +4,16 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <exception>
+#include <memory>
+#include <mutex>
 #include <span>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include <tessera/comm/threads/job.hpp>
+#include <tessera/comm/threads/rendezvous.hpp>
 #include <tessera/comm/transport.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/shape.hpp>
@@ -15,10 +21,74 @@
 
 namespace tessera::detail {
 
+/// Combines share `share` of every rank's input and writes it to every rank's output, in chunks that stay in cache.
+/// `inputs` is working memory with an entry for each rank.
+inline void reduce_share(const Call& call, std::size_t share, std::span<const void*> inputs,
+                         FunctionRef<Segment(std::size_t)> segment_of) {
+  const Elements& elements = *call.elements;
+  const Segment own = segment_of(share);
+  const Range range = balanced_part({0, own.count}, std::ssize(inputs), static_cast<std::int64_t>(share));
+  const std::int64_t chunk = (std::int64_t{1} << 15U) * thread_count();
+  for (std::int64_t begin = range.begin; begin < range.end; begin += chunk) {
+    const std::int64_t count = std::min(chunk, range.end - begin);
+    void* result = elements.advance(own.out, begin);
+    for (std::size_t peer = 0; peer < inputs.size(); ++peer)
+      inputs[peer] = elements.advance(segment_of(peer).in, begin);
+    elements.combine(call.op, result, inputs, count);
+    for (std::size_t peer = 0; peer < inputs.size(); ++peer)
+      if (peer != share) std::memcpy(elements.advance(segment_of(peer).out, begin), result, elements.bytes(count));
+  }
+}
+
+/// The work of a meeting falls to the ranks that wait for it: each does its own share, then any that is left. So a
+/// rank never waits for a peer that has started the operation and is busy with something else.
+class ThreadRequest final : public Request {
+ public:
+  ThreadRequest(ThreadJob& job, Rendezvous& place, std::size_t self, std::shared_ptr<Meeting> meeting)
+      : job_(&job), wait_{&place, self, meeting.get()}, meeting_(std::move(meeting)) {}
+
+  Parcel wait() override {
+    job_->await(wait_);
+    std::vector<Meeting::Part>& parts = meeting_->parts;
+    const Call& call = parts[0].call;
+    if (call.is_message()) {
+      deliver(parts[0], parts[1]);
+    } else {
+      std::vector<const void*> inputs(parts.size());
+      for (std::size_t step = 0; step < parts.size(); ++step) {
+        const std::size_t share = (wait_.self + step) % parts.size();
+        const std::scoped_lock lock(parts[share].working);
+        if (parts[share].worked) continue;
+        reduce_share(call, share, inputs, [&](std::size_t peer) {
+          return Segment{parts[peer].input->data(), parts[peer].output->data(), call.shape.product()};
+        });
+        parts[share].worked = true;
+      }
+    }
+    return {call.shape, parts[wait_.self].output};
+  }
+
+ private:
+  /// A copy that was made for the journey changes hands; a tensor that the sender still holds is copied.
+  static void deliver(Meeting::Part& sender, Meeting::Part& receiver) {
+    const std::scoped_lock lock(receiver.working);
+    if (receiver.output) return;
+    if (sender.output) {
+      const std::size_t bytes = sender.call.elements->bytes(sender.call.shape.product());
+      std::memcpy(sender.output->data(), sender.input->data(), bytes);
+    }
+    receiver.output = sender.output ? sender.output : sender.input;
+  }
+
+  ThreadJob* job_;
+  Wait wait_;
+  std::shared_ptr<Meeting> meeting_;
+};
+
 /// Ranks as threads of one process. A collective is two barriers, between which ranks work in each other's buffers.
 class ThreadTransport final : public Transport {
  public:
-  ThreadTransport(ThreadJob& job, int rank) : job_(&job), rank_(rank) {}
+  explicit ThreadTransport(ThreadJob& job) : job_(&job) {}
 
   void exchange(const Group& group, const Call& call, std::span<const Transfer> transfers) override {
     collective(group, call, transfers.data(), [&](const Rendezvous& place) {
@@ -28,62 +98,63 @@ class ThreadTransport final : public Transport {
         const Transfer& mine = transfers[peer];
         require(theirs.send_count == mine.receive_count, call, ": rank ", group.ranks[peer], " sends ",
                 theirs.send_count, " elements where ", mine.receive_count, " are expected");
-        call.elements->copy({mine.receive_count}, {mine.receive, {1}}, {theirs.send, {1}});
+        if (mine.receive_count > 0) std::memcpy(mine.receive, theirs.send, call.elements->bytes(mine.receive_count));
       }
     });
   }
 
-  /// Each rank combines its share of all inputs and writes it to all outputs, in chunks that stay in cache.
   void all_reduce(const Group& group, const Call& call, std::span<const Segment> segments) override {
-    const Elements& elements = *call.elements;
-    const auto ranks = static_cast<std::int64_t>(group.size());
-    const std::int64_t chunk = (std::int64_t{1} << 15U) * thread_count();
     inputs_.resize(group.size());
     collective(group, call, segments.data(), [&](const Rendezvous& place) {
-      for (std::size_t i = 0; i < segments.size(); ++i) {
-        const auto segment_of = [&](std::size_t peer) {
-          return static_cast<const Segment*>(place.slots[peer].buffers)[i];
-        };
-        const Range share = balanced_part({0, segments[i].count}, ranks, static_cast<std::int64_t>(group.self));
-        for (std::int64_t begin = share.begin; begin < share.end; begin += chunk) {
-          const std::int64_t count = std::min(chunk, share.end - begin);
-          void* result = elements.advance(segments[i].out, begin);
-          for (std::size_t peer = 0; peer < group.size(); ++peer)
-            inputs_[peer] = elements.advance(segment_of(peer).in, begin);
-          elements.combine(call.op, result, inputs_, count);
-          for (std::size_t peer = 0; peer < group.size(); ++peer)
-            if (peer != group.self)
-              std::memcpy(elements.advance(segment_of(peer).out, begin), result, elements.bytes(count));
-        }
-      }
+      for (std::size_t i = 0; i < segments.size(); ++i)
+        reduce_share(call, group.self, inputs_,
+                     [&](std::size_t peer) { return static_cast<const Segment*>(place.slots[peer].buffers)[i]; });
     });
+  }
+
+  std::shared_ptr<Request> start(const Group& group, const Call& call, std::shared_ptr<Storage> input) override {
+    check_alive();
+    std::shared_ptr<Storage> output;
+    if (call.kind == Collective::all_reduce || input.use_count() > 1)
+      output = std::make_shared<Storage>(call.elements->allocator(), call.elements->bytes(call.shape.product()));
+    Rendezvous& place = place_of(group);
+    auto meeting = job_->join(place, group.self, call, std::move(input), std::move(output));
+    return std::make_shared<ThreadRequest>(*job_, place, group.self, std::move(meeting));
   }
 
   void check_alive() const override { job_->check_alive(); }
 
  private:
+  Rendezvous& place_of(const Group& group) {
+    if (!group.channel) group.channel = job_->rendezvous(group.ranks);
+    return *static_cast<Rendezvous*>(group.channel.get());
+  }
+
+  /// Ranks that disagree all throw, and none touches a buffer. An error in `work` is one rank's alone and leaves the
+  /// others' results incomplete, so it ends the job.
   void collective(const Group& group, const Call& call, const void* buffers,
                   FunctionRef<void(const Rendezvous&)> work) {
     check_alive();
-    if (!group.channel) group.channel = job_->rendezvous(group.ranks);
-    auto& place = *static_cast<Rendezvous*>(group.channel.get());
-    place.slots[group.self] = {&call, buffers};
-    job_->enter(place, rank_, call);
+    Rendezvous& place = place_of(group);
+    place.slots[group.self].call = &call;
+    place.slots[group.self].buffers = buffers;
+    job_->enter(place, group.self);
+    std::string mismatch;
     try {
       const Call& first = *place.slots[0].call;
-      for (std::size_t peer = 1; peer < group.size(); ++peer)
-        if (const Call& other = *place.slots[peer].call; other != first)
-          fail_mismatch(group.ranks[0], to_string(first), group.ranks[peer], to_string(other));
-      work(place);
-    } catch (...) {
-      job_->leave(place, rank_);  // Peers may still be reading our buffers.
-      throw;
+      for (std::size_t peer = 1; peer < group.size() && mismatch.empty(); ++peer)
+        if (const Call& other = *place.slots[peer].call; !agree(first, other))
+          mismatch = mismatch_text(group.ranks[0], first, group.ranks[peer], other);
+      if (mismatch.empty()) work(place);
+    } catch (const std::exception& error) {
+      job_->fail(error.what(), std::current_exception());
     }
-    job_->leave(place, rank_);
+    job_->leave(place);
+    require(mismatch.empty(), mismatch);
+    check_alive();
   }
 
   ThreadJob* job_;
-  int rank_;
   std::vector<const void*> inputs_;
 };
 

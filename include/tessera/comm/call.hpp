@@ -1,0 +1,104 @@
+#pragma once
+
+#include <cstdint>
+#include <cstdio>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <tessera/core/error.hpp>
+#include <tessera/core/reduce_op.hpp>
+#include <tessera/core/shape.hpp>
+#include <tessera/device/elements.hpp>
+#include <tessera/sbp/collective.hpp>
+#include <tessera/sbp/sbp.hpp>
+
+// What ranks must agree on when they meet, and what every transport says when they do not.
+
+namespace tessera::detail {
+
+/// In a call's shape: an extent that this rank does not know, or that may differ between ranks.
+inline constexpr std::int64_t any_extent = -1;
+
+/// What a rank believes a collective to be.
+struct Call {
+  Collective kind = Collective::none;
+  std::string_view origin{};  ///< The function that the user called.
+  const Elements* elements = nullptr;
+  Dims shape{};
+  ReduceOp op = ReduceOp::sum;
+  MeshSbp from{};
+  MeshSbp to{};
+  std::uint64_t layout = 0;    ///< A hash of what else must agree, such as formats and boundaries.
+  int root = -1;               ///< The rank that alone gives or takes, if there is one.
+  std::string_view subject{};  ///< For `metadata`: the dtype of the tensors that it describes.
+
+  [[nodiscard]] std::string_view dtype() const { return subject.empty() ? elements->dtype : subject; }
+  [[nodiscard]] bool is_message() const { return kind == Collective::send || kind == Collective::recv; }
+
+  /// Whether two ranks' calls are parts of one operation.
+  friend bool agree(const Call& a, const Call& b) {
+    if (a.shape.size() != b.shape.size()) return false;
+    for (int axis = 0; axis < a.shape.size(); ++axis)
+      if (a.shape[axis] != b.shape[axis] && a.shape[axis] != any_extent && b.shape[axis] != any_extent) return false;
+    return (a.is_message() ? b.is_message() : a.kind == b.kind && a.origin == b.origin) && a.dtype() == b.dtype() &&
+           a.elements->device == b.elements->device && a.op == b.op && a.from == b.from && a.to == b.to &&
+           a.layout == b.layout && a.root == b.root;
+  }
+
+  friend std::string to_string(const Call& call) {
+    std::string out(to_string(call.kind));
+    if (call.kind == Collective::all_reduce || call.kind == Collective::reduce_scatter ||
+        call.kind == Collective::reduce)
+      out += text(" (", call.op, ")");
+    if (call.kind != Collective::barrier) {
+      out += text(" of ", call.dtype(), " [");
+      for (int axis = 0; axis < call.shape.size(); ++axis)
+        out += text(axis == 0 ? "" : ", ", call.shape[axis] == any_extent ? "?" : text(call.shape[axis]));
+      out += ']';
+    }
+    if (!call.from.is_local()) out += text(" from ", call.from, " to ", call.to);
+    if (call.root >= 0) out += text(" with root ", call.root);
+    return text(out, " in ", call.origin);
+  }
+};
+
+constexpr std::uint64_t hash_combine(std::uint64_t hash, std::int64_t value) {
+  return (hash ^ static_cast<std::uint64_t>(value)) * 0x100000001b3U + 1;
+}
+
+/// "rank 2" or "ranks [0, 1]".
+inline std::string ranks_text(const std::vector<int>& ranks) {
+  return ranks.size() == 1 ? text("rank ", ranks[0]) : text("ranks ", list_text(ranks));
+}
+
+inline constexpr const char* same_calls_remedy = ". Every rank must make the same calls in the same order";
+
+inline std::string mismatch_text(int rank, const Call& call, int other_rank, const Call& other) {
+  Call alike = other;
+  alike.layout = call.layout;
+  return text("ranks disagree: rank ", rank, " calls ", call, ", but rank ", other_rank, " calls ", other,
+              agree(call, alike) ? " with another format, placement or set of boundaries" : "", same_calls_remedy);
+}
+
+inline std::string waiting_text(int rank, const std::vector<int>& group, const Call& call) {
+  return text("rank ", rank, " waits among ", ranks_text(group), " for ", call);
+}
+
+/// `how` is a verb, such as "returned".
+inline std::string departure_text(int rank, std::string_view how, const std::string& waiting) {
+  return text("rank ", rank, " ", how, " while ", waiting, same_calls_remedy);
+}
+
+inline std::string timeout_text(double seconds, const std::string& waiting, const std::vector<int>& missing) {
+  return text("time-out after ", seconds, " s: ", waiting, ", and ", ranks_text(missing),
+              " did not arrive. If the wait is meant to be that long, raise launch's .timeout");
+}
+
+/// For a process that is about to end without unwinding.
+inline void print_last_words(const std::string& message) {
+  std::fflush(stdout);
+  std::fputs(text("tessera: ", message, "\n").c_str(), stderr);
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,194 @@
+#pragma once
+
+#include <sched.h>
+
+#include <algorithm>
+#include <array>
+#include <bitset>
+#include <chrono>
+#include <condition_variable>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include <tessera/comm/launch.hpp>
+#include <tessera/comm/mpi/mpi_transport.hpp>
+#include <tessera/core/function_ref.hpp>
+
+// How a process becomes a rank of an MPI job, and stops being one.
+
+namespace tessera::detail {
+
+/// Runs an MPI call that blocks until all processes make it, and ends this one if that takes too long.
+inline void with_deadline(const char* function, double timeout, FunctionRef<void()> call) {
+  std::mutex mutex;
+  std::condition_variable returned;
+  bool done = false;
+  std::thread watchdog([&] {
+    std::unique_lock lock(mutex);
+    if (returned.wait_for(lock, std::chrono::duration<double>(timeout), [&] { return done; })) return;
+    print_last_words(text("time-out after ", timeout, " s: some process has not reached ", function,
+                          ". Every process must call launch or attach. If the wait is meant to be that long, raise "
+                          ".timeout"));
+    std::_Exit(EXIT_FAILURE);
+  });
+  call();
+  {
+    const std::scoped_lock lock(mutex);
+    done = true;
+  }
+  returned.notify_one();
+  watchdog.join();
+}
+
+/// Where a rank runs, and with what seed.
+struct Seat {
+  std::uint64_t seed = 0;
+  std::uint64_t node = 0;
+  std::bitset<1024> cores;
+
+  static Seat own(std::uint64_t seed) {
+    Seat seat{seed, 0, {}};
+    std::array<char, MPI_MAX_PROCESSOR_NAME> name{};
+    int length = 0;
+    check_mpi(MPI_Get_processor_name(name.data(), &length), "MPI_Get_processor_name");
+    for (const char letter : name) seat.node = hash_combine(seat.node, letter);
+#ifdef __linux__
+    if (cpu_set_t mask; sched_getaffinity(0, sizeof(mask), &mask) == 0)
+      for (std::size_t core = 0; core < seat.cores.size(); ++core) seat.cores[core] = CPU_ISSET(core, &mask) != 0;
+#endif
+    if (seat.cores.none()) seat.cores = ~(~seat.cores << static_cast<std::size_t>(available_cores()));
+    return seat;
+  }
+};
+
+/// The whole cores that fall to `own` when each core is divided among the ranks that may run on it. It can be 0.
+inline int share_of_cores(const Seat& own, std::span<const Seat> all) {
+  double share = 0;
+  for (std::size_t core = 0; core < own.cores.size(); ++core) {
+    if (!own.cores[core]) continue;
+    int users = 0;
+    for (const Seat& seat : all) users += seat.node == own.node && seat.cores[core] ? 1 : 0;
+    share += 1.0 / users;
+  }
+  return static_cast<int>(share + 1e-9);
+}
+
+/// What a `World` is made from.
+struct MpiRank {
+  RankContext context;
+  int threads = 1;
+  bool spin = false;
+};
+
+/// The first collective of a launch.
+inline MpiRank take_seat(MpiTransport& transport, const char* origin, const LaunchOptions& options) {
+  int level = MPI_THREAD_SINGLE;
+  check_mpi(MPI_Query_thread(&level), "MPI_Query_thread");
+  require(level != MPI_THREAD_SINGLE || options.threads.value_or(1) == 1, origin,
+          ": MPI was initialised for a process of one thread. Use MPI_Init_thread with MPI_THREAD_FUNNELED or more");
+
+  const Seat own = Seat::own(options.seed);
+  std::vector<Seat> seats(static_cast<std::size_t>(transport.size()), own);
+  constexpr std::int64_t words = sizeof(Seat) / sizeof(std::int64_t);
+  std::vector<Transfer> transfers(seats.size());
+  for (std::size_t rank = 0; rank < seats.size(); ++rank)
+    if (rank != static_cast<std::size_t>(transport.rank())) transfers[rank] = {&own, words, &seats[rank], words};
+  transport.set_waiting(options.timeout, false);
+  transport.exchange(transport.everyone(), {Collective::barrier, origin, &elements_of<Cpu, std::int64_t>}, transfers);
+  for (std::size_t rank = 0; rank < seats.size(); ++rank)
+    require(seats[rank].seed == seats[0].seed, origin, ": .seed is ", seats[0].seed, " on rank 0 and ",
+            seats[rank].seed, " on rank ", rank, ", so replicas would differ. Give every process the same seed");
+
+  const int cores = share_of_cores(own, seats);
+  const int threads = options.threads.value_or(level == MPI_THREAD_SINGLE ? 1 : std::max(1, cores));
+  transport.set_waiting(options.timeout, threads <= cores);
+  return {{.rank = transport.rank(), .ranks = transport.size(), .seed = options.seed}, threads, threads <= cores};
+}
+
+/// Whether MPI is initialised.
+inline bool mpi_is_up(const char* origin) {
+  int initialized = 0;
+  int finalized = 0;
+  check_mpi(MPI_Initialized(&initialized), "MPI_Initialized");
+  check_mpi(MPI_Finalized(&finalized), "MPI_Finalized");
+  require(finalized == 0, origin, ": MPI is finalised, and cannot start again. Call MPI_Finalize later");
+  if (initialized == 0) return false;
+  int level = MPI_THREAD_SINGLE;
+  int is_main = 0;
+  check_mpi(MPI_Query_thread(&level), "MPI_Query_thread");
+  check_mpi(MPI_Is_thread_main(&is_main), "MPI_Is_thread_main");
+  require(is_main != 0 || level >= MPI_THREAD_SERIALIZED, origin,
+          ": only the thread that initialised MPI may use it. Call it there, or ask for MPI_THREAD_SERIALIZED");
+  return true;
+}
+
+inline std::unique_ptr<MpiTransport> connect(MPI_Comm comm, double timeout) {
+  std::unique_ptr<MpiTransport> transport;
+  with_deadline("MPI_Comm_dup", timeout, [&] { transport = std::make_unique<MpiTransport>(comm); });
+  return transport;
+}
+
+/// MPI for a program that leaves it to us: initialised by the first launch, finalised at exit. One transport serves
+/// all launches, so a process that exits between two is reported like a rank that returns early.
+class MpiProcess {
+ public:
+  static void launch(const LaunchOptions& options, FunctionRef<void(World&)> body) {
+    if (!mpi_is_up("launch")) initialize(options.timeout);
+    const std::unique_ptr<MpiTransport> borrowed =
+        state().transport ? nullptr : connect(MPI_COMM_WORLD, options.timeout);
+    MpiTransport& transport = borrowed ? *borrowed : *state().transport;
+    const Launcher launcher = find_launcher();
+    require(launcher.processes == 0 || launcher.processes == transport.size(), "launch: ", launcher.variable, " is ",
+            launcher.processes, ", but MPI sees ", transport.size(),
+            " processes. Use the mpirun of the MPI that this program links, or srun --mpi=pmix");
+
+    const MpiRank rank = take_seat(transport, "launch", options);
+    state().running = true;
+    try {
+      World world(transport, rank.context, rank.threads, rank.spin);
+      body(world);
+    } catch (...) {
+      end_mpi_job(failure_message(rank.context));
+    }
+    state().running = false;
+    transport.leave("returned");
+  }
+
+ private:
+  struct State {
+    std::unique_ptr<MpiTransport> transport;
+    bool running = false;
+  };
+
+  static State& state() {
+    static State only;
+    return only;
+  }
+
+  static void initialize(double timeout) {
+    with_deadline("MPI_Init", timeout, [] {
+      int provided = 0;
+      check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided), "MPI_Init_thread");
+    });
+    state().transport = connect(MPI_COMM_WORLD, timeout);
+    require(std::atexit(finalize) == 0, "launch: no room for an exit handler");
+  }
+
+  static void finalize() {
+    int finalized = 0;
+    if (MPI_Finalized(&finalized) != MPI_SUCCESS || finalized != 0) return;
+    if (state().running) end_mpi_job(text("rank ", state().transport->rank(), " called exit inside launch"));
+    state().transport->leave("exited");
+    state().transport.reset();
+    check_mpi(MPI_Finalize(), "MPI_Finalize");
+  }
+};
+
+}  // namespace tessera::detail

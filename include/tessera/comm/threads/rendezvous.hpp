@@ -1,0 +1,89 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <condition_variable>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <tessera/comm/transport.hpp>
+#include <tessera/device/storage.hpp>
+
+namespace tessera::detail {
+
+/// One asynchronous operation among threads. It owns all the memory concerned, so that ranks need not stay for it.
+struct Meeting {
+  struct Part {
+    bool present = false;
+    Call call;
+    std::shared_ptr<Storage> input;
+    std::shared_ptr<Storage> output;
+    std::mutex working;   ///< Held by whichever rank does this part's share of the work.
+    bool worked = false;  ///< Guarded by `working`.
+  };
+
+  explicit Meeting(std::size_t ranks) : parts(ranks), absent(ranks) {}
+
+  std::vector<Part> parts;
+  std::size_t absent;
+};
+
+/// Where the ranks of one group meet: a barrier, a slot for each to show its buffers, and the open meetings.
+struct Rendezvous {
+  struct alignas(64) Slot {
+    const Call* call = nullptr;
+    const void* buffers = nullptr;
+    std::atomic<std::uint64_t> entries = 0;  ///< The collectives that this rank has entered.
+  };
+
+  explicit Rendezvous(std::vector<int> members) : ranks(std::move(members)), slots(ranks.size()) {}
+
+  static constexpr std::uint64_t one_round = std::uint64_t{1} << 32U;
+  [[nodiscard]] std::uint64_t round() const { return state.load() / one_round; }
+
+  /// Takes back an arrival in `round`, unless the group is complete: then peers are about to read this rank's buffers.
+  bool withdraw(std::uint64_t round) {
+    std::uint64_t seen = state.load();
+    while (seen / one_round == round && seen % one_round < ranks.size())
+      if (state.compare_exchange_weak(seen, seen - 1)) return true;
+    return false;
+  }
+
+  std::vector<int> ranks;
+  std::vector<Slot> slots;
+  alignas(64) std::atomic<std::uint64_t> state = 0;  ///< Completed rounds, times `one_round`, plus the ranks waiting.
+  std::atomic<int> sleepers = 0;
+  std::condition_variable wake;
+  /// The all-reduces and the messages that lack a rank, oldest first. Guarded by the job's mutex.
+  std::array<std::vector<std::shared_ptr<Meeting>>, 2> open;
+};
+
+/// What a sleeping rank waits for: a meeting, or else the others' entry into a collective.
+struct Wait {
+  Rendezvous* place = nullptr;
+  std::size_t self = 0;
+  const Meeting* meeting = nullptr;
+
+  [[nodiscard]] const Call& call() const {
+    return meeting != nullptr ? meeting->parts[self].call : *place->slots[self].call;
+  }
+
+  [[nodiscard]] std::vector<int> missing() const {
+    std::vector<int> found;
+    for (std::size_t peer = 0; place != nullptr && peer < place->ranks.size(); ++peer)
+      if (meeting != nullptr ? !meeting->parts[peer].present : place->slots[peer].entries < place->slots[self].entries)
+        found.push_back(place->ranks[peer]);
+    return found;
+  }
+
+  friend std::string to_string(const Wait& wait) {
+    return waiting_text(wait.place->ranks[wait.self], wait.place->ranks, wait.call());
+  }
+};
+
+}  // namespace tessera::detail
