@@ -14,6 +14,7 @@
 #include <tessera/nn/trunc_normal.hpp>
 
 #include "support/op_checks.hpp"
+#include "support/tuned_kernels.hpp"
 
 using namespace tessera;
 using namespace tessera::test;
@@ -194,6 +195,18 @@ TEST_CASE("the quantile function inverts the exact distribution, and the estimat
     CHECK(worst < 1e-12);
     CHECK(worst_estimate < 1e-6);
   }
+}
+
+TEST_CASE("each instruction set draws the generator's own bits, past 2^32 blocks too") {
+  const detail::RandomDraw draw{0xfedc'ba98'7654'3210, 0x0123'4567'89ab'cdef};
+  constexpr std::int64_t first = (std::int64_t{1} << 33) - 10;
+  detail::RandomBits want;
+  std::ranges::generate(want, [&, position = first]() mutable { return draw.bits(position++); });
+  on_each_cpu_setup([&] {
+    detail::RandomBits got{};
+    detail::draw_bits(got, draw, first);
+    CHECK(got == want);
+  });
 }
 
 TEST_CASE("BFloat16 with std 0.02 in +-2 stays within +-0.12") {

@@ -1,0 +1,67 @@
+"""PyTorch's times for the work of operators.cpp, on two threads. Prints "case<TAB>median milliseconds".
+
+PyTorch is fastest when freed memory is reused, as Tessera's is. With glibc, run this with
+MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4000000000.
+"""
+
+import argparse
+import statistics
+import time
+
+import torch
+from torchvision.ops import roi_align
+
+
+def batch_norm_job(memory_format):
+    norm = torch.nn.BatchNorm3d(32)
+    x, dy = (torch.rand(2, 32, 64, 64, 64).contiguous(memory_format=memory_format) for _ in range(2))
+    x.requires_grad_()
+    return lambda: torch.autograd.grad(norm(x), [x, norm.weight, norm.bias], dy)
+
+
+def box_rows():
+    for k in range(512):
+        width, height = 4 + k * 37 % 61, 4 + k * 23 % 61
+        x, y = k * 101 % (152 - width), k * 67 % (100 - height)
+        yield k // 256, x, y, x + width, y + height
+
+
+def roi_align_job(memory_format):
+    x = torch.rand(2, 256, 100, 152).contiguous(memory_format=memory_format).requires_grad_()
+    boxes = torch.tensor(list(box_rows()), dtype=torch.float32)
+    dy = torch.rand(512, 256, 7, 7).contiguous(memory_format=memory_format)
+    return lambda: torch.autograd.grad(roi_align(x, boxes, 7, sampling_ratio=2, aligned=True), x, dy)
+
+
+def trunc_normal_job():
+    x = torch.zeros(1 << 24)
+    return lambda: torch.nn.init.trunc_normal_(x)
+
+
+def median_milliseconds(job, rounds):
+    job()
+    samples = []
+    for _ in range(rounds):
+        start = time.perf_counter()
+        job()
+        samples.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(samples)
+
+
+CASES = {
+    "batch_norm/channels_last": lambda: batch_norm_job(torch.channels_last_3d),
+    "batch_norm/contiguous": lambda: batch_norm_job(torch.contiguous_format),
+    "roi_align/channels_last": lambda: roi_align_job(torch.channels_last),
+    "roi_align/contiguous": lambda: roi_align_job(torch.contiguous_format),
+    "trunc_normal": trunc_normal_job,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=21, help="timed runs of each case")
+    parser.add_argument("--only", default="", help="run the cases whose names contain this")
+    arguments = parser.parse_args()
+    torch.set_num_threads(2)
+    for name, make_job in CASES.items():
+        if arguments.only in name:
+            print(f"{name}\t{median_milliseconds(make_job(), arguments.rounds):.2f}", flush=True)
