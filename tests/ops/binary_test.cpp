@@ -31,7 +31,7 @@ const Reference& torch() {
 /// With broadcasting along a missing axis and along one of extent 1, and without.
 template <class Function>
 Verdict sweep_tensors(const std::string& name) {
-  const Verdict broadcasting = sweep(detail::BinaryFor<Function, X, Y>{}, torch().operands(name));
+  Verdict broadcasting = sweep(detail::BinaryFor<Function, X, Y>{}, torch().operands(name));
   if (!broadcasting) return broadcasting;
   return sweep(detail::BinaryFor<Function, Last, X>{}, {integers({4, 3, 2}, 1, 3), integers({4, 3, 2}, 1, 3, 1)});
 }
@@ -45,6 +45,7 @@ Verdict sweep_with_number(double number, const Values& x) {
 
 }  // namespace
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments name templates and types.
 // The last five arguments are the SBPs that partial sums give: beside each other, before and after a `Broadcast`
 // tensor, and before and after a number.
 #define TEST_ARITHMETIC(function, Functor, PP, PB, BP, PN, NP)                                       \
@@ -62,6 +63,7 @@ Verdict sweep_with_number(double number, const Values& x) {
     CHECK(sweep_with_number<detail::Functor, true>(1.5, torch()[#function "_number.x0"]));           \
     CHECK(sweep_with_number<detail::Functor, false>(0.875, torch()["number_" #function ".x0"]));     \
   }
+// NOLINTEND(bugprone-macro-parentheses)
 
 TEST_ARITHMETIC(add, Add, P, P, P, P, P)
 TEST_ARITHMETIC(sub, Sub, P, P, P, P, P)

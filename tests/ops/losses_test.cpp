@@ -63,6 +63,7 @@ void check_cross_entropy(const std::string& name) {
 
 }  // namespace
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments name templates and types.
 #define TEST_SOFTMAX(function, log)                                                                     \
   TEST_CASE(#function) {                                                                                \
     static_assert(Same<decltype(function<1>(a_last<3, S1>)), LastOf<3, S1>>);                           \
@@ -76,6 +77,7 @@ void check_cross_entropy(const std::string& name) {
     CHECK(sweep(detail::SoftmaxFor<Of<3, B>, -1, log>{}, {sample({4, 3, 2})}));                         \
     CHECK(sweep(detail::SoftmaxFor<Of<3, B>, -1, log>{}, {sample({0, 3, 2})}));                         \
   }
+// NOLINTEND(bugprone-macro-parentheses)
 
 TEST_SOFTMAX(softmax, false)
 TEST_SOFTMAX(log_softmax, true)
@@ -105,7 +107,7 @@ TEST_CASE("a mean of losses counts the labels of all ranks") {
     Values logits{{4, 2}, {}};
     for (const double loss : {1, 7, 2, 3}) logits.data.insert(logits.data.end(), {0, std::log(std::expm1(loss))});
     const auto mean_for = [&](const std::vector<double>& labels) {
-      const Batch x = leaf<Batch>(world, logits);
+      const auto x = leaf<Batch>(world, logits);
       const auto loss = cross_entropy(x, make_tensor<Labels>(world.placement(), {{4}, labels}));
       backward(loss);
       for (const double slope : values_of(x.grad()).data) expect(std::isfinite(slope));

@@ -44,6 +44,7 @@ Values tied(const detail::Dims& shape = {4, 3, 2}) { return integers(shape, -3, 
 
 }  // namespace
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments name templates and types.
 // `Across` is the SBP of a reduction over a split axis or of a partial sum.
 #define TEST_REDUCTION(function, Op, Across)                                                                  \
   TEST_CASE(#function) {                                                                                      \
@@ -83,6 +84,7 @@ TEST_REDUCTION(min, MinOp, B)
     CHECK(sweep(Op<X, false, -1>{}, {tied({2, 0, 3})}));                                                   \
     CHECK(sweep(Op<Last, true, 0>{}, {tied()}));                                                           \
   }
+// NOLINTEND(bugprone-macro-parentheses)
 
 TEST_POSITION(argmax, ArgmaxOp)
 TEST_POSITION(argmin, ArgminOp)
@@ -152,7 +154,7 @@ TEST_CASE("global pooling") {
 
 TEST_CASE("a sum over a split axis sends nothing, and a maximum only its result") {
   on_ranks(2, [](World& world) {
-    const X x = leaf<X>(world, sample({4, 8, 8}));
+    const auto x = leaf<X>(world, sample({4, 8, 8}));
     expect(traffic_of(world, [&] { backward_ones(sum(x)); }).calls() == 0);
     expect(traffic_of(world, [&] { backward_ones(mean(x)); }).calls() == 0);
     expect(traffic_of(world, [&] { backward_ones(max<-1>(x)); }).calls() == 0);

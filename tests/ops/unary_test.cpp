@@ -67,6 +67,7 @@ TEST_CASE("the checks find planted faults") {
   CHECK(torch().check("abs", wrong_slope).fault.starts_with("abs.y"));
 }
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments name templates and types.
 // A function keeps its operand's type, except that a partial sum becomes `OfPartial`.
 #define TEST_UNARY(function, functor, OfPartial)                                       \
   TEST_CASE(#function) {                                                               \
@@ -75,6 +76,7 @@ TEST_CASE("the checks find planted faults") {
     CHECK(check_dtypes<X>(torch(), #function, [](auto x) { return function(x); }));    \
     CHECK(sweep_both_formats(functor, torch()[#function ".x0"]));                      \
   }
+// NOLINTEND(bugprone-macro-parentheses)
 
 TEST_UNARY(neg, detail::Neg{}, P)
 TEST_UNARY(abs, detail::Abs{}, B)

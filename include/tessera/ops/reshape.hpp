@@ -42,7 +42,7 @@ class Regroup {
     return list.add({sbp::partial_sum}, sbp::partial_sum);
   }
 
-  [[nodiscard]] Shape<Y::axes> shape(const Shape<N>& x) const {
+  [[nodiscard]] Shape<Y::axes> shape(const Dims& x) const {
     std::int64_t count = 1;
     for (int axis = Axis; axis < Axis + Old; ++axis) count *= x[axis];
     Dims group = extents_;
