@@ -51,6 +51,12 @@ auto aligning(const RoiAlignOptions& options) {
   return [=](auto features, auto boxes) { return roi_align(features, boxes, options); };
 }
 
+template <class X>
+detail::VariablePtr align_below_types(Variables x) {
+  using Op = detail::RoiAlignFor<X, Boxes>::Op;
+  return apply_below_types(Op({{2, 3}, 1.3}), x[0], detail::make_variable(x[1]->array));
+}
+
 /// One bin of a box on a 4 x 4 image of ones.
 float pool_ones(float x1, float x2, float image = 0) {
   return item(roi_align(ones<OwnFeatures>({1, 1, 4, 4}), from_values<OwnBoxes>({1, 5}, {image, x1, 0, x2, 4}), {1}));
@@ -60,11 +66,12 @@ float pool_ones(float x1, float x2, float image = 0) {
 
 TEST_CASE("roi_align equals torchvision's") {
   CHECK(check_dtypes<Features, Boxes>(torch(), "roi_align_1_2", aligning({{2, 3}, 0.5, 2, true})));
-  CHECK(check_double<Of<4, B>, Boxes>(torch(), "roi_align_1_0", aligning({{2, 3}, 0.5, 0, true})));
+  CHECK(check_dtypes<Of<4, B>, Boxes>(torch(), "roi_align_1_0", aligning({{2, 3}, 0.5, 0, true})));
   CHECK(check_double<Of<4, S1>, Of<2, B>>(torch(), "roi_align_0_2", aligning({{2, 3}, 0.5, 2, false})));
   CHECK(check_double<LastOf<4, Local>, Of<2, Local>>(torch(), "roi_align_0_0", aligning({{2, 3}, 0.5, -1, false})));
   const auto large = aligning({.output_size = {4, 8}, .aligned = true});
-  CHECK(check_large(torch(), "roi_align_large", on<Of<4, S1>, Of<2, B>>(large)));
+  CHECK(check_large(torch(), "roi_align_large", on<Of<4, B>, Boxes>(large)));
+  CHECK(check_large(torch(), "roi_align_large", on<LastOf<4, S1>, Of<2, B>>(large)));
   CHECK(check_large(torch(), "roi_align_large", on<LastOf<4, B, float>, Of<2, S0, float>>(large), 1e-5));
   on_ranks(1, [](World&) {
     const auto pooled = roi_align(make_tensor<OwnFeatures>(torch()["roi_align_rounding.x"]),
@@ -74,12 +81,10 @@ TEST_CASE("roi_align equals torchvision's") {
 }
 
 TEST_CASE("roi_align gives the one-device result in every layout") {
-  using Op = detail::RoiAlignOp<Cpu, double, double>;
-  const auto align = [](Variables x) {
-    return apply_below_types(Op({{2, 3}, 1.3}), x[0], detail::make_variable(x[1]->array));
-  };
   // The sweep rotates Local values, so each of these must be an image's index too.
-  CHECK(sweep<Features, Boxes>(align, {sample({3, 3, 4, 2}), integers({3, 5}, 0, 2)}));
+  const std::vector operands{sample({3, 3, 4, 2}), integers({3, 5}, 0, 2)};
+  CHECK(sweep<Features, Boxes>([](Variables x) { return align_below_types<Features>(x); }, operands));
+  CHECK(sweep<Of<4, B>, Boxes>([](Variables x) { return align_below_types<Of<4, B>>(x); }, operands));
 }
 
 TEST_CASE("split boxes send nothing, forward or backward") {

@@ -15,8 +15,7 @@ void both_remedies(const Features<Split<0>>& features, const Boxes<Split<0>>& bo
   roi_align(to_local(features), to_local(boxes));
 }
 
-#if CASE == \
-    1  // expect: Call to_global<Broadcast>(features) for global ones, or to_local on features and boxes for the rank's own.
+#if CASE == 1  // expect: to_global<Broadcast>(features) for global ones, or to_local on features and boxes
 void split_by_batch(const Features<Split<0>>& features, const Boxes<Split<0>>& boxes) { roi_align(features, boxes); }
 #endif
 

@@ -82,7 +82,9 @@ class Interpolate {
     for (std::int64_t i = 0; i < outputs; ++i) {
       if (options_.mode == InterpolateMode::nearest) {
         // In float, as in PyTorch: rounding decides between two inputs where an output falls on their border.
-        const auto input = static_cast<std::int64_t>(static_cast<float>(i) * static_cast<float>(step));
+        const bool fits_float = std::max(inputs, outputs) <= 1 << 23;
+        const auto input = static_cast<std::int64_t>(fits_float ? static_cast<float>(i) * static_cast<float>(step)
+                                                                : static_cast<double>(i) * step);
         along.add(inputs == outputs ? i : std::min(input, inputs - 1), 1);
       } else if (options_.align_corners || inputs == outputs) {
         along.add_between(i == 0 ? 0 : static_cast<double>(i) * ratio(inputs - 1, outputs - 1), 0, inputs, 1);

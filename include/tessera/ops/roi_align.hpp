@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
+#include <type_traits>
 #include <vector>
 
 #include <tessera/device/cpu/roi_align.hpp>
@@ -58,12 +59,12 @@ void add_bins(Taps<W>& taps, W from, W to, std::int64_t bins, std::int64_t first
   }
 }
 
-template <class D, class T, class Coordinate>
+template <class D, class T, bool Last, class Coordinate>
 class RoiAlignOp {
   static_assert(FloatDtype<T> && FloatDtype<Coordinate>,
                 "roi_align needs floating-point features and boxes. Use cast<float>(x) first.");
   using W = Wide<T>;
-  using X = Shard<D, T, ChannelsLast<4>>;
+  using X = Shard<D, T, std::conditional_t<Last, ChannelsLast<4>, Contiguous<4>>>;
   using Boxes = Shard<D, Coordinate, Contiguous<2>>;
 
  public:
@@ -93,7 +94,7 @@ class RoiAlignOp {
 
   void forward(const OpContext& /*context*/, X& y, const X& features, const Boxes& boxes) {
     const Shape<4> x = features.shape();
-    plan_ = {x[0], x[2], x[3], x[1], options_.output_size[0], options_.output_size[1], {}, {}};
+    plan_ = {x[0], x[2], x[3], x[1], options_.output_size[0], options_.output_size[1], Last, {}, {}};
     const std::vector<Coordinate> rows = download_shard<D, Coordinate>(*array_ptr_of(boxes));
     for (std::int64_t k = 0; k < boxes.shape()[0]; ++k) {
       std::array<double, 5> box{};
@@ -132,7 +133,8 @@ struct RoiAlignFor {
       axes_splitting(sbp_of<X>, axis_bit(0)) == 0,
       "With features split by batch, a box's image index could be global or the rank's own. Call "
       "to_global<Broadcast>(features) for global ones, or to_local on features and boxes for the rank's own.");
-  using Op = RoiAlignOp<typename X::Device, typename X::Dtype, typename Boxes::Dtype>;
+  using Op = RoiAlignOp<typename X::Device, typename X::Dtype, std::is_same_v<typename X::Format, ChannelsLast<4>>,
+                        typename Boxes::Dtype>;
   using Result = WithFormat<OpResult<Op, X, Boxes>, typename X::Format>;
 };
 

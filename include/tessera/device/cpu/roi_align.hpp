@@ -9,6 +9,7 @@
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/device/cpu/pack.hpp>
 #include <tessera/device/cpu/runtime.hpp>
+#include <tessera/device/cpu/transpose.hpp>
 #include <tessera/device/roi_align.hpp>
 #include <tessera/device/storage.hpp>
 
@@ -20,13 +21,51 @@ template <>
 struct RoiAlign<Cpu> {
   template <FloatDtype T>
   static void forward(const RoiAlignPlan<Wide<T>>& plan, const T* x, T* y) {
+    with_channels_last(pool_rows<T>, plan, x, features(plan), y, pooled(plan));
+  }
+
+  template <FloatDtype T>
+  static void backward(const RoiAlignPlan<Wide<T>>& plan, const T* dy, T* dx) {
+    with_channels_last(spread_rows<T>, plan, dy, pooled(plan), dx, features(plan));
+  }
+
+ private:
+  struct Images {
+    std::int64_t count;
+    std::int64_t pixels;
+  };
+
+  template <class W>
+  static Images features(const RoiAlignPlan<W>& plan) {
+    return {plan.images, plan.height * plan.width};
+  }
+
+  template <class W>
+  static Images pooled(const RoiAlignPlan<W>& plan) {
+    return {plan.rows.outputs() / plan.bin_rows, plan.bin_rows * plan.bin_columns};
+  }
+
+  /// Planes are transposed on the way in and out, which costs far less than sampling them one by one.
+  template <class Kernel, class W, class T>
+  static void with_channels_last(Kernel kernel, const RoiAlignPlan<W>& plan, const T* in, Images from, T* out,
+                                 Images to) {
+    if (plan.channels_last) return kernel(plan, in, out);
+    const Scratch<Cpu, T> input(from.count * from.pixels * plan.channels);
+    const Scratch<Cpu, T> output(to.count * to.pixels * plan.channels);
+    transpose_matrices(from.count, plan.channels, from.pixels, in, input.data());
+    kernel(plan, input.data(), output.data());
+    transpose_matrices(to.count, to.pixels, plan.channels, output.data(), out);
+  }
+
+  template <class T>
+  static void pool_rows(const RoiAlignPlan<Wide<T>>& plan, const T* x, T* y) {
     const Pool<T> pool{&plan, view_of(plan.rows), view_of(plan.columns), x, y};
     for_each_row(plan.rows.outputs(), plan.bin_columns * plan.channels,
                  [&](std::int64_t row, int) { run_streaming<Pool<T>>(pool, row); });
   }
 
-  template <FloatDtype T>
-  static void backward(const RoiAlignPlan<Wide<T>>& plan, const T* dy, T* dx) {
+  template <class T>
+  static void spread_rows(const RoiAlignPlan<Wide<T>>& plan, const T* dy, T* dx) {
     const Taps<Wide<T>> readers = plan.rows.transposed(plan.images * plan.height);
     const std::int64_t length = plan.width * plan.channels;
     const Scratch<Cpu, Wide<T>> wide_rows(Narrow<T> ? thread_count() * length : 0);
@@ -42,7 +81,6 @@ struct RoiAlign<Cpu> {
     });
   }
 
- private:
   /// Rows differ in work, so threads take a few at a time.
   static void for_each_row(std::int64_t rows, std::int64_t length, FunctionRef<void(std::int64_t, int)> body) {
     if (length == 0) return;
