@@ -18,6 +18,7 @@ foreach(source IN LISTS examples)
 endforeach()
 
 add_custom_target(benchmarks)
+add_dependencies(benchmarks example_fashion_mnist)
 file(GLOB benchmarks CONFIGURE_DEPENDS benchmarks/*.cpp)
 if(NOT MPI_CXX_FOUND)
   list(FILTER benchmarks EXCLUDE REGEX "/all_reduce\\.cpp$")
