@@ -215,7 +215,7 @@ TEST_CASE("per-rank statistics send nothing, and eval() makes the replicas equal
     if (world.rank() == 0) skipped(to_local(x));
     expect(world.traffic().calls() == 0);
     expect(near(whole(y), {-1, 1, -1, 1}));
-    expect(item(unsynced.running_mean) == (world.rank() == 0 ? 2 : 20));
+    expect(item(unsynced.running_mean) == (world.rank() == 0 ? 2.0F : 20.0F));
 
     for (Norm* norm : {&unsynced, &local, &skipped}) {
       norm->eval();

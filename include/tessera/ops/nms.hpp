@@ -30,7 +30,8 @@ std::vector<std::int64_t> suppress(const std::vector<T>& boxes, const std::vecto
   }
   std::vector<std::size_t> order(scores.size());
   std::iota(order.begin(), order.end(), 0);
-  std::stable_sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) { return scores[a] > scores[b]; });
+  std::sort(order.begin(), order.end(),
+            [&](std::size_t a, std::size_t b) { return scores[a] == scores[b] ? a < b : scores[a] > scores[b]; });
 
   std::vector<std::int64_t> kept;
   for (const std::size_t i : order) {
