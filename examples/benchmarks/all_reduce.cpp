@@ -60,8 +60,8 @@ void doze_until_all_arrive() {
 
 void report(const World& world, std::int64_t bytes, int rounds, bool in_place) {
   const auto count = static_cast<int>(bytes / 4);
-  const Vector x = rand<Vector>({count});
-  const Vector sum = zeros<Vector>({count});
+  const auto x = rand<Vector>({count});
+  const auto sum = zeros<Vector>({count});
   Samples threads(bytes), ours(bytes), bare(bytes);
   for (int round = 0; round < rounds; ++round) {
     if (world.rank() == 0)  // `launch` refuses threads under mpirun.

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include <tessera/mpi.hpp>
+#include <tessera/ops/unary.hpp>
 #include <tessera/tensor/collectives_async.hpp>
 #include <tessera/tensor/creation.hpp>
 #include <tessera/tensor/from_blob.hpp>
@@ -41,12 +42,14 @@ TEST_CASE("attach works on part of the processes, in the caller's buffers, apart
   MPI_Request own_request = MPI_REQUEST_NULL;
   MPI_Irecv(&own_message, 1, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, part, &own_request);
   for (int round = 0; round < 2; ++round) {
-    const auto world = mpi::attach(part);
+    Doubles field{1.0 * process(), 10};
+    // [attach]
+    const auto world = mpi::attach(part);  // Any MPI_Comm. It must go out of scope before MPI_Finalize.
+    auto x = from_blob<Tensor<Cpu, double, Contiguous<1>, Local>>(field.data(), {field.size()});
+    comm::all_reduce_(x, world.placement());  // Writes to `field`.
+    // [attach]
     CHECK(world.size() == 2);
     CHECK(world.rank() == (process() == 2 ? 0 : 1));
-    Doubles field{1.0 * process(), 10};
-    auto x = from_blob<Vector>(field.data(), {field.size()});
-    comm::all_reduce_(x, world.placement());
     CHECK(field == Doubles{2, 20});
     CHECK_THROWS_WITH_AS((void)mpi::attach(part), Contains("inside another launch"), Error);
   }
@@ -101,6 +104,16 @@ TEST_CASE("arrays longer than the message limit go in pieces") {
   });
   CHECK(longest_message == 1001);
   detail::mpi_message_limit = usual;
+}
+
+TEST_CASE("a rank that only computes still serves an asynchronous all-reduce") {
+  launch({.timeout = 60}, [](World& world) {
+    auto sum = comm::all_reduce_async(ones<Vector>({500'000}), world.placement());
+    if (world.rank() != 0) CHECK(to_vector(sum.wait()) == Doubles(500'000, 3));
+    MPI_Request others_are_done = MPI_REQUEST_NULL;
+    MPI_Ibarrier(MPI_COMM_WORLD, &others_are_done);
+    for (int done = 0; done == 0; MPI_Test(&others_are_done, &done, MPI_STATUS_IGNORE)) (void)abs(ones<Vector>({1}));
+  });
 }
 
 TEST_CASE("ranks of a node share the cores that their affinity masks allow") {

@@ -88,7 +88,7 @@ std::string error_of(detail::FunctionRef<void()> call) {
 }
 
 #define CHECK_ERROR(call, sentence) \
-  CHECK(doctest::String(error_of([&] { (void)call; }).c_str()) == doctest::Contains(sentence))
+  CHECK(doctest::String(error_of([&] { (void)(call); }).c_str()) == doctest::Contains(sentence))
 
 using Planar = Own<float, Contiguous<3>>;
 using Interleaved = Own<float, ChannelsLast<3>>;
@@ -278,6 +278,27 @@ TEST_CASE("asynchronous all-reduces may be awaited in any order, around other ca
   });
 }
 
+TEST_CASE("the manual's example") {
+  on_ranks({1, 2, 3, 4}, [](World& world) {
+    // [collectives]
+    using Mine = Tensor<Cpu, float, Contiguous<1>, Local>;
+    const auto all = world.placement();
+    const int rank = world.rank(), n = world.size();
+
+    auto total = comm::all_reduce_async(full<Mine>({1}, rank), all);
+    const Mine joined = comm::all_gather<0>(full<Mine>({rank}, rank), all);  // 1, 2, 2, 3, 3, 3 on four ranks.
+    comm::send(full<Mine>({1}, rank), (rank + 1) % n);
+    const Mine from_left = comm::recv<Mine>((rank + n - 1) % n);
+    const float sum_of_ranks = item(total.wait());
+    // [collectives]
+    Floats expected{1, 2, 2, 3, 3, 3};
+    expected.resize(static_cast<std::size_t>(n * (n - 1) / 2));
+    CHECK(to_vector(joined) == expected);
+    CHECK(item(from_left) == static_cast<float>((rank + n - 1) % n));
+    CHECK(sum_of_ranks == static_cast<float>(expected.size()));
+  });
+}
+
 TEST_CASE("a long chain of waits is no deadlock, and a barrier holds until the last rank comes") {
   on_ranks(3, [](World& world) {
     const auto now = [] { return std::chrono::steady_clock::now().time_since_epoch().count(); };
@@ -332,7 +353,7 @@ TEST_CASE("traffic counts each kind's calls and the bytes sent") {
   on_ranks(4, [](World& world) {
     const auto all = world.placement();
     const bool root = world.rank() == 0;
-    const Vector x = zeros<Vector>({100});
+    const auto x = zeros<Vector>({100});
     auto cost = [&, before = world.traffic()](Collective kind, std::int64_t bytes) mutable {
       const Traffic added = world.traffic() - std::exchange(before, world.traffic());
       return added.calls(kind) == 1 && added.bytes(kind) == bytes &&

@@ -52,7 +52,7 @@ void train(std::string_view fault, const World& world) {
 void run(std::string_view fault, const World& world) {
   const int rank = world.rank();
   const int next = (rank + 1) % 3;
-  const Vector x = ones<Vector>({4});
+  const auto x = ones<Vector>({4});
   if (fault == "extra_step" || fault == "lone_evaluation") {
     train(fault, world);
   } else if (fault == "throws_beside_work") {

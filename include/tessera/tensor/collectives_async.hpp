@@ -8,6 +8,8 @@
 
 #include <tessera/comm/communicator.hpp>
 #include <tessera/comm/placement.hpp>
+#include <tessera/core/event.hpp>
+#include <tessera/core/function_ref.hpp>
 #include <tessera/tensor/collectives.hpp>
 #include <tessera/tensor/tensor.hpp>
 
@@ -21,7 +23,7 @@ namespace detail {
 class Started {
  public:
   /// Starts `begin(memory of the operand)`. Borrowed memory is copied, since the operation may outlive the loan.
-  Started(std::string_view origin, ArrayPtr operand, Layout like,
+  Started(std::string_view origin, const ArrayPtr& operand, Layout like,
           FunctionRef<std::shared_ptr<Request>(std::shared_ptr<Storage>)> begin)
       : origin_(origin), like_(std::move(like)) {
     if (operand) input_ = operand->storage->borrowed() ? copy_of(*operand)->storage : operand->storage;
@@ -33,6 +35,7 @@ class Started {
   Parcel wait() {
     require(request_ != nullptr, origin_, ": wait() was called already. Keep what it returns");
     communicator_of(*world_, origin_);
+    const ScopedEvent event("collective", origin_);
     Parcel parcel = std::exchange(request_, nullptr)->wait();
     const std::shared_ptr<Storage> input = std::move(input_);
     require(!input || input->version() == version_, origin_,
@@ -67,8 +70,8 @@ inline std::shared_ptr<Request> start_message(std::string_view origin, const Lay
   return communicator->start(pair, call, std::move(input));
 }
 
-inline Started started_message(std::string_view origin, ArrayPtr operand, const Layout& like, int peer) {
-  return {origin, std::move(operand), like,
+inline Started started_message(std::string_view origin, const ArrayPtr& operand, const Layout& like, int peer) {
+  return {origin, operand, like,
           [&](std::shared_ptr<Storage> input) { return start_message(origin, like, peer, std::move(input)); }};
 }
 
