@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include <tessera/models/resnet.hpp>
 #include <tessera/nn/batch_norm.hpp>
 #include <tessera/tensor/backward.hpp>
 #include <tessera/tensor/to_global.hpp>
@@ -222,6 +223,16 @@ TEST_CASE("per-rank statistics send nothing, and eval() makes the replicas equal
       expect(item(norm->running_mean) == 2);
       expect(item(norm->running_var) == 2);
       expect(item(norm->num_batches_tracked) == 1);
+    }
+  });
+}
+
+TEST_CASE("a ResNet gathers statistics in each of its batch norms, unless told not to") {
+  on_ranks(2, [](World& world) {
+    const auto images = randn<LastOf<4, S0, float>>(world.placement(), {4, 3, 8, 8});
+    for (const bool sync : {true, false}) {
+      const auto model = models::resnet18<Cpu, float>(world.placement(), {.sync_batch_norm = sync});
+      expect(traffic_of(world, [&] { model(images); }).calls() == (sync ? 20 : 0));
     }
   });
 }
