@@ -54,26 +54,31 @@ struct ResNet8 : nn::Module<Cpu> {
 /// Grey images and their labels, in host memory.
 class Dataset {
  public:
-  explicit Dataset(const std::string& prefix)
-      : images_(data::read_idx(prefix + "-images-idx3-ubyte.gz")),
-        labels_(data::read_idx(prefix + "-labels-idx1-ubyte.gz")) {
-    require(images_.shape.size() == 3 && labels_.shape.size() == 1 && images_.shape[0] == size() && size() > 0, prefix,
-            "-*: expected N images and N labels, but found ", images_.values.size(), " pixels and ", size(), " labels");
+  Dataset(const std::string& images_file, const std::string& labels_file)
+      : images_(data::read_idx(images_file)), labels_(data::read_idx(labels_file)) {
+    require(labels_.shape.size() == 1 && size() > 0, labels_file, ": expected a list of labels, but found ",
+            labels_.shape.size(), " axes with ", size(), " values");
+    require(images_.shape == std::vector<std::int64_t>{size(), 28, 28}, images_file, ": expected ", size(),
+            " images of 28 x 28, one for each label, but found ", images_.values.size(), " pixels in rows of ",
+            images_.shape.back());
+    for (std::size_t i = 0; i < labels_.values.size(); ++i)
+      require(labels_.values[i] < 10, labels_file, ": label ", labels_.values[i], " of sample ", i,
+              " is not from 0 to 9");
   }
 
   [[nodiscard]] std::int64_t size() const { return std::ssize(labels_.values); }
 
   /// Every rank names the whole batch and keeps its own share.
   [[nodiscard]] std::pair<Images, Labels> batch(const Placement<1>& all, std::span<const std::size_t> samples) const {
-    const auto area = static_cast<std::size_t>(images_.shape[1] * images_.shape[2]);
+    constexpr std::size_t area = 28 * 28;
     std::vector<float> pixels;
-    std::vector<std::int64_t> labels;
+    std::vector<std::uint8_t> labels;
     for (const std::size_t sample : samples) {
       const auto image = std::span(images_.values).subspan(sample * area, area);
       pixels.insert(pixels.end(), image.begin(), image.end());
       labels.push_back(labels_.values[sample]);
     }
-    const auto grey = from_values<Images>(all, {samples.size(), 1, images_.shape[1], images_.shape[2]}, pixels);
+    const auto grey = from_values<Images>(all, {samples.size(), 1, 28, 28}, pixels);
     return {(grey - 72.9F) / 90.0F, from_values<Labels>(all, {samples.size()}, labels)};
   }
 
@@ -129,7 +134,8 @@ int main(int argc, char** argv) try {
   int batch_size = 128;
   std::string folder = "/usr/share/datasets/fashion-mnist";
   CLI::App flags("Trains a small ResNet on Fashion-MNIST, with each batch split across the ranks.");
-  flags.add_option("--ranks", ranks, "Ranks, as threads of this process")->check(CLI::Range(1, 4096));
+  flags.add_option("--ranks", ranks, "Ranks as threads; if left out, 1 (2 for ./dev train), or those of mpirun")
+      ->check(CLI::Range(1, 4096));
   flags.add_option("--epochs", epochs, "Passes over the data")->check(CLI::Range(1, 100000))->capture_default_str();
   flags.add_option("--batch", batch_size, "Images a step, over all ranks")
       ->check(CLI::Range(1, 100000))
@@ -137,8 +143,8 @@ int main(int argc, char** argv) try {
   flags.add_option("--data", folder, "Folder with the four *-ubyte.gz files")->capture_default_str();
   CLI11_PARSE(flags, argc, argv);
 
-  const Dataset training_set(folder + "/train");
-  const Dataset test_set(folder + "/t10k");
+  const Dataset training_set(folder + "/train-images-idx3-ubyte.gz", folder + "/train-labels-idx1-ubyte.gz");
+  const Dataset test_set(folder + "/t10k-images-idx3-ubyte.gz", folder + "/t10k-labels-idx1-ubyte.gz");
   launch({.ranks = ranks, .seed = 1}, [&](World& world) {
     ResNet8 model(world.placement());
     train(world, model, training_set, epochs, batch_size);

@@ -1,6 +1,7 @@
 // Modules, SGD, clipping and schedules.
 #include <doctest/doctest.h>
 
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <string>
@@ -28,13 +29,13 @@ const test::Reference& torch() {
 }
 
 struct Network : nn::Module<Cpu> {
-  std::vector<Dense> layers;
+  std::array<Dense, 2> layers;
   nn::Dropout<Cpu> dropout{0.5};
   Dense spare;
   Vector<Broadcast> offset;
 
   explicit Network(const Placement<1>& all)
-      : layers{{all, 4, 4}, {all, 4, 4, {.bias = false}}},
+      : layers{Dense(all, 4, 4), Dense(all, 4, 4, {.bias = false})},
         spare(all, 4, 4),
         offset(ones<Vector<Broadcast>>(all, {4})) {}
 
@@ -82,7 +83,8 @@ template <class S>
 void check_norm_is_five(const World& world) {
   auto w = nn::parameter(zeros<Vector<S>>(world.placement(), {2}));
   w.set_grad(make_tensor<Vector<GradientSbp<S>>>(world.placement(), {{2}, {3, 4}}));
-  expect(optim::clip_grad_norm_(Parameters{w}, 10) == 5 && optim::clip_grad_norm_(Parameters{w}, 1) == 5);
+  expect(optim::grad_norm(Parameters{w}) == 5 && optim::clip_grad_norm_(Parameters{w}, 10) == 5 &&
+         optim::clip_grad_norm_(Parameters{w}, 1) == 5);
   expect(compare(values_of(w.grad()), {{2}, {0.6, 0.8}}, 1e-6));
 }
 
@@ -178,7 +180,7 @@ TEST_CASE("micro-batches and clipping cost one all-reduce of the gradients, and 
 TEST_CASE("a gradient stays right when more is added after a step") {
   CHECK_NOTHROW(on_ranks(3, [](World& world) {
     const auto w = nn::parameter(zeros<Vector<Broadcast>>(world.placement(), {1}));
-    optim::Sgd optimizer(Parameters{w}, {.lr = 1});
+    optim::Sgd optimizer({w}, {.lr = 1});
     backward(sum(w * ones<Vector<Local>>({1})));
     optimizer.step();
     expect(item(w) == -3 && item(to_global<Broadcast>(w.grad())) == 3);
@@ -243,6 +245,17 @@ TEST_CASE("bad options, and ranks that take different numbers of steps, are erro
   CHECK(fails_with("\"weight\" is in two groups", 1, [](World& world) {
     const Dense layer(world.placement(), 1, 1);
     optim::Sgd(layer.parameters()).add_group(layer.parameters(), {});
+  }));
+  CHECK(fails_with("\"weight\" collects no gradient, so it would never learn", 1, [](World& world) {
+    Dense layer(world.placement(), 1, 1);
+    layer.freeze();
+    const optim::Sgd accepts_frozen(layer.parameters());
+    layer.weight = ones<Matrix<Broadcast>>(world.placement(), {1, 1});
+    optim::Sgd(layer.parameters()).step();
+  }));
+  CHECK(fails_with("random global tensors and another has not", 2, [](World& world) {
+    if (world.rank() == 0) randn<Vector<Broadcast>>(world.placement({0}), {1});
+    optim::Sgd(Dense(world.placement(), 1, 1).parameters()).step();
   }));
   CHECK(fails_with("rank 0 returned while rank 1 waits", 2, [](World& world) {
     const Dense layer(world.placement(), 1, 1);

@@ -63,4 +63,13 @@ void misuse([[maybe_unused]] World& world, [[maybe_unused]] Matrix<Split<0>>& ro
 #if CASE == 18  // expect: The operands are on meshes with different numbers of axes.
   rows + zeros<Matrix<Nd<Split<0>, Broadcast>>>(world.mesh(2, 2), {2, 2});
 #endif
+#if CASE == 19  // expect: Tensors have no == or !=. Use eq(a, b) or ne(a, b)
+  if (rows == rows) return;
+#endif
+#if CASE == 20  // expect: Assignment never converts a tensor.
+  rows = parts;
+#endif
+#if CASE == 21  // expect: bool has no subtraction.
+  (rows < 0) - (rows > 0);
+#endif
 }

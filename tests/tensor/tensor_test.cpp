@@ -222,6 +222,54 @@ TEST_CASE("in-place ops are differentiable, and are caught when they spoil a sav
   }));
 }
 
+TEST_CASE("changing shared memory through one handle is an error where the other's gradient would be wrong") {
+  CHECK(fails_with("sum: this tensor was changed in place through another", 2, [](World& world) {
+    const auto y = leaf(world, {1}) * 2;
+    auto mine = to_local(y);
+    mine *= 3;
+    sum(y);
+  }));
+  CHECK(fails_with("backward: this tensor was changed in place through another", 2, [](World& world) {
+    auto y = leaf(world, {1}) * -2;
+    const auto mine = to_local(y);
+    relu_(y);
+    backward(mine, full_like(mine, 1));
+  }));
+  CHECK(fails_with("a leaf that requires a gradient cannot change in place", 1, [](World& world) {
+    auto mine = to_local(leaf(world, {1}));
+    mine *= 3;
+  }));
+}
+
+TEST_CASE("rebalancing and making a parameter give new memory, on any number of ranks") {
+  CHECK_NOTHROW(on_ranks({1, 2}, [](World& world) {
+    const auto x = slice<0>(ones<Vector<Split<0>>>(world.placement(), {4}), 0, 2);
+    auto balanced = to_global<Split<0>>(x, x.placement());
+    auto learned = nn::parameter(x);
+    const NoGrad no_grad;
+    balanced += 1;
+    learned += 1;
+    expect(whole(x) == Doubles{1, 1});
+  }));
+}
+
+TEST_CASE("ranks that each pass their own size as the global one get an error") {
+  CHECK(fails_with("ranks disagree", 2,
+                   [](World& world) { whole(mean(ones<Vector<Split<0>>>(world.placement(), {4 + world.rank()}))); }));
+}
+
+TEST_CASE("host values and casts convert only what fits") {
+  using Labels = Vector<Local, std::int64_t>;
+  CHECK(to_vector(from_values<Labels>({2}, std::vector<std::uint8_t>{1, 255})) == std::vector<std::int64_t>{1, 255});
+  CHECK(to_vector(cast<std::uint8_t>(from_values<Vector<Local>>({2}, {-0.9, 255.9}))) ==
+        std::vector<std::uint8_t>{0, 255});
+  CHECK_THROWS_WITH(from_values<Labels>({1}, Doubles{0.5}), doctest::Contains("0.5 is not a value of int64_t"));
+  CHECK_THROWS_WITH(cast<std::int64_t>(from_values<Vector<Local>>({2}, {1, 0x1p63})),
+                    doctest::Contains("do not all fit int64_t"));
+  CHECK_THROWS_WITH(cast<std::uint8_t>(full<Vector<Local>>({1}, std::nan(""))),
+                    doctest::Contains("do not all fit uint8_t"));
+}
+
 TEST_CASE("misusing autograd is an error with the remedy") {
   CHECK(fails_with("Pass {.retain_graph = true}", 1, [](World& world) {
     const auto loss = sum(leaf(world, {1}));

@@ -77,8 +77,12 @@ inline constexpr const char* same_calls_remedy = ". Every rank must make the sam
 inline std::string mismatch_text(int rank, const Call& call, int other_rank, const Call& other) {
   Call alike = other;
   alike.layout = call.layout;
-  return text("ranks disagree: rank ", rank, " calls ", call, ", but rank ", other_rank, " calls ", other,
-              agree(call, alike) ? " with another format, placement or set of boundaries" : "", same_calls_remedy);
+  return text(
+      "ranks disagree: rank ", rank, " calls ", call, ", but rank ", other_rank, " calls ", other,
+      agree(call, alike)
+          ? " with another format, placement or set of boundaries, or computed from a tensor of another global shape"
+          : "",
+      same_calls_remedy);
 }
 
 inline std::string waiting_text(int rank, const std::vector<int>& group, const Call& call) {

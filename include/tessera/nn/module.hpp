@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <optional>
 #include <string>
@@ -42,14 +43,18 @@ class Members {
     visit(module);
     prefix_ = outer;
   }
-  template <class M>
-  void child(std::string_view name, const std::optional<M>& module) {
+  /// An optional module, or a pointer to one.
+  template <class Maybe>
+    requires requires(const Maybe& module) { *module; }
+  void child(std::string_view name, const Maybe& module) {
     if (module) child(name, *module);
   }
   /// Named "name.0", "name.1" and so on.
-  template <class M>
-  void child(std::string_view name, const std::vector<M>& modules) {
-    for (std::size_t i = 0; i < modules.size(); ++i) child(detail::text(name, ".", i), modules[i]);
+  template <class Range>
+    requires(!std::derived_from<Range, Module<D>> && requires(const Range& modules) { modules.begin(); })
+  void child(std::string_view name, const Range& modules) {
+    std::size_t index = 0;
+    for (const auto& module : modules) child(detail::text(name, ".", index++), module);
   }
 
  private:
@@ -128,10 +133,10 @@ class Module {
   mutable bool training_ = true;  // `train` reaches children through `describe`, which is const.
 };
 
-/// `initial`, set to collect gradients: `weight(nn::parameter(randn<W>(all, {4, 4})))`.
+/// A copy of `initial`, set to collect gradients: `weight(nn::parameter(randn<W>(all, {4, 4})))`.
 template <AnyTensor X>
 X parameter(const X& initial) {
-  X leaf = detach(initial);
+  X leaf = clone(detach(initial));
   leaf.set_requires_grad(true);
   return leaf;
 }

@@ -30,6 +30,7 @@ class NamedTensor {
   [[nodiscard]] std::vector<std::int64_t> shape() const { return {array().shape().begin(), array().shape().end()}; }
   [[nodiscard]] std::int64_t numel() const { return array().shape().product(); }
   [[nodiscard]] bool requires_grad() const { return variable_->node != nullptr; }
+  [[nodiscard]] bool has_grad() const { return requires_grad() && variable_->node->gradient != nullptr; }
 
   /// Whether the tensor's type is `X`, up to formats with the same order of axes.
   template <AnyTensor X>

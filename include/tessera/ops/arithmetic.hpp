@@ -31,6 +31,7 @@ struct Add : Function {
 
 struct Sub : Function {
   static constexpr std::string_view name = "sub";
+  static constexpr bool subtracts = true;
   static constexpr Linearity linearity = Linearity::additive;
   template <class T>
   TESSERA_HOST_DEVICE auto operator()(T a, T b) const {

@@ -152,4 +152,12 @@ detail::BinaryResult<detail::Ge, A, B> operator>=(const A& a, const B& b) {
   return detail::binary<detail::Ge>(a, b);
 }
 
+/// Never compiles; it is here to name the remedy.
+template <AnyTensor A, class B>
+  requires detail::BinaryOperands<A, B>
+bool operator==(const A& /*a*/, const B& /*b*/) {
+  static_assert(!AnyTensor<A>, "Tensors have no == or !=. Use eq(a, b) or ne(a, b), which give a tensor of bool.");
+  return false;
+}
+
 }  // namespace tessera

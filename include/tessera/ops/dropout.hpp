@@ -72,4 +72,9 @@ X dropout(const X& x, const DropoutOptions& options = {}) {
   return apply(Op(detail::next_draw(LocalTensor<X>), options.p), x);
 }
 
+template <AnyTensor X, Number P>
+X dropout(const X& x, P p) {
+  return dropout(x, {.p = static_cast<double>(p)});
+}
+
 }  // namespace tessera

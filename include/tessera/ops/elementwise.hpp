@@ -31,6 +31,7 @@ struct Function {
   static constexpr Linearity linearity = Linearity::none;
   static constexpr Reads reads = Reads::input;
   static constexpr bool floating_only = false;
+  static constexpr bool subtracts = false;
   /// The result's dtype for operands of `T`.
   template <class T>
   using Result = T;
@@ -45,6 +46,9 @@ struct Predicate : Function {
   using Result = bool;
 };
 
+template <class Fn, class T>
+inline constexpr bool takes_dtype = !Fn::subtracts || !std::same_as<T, bool>;
+
 template <class Fn>
 struct GradientOf {
   Fn function;
@@ -58,6 +62,7 @@ template <class Fn, class D, class T, class F>
 class Unary {
   static_assert(FloatDtype<T> || !Fn::floating_only,
                 "This op needs a floating-point tensor. Use cast<float>(x) first.");
+  static_assert(takes_dtype<Fn, T>, "bool has no subtraction. Use logical_not(x) or ne(a, b), or cast it first.");
   using X = Shard<D, T, F>;
   using Y = Shard<D, typename Fn::template Result<T>, F>;
 
@@ -150,6 +155,7 @@ inline constexpr Linearity linearity_for =
 template <class Fn, class D, class T, class Fa, class Fb>
 class Binary {
   static_assert(FloatDtype<T> || !Fn::floating_only, "This op needs floating-point tensors. Use cast<float>(x) first.");
+  static_assert(takes_dtype<Fn, T>, "bool has no subtraction. Use logical_not(x) or ne(a, b), or cast it first.");
   using A = Shard<D, T, Fa>;
   using B = Shard<D, T, Fb>;
   using Y = Shard<D, typename Fn::template Result<T>, typename WidestFormat<Fa, Fb>::Type>;

@@ -11,6 +11,7 @@ namespace detail {
 
 struct Neg : Function {
   static constexpr std::string_view name = "neg";
+  static constexpr bool subtracts = true;
   static constexpr Linearity linearity = Linearity::linear;
   static constexpr Reads reads = Reads::nothing;
   template <class T>

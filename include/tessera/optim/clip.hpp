@@ -44,7 +44,7 @@ double squared_norm(const std::vector<const Variable*>& parameters) {
   if (!spread) return total;
   const Segment whole{&total, &total, 1};
   communicator->all_reduce(communicator->world()->group(),
-                           {Collective::all_reduce, "clip_grad_norm_", &elements_of<Cpu, double>}, {&whole, 1});
+                           {Collective::all_reduce, "grad_norm", &elements_of<Cpu, double>}, {&whole, 1});
   return total;
 }
 
@@ -52,23 +52,29 @@ double squared_norm(const std::vector<const Variable*>& parameters) {
 
 namespace optim {
 
-/// Scales the gradients so that their global 2-norm is at most `max_norm`, and returns the norm from before. Every rank
-/// calls it. It reduces the gradients, and the step that follows does not reduce them again.
+/// The 2-norm of all the gradients together. Every rank calls it. It reduces the gradients, and the step that follows
+/// does not reduce them again.
 template <DevicePolicy D>
-double clip_grad_norm_(const Parameters<D>& parameters, double max_norm) {
-  require(max_norm >= 0, "clip_grad_norm_: max_norm is ", max_norm, ". Give 0 or more");
+double grad_norm(const Parameters<D>& parameters) {
   std::vector<const detail::Variable*> trainable;
   detail::collect_trainable(parameters, trainable);
   std::size_t locals = 0;
   for (const detail::Variable* parameter : trainable) locals += parameter->array->distribution().mesh ? 0 : 1;
   require(locals == 0 || locals == trainable.size(),
-          "clip_grad_norm_: Local parameters have a norm for each rank, and global ones one for all. Clip them apart");
+          "grad_norm: Local parameters have a norm for each rank, and global ones one for all. Pass them apart");
   detail::reduce_gradients(trainable);
-  const double norm = std::sqrt(detail::squared_norm<D>(trainable));
+  return std::sqrt(detail::squared_norm<D>(trainable));
+}
+
+/// Scales the gradients so that their `grad_norm` is at most `max_norm`, and returns the norm from before.
+template <DevicePolicy D>
+double clip_grad_norm_(const Parameters<D>& parameters, double max_norm) {
+  require(max_norm >= 0, "clip_grad_norm_: max_norm is ", max_norm, ". Give 0 or more");
+  const double norm = grad_norm(parameters);
   const detail::Scale scale{max_norm / (norm + 1e-6)};
   if (scale.factor >= 1) return norm;
-  for (const detail::Variable* parameter : trainable) {
-    const detail::Array* gradient = detail::gradient_here(*parameter);
+  for (const NamedTensor<D>& each : parameters) {
+    const detail::Array* gradient = detail::gradient_here(*variable_of(each));
     if (gradient == nullptr) continue;
     detail::with_float_dtype(*gradient, [&]<class T>(T) {
       const auto values = detail::elements_in<D, T>(*gradient);

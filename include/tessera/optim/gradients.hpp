@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -50,10 +51,22 @@ class GradientBucket {
   std::vector<Segment> segments_;
 };
 
+/// The low bytes of this rank's count of global random draws, then their complements. The ranks' maximum of these
+/// equals a rank's own only if all counts agree.
+inline std::vector<std::uint8_t> draw_count_flags() {
+  const std::uint64_t draws = current<RankContext>()->global_draws;
+  std::vector<std::uint8_t> flags;
+  for (const std::uint64_t bits : {draws, ~draws})
+    for (unsigned shift = 0; shift < 32; shift += 8) flags.push_back(static_cast<std::uint8_t>(bits >> shift));
+  return flags;
+}
+
 /// For each parameter, whether some rank has a gradient and some rank has none that is reduced already. Ranks can
 /// differ in this when they work on `Local` tensors, and must still make the same calls.
 inline std::vector<bool> agree_on_pending(const Mesh& mesh, std::span<const Variable* const> parameters) {
-  std::vector<std::uint8_t> flags;
+  Communicator& communicator = communicator_of(mesh, "the reduction of gradients");
+  const std::vector<std::uint8_t> draws = draw_count_flags();
+  std::vector<std::uint8_t> flags = draws;
   Call call{Collective::metadata,
             "the reduction of gradients",
             &elements_of<Cpu, std::uint8_t>,
@@ -66,7 +79,12 @@ inline std::vector<bool> agree_on_pending(const Mesh& mesh, std::span<const Vari
     call.layout = hash_combine(call.layout, parameter->array->shape().product());
   }
   const Segment whole{flags.data(), flags.data(), static_cast<std::int64_t>(flags.size())};
-  communicator_of(mesh, call.origin).all_reduce(mesh.group(), call, {&whole, 1});
+  communicator.all_reduce(mesh.group(), call, {&whole, 1});
+  require(std::equal(draws.begin(), draws.end(), flags.begin()), "step: this rank has made ",
+          current<RankContext>()->global_draws,
+          " random global tensors and another has not, so replicas would differ. Draw them on every rank, or draw "
+          "Local ones");
+  flags.erase(flags.begin(), flags.begin() + std::ssize(draws));
   std::vector<bool> pending(parameters.size());
   for (std::size_t i = 0; i < pending.size(); ++i) pending[i] = flags[2 * i] != 0 && flags[2 * i + 1] != 0;
   return pending;

@@ -24,6 +24,9 @@ class Optimizer {
   void add_group(const Parameters<D>& parameters, const Options& options) {
     Rule::check(options);
     require(parameters.size() > 0, Rule::name, ": no parameters. Name them in the module's describe()");
+    for (const NamedTensor<D>& each : parameters)
+      require(each.requires_grad() || variable_of(each)->frozen, Rule::name, ": the parameter \"", each.name(),
+              "\" collects no gradient, so it would never learn. Make it with nn::parameter(x), or freeze it");
     for (const Group& group : groups_)
       for (const NamedTensor<D>& each : parameters)
         require(!group.parameters.contains(each), Rule::name, ": the parameter \"", each.name(),

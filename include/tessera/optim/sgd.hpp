@@ -3,10 +3,12 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 #include <memory>
 #include <string_view>
 
 #include <tessera/core/host_device.hpp>
+#include <tessera/device/cpu/cpu.hpp>
 #include <tessera/optim/optimizer.hpp>
 
 namespace tessera {
@@ -100,6 +102,9 @@ class Sgd : public detail::Optimizer<D, detail::SgdRule> {
   explicit Sgd(const Parameters<D>& parameters, const SgdOptions& options = {})
       : detail::Optimizer<D, detail::SgdRule>(parameters, options) {}
 };
+
+/// For bare tensors: `Sgd optimizer({weight, bias}, options)`.
+Sgd(std::initializer_list<NamedTensor<Cpu>>, SgdOptions = {}) -> Sgd<Cpu>;
 
 }  // namespace optim
 }  // namespace tessera

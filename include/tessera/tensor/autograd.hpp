@@ -85,20 +85,33 @@ struct Variable {
   ArrayPtr array;
   NodePtr node;  ///< Null unless the tensor requires a gradient.
 
+  std::uint64_t version = 0;  ///< Of the memory, when `node` last described it.
+  bool frozen = false;        ///< Whether it requires no gradient because the user said so.
+  bool shares_leaf = false;   ///< Whether its memory is that of a leaf, as after `to_local` of a parameter.
+
   [[nodiscard]] bool is_recorded() const { return node && recording_enabled(); }
+  [[nodiscard]] bool holds_leaf() const { return shares_leaf || (node && node->is_leaf()); }
+
+  /// Handles with separate histories can share memory. Once one has changed it, the others' nodes no longer fit.
+  void check_history(std::string_view op) const {
+    require(!node || node->is_leaf() || version == array->storage->version(), op,
+            ": this tensor was changed in place through another that shares its memory, so its gradient would be "
+            "wrong. Change a clone(x) instead");
+  }
 };
 
 using VariablePtr = std::shared_ptr<Variable>;
 
 [[gnu::noinline]] inline VariablePtr make_variable(ArrayPtr array, NodePtr node = nullptr) {
-  return std::make_shared<Variable>(Variable{std::move(array), std::move(node)});
+  const std::uint64_t version = array->storage->version();
+  return std::make_shared<Variable>(Variable{std::move(array), std::move(node), version});
 }
 
 inline void set_requires_grad(Variable& variable, bool wanted) {
-  if (wanted == (variable.node != nullptr)) return;
-  require(wanted || variable.node->is_leaf(),
+  require(wanted || !variable.node || variable.node->is_leaf(),
           "set_requires_grad: this tensor is the result of an op. Use detach(x) to leave the graph");
-  variable.node = wanted ? std::make_shared<Node>() : nullptr;
+  variable.frozen = !wanted;
+  if (wanted != (variable.node != nullptr)) variable.node = wanted ? std::make_shared<Node>() : nullptr;
 }
 
 /// The result `array` of an op on one operand, whose gradient is `backward(gradient of the result)`.
@@ -110,8 +123,12 @@ VariablePtr record_unary(std::string_view op, ArrayPtr array, const Variable& op
     Backward function;
   };
   if (!operand.is_recorded()) return make_variable(std::move(array));
-  return make_variable(std::move(array), std::make_shared<Node>(op, std::vector<NodePtr>{operand.node},
-                                                                std::make_unique<Unary>(std::move(backward))));
+  operand.check_history(op);
+  auto node =
+      std::make_shared<Node>(op, std::vector<NodePtr>{operand.node}, std::make_unique<Unary>(std::move(backward)));
+  VariablePtr result = make_variable(std::move(array), std::move(node));
+  result->shares_leaf = result->array->storage == operand.array->storage && operand.holds_leaf();
+  return result;
 }
 
 /// Converts differentiably: the backward of A to C is the conversion of gradient(C) to gradient(A).

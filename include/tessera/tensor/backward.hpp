@@ -22,6 +22,7 @@ inline void backward_from(const Variable& root, const ArrayPtr& seed, const Back
           "one, and compute outside NoGrad");
   require(seed->shape() == root.array->shape(), "backward: the gradient is ", seed->shape(), " but the tensor is ",
           root.array->shape());
+  root.check_history("backward");
   run_backward(root.node, convert_array(seed, root.array->layout.gradient(), "backward"), options.retain_graph);
 }
 

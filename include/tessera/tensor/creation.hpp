@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cmath>
 #include <concepts>
 #include <cstdint>
@@ -80,7 +79,7 @@ X uninitialised(std::string_view op, Distribution where) {
 
 template <class X, class V>
 X filled(Distribution where, V value) {
-  X x = uninitialised<X>("full", std::move(where));
+  X x = uninitialised<X>("new tensor", std::move(where));
   fill<typename X::Device, typename X::Dtype>(array_of(x), scalar_as<typename X::Dtype>("full", value));
   return x;
 }
@@ -92,7 +91,9 @@ X generated(std::string_view op, Distribution where, const Kernel& kernel) {
   return x;
 }
 
-/// `Values` is a range of exactly the tensor's dtype.
+template <class Values>
+using ValueIn = std::iter_value_t<decltype(std::begin(std::declval<const Values&>()))>;
+
 template <class X, class Values>
 X uploaded(Distribution where, const Values& values) {
   using T = typename X::Dtype;
@@ -107,11 +108,14 @@ X uploaded(Distribution where, const Values& values) {
     X::Device::upload(array.box.shape, View<T*>{static_cast<T*>(array.data()), array.strides},
                       View<const T*>{all + mine.first.start, mine.strides});
   };
-  if constexpr (requires { std::data(values); }) {
+  if constexpr (requires {
+                  { std::data(values) } -> std::same_as<const T*>;
+                }) {
     upload(std::data(values));
   } else {
     const auto dense = std::make_unique<T[]>(static_cast<std::size_t>(count));  // NOLINT(modernize-avoid-c-arrays)
-    std::copy(std::begin(values), std::end(values), dense.get());
+    T* next = dense.get();
+    for (const ValueIn<Values> value : values) *next++ = convert<T>(scalar_as<T>("from_values", value));
     upload(dense.get());
   }
   return x;
@@ -157,10 +161,8 @@ struct NormalKernel {
   }
 };
 
-template <class Values, class X>
-concept ValuesOf = requires(const Values& values) {
-  std::ssize(values);
-} && std::same_as<std::iter_value_t<decltype(std::begin(std::declval<const Values&>()))>, typename X::Dtype>;
+template <class Values>
+concept Numbers = requires(const Values& values) { std::ssize(values); } && Number<ValueIn<Values>>;
 
 }  // namespace detail
 
@@ -235,11 +237,11 @@ X randn(const Shape<X::axes>& shape) {
 
 /// A tensor of the given host values, in row-major order of the logical axes whatever the format. Each rank passes the
 /// whole tensor and copies its own shard of it.
-template <AnyTensor X, int N, detail::ValuesOf<X> Values = std::initializer_list<typename X::Dtype>>
+template <AnyTensor X, int N, detail::Numbers Values = std::initializer_list<typename X::Dtype>>
 X from_values(const Placement<N>& placement, const Shape<X::axes>& shape, const Values& values) {
   return detail::uploaded<X>(detail::spread<X>(placement, shape), values);
 }
-template <AnyTensor X, detail::ValuesOf<X> Values = std::initializer_list<typename X::Dtype>>
+template <AnyTensor X, detail::Numbers Values = std::initializer_list<typename X::Dtype>>
 X from_values(const Shape<X::axes>& shape, const Values& values) {
   return detail::uploaded<X>(detail::unspread<X>(shape), values);
 }

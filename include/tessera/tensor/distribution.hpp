@@ -105,14 +105,23 @@ class Distribution {
   /// The same tensor under `to`. An axis that stays split in the same way keeps its boundaries.
   [[nodiscard]] Distribution with_sbp(const MeshSbp& to) const {
     Distribution changed(shape, mesh, to);
+    changed.source_ = source_;
     for (int axis = 0; custom_ && axis < shape.size(); ++axis)
       if (!balanced(axis) && changed.splitting(axis) == splitting(axis)) changed.set_boundaries(axis, custom(axis));
     return changed;
   }
 
-  /// Equal on ranks that agree on the mesh and the boundaries.
+  /// Remembers the global shape of the first split tensor behind this one. If ranks passed different shapes for it,
+  /// such as each its own batch size, they then disagree on `hash` even where the shapes that they exchange are equal.
+  void descend_from(const Distribution& operand) {
+    if (source_ == 0) source_ = operand.source_;
+    if (source_ != 0 || axes_splitting(operand.sbp, ~AxisSet{0}) == 0) return;
+    for (const std::int64_t extent : operand.shape) source_ = hash_combine(source_, extent);
+  }
+
+  /// Equal on ranks that agree on the mesh, the boundaries and the source.
   [[nodiscard]] std::uint64_t hash(std::uint64_t seed) const {
-    std::uint64_t hash = hash_combine(seed, mesh ? static_cast<std::int64_t>(mesh->hash()) : 0);
+    std::uint64_t hash = hash_combine(seed ^ source_, mesh ? static_cast<std::int64_t>(mesh->hash()) : 0);
     for (int axis = 0; custom_ && axis < shape.size(); ++axis)
       for (const std::int64_t cut : custom(axis)) hash = hash_combine(hash, cut);
     return hash;
@@ -141,6 +150,7 @@ class Distribution {
     return range;
   }
 
+  std::uint64_t source_ = 0;
   std::shared_ptr<const Custom> custom_;  // Balanced axes store nothing, so their cost does not grow with the ranks.
 };
 

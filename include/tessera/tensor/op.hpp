@@ -173,9 +173,10 @@ struct Inference {
 
   static_assert(Shards::arity == sizeof...(Xs), "This op takes another number of operands. See its forward.");
   static_assert(Shards::template takes_devices<Xs...>,
-                "The operands are on different devices. Make them on one device, or move one with to_device<D>(x).");
+                "The operands are on different devices. Make them all on one device.");
   static_assert(Shards::template takes_dtypes<Xs...>,
-                "An operand has the wrong dtype, and dtypes never mix silently. Convert it with cast<T>(x).");
+                "An operand has the wrong dtype, and dtypes never mix silently. Convert it with cast<T>(x); labels and "
+                "indices are std::int64_t.");
   static_assert(Shards::template takes_axes<Xs...>,
                 "An operand has the wrong number of axes for this op. Reshape it with flatten or unflatten.");
   static_assert(local_mixes_well(given),

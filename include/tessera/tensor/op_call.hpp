@@ -89,7 +89,10 @@ class OpCall {
     for (std::size_t i = 0; i < operands.size(); ++i) {
       const Layout& given = operands[i]->array->layout;
       layouts[i] = {given.elements, info.operand_orders[i], given.distribution.with_sbp(sbps.operands[i])};
-      if (info.differentiable && operands[i]->is_recorded()) needed_ |= axis_bit(static_cast<int>(i));
+      if (!local) result.distribution.descend_from(given.distribution);
+      if (!info.differentiable || !operands[i]->is_recorded()) continue;
+      operands[i]->check_history(name_);
+      needed_ |= axis_bit(static_cast<int>(i));
     }
     if (info.broadcasts) use_unit_axes_whole(layouts, result.distribution);
     align(name_, shift, operands, layouts, result.distribution);
@@ -134,7 +137,7 @@ class OpCall {
     const Variable& target = *overwritten_;
     require(target.array->layout.same_as(result), name_, ": in place, the result ", result.distribution.shape,
             " must have the first operand's shape ", target.array->shape(), ". Use the op without the underscore");
-    require(!target.is_recorded() || !target.node->is_leaf(), name_,
+    require(!target.is_recorded() || !target.holds_leaf(), name_,
             ": a leaf that requires a gradient cannot change in place. Do it under NoGrad");
     if (needs_gradient()) {
       const VariablePtr before = record_unary(name_, copy_of(*target.array), target, Identity{});
@@ -142,6 +145,7 @@ class OpCall {
         if (operand == overwritten_) operand = before;
     }
     target.array->storage->mark_written();
+    overwritten_->version = target.array->storage->version();
   }
 
   ScopedEvent event_;

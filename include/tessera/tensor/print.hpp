@@ -79,6 +79,11 @@ std::basic_ostream<char, Traits>& operator<<(std::basic_ostream<char, Traits>& o
 }
 
 template <class Traits, int N>
+std::basic_ostream<char, Traits>& operator<<(std::basic_ostream<char, Traits>& out, const Placement<N>& placement) {
+  return out << to_string(placement);
+}
+
+template <class Traits, int N>
 std::basic_ostream<char, Traits>& operator<<(std::basic_ostream<char, Traits>& out, const Shape<N>& shape) {
   return out << to_string(shape);
 }

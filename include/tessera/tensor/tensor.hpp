@@ -39,6 +39,13 @@ class Tensor {
   Tensor& operator=(const Tensor&) = default;
   ~Tensor() = default;
 
+  template <class D2, class T2, class F2, class S2>
+  Tensor& operator=(const Tensor<D2, T2, F2, S2>& /*other*/) {
+    static_assert(std::is_same_v<Tensor, Tensor<D2, T2, F2, S2>>,
+                  "Assignment never converts a tensor. Use to_global<Sbp>(x), cast<T>(x) or to_format<F>(x) first.");
+    return *this;
+  }
+
   /// The global shape, which every rank knows.
   [[nodiscard]] Shape<axes> shape() const { return array().shape().template as_shape<axes>(); }
   /// The shape of this rank's shard, and where in the global tensor it starts.

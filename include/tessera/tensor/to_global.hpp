@@ -20,11 +20,13 @@ WithSbp<X, S> to_global(const X& x) {
       detail::convert_variable(variable_of(x), detail::array_of(x).layout.with_sbp(S::value), "to_global"));
 }
 
-/// The same global tensor on `placement` under SBP `S`, with balanced boundaries; `x` itself if it lies so already.
+/// The same global tensor on `placement` under SBP `S`, with balanced boundaries, in new memory.
 /// Every rank of both placements calls it.
 template <SbpPolicy S, GlobalTensor X, int N>
 WithSbp<X, S> to_global(const X& x, const Placement<N>& placement) {
   const detail::Layout to = detail::array_of(x).layout.with(detail::spread<WithSbp<X, S>>(placement, x.shape()));
+  // Whether `x` lies so already can depend on the number of ranks, which must not decide whether memory is shared.
+  if (to.same_as(detail::array_of(x).layout)) return WithSbp<X, S>(variable_of(clone(x)));
   return WithSbp<X, S>(detail::convert_variable(variable_of(x), to, "to_global"));
 }
 
