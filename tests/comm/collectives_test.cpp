@@ -272,9 +272,20 @@ TEST_CASE("asynchronous all-reduces may be awaited in any order, around other ca
     CHECK_ERROR(small.wait(), "wait() was called already");
 
     Vector x = vector_of({1});
-    auto spoiled = comm::all_reduce_async(x, all);
+    auto earlier = comm::all_reduce_async(x, all);
     comm::all_reduce_(x, all);
-    CHECK_ERROR(spoiled.wait(), "changed in place before wait()");
+    CHECK(item(earlier.wait()) == static_cast<float>(world.size()));  // Of x as it was.
+  });
+}
+
+TEST_CASE("thousands of sends may be under way before the first receive") {
+  on_ranks(2, [](World& world) {
+    constexpr int messages = 4000;
+    for (int i = 0; i < messages; ++i) comm::send(full<Vector>({1}, i), 1 - world.rank());
+    int in_order = 0;
+    for (int i = 0; i < messages; ++i)
+      in_order += item(comm::recv<Vector>(1 - world.rank())) == static_cast<float>(i) ? 1 : 0;
+    CHECK(in_order == messages);
   });
 }
 

@@ -7,6 +7,7 @@
 #include <fstream>
 #include <iterator>
 #include <string>
+#include <utility>
 
 #include <tessera/tessera.hpp>
 
@@ -62,6 +63,13 @@ TEST_CASE("a plan prints its steps") {
         "cross_entropy: operand 0 from Split<1> to Split<0>, by all_to_all\n"
         "cross_entropy: inside, across Split<0>, by all_reduce");
   CHECK(to_string(plan_of<decltype(placeholder<Rows>() + 1)>) == "no conversions");
+}
+
+TEST_CASE("a plan sees through a module, and counts a move to a placement") {
+  using Sharded = nn::Linear<Cpu, float, Split<0>>;
+  const auto network = [](const Sharded& layer, const AnyTensor auto& x) { return layer(relu(layer(x))); };
+  CHECK(plan_of<decltype(network(std::declval<Sharded>(), placeholder<Rows>()))>.count(Collective::all_gather) == 4);
+  CHECK(plan_of<decltype(to_global<Split<0>>(placeholder<Rows>(), std::declval<Placement<1>>()))>.communicates());
 }
 
 TEST_CASE("plans agree with the traffic") {

@@ -227,6 +227,16 @@ TEST_CASE("per-rank statistics send nothing, and eval() makes the replicas equal
   });
 }
 
+TEST_CASE("with per-rank statistics, an empty shard does not dilute a cumulative average") {
+  on_ranks(2, [](World& world) {
+    Norm norm(world.placement(), 1, {.momentum = std::nullopt, .sync = false});
+    norm(slice<0>(column(world, {10, 10, 10, 10}), 2));
+    norm(column(world, {10, 10, 10, 10}));
+    norm.eval();
+    expect(item(norm.running_mean) == 10);
+  });
+}
+
 TEST_CASE("a ResNet gathers statistics in each of its batch norms, unless told not to") {
   on_ranks(2, [](World& world) {
     const auto images = randn<LastOf<4, S0, float>>(world.placement(), {4, 3, 8, 8});

@@ -222,7 +222,10 @@ TEST_CASE_TEMPLATE("rounding does not cross a bound", T, Half, BFloat16) {
     CHECK((least >= -0.3 && least < -0.295));
     CHECK((greatest <= 0.7 && greatest > 0.695));
   }
-  CHECK(std::isfinite(std::ranges::max(drawn_within<T>({.std = 1e39, .a = 0, .b = infinity}))));
+  CHECK(std::ranges::max(drawn<T>([](auto& x) { uniform_(x); })) < 1);
+  using doctest::Contains;
+  CHECK_THROWS_WITH(drawn_within<T>({.std = 1e39, .a = 0, .b = infinity}), Contains("from 0 to 6e+39 do not fit"));
+  CHECK_THROWS_WITH(drawn<T>([](auto& x) { normal_(x, {.std = 1e39}); }), Contains("do not fit"));
 }
 
 TEST_CASE("the other initialisers follow their distributions, with fans from the global shape") {
@@ -275,4 +278,5 @@ TEST_CASE("bad options name the value") {
                     Contains("no BFloat16 lies between 1.001 and 1.002"));
   CHECK_THROWS_WITH(drawn<float>([](auto& x) { normal_(x, {.std = 0}); }), Contains("std is 0"));
   CHECK_THROWS_WITH(drawn<float>([](auto& x) { uniform_(x, {1, 0}); }), Contains("the bounds are 1 and 0"));
+  CHECK_THROWS_WITH(drawn<Half>([](auto& x) { uniform_(x, {1e5, 2e5}); }), Contains("do not fit Half"));
 }

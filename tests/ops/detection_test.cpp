@@ -165,6 +165,8 @@ TEST_CASE("box_iou equals torchvision's, in every layout") {
   CHECK(sweep(detail::BoxIouFor<Boxes>{}, torch().operands("box_iou")));
   CHECK(fails_with("the boxes are [2, 5]. Give [K, 4]", 1,
                    [](World&) { box_iou(zeros<OwnBoxes>({1, 4}), zeros<OwnBoxes>({2, 5})); }));
+  CHECK(fails_with("box_iou: box 0 of [2, 4] has a NaN", 1,
+                   [](World&) { box_iou(zeros<OwnBoxes>({1, 4}), full<OwnBoxes>({2, 4}, std::nan(""))); }));
 }
 
 TEST_CASE("nms equals torchvision's") {

@@ -214,6 +214,17 @@ TEST_CASE("sync_data copies the first ranks' data, and its backward reduces to t
   }));
 }
 
+TEST_CASE("ranks outside the placement, or with nothing to learn, know the shape and join the backward") {
+  CHECK_NOTHROW(on_ranks(3, [](World& world) {
+    auto mine = ones<Vector<Local>>({world.rank() == 2 ? 0 : 2});
+    mine.set_requires_grad(world.rank() == 0);
+    const auto on_two = to_global<Broadcast>(mine, world.placement({0, 1}), {.check_meta = false});
+    expect(on_two.shape() == Shape<1>{2});
+    backward(to_global<Split<0>>(on_two, world.placement()), arange<Vector<Split<0>>>(world.placement(), {2}));
+    expect(world.rank() != 0 || to_vector(mine.grad()) == std::vector<double>{0, 1});
+  }));
+}
+
 TEST_CASE("without sync_data and check_meta nothing is sent, and memory is shared unless a copy is asked for") {
   CHECK_NOTHROW(on_ranks(2, [](World& world) {
     const auto mine = ones<Matrix<Local>>({2, 3});

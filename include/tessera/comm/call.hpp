@@ -94,9 +94,11 @@ inline std::string departure_text(int rank, std::string_view how, const std::str
   return text("rank ", rank, " ", how, " while ", waiting, same_calls_remedy);
 }
 
-inline std::string timeout_text(double seconds, const std::string& waiting, const std::vector<int>& missing) {
+inline std::string timeout_text(double seconds, const std::string& waiting, const std::vector<int>& missing,
+                                bool arrived = false) {
   return text("time-out after ", seconds, " s: ", waiting, ", and ", ranks_text(missing),
-              " did not arrive. If the wait is meant to be that long, raise launch's .timeout");
+              arrived ? " started it but has not called Tessera since" : " did not arrive",
+              ". If the wait is meant to be that long, raise launch's .timeout");
 }
 
 /// For a process that is about to end without unwinding.

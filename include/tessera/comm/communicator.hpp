@@ -79,6 +79,7 @@ class Communicator {
     const std::size_t bytes = call.kind == Collective::recv ? 0 : call.elements->bytes(call.shape.product());
     if (group.ranks.front() != group.ranks.back())
       traffic_.record(call.kind, 2 * bytes * (group.size() - 1) / group.size());
+    const ScopedEvent event("collective", to_string(call.kind));
     return transport_->start(group, call, std::move(input));
   }
 

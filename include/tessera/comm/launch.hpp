@@ -58,8 +58,21 @@ inline std::string failure_message(const RankContext& context) {
   }
 }
 
+/// `exit` runs its handlers on the calling thread, so one can tell when that is a rank, which would end the others
+/// silently.
+inline void refuse_exit_of_a_rank() {
+  static const int status = std::atexit([] {
+    const RankContext* context = current<RankContext>();
+    if (context == nullptr || context->ranks == 1) return;
+    print_last_words(text("rank ", context->rank, " called exit inside launch"));
+    std::_Exit(EXIT_FAILURE);
+  });
+  require(status == 0, "launch: no room for an exit handler");
+}
+
 inline void launch_threads(const LaunchOptions& options, FunctionRef<void(World&)> body) {
   const int ranks = options.ranks.value_or(1);
+  refuse_exit_of_a_rank();
   const int cores = available_cores();
   const int threads = options.threads.value_or(std::max(1, cores / ranks));
   const bool spin = threads <= cores / ranks;

@@ -62,7 +62,7 @@ class Plan {
   }
 
  private:
-  std::array<PlanStep, 32> steps_{};
+  std::array<PlanStep, 64> steps_{};
   std::size_t size_ = 0;
 };
 
@@ -95,6 +95,14 @@ struct StepsBehind<Traced<S, ConvertedFrom<From>>> {
   static constexpr void add_to(Plan& plan) {
     StepsBehind<From>::add_to(plan);
     plan_conversion(plan, "to_global", 0, From::value, S::value);
+  }
+};
+
+template <class S, class From>
+struct StepsBehind<Traced<S, MovedFrom<From>>> {
+  static constexpr void add_to(Plan& plan) {
+    StepsBehind<From>::add_to(plan);
+    plan.add({"to_global", 0, From::value, S::value, Collective::exchange});
   }
 };
 

@@ -54,6 +54,7 @@ class BatchNorm : public Module<D> {
         options_(options) {
     require(!options.frozen || options.track_running_stats,
             "BatchNorm: a frozen layer normalises by its running statistics. Leave track_running_stats on");
+    detail::check_batch_norm_options({.momentum = options.momentum.value_or(0), .eps = options.eps});
     weight.set_requires_grad(options.affine && !options.frozen);
     bias.set_requires_grad(options.affine && !options.frozen);
   }
@@ -99,7 +100,8 @@ class BatchNorm : public Module<D> {
     if (!options_.track_running_stats) return apply(Op(options), x, weight, bias, residual...);
     auto y = apply(Op(options, RunningStatistics{running_mean, running_var}), x, weight, bias, residual...);
     if (training && LocalTensor<X>) *saw_local_input_ = true;
-    if (training && x.shape().numel() > 0) {  // An empty batch must not dilute a cumulative average.
+    if (training && (options_.sync ? x.shape() : x.local_shape()).numel() >
+                        0) {  // An empty batch must not dilute a cumulative average.
       Count count = num_batches_tracked;
       count += 1;
     }
@@ -124,8 +126,14 @@ class BatchNorm : public Module<D> {
   std::shared_ptr<bool> saw_local_input_ = std::make_shared<bool>(false);  // Shared by copies, like the tensors.
 };
 
-/// Statistics span the ranks by default, so this is only the familiar name.
+/// One class serves any number of axes, and its statistics span the ranks by default. These are the familiar names.
 template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 using SyncBatchNorm = BatchNorm<D, T, S>;
+template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
+using BatchNorm1d = BatchNorm<D, T, S>;
+template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
+using BatchNorm2d = BatchNorm<D, T, S>;
+template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
+using BatchNorm3d = BatchNorm<D, T, S>;
 
 }  // namespace tessera::nn

@@ -37,10 +37,10 @@ class ConvTranspose : public detail::Weighted<D, T, ChannelsLast<N + 2>, S> {
   }
 
   template <AnyTensor X>
-  detail::ConvTransposeResult<N, X, typename Base::Weight> operator()(const X& x) const {
-    using Y = detail::ConvTransposeResult<N, X, typename Base::Weight>;
-    return this->bias ? detail::with_sbp_of<Y>(detail::conv_transpose(options_, x, this->weight, *this->bias))
-                      : detail::conv_transpose(options_, x, this->weight);
+  detail::ConvTransposeResult<N, X, typename Base::Weight, typename Base::Bias> operator()(const X& x) const {
+    using Y = detail::ConvTransposeResult<N, X, typename Base::Weight, typename Base::Bias>;
+    return this->bias ? detail::conv_transpose(options_, x, this->weight, *this->bias)
+                      : detail::with_sbp_of<Y>(detail::conv_transpose(options_, x, this->weight));
   }
 
  private:

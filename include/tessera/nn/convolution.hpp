@@ -30,10 +30,10 @@ class Conv : public detail::Weighted<D, T, ChannelsLast<N + 2>, S> {
         options_{options.stride, options.padding, options.dilation, options.groups} {}
 
   template <AnyTensor X>
-  detail::ConvResult<N, X, typename Base::Weight> operator()(const X& x) const {
-    using Y = detail::ConvResult<N, X, typename Base::Weight>;
-    return this->bias ? detail::with_sbp_of<Y>(detail::conv(options_, x, this->weight, *this->bias))
-                      : detail::conv(options_, x, this->weight);
+  detail::ConvResult<N, X, typename Base::Weight, typename Base::Bias> operator()(const X& x) const {
+    using Y = detail::ConvResult<N, X, typename Base::Weight, typename Base::Bias>;
+    return this->bias ? detail::conv(options_, x, this->weight, *this->bias)
+                      : detail::with_sbp_of<Y>(detail::conv(options_, x, this->weight));
   }
 
  private:

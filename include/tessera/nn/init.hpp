@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 #include <numbers>
+#include <string_view>
 #include <type_traits>
 #include <utility>
 
@@ -66,6 +67,18 @@ struct ValuesWithin {
   [[nodiscard]] bool empty() const { return least > greatest; }
 };
 
+/// Refuses a distribution whose values, from `low` to `high`, would overflow `T` or pile up at its ends.
+template <class T>
+void check_range_fits(std::string_view op, double low, double high) {
+  require(std::isfinite(widen(convert<T>(low))) && std::isfinite(widen(convert<T>(high))), op, ": values from ", low,
+          " to ", high, " do not fit ", dtype_name<T>(), ". Narrow the distribution, or widen the dtype");
+}
+
+inline double checked_gain(double gain) {
+  require(gain > 0 && std::isfinite(gain), "init: the gain is ", gain, ". Give a finite one above 0");
+  return gain;
+}
+
 template <class T>
 struct UniformBetween {
   UniformKernel<Wide<T>> unit;
@@ -97,7 +110,7 @@ double fan(const X& weight, nn::init::Fan mode) {
 
 template <class X>
 double xavier_std(const X& weight, double gain) {
-  return gain * std::sqrt(2 / (fan(weight, nn::init::Fan::in) + fan(weight, nn::init::Fan::out)));
+  return checked_gain(gain) * std::sqrt(2 / (fan(weight, nn::init::Fan::in) + fan(weight, nn::init::Fan::out)));
 }
 
 }  // namespace detail
@@ -112,14 +125,17 @@ X& constant_(X& x, V value) {
   return x;
 }
 
+/// On [a, b), also after rounding to the dtype.
 template <AnyTensor X>
 X& uniform_(X& x, const UniformOptions& options = {}) {
   using T = typename X::Dtype;
+  static_assert(FloatDtype<T>, "Random tensors are floating-point. Draw floats, then use cast<T>(x).");
   const auto low = static_cast<Wide<T>>(options.a);
   const auto high = static_cast<Wide<T>>(options.b);
   require(options.a <= options.b && std::isfinite(high - low), "uniform_: the bounds are ", options.a, " and ",
           options.b, ". Give finite ones, the lower first");
-  detail::ValuesWithin<T> kept(options.a, options.b);
+  detail::check_range_fits<T>("uniform_", options.a, options.b);
+  detail::ValuesWithin<T> kept(options.a, std::nextafter(options.b, options.a));
   if (kept.empty())
     std::swap(kept.least, kept.greatest);  // They lie between two neighbouring values, and the nearer one will do.
   return detail::overwrite(x, detail::UniformBetween<T>{{detail::next_draw(LocalTensor<X>)}, low, high, kept});
@@ -130,6 +146,8 @@ X& normal_(X& x, const NormalOptions& options = {}) {
   using W = Wide<typename X::Dtype>;
   require(options.std > 0 && std::isfinite(options.std + options.mean), "normal_: the mean is ", options.mean,
           " and std is ", options.std, ". Give finite ones, and std above 0");
+  detail::check_range_fits<typename X::Dtype>("normal_", options.mean - 6 * options.std,
+                                              options.mean + 6 * options.std);
   return detail::overwrite(
       x, detail::NormalKernel<typename X::Dtype>{detail::next_draw(LocalTensor<X>), static_cast<W>(options.mean),
                                                  static_cast<W>(options.std)});
@@ -137,12 +155,12 @@ X& normal_(X& x, const NormalOptions& options = {}) {
 
 template <AnyTensor X>
 X& kaiming_normal_(X& weight, const KaimingOptions& options = {}) {
-  return normal_(weight, {.std = options.gain / std::sqrt(detail::fan(weight, options.mode))});
+  return normal_(weight, {.std = detail::checked_gain(options.gain) / std::sqrt(detail::fan(weight, options.mode))});
 }
 
 template <AnyTensor X>
 X& kaiming_uniform_(X& weight, const KaimingOptions& options = {}) {
-  const double bound = options.gain * std::sqrt(3 / detail::fan(weight, options.mode));
+  const double bound = detail::checked_gain(options.gain) * std::sqrt(3 / detail::fan(weight, options.mode));
   return uniform_(weight, {-bound, bound});
 }
 

@@ -22,9 +22,10 @@ class Linear : public detail::Weighted<D, T, Contiguous<2>, S> {
       : Base(placement, {out_features, in_features}, options.bias) {}
 
   template <AnyTensor X>
-  OpResult<detail::LinearFor<X>, X, typename Base::Weight> operator()(const X& x) const {
-    using Y = OpResult<detail::LinearFor<X>, X, typename Base::Weight>;
-    return this->bias ? detail::with_sbp_of<Y>(linear(x, this->weight, *this->bias)) : linear(x, this->weight);
+  OpResult<detail::LinearFor<X, typename Base::Bias>, X, typename Base::Weight, typename Base::Bias> operator()(
+      const X& x) const {
+    using Y = OpResult<detail::LinearFor<X, typename Base::Bias>, X, typename Base::Weight, typename Base::Bias>;
+    return this->bias ? linear(x, this->weight, *this->bias) : detail::with_sbp_of<Y>(linear(x, this->weight));
   }
 };
 

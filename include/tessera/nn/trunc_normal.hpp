@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
 #include <tessera/device/cpu/truncated_normal.hpp>
@@ -26,6 +27,8 @@ X& trunc_normal_(X& x, const TruncNormalOptions& options = {}) {
   require(std > 0 && std::isfinite(std) && std::isfinite(mean), "trunc_normal_: the mean is ", mean, " and std is ",
           std, ". Give finite ones, and std above 0");
   require(a < b, "trunc_normal_: the bounds are ", a, " and ", b, ". Give two different ones, the lower first");
+  const double mode = std::clamp(mean, a, b);
+  detail::check_range_fits<T>("trunc_normal_", std::max(a, mode - 6 * std), std::min(b, mode + 6 * std));
   const detail::ValuesWithin<T> kept(a, b);
   require(!kept.empty(), "trunc_normal_: no ", detail::dtype_name<T>(), " lies between ", a, " and ", b,
           ". Widen the bounds, or the dtype");

@@ -8,7 +8,6 @@
 #include <tessera/nn/init.hpp>
 #include <tessera/nn/module.hpp>
 #include <tessera/tensor/creation.hpp>
-#include <tessera/tensor/to_global.hpp>
 
 namespace tessera::detail {
 
@@ -23,12 +22,13 @@ template <class S>
 using PerOutput = PolicyOf<encode(per_output(S::value))>;
 
 /// A layer's result type cannot depend on whether it has a bias, though a bias could tip the choice of signature.
+/// It is the type with one, so that a plan counts the bias too.
 template <class Y, class X>
 Y with_sbp_of(const X& x) {
   if constexpr (std::same_as<X, Y>) {
     return x;
   } else {
-    return to_global<typename Y::Sbp>(x);
+    return Y(convert_variable(variable_of(x), array_of(x).layout.with_sbp(sbp_of<Y>), "to_global"));
   }
 }
 

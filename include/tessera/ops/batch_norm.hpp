@@ -40,6 +40,12 @@ RunningStatistics(S, S) -> RunningStatistics<S>;
 
 namespace detail {
 
+inline void check_batch_norm_options(const BatchNormOptions& options) {
+  require(options.eps >= 0, "batch_norm: eps is ", options.eps, ". Give 0 or more");
+  require(options.momentum >= 0 && options.momentum <= 1, "batch_norm: momentum is ", options.momentum,
+          ". Give 0 to 1");
+}
+
 /// One collective forward (a gather of each rank's moments) and one backward (a sum of two values a channel).
 template <class D, class T, class F, class... Residual>
 class BatchNormOp {
@@ -58,11 +64,7 @@ class BatchNormOp {
   static constexpr std::string_view name = "batch_norm";
   static constexpr AxisSet gathers_across = first_axes(F::axes);
 
-  explicit BatchNormOp(const BatchNormOptions& options) : options_(options) {
-    require(options.eps >= 0, "batch_norm: eps is ", options.eps, ". Give 0 or more");
-    require(options.momentum >= 0 && options.momentum <= 1, "batch_norm: momentum is ", options.momentum,
-            ". Give 0 to 1");
-  }
+  explicit BatchNormOp(const BatchNormOptions& options) : options_(options) { check_batch_norm_options(options); }
 
   template <class S>
   BatchNormOp(const BatchNormOptions& options, const RunningStatistics<S>& running) : BatchNormOp(options) {

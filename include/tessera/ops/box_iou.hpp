@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <string_view>
 
@@ -66,6 +67,13 @@ inline void check_corners(std::string_view op, const Shape<2>& boxes) {
   require(boxes[1] == 4, op, ": the boxes are ", boxes, ". Give [K, 4]: x1, y1, x2, y2");
 }
 
+struct RowIfNotFinite {
+  static constexpr std::int64_t none = Combine<ReduceOp::min, std::int64_t>::identity;
+  TESSERA_HOST_DEVICE std::int64_t operator()(double coordinate, std::int64_t row) const {
+    return std::isfinite(coordinate) ? none : row;
+  }
+};
+
 template <class D, class T>
 class BoxIou {
   static_assert(FloatDtype<T>, "box_iou needs floating-point boxes. Use cast<float>(x) first.");
@@ -86,6 +94,8 @@ class BoxIou {
   }
 
   void forward(const OpContext& /*context*/, X& y, const X& a, const X& b) {
+    check_finite(a);
+    check_finite(b);
     map_elements(IouOf<T>{{a.data(), b.data()}}, y, offsets<D>(y.shape(), {4, 0}), offsets<D>(y.shape(), {0, 4}));
     a_ = a;
     b_ = b;
@@ -97,6 +107,12 @@ class BoxIou {
   }
 
  private:
+  static void check_finite(const X& boxes) {
+    const auto box = reduce_to_host<ReduceOp::min, std::int64_t>(RowIfNotFinite{}, boxes, boxes.positions(axis_set(0)));
+    require(box == RowIfNotFinite::none, "box_iou: box ", box, " of ", boxes.global_shape(),
+            " has a NaN or an infinity. Give finite coordinates");
+  }
+
   /// Sums [own, other, 4] over the other boxes.
   static void gradient(const Strided<D, const T*>& dy, const X& own, const X& other, X& out) {
     const Dims all{dy.dims()[0], dy.dims()[1], 4};

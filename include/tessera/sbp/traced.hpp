@@ -26,4 +26,8 @@ using TracedLike = std::conditional_t<(is_traced<Sources> || ...), Traced<S, Ste
 template <class From>
 struct ConvertedFrom;
 
+/// The step of a conversion to a placement that may be another.
+template <class From>
+struct MovedFrom;
+
 }  // namespace tessera::detail

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <memory>
 #include <string_view>
 #include <type_traits>
@@ -13,8 +12,8 @@
 #include <tessera/tensor/collectives.hpp>
 #include <tessera/tensor/tensor.hpp>
 
-// Communication that goes on beside a rank's other work. Messages between two ranks arrive in the order sent, and a
-// placement's all-reduces meet in the order started.
+// Communication that goes on beside a rank's other work. Messages between two ranks arrive in the order sent, and two
+// ranks must start the all-reduces that they share in the same order, whatever the placements.
 
 namespace tessera {
 namespace detail {
@@ -22,13 +21,11 @@ namespace detail {
 /// A started operation below the types.
 class Started {
  public:
-  /// Starts `begin(memory of the operand)`. Borrowed memory is copied, since the operation may outlive the loan.
+  /// Starts `begin(a copy of the operand)`. With the operand itself, a write to it would corrupt other ranks' results.
   Started(std::string_view origin, const ArrayPtr& operand, Layout like,
           FunctionRef<std::shared_ptr<Request>(std::shared_ptr<Storage>)> begin)
       : origin_(origin), like_(std::move(like)) {
-    if (operand) input_ = operand->storage->borrowed() ? copy_of(*operand)->storage : operand->storage;
-    if (input_) version_ = input_->version();
-    request_ = begin(input_);
+    request_ = begin(operand ? copy_of(*operand)->storage : nullptr);
     world_ = current<Communicator>()->world();
   }
 
@@ -36,11 +33,7 @@ class Started {
     require(request_ != nullptr, origin_, ": wait() was called already. Keep what it returns");
     communicator_of(*world_, origin_);
     const ScopedEvent event("collective", origin_);
-    Parcel parcel = std::exchange(request_, nullptr)->wait();
-    const std::shared_ptr<Storage> input = std::move(input_);
-    require(!input || input->version() == version_, origin_,
-            ": the tensor was changed in place before wait(). Wait first, or pass clone(x)");
-    return parcel;
+    return std::exchange(request_, nullptr)->wait();
   }
 
   VariablePtr result() {
@@ -51,8 +44,6 @@ class Started {
  private:
   std::string_view origin_;
   Layout like_;
-  std::shared_ptr<Storage> input_;
-  std::uint64_t version_ = 0;
   std::shared_ptr<Request> request_;
   std::shared_ptr<const Mesh> world_;
 };
@@ -101,7 +92,7 @@ class [[nodiscard]] Handle {
   detail::Started started_;
 };
 
-/// Starts an `all_reduce`. Do not change `x` in place until `wait()` has returned.
+/// Starts an `all_reduce` of a copy of `x`.
 template <LocalTensor X, int N>
 Handle<X> all_reduce_async(const X& x, const Placement<N>& placement, ReduceOp op = ReduceOp::sum) {
   static constexpr std::string_view origin = "comm::all_reduce_async";
@@ -113,12 +104,11 @@ Handle<X> all_reduce_async(const X& x, const Placement<N>& placement, ReduceOp o
 /// Sends a copy of `x` to rank `to` and returns at once, so ranks may all send before they receive.
 template <LocalTensor X>
 void send(const X& x, int to) {
-  const detail::Array& array = *detail::comm_operand("comm::send", *variable_of(x));
-  std::shared_ptr<detail::Storage> copy = detail::copy_of(array)->storage;
-  detail::start_message("comm::send", array.layout, to, std::move(copy));
+  detail::started_message("comm::send", detail::comm_operand("comm::send", *variable_of(x)), detail::array_of(x).layout,
+                          to);
 }
 
-/// `send` from `x`'s own memory. Do not change `x` in place until `wait()` has returned.
+/// `send`, with a handle that waits until the receiver has taken the message.
 template <LocalTensor X>
 Handle<void> isend(const X& x, int to) {
   return Handle<void>(detail::started_message("comm::isend", detail::comm_operand("comm::isend", *variable_of(x)),

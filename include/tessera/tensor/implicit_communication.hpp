@@ -28,8 +28,9 @@ class [[nodiscard]] NoImplicitCommunication {
 
 namespace detail {
 
+/// Balancing does not help an op whose axis is `shifted`, such as `cat`.
 inline void check_conversion_allowed(std::string_view op, std::size_t operand, const Distribution& from,
-                                     const Distribution& to) {
+                                     const Distribution& to, bool shifted) {
   if (current<NoImplicitCommunicationOptions>() == nullptr) return;
   require(!communicates(from.sbp, to.sbp), op, ": converting operand ", operand, " from ", from.sbp, " to ", to.sbp,
           " communicates, which NoImplicitCommunication forbids. Write to_global<", to.sbp, ">(x) for it");
@@ -37,8 +38,8 @@ inline void check_conversion_allowed(std::string_view op, std::size_t operand, c
     if (from.splitting(axis) == 0 || to.splitting(axis) == 0 || from.same_boundaries(to, axis)) continue;
     fail(op, ": moving the boundaries of operand ", operand, " along axis ", axis, " from ",
          list_text(from.boundaries(axis)), " to ", list_text(to.boundaries(axis)),
-         " communicates, which NoImplicitCommunication forbids. Write to_global<", to.sbp,
-         ">(x, x.placement()) to balance every operand, or to_global<", MeshSbp{{}, to.sbp.mesh_axes}, ">(x)");
+         " communicates, which NoImplicitCommunication forbids. Write to_global<", MeshSbp{{}, to.sbp.mesh_axes},
+         ">(x)", shifted ? "" : text(", or to_global<", to.sbp, ">(x, x.placement()) to balance every operand"));
   }
 }
 

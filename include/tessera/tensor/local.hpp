@@ -23,7 +23,7 @@ struct ToGlobalOptions {
   /// Along broadcast mesh axes, give every rank the first rank's data. Without it, the copies must be equal already.
   bool sync_data = true;
   /// Make shapes that do not fit together an error on every rank. With both options off nothing is sent, so every rank
-  /// must bring the same shape.
+  /// must bring the same shape, and all or none must require a gradient.
   bool check_meta = true;
   /// Never share the argument's memory.
   bool copy = false;
@@ -31,20 +31,31 @@ struct ToGlobalOptions {
 
 namespace detail {
 
-/// Every rank's local shape, by rank. All ranks of the world take part, since those outside a placement must learn the
-/// global shape too.
-inline std::vector<Dims> gather_shapes(const Array& local, const Distribution& to) {
+/// What the ranks bring to `to_global`.
+struct Contributions {
+  std::vector<Dims> shapes;  ///< By rank.
+  bool recorded = false;     ///< Whether any rank of the placement wants a gradient.
+};
+
+/// All ranks of the world take part, since those outside a placement must learn the global shape too.
+inline Contributions gather_contributions(const Variable& local, const Distribution& to) {
   Communicator& communicator = communicator_of(*to.mesh, "to_global");
-  const int axes = local.shape().size();
-  Call call = conversion_call(Collective::metadata, "to_global", local.layout, to);
+  const Dims& shape = local.array->shape();
+  Call call = conversion_call(Collective::metadata, "to_global", local.array->layout, to);
+  call.subject = call.elements->dtype;
   call.elements = &elements_of<Cpu, std::int64_t>;
-  call.shape = {axes};
-  for (const char letter : local.elements().dtype) call.layout = hash_combine(call.layout, letter);
-  std::vector<std::int64_t> extents(static_cast<std::size_t>(communicator.ranks() * axes));
-  communicator.all_gather(communicator.world()->group(), call, local.shape().begin(), extents.data(), axes);
-  std::vector<Dims> shapes(static_cast<std::size_t>(communicator.ranks()));
-  for (std::size_t i = 0; i < extents.size(); ++i) shapes[i / static_cast<std::size_t>(axes)].push_back(extents[i]);
-  return shapes;
+  call.shape = Dims::filled(shape.size(), any_extent);
+  std::vector<std::int64_t> mine(shape.begin(), shape.end());
+  mine.push_back(local.is_recorded() && to.has_self() ? 1 : 0);
+  std::vector<std::int64_t> all(static_cast<std::size_t>(communicator.ranks()) * mine.size());
+  communicator.all_gather(communicator.world()->group(), call, mine.data(), all.data(), std::ssize(mine));
+  Contributions found;
+  for (auto next = all.begin(); next != all.end();) {
+    Dims& theirs = found.shapes.emplace_back();
+    while (theirs.size() < shape.size()) theirs.push_back(*next++);
+    found.recorded = *next++ != 0 || found.recorded;
+  }
+  return found;
 }
 
 /// Sets the global shape and the boundaries of `to` from the shapes of its shards, by rank.
@@ -94,11 +105,15 @@ inline void adopt_first_replica(const Array& array, std::string_view origin) {
   copy_shard(array, *exchange_boxes(*relabel(array, first), everywhere, Collective::broadcast, origin));
 }
 
-inline VariablePtr globalize(const Variable& local, Distribution to, const ToGlobalOptions& options) {
+inline VariablePtr globalize(Variable local, Distribution to, const ToGlobalOptions& options) {
   const Array& mine = *local.array;
   const bool is_split = axes_splitting(to.sbp, ~AxisSet{0}) != 0;
-  if (options.check_meta || (options.sync_data && is_split)) {
-    assemble(to, gather_shapes(mine, to));
+  const bool has_outsiders = to.mesh->size() < communicator_of(*to.mesh, "to_global").ranks();
+  if (options.check_meta || (options.sync_data && (is_split || has_outsiders))) {
+    const Contributions brought = gather_contributions(local, to);
+    assemble(to, brought.shapes);
+    // Every rank must join the collectives of backward, even one whose own gradient nobody wants.
+    if (brought.recorded && !local.node) local.node = std::make_shared<Node>();
   } else {
     for (int axis = 0; axis < to.shape.size(); ++axis) to.shape[axis] *= to.mesh->size_along(to.splitting(axis));
   }

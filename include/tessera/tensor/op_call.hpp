@@ -97,7 +97,7 @@ class OpCall {
     if (info.broadcasts) use_unit_axes_whole(layouts, result.distribution);
     align(name_, shift, operands, layouts, result.distribution);
     for (std::size_t i = 0; i < operands.size(); ++i)
-      check_conversion_allowed(name_, i, operands[i]->array->distribution(), layouts[i].distribution);
+      check_conversion_allowed(name_, i, operands[i]->array->distribution(), layouts[i].distribution, shift.axis >= 0);
 
     if (in_place) claim_first_operand(result);
     for (std::size_t i = 0; i < operands.size(); ++i) {

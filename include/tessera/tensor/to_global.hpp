@@ -7,6 +7,13 @@
 #include <tessera/tensor/tensor.hpp>
 
 namespace tessera {
+namespace detail {
+
+template <class X, class S>
+using Moved = Tensor<typename X::Device, typename X::Dtype, typename X::Format,
+                     TracedLike<S, MovedFrom<typename X::Sbp>, typename X::Sbp>>;
+
+}  // namespace detail
 
 /// The same global tensor under SBP `S`; `x` itself if that is its SBP already. Every rank of the placement calls it.
 template <SbpPolicy S, AnyTensor X>
@@ -23,11 +30,11 @@ WithSbp<X, S> to_global(const X& x) {
 /// The same global tensor on `placement` under SBP `S`, with balanced boundaries, in new memory.
 /// Every rank of both placements calls it.
 template <SbpPolicy S, GlobalTensor X, int N>
-WithSbp<X, S> to_global(const X& x, const Placement<N>& placement) {
+detail::Moved<X, S> to_global(const X& x, const Placement<N>& placement) {
   const detail::Layout to = detail::array_of(x).layout.with(detail::spread<WithSbp<X, S>>(placement, x.shape()));
   // Whether `x` lies so already can depend on the number of ranks, which must not decide whether memory is shared.
-  if (to.same_as(detail::array_of(x).layout)) return WithSbp<X, S>(variable_of(clone(x)));
-  return WithSbp<X, S>(detail::convert_variable(variable_of(x), to, "to_global"));
+  if (to.same_as(detail::array_of(x).layout)) return detail::Moved<X, S>(variable_of(clone(x)));
+  return detail::Moved<X, S>(detail::convert_variable(variable_of(x), to, "to_global"));
 }
 
 }  // namespace tessera

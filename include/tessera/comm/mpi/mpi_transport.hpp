@@ -64,7 +64,7 @@ class MpiTransport final : public Transport {
       task->operation = begin<MpiMessage>(call, channel_, group, call, task->parcel);
     }
     background_.push_back(task);
-    advance_background();
+    guarded([&] { return task->operation->advance(); });
     return task;
   }
 
@@ -140,7 +140,14 @@ class MpiTransport final : public Transport {
 
   bool advance_background() const {
     bool moved = false;
-    for (const auto& task : background_) moved = guarded([&] { return task->operation->advance(); }) || moved;
+    std::vector<const MpiOperation*> unmet;
+    for (const auto& task : background_) {
+      MpiOperation& operation = *task->operation;
+      const auto holds_it_up = [&](const MpiOperation* older) { return operation.queues_behind(*older); };
+      if (!operation.met() && std::any_of(unmet.begin(), unmet.end(), holds_it_up)) continue;
+      moved = guarded([&] { return operation.advance(); }) || moved;
+      if (!operation.met()) unmet.push_back(&operation);
+    }
     std::erase_if(background_, [](const auto& task) { return task->operation->done(); });
     return moved;
   }
@@ -157,7 +164,7 @@ class MpiTransport final : public Transport {
       if (advanced || others_advanced) moved = now;
       if (advanced && operation.met()) since = now;
       if (now - since > timeout_)
-        end_mpi_job(timeout_text(timeout_.count(), to_string(operation), operation.missing()));
+        end_mpi_job(timeout_text(timeout_.count(), to_string(operation), operation.missing(), operation.met()));
       const bool suspicious = now - since > Seconds(0.5);
       // A rank that never waits long still empties its queue of probes.
       if (!operation.met() && (suspicious || (first && wait % 64 == 0))) probes_.poll(operation, wait, suspicious);

@@ -65,9 +65,8 @@ class MpiOperation {
         peers_(group.size()),
         headers_(channel),
         messages_(channel) {
-    std::uint64_t members = 0;
-    for (const int rank : group.ranks) members = hash_combine(members, rank);
-    const CallHeader header(call, members);
+    for (const int rank : group.ranks) members_ = hash_combine(members_, rank);
+    const CallHeader header(call, members_);
     for (std::size_t i = 0; i < size(); ++i) {
       Peer& peer = peers_[i];
       peer.rank = group.ranks[i];
@@ -110,6 +109,11 @@ class MpiOperation {
   [[nodiscard]] const std::string& mismatch() const { return mismatch_; }
   [[nodiscard]] std::vector<int> missing() const { return (met_ ? messages_ : headers_).awaited(); }
   [[nodiscard]] Lane lane() const { return lane_; }
+
+  /// Headers arrive in order, so this cannot meet before an `older` operation of the same ranks and lane has.
+  [[nodiscard]] bool queues_behind(const MpiOperation& older) const {
+    return lane_ == older.lane_ && members_ == older.members_;
+  }
 
   /// Which of the calls between this rank and `rank` in the lane this is.
   [[nodiscard]] std::uint64_t number_with(int rank) const {
@@ -184,8 +188,9 @@ class MpiOperation {
   const Elements* elements_;
   std::size_t self_;
   std::vector<Peer> peers_;
-  MpiMessages headers_;   // Those that come in.
-  MpiMessages messages_;  // All else.
+  MpiMessages headers_;        // Those that come in.
+  MpiMessages messages_;       // All else.
+  std::uint64_t members_ = 0;  // A hash of the ranks.
   bool met_ = false;
   bool more_ = true;
   std::string mismatch_;
