@@ -15,7 +15,7 @@ void misuse([[maybe_unused]] World& world, [[maybe_unused]] Matrix<Split<0>>& ro
 #if CASE == 2  // expect: Split<k> names an axis that this tensor lacks.
   to_global<Split<3>>(rows);
 #endif
-#if CASE == 3  // expect: An operand has the wrong dtype, and dtypes never mix silently. Convert it with cast<T>(x).
+#if CASE == 3  // expect: An operand has the wrong dtype, and dtypes never mix silently. Convert it with cast<T>(x)
   rows + cast<double>(rows);
 #endif
 #if CASE == 4  // expect: The operands are on different devices.
