@@ -10,6 +10,7 @@
 #include <span>
 #include <string_view>
 #include <thread>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -117,7 +118,7 @@ class MpiTransport final : public Transport {
   /// MPI writes to an operation's memory from its first line on, so nothing may unwind it: an error there, which can
   /// only be a lack of memory, ends the job.
   template <class Work>
-  auto guarded(const Work& work) const {
+  std::invoke_result_t<Work> guarded(const Work& work) const {
     try {
       return work();
     } catch (const std::exception& error) {
