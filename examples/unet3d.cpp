@@ -12,57 +12,15 @@
 
 #include <tessera/tessera.hpp>
 
-using namespace tessera;
+#include "unet3d.hpp"
 
-using Volumes = Tensor<Cpu, float, ChannelsLast<5>, Split<0>>;
+using namespace tessera;
+using unet3d::UNet, unet3d::Volumes;
+
 using Labels = Tensor<Cpu, std::int64_t, Contiguous<4>, Split<0>>;
 
 constexpr int side = 24;
 constexpr std::int64_t background = 0, ball = 1, cube = 2;
-
-/// A convolution, batch norm and a ReLU.
-struct Layer : nn::Module<Cpu> {
-  nn::Conv3d<Cpu, float> conv;
-  nn::SyncBatchNorm<Cpu, float> norm;
-
-  Layer(const Placement<1>& all, int in, int out)
-      : conv(all, in, out, 3, {.padding = 1, .bias = false}), norm(all, out) {}
-
-  void describe(nn::Members<Cpu>& members) const override {
-    members.child("conv", conv);
-    members.child("norm", norm);
-  }
-
-  Volumes operator()(const Volumes& x) const { return norm.relu(conv(x)); }
-};
-
-struct UNet : nn::Module<Cpu> {
-  std::vector<Layer> down;
-  std::vector<nn::ConvTranspose3d<Cpu, float>> widen;
-  std::vector<Layer> up;
-  nn::Conv3d<Cpu, float> classifier;
-
-  explicit UNet(const Placement<1>& all)
-      : down{{all, 1, 8}, {all, 8, 16}, {all, 16, 32}},
-        widen{{all, 32, 16, 2, {.stride = 2}}, {all, 16, 8, 2, {.stride = 2}}},
-        up{{all, 32, 16}, {all, 16, 8}},
-        classifier(all, 8, 3, 1) {}
-
-  void describe(nn::Members<Cpu>& members) const override {
-    members.child("down", down);
-    members.child("widen", widen);
-    members.child("up", up);
-    members.child("classifier", classifier);
-  }
-
-  Volumes operator()(const Volumes& x) const {
-    const Volumes full = down[0](x);
-    const Volumes half = down[1](max_pool3d(full));
-    const Volumes quarter = down[2](max_pool3d(half));
-    const Volumes merged = up[0](cat<1>(half, widen[0](quarter)));
-    return classifier(up[1](cat<1>(full, widen[1](merged))));
-  }
-};
 
 /// A bright ball and a dark cube in each rank's own volume, under noise as strong as they are.
 std::pair<Volumes, Labels> make_batch(const Placement<1>& all, std::mt19937& random) {

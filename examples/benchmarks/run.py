@@ -20,6 +20,8 @@ NO_PEER = """PyTorch was not found, so only Tessera is timed. To get it:
     micromamba create -p DIR -c conda-forge 'pytorch=*=cpu_mkl*' torchvision
 and pass --python DIR/bin/python."""
 
+GFLOP_AN_IMAGE = 24.3  # A ResNet-50 training step.
+
 STOCK = {name: value for name, value in os.environ.items() if not name.startswith(("OPENBLAS_", "MALLOC_"))}
 BEST = {**STOCK, "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}  # glibc keeps its pages.
 
@@ -71,17 +73,17 @@ class Benchmarks:
             state = ["--state", f"{folder}/state"] if self.torch else []
 
             def start_peer(side, extra, env):
-                command = [self.args.python, HERE / "resnet.py", *flags, *extra, "--rendezvous", f"{folder}/{side}"]
+                command = [self.args.python, HERE / "training.py", *flags, *extra, "--rendezvous", f"{folder}/{side}"]
                 workers[side] = Worker([[*command, "--rank", str(rank)] for rank in range(ranks)], env)
                 workers[side].step()
 
             def start_ours(side, extra):
-                workers[side] = Worker([[self.programs / "resnet", *flags, *state, *extra]])
+                workers[side] = Worker([[self.programs / "training", *flags, *state, *extra]])
                 workers[side].step()
 
             try:
                 if self.torch:
-                    start_peer("best", ["--best", *state], BEST)
+                    start_peer("best", ["--best", *state, *(["--compile"] if self.args.compile else [])], BEST)
                 if self.torch and stock:
                     start_peer("stock", [], STOCK)
                 start_ours("tessera", [])
@@ -101,34 +103,41 @@ class Benchmarks:
         return {"ranks": ranks, "batch": batch, "images": ranks * batch, **row}
 
     def training(self):
-        print_row("ResNet-50 step, ms", "Tessera", "PyTorch at its best", "ratio", "stock", "ratio", "synchronised")
+        print_row("ResNet-50 step, ms", "Tessera", "PyTorch at its best", "ratio", "stock", "ratio", "synchronised", "share of peak")
+        peak = float(output_of(self.programs / "gemm", "--size", "256").splitlines()[-1].split()[-2])
         rows = []
         for ranks in (1, 2):
             for batch in self.args.batches:
                 rows.append(row := self.step_times(ranks, batch))
+                row["peak_gflops"] = peak
+                row["share_of_peak"] = GFLOP_AN_IMAGE * row["images"] / (row["tessera"]["ms"] / 1e3) / peak
                 times = [cell(row, "tessera"), cell(row, "best"), ratio(row, "best"), cell(row, "stock")]
-                print_row(f"{ranks} x batch {batch}", *times, ratio(row, "stock"), cell(row, "synchronised"))
+                others = [ratio(row, "stock"), cell(row, "synchronised"), f"{row['share_of_peak']:.0%}"]
+                print_row(f"{ranks} x batch {batch}", *times, *others)
         largest = rows[len(self.args.batches) - 1]
         peaks = [largest[side]["peak_mb"] if side in largest else "-" for side in ("tessera", "best", "stock")]
+        print(f"The share counts direct convolution's {GFLOP_AN_IMAGE} GFLOP an image; the FMA peak is {peak} GFLOP/s.")
         print_row(f"peak MB, 1 x batch {largest['batch']}", *peaks[:2], "", peaks[2])
         return rows
 
     def models(self):
-        print_row("Other steps at batch 8, ms", "Tessera", "PyTorch at its best", "ratio")
+        print_row("Other steps, ms", "Tessera", "PyTorch at its best", "ratio")
         rows = {}
-        for name, flags in {
-            "ResNet-18 at 160 x 160": ["--model", "resnet18", "--size", "160"],
-            "ResNeXt-50 32x4d": ["--model", "resnext50_32x4d"],
-            "ResNet-50 inference": ["--inference"],
+        for name, (batch, flags) in {
+            "ResNet-18 at 160 x 160, batch 8": (8, ["--model", "resnet18", "--size", "160"]),
+            "ResNeXt-50 32x4d, batch 8": (8, ["--model", "resnext50_32x4d"]),
+            "3-D U-Net at 64 x 64 x 64, batch 2": (2, ["--model", "unet3d", "--size", "64"]),
+            "ResNet-50 inference, batch 1": (1, ["--inference"]),
+            "ResNet-50 inference, batch 8": (8, ["--inference"]),
         }.items():
-            rows[name] = row = self.step_times(1, 8, flags, stock=False)
+            rows[name] = row = self.step_times(1, batch, flags, stock=False)
             print_row(name, cell(row, "tessera"), cell(row, "best"), ratio(row, "best"))
         return rows
 
-    def beside_pytorch(self, program):
+    def beside_pytorch(self, program, *peer_flags):
         sides = {"tessera": ([self.programs / program], None)}
         if self.torch:
-            sides["best"] = ([self.args.python, HERE / f"{program}.py"], BEST)
+            sides["best"] = ([self.args.python, HERE / f"{program}.py", *peer_flags], BEST)
         rows = timed_cases(sides, min(self.args.rounds, 3))
         print_row(f"{program}, ms", "Tessera", "PyTorch", "ratio")
         for name, row in rows.items():
@@ -136,7 +145,7 @@ class Benchmarks:
         return rows
 
     def operators(self):
-        return self.beside_pytorch("operators")
+        return self.beside_pytorch("operators", "--rounds", "5")
 
     def dispatch(self):
         return self.beside_pytorch("dispatch")
@@ -175,6 +184,7 @@ def main():
     parser.add_argument("--python", default=sys.executable, help="a Python that has PyTorch and torchvision")
     parser.add_argument("--rounds", type=int, choices=range(1, 1000), metavar="N", default=5, help="timed turns a side")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 2, 4, 8, 16], help="images a rank")
+    parser.add_argument("--compile", action="store_true", help="add torch.compile to PyTorch at its best")
     parser.add_argument("--build", type=pathlib.Path, required=True, help=argparse.SUPPRESS)
     args = parser.parse_args()
 

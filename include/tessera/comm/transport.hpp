@@ -70,7 +70,7 @@ class Transport {
   virtual void all_reduce(const Group& group, const Call& call, std::span<const Segment> segments) = 0;
 
   /// Starts an `all_reduce` of `input`, or a `send` of it or a `recv` in the group {sender, receiver}, and returns at
-  /// once. Operations of one kind and group meet in the order of their starts. An `input` that has no other owner may
+  /// once. Operations of one kind and group meet in the order of their starts. The caller gives `input` up: it may
   /// become the receiver's.
   virtual std::shared_ptr<Request> start(const Group& group, const Call& call, std::shared_ptr<Storage> input) = 0;
 

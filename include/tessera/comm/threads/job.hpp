@@ -134,13 +134,19 @@ class ThreadJob {
     const std::uint64_t before = place.state.fetch_add(1);
     const std::uint64_t round = before / Rendezvous::one_round;
     if (before % Rendezvous::one_round + 1 == place.ranks.size()) {
+      if (spin_) place.last_core.store(current_core(), std::memory_order_relaxed);
       place.state.store((round + 1) * Rendezvous::one_round);
       if (place.sleepers.load() == 0) return;
       const std::scoped_lock lock(mutex_);
       return place.wake.notify_all();
     }
     const auto released = [&] { return place.round() != round; };
-    if (spin_ && spin_until(released)) return;
+    if (!spin_ || !spin_until(released)) sleep_through(place, round, wait);
+    step_off(place.last_core.load(std::memory_order_relaxed));
+  }
+
+  void sleep_through(Rendezvous& place, std::uint64_t round, const Wait& wait) {
+    const auto released = [&] { return place.round() != round; };
     Lock lock(mutex_);
     ++place.sleepers;
     if (wait.place != nullptr) sleep(lock, wait, released);

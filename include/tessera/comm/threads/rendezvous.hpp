@@ -58,6 +58,7 @@ struct Rendezvous {
   std::vector<Slot> slots;
   alignas(64) std::atomic<std::uint64_t> state = 0;  ///< Completed rounds, times `one_round`, plus the ranks waiting.
   std::atomic<int> sleepers = 0;
+  std::atomic<int> last_core = -1;  ///< Of the rank that completed the round, if ranks have cores of their own.
   std::condition_variable wake;
   /// The all-reduces and the messages that lack a rank, oldest first. Guarded by the job's mutex.
   std::array<std::vector<std::shared_ptr<Meeting>>, 2> open;

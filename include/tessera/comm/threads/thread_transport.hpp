@@ -51,35 +51,21 @@ class ThreadRequest final : public Request {
     job_->await(wait_);
     std::vector<Meeting::Part>& parts = meeting_->parts;
     const Call& call = parts[0].call;
-    if (call.is_message()) {
-      deliver(parts[0], parts[1]);
-    } else {
-      std::vector<const void*> inputs(parts.size());
-      for (std::size_t step = 0; step < parts.size(); ++step) {
-        const std::size_t share = (wait_.self + step) % parts.size();
-        const std::scoped_lock lock(parts[share].working);
-        if (parts[share].worked) continue;
-        reduce_share(call, share, inputs, [&](std::size_t peer) {
-          return Segment{parts[peer].input->data(), parts[peer].output->data(), call.shape.product()};
-        });
-        parts[share].worked = true;
-      }
+    if (call.is_message()) return {call.shape, parts[0].input};  // The sender's copy changes hands.
+    std::vector<const void*> inputs(parts.size());
+    for (std::size_t step = 0; step < parts.size(); ++step) {
+      const std::size_t share = (wait_.self + step) % parts.size();
+      const std::scoped_lock lock(parts[share].working);
+      if (parts[share].worked) continue;
+      reduce_share(call, share, inputs, [&](std::size_t peer) {
+        return Segment{parts[peer].input->data(), parts[peer].output->data(), call.shape.product()};
+      });
+      parts[share].worked = true;
     }
     return {call.shape, parts[wait_.self].output};
   }
 
  private:
-  /// A copy that was made for the journey changes hands; a tensor that the sender still holds is copied.
-  static void deliver(Meeting::Part& sender, Meeting::Part& receiver) {
-    const std::scoped_lock lock(receiver.working);
-    if (receiver.output) return;
-    if (sender.output) {
-      const std::size_t bytes = sender.call.elements->bytes(sender.call.shape.product());
-      std::memcpy(sender.output->data(), sender.input->data(), bytes);
-    }
-    receiver.output = sender.output ? sender.output : sender.input;
-  }
-
   ThreadJob* job_;
   Wait wait_;
   std::shared_ptr<Meeting> meeting_;
@@ -115,7 +101,7 @@ class ThreadTransport final : public Transport {
   std::shared_ptr<Request> start(const Group& group, const Call& call, std::shared_ptr<Storage> input) override {
     check_alive();
     std::shared_ptr<Storage> output;
-    if (call.kind == Collective::all_reduce || input.use_count() > 1)
+    if (call.kind == Collective::all_reduce)
       output = std::make_shared<Storage>(call.elements->allocator(), call.elements->bytes(call.shape.product()));
     Rendezvous& place = place_of(group);
     auto meeting = job_->join(place, group.self, call, std::move(input), std::move(output));

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <sched.h>
-
-#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <exception>
@@ -13,17 +10,9 @@
 
 #include <tessera/core/error.hpp>
 #include <tessera/core/function_ref.hpp>
+#include <tessera/device/cpu/cores.hpp>
 
 namespace tessera::detail {
-
-/// The cores that this process may run on.
-inline int available_cores() {
-#ifdef __linux__
-  cpu_set_t mask;
-  if (sched_getaffinity(0, sizeof(mask), &mask) == 0) return CPU_COUNT(&mask);
-#endif
-  return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
-}
 
 /// Polls `ready` for some hundred microseconds, which is cheaper than a sleep when the wait is short. It yields now and
 /// then, in case the thread it waits for needs this core.
@@ -61,6 +50,7 @@ class ThreadPool {
   /// Calls `job(thread)` on every thread and waits for all. The first exception is thrown here.
   void run(FunctionRef<void(int)> job) {
     job_ = &job;
+    callers_core_ = spin_ ? current_core() : -1;
     pending_.store(size() - 1);
     start_round();
     attempt(0);
@@ -92,6 +82,7 @@ class ThreadPool {
     for (std::uint32_t seen = 0;; ++seen) {
       await_change(round_, seen);
       if (job_ == nullptr) return;
+      step_off(callers_core_);
       attempt(thread);
       if (pending_.fetch_sub(1) == 1) pending_.notify_one();
     }
@@ -104,6 +95,7 @@ class ThreadPool {
   }
 
   bool spin_;
+  int callers_core_ = -1;
   const FunctionRef<void(int)>* job_ = nullptr;
   std::atomic<std::uint32_t> round_ = 0;
   std::atomic<int> pending_ = 0;

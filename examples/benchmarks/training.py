@@ -1,4 +1,4 @@
-"""PyTorch's side of the training benchmark: one rank of it, with the protocol of resnet.cpp."""
+"""PyTorch's side of the training benchmark: one rank of it, with the protocol of training.cpp."""
 
 import argparse
 import os
@@ -9,6 +9,31 @@ import time
 import torch
 import torch.distributed as dist
 import torchvision
+from torch import nn
+
+
+class UNet(nn.Module):
+    """The network of examples/unet3d.hpp."""
+
+    def __init__(self):
+        super().__init__()
+
+        def layer(inputs, outputs):
+            conv = nn.Conv3d(inputs, outputs, 3, padding=1, bias=False)
+            return nn.Sequential(conv, nn.BatchNorm3d(outputs), nn.ReLU(inplace=True))
+
+        self.down = nn.ModuleList([layer(1, 8), layer(8, 16), layer(16, 32)])
+        self.widen = nn.ModuleList([nn.ConvTranspose3d(32, 16, 2, 2), nn.ConvTranspose3d(16, 8, 2, 2)])
+        self.up = nn.ModuleList([layer(32, 16), layer(16, 8)])
+        self.classifier = nn.Conv3d(8, 3, 1)
+
+    def forward(self, x):
+        full = self.down[0](x)
+        half = self.down[1](torch.max_pool3d(full, 2))
+        quarter = self.down[2](torch.max_pool3d(half, 2))
+        merged = self.up[0](torch.cat([half, self.widen[0](quarter)], 1))
+        return self.classifier(self.up[1](torch.cat([full, self.widen[1](merged)], 1)))
+
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="resnet50")
@@ -25,18 +50,20 @@ args = parser.parse_args()
 
 torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // args.ranks))
 torch.manual_seed(0)
-model = torchvision.models.get_model(args.model).train(not args.inference)
-images = torch.randn(args.batch * args.ranks, 3, args.size, args.size)
+volumes = args.model == "unet3d"
+model = (UNet() if volumes else torchvision.models.get_model(args.model)).train(not args.inference)
+images = torch.randn(args.batch * args.ranks, *([1, args.size] if volumes else [3]), args.size, args.size)
 if args.state and args.rank == 0:
     with open(args.state, "wb") as file:
         for tensor in [*model.parameters(), images]:
             tensor.detach().numpy().tofile(file)
 images = images.chunk(args.ranks)[args.rank].clone()
-labels = torch.arange(args.batch) + args.batch * args.rank
+labels = (images > 0).squeeze(1).long() if volumes else torch.arange(args.batch) + args.batch * args.rank
 
 if args.best:
-    model = model.to(memory_format=torch.channels_last)
-    images = images.contiguous(memory_format=torch.channels_last)
+    memory_format = torch.channels_last_3d if volumes else torch.channels_last
+    model = model.to(memory_format=memory_format)
+    images = images.to(memory_format=memory_format)
 if args.ranks > 1:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", init_method=f"file://{args.rendezvous}", rank=args.rank, world_size=args.ranks)

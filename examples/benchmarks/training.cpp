@@ -1,5 +1,5 @@
 // Our side of the training benchmark. For each line on standard input it takes one step, and prints its milliseconds,
-// the loss and the peak resident memory in MB. run.py takes turns between this and resnet.py.
+// the loss and the peak resident memory in MB. run.py takes turns between this and training.py.
 #include <sys/resource.h>
 
 #include <CLI/CLI.hpp>
@@ -15,13 +15,14 @@
 #include <tessera/models/resnet.hpp>
 #include <tessera/tessera.hpp>
 
+#include "../unet3d.hpp"
+
 using namespace tessera;
 
 namespace {
 
 using Images = Tensor<Cpu, float, ChannelsLast<4>, Split<0>>;
 using Labels = Tensor<Cpu, std::int64_t, Contiguous<1>, Split<0>>;
-using Model = models::ResNet<Cpu, float>;
 
 struct Settings {
   std::string model = "resnet50";
@@ -34,7 +35,7 @@ struct Settings {
   std::string trace;
 };
 
-Model make_model(const Placement<1>& all, const Settings& settings) {
+models::ResNet<Cpu, float> make_resnet(const Placement<1>& all, const Settings& settings) {
   models::ResNetOptions options{.sync_batch_norm = settings.sync_batch_norm};
   if (settings.model == "resnet18") return models::resnet18<Cpu, float>(all, options);
   if (settings.model == "resnext50_32x4d") {
@@ -53,9 +54,10 @@ void read_into(std::ifstream& file, X x) {
 }
 
 /// The file holds the parameters in order and then the images, as raw floats.
-void load_state(const std::string& path, const Model& model, const Images& images) {
-  using Filter = decltype(model.conv1.weight);
-  using Matrix = decltype(model.fc.weight);
+template <AnyTensor Inputs>
+void load_state(const std::string& path, const nn::Module<Cpu>& model, const Inputs& images) {
+  using Filter = WithSbp<Inputs, Broadcast>;
+  using Matrix = Tensor<Cpu, float, Contiguous<2>, Broadcast>;
   std::ifstream file(path, std::ios::binary);
   const NoGrad no_grad;
   for (const NamedTensor<Cpu>& each : model.parameters()) {
@@ -64,7 +66,7 @@ void load_state(const std::string& path, const Model& model, const Images& image
     } else if (each.is<Matrix>()) {
       read_into(file, each.as<Matrix>());
     } else {
-      read_into(file, each.as<decltype(model.bn1.weight)>());
+      read_into(file, each.as<Tensor<Cpu, float, Contiguous<1>, Broadcast>>());
     }
   }
   read_into(file, images);
@@ -77,13 +79,10 @@ bool asked_for_step(const World& world) {
   return item(to_global<Broadcast>(full<Tensor<Cpu, float, Contiguous<0>, Local>>({}, asked), world.placement())) != 0;
 }
 
-void serve(World& world, const Settings& settings) {
-  const auto all = world.placement();
-  const int batch = settings.batch * settings.ranks;
-  Model model = make_model(all, settings);
-  const auto images = randn<Images>(all, {batch, 3, settings.size, settings.size});
-  const auto labels = arange<Labels>(all, {batch});
+/// `labels_of(images)` gives the targets.
+void serve(World& world, const Settings& settings, auto model, const AnyTensor auto& images, const auto& labels_of) {
   if (!settings.state.empty()) load_state(settings.state, model, images);
+  const auto labels = labels_of(images);
   optim::Sgd optimizer(model.parameters(), {.lr = 1e-4, .momentum = 0.9});
   model.train(!settings.inference);
   if (settings.inference) model.freeze();
@@ -104,20 +103,34 @@ void serve(World& world, const Settings& settings) {
   if (timeline) timeline->save(settings.trace);
 }
 
+void run_rank(World& world, const Settings& settings) {
+  const auto all = world.placement();
+  const int batch = settings.batch * settings.ranks;
+  const int size = settings.size;
+  if (settings.model == "unet3d") {
+    serve(world, settings, unet3d::UNet(all), randn<unet3d::Volumes>(all, {batch, 1, size, size, size}),
+          [](const auto& volumes) { return squeeze<1>(cast<std::int64_t>(volumes > 0)); });
+  } else {
+    serve(world, settings, make_resnet(all, settings), randn<Images>(all, {batch, 3, size, size}),
+          [&](const auto&) { return arange<Labels>(all, {batch}); });
+  }
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
   Settings settings;
-  CLI::App flags("Takes one timed step for each line on standard input: try `seq 5 | resnet`.");
+  CLI::App flags("Takes one timed step for each line on standard input: try `seq 5 | training`.");
   flags.option_defaults()->always_capture_default();
-  flags.add_option("--model", settings.model)->check(CLI::IsMember({"resnet18", "resnet50", "resnext50_32x4d"}));
+  flags.add_option("--model", settings.model)
+      ->check(CLI::IsMember({"resnet18", "resnet50", "resnext50_32x4d", "unet3d"}));
   flags.add_option("--ranks", settings.ranks)->check(CLI::Range(1, 15));
   flags.add_option("--batch", settings.batch, "Images a rank")->check(CLI::Range(1, 64));
   flags.add_option("--size", settings.size, "Height and width")->check(CLI::Range(33, 2048));
   flags.add_flag("--sync-batch-norm", settings.sync_batch_norm);
   flags.add_flag("--inference", settings.inference);
-  flags.add_option("--state", settings.state, "Weights and images that resnet.py has written");
+  flags.add_option("--state", settings.state, "Weights and images that training.py has written");
   flags.add_option("--trace", settings.trace, "Write a timeline to this file");
   CLI11_PARSE(flags, argc, argv);
-  launch({.ranks = settings.ranks}, [&](World& world) { serve(world, settings); });
+  launch({.ranks = settings.ranks}, [&](World& world) { run_rank(world, settings); });
 }
