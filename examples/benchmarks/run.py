@@ -66,7 +66,7 @@ class Benchmarks:
         }
 
     def step_times(self, ranks, batch, flags=(), stock=True):
-        """One case. All sides stay up and take steps in turn; the first two warm up, and their losses must agree."""
+        """One case. All sides stay up and take turns, of which two warm up. The first two losses must agree."""
         flags = ["--ranks", str(ranks), "--batch", str(batch), *flags]
         workers = {}
         with tempfile.TemporaryDirectory() as folder:
@@ -75,11 +75,11 @@ class Benchmarks:
             def start_peer(side, extra, env):
                 command = [self.args.python, HERE / "training.py", *flags, *extra, "--rendezvous", f"{folder}/{side}"]
                 workers[side] = Worker([[*command, "--rank", str(rank)] for rank in range(ranks)], env)
-                workers[side].step()
+                workers[side].take_turn()
 
             def start_ours(side, extra):
                 workers[side] = Worker([[self.programs / "training", *flags, *state, *extra]])
-                workers[side].step()
+                workers[side].take_turn()
 
             try:
                 if self.torch:
@@ -91,7 +91,7 @@ class Benchmarks:
                     start_ours("synchronised", ["--sync-batch-norm"])
                 for _ in range(1 + self.args.rounds):
                     for worker in workers.values():
-                        worker.step()
+                        worker.take_turn()
             finally:
                 for worker in workers.values():
                     worker.close()
@@ -99,7 +99,10 @@ class Benchmarks:
         for ours, theirs in zip(workers["tessera"].losses[:2], workers["best"].losses if self.torch else []):
             if not abs(ours - theirs) <= 0.01 * abs(theirs):
                 sys.exit(f"From the same weights, Tessera's loss is {ours} and PyTorch's is {theirs}: {flags}")
-        row = {side: {**summary(each.times[2:]), "peak_mb": each.peaks[-1]} for side, each in workers.items()}
+        row = {
+            side: {**summary(each.times[2:]), "peak_mb": each.peaks[-1], "growth_mb": each.peaks[-1] - each.peaks[1]}
+            for side, each in workers.items()
+        }
         return {"ranks": ranks, "batch": batch, "images": ranks * batch, **row}
 
     def training(self):

@@ -21,16 +21,24 @@ class Worker:
         ]
         self.times, self.losses, self.peaks = [], [], []
 
+    def take_turn(self):
+        """Times one step. Short steps repeat for half a second and the last one counts: cores are slow after a rest."""
+        start = time.perf_counter()
+        milliseconds = self.step()
+        while time.perf_counter() - start < 0.5:
+            milliseconds = self.step()
+        self.times.append(milliseconds)
+        time.sleep(0.25)  # OpenMP's idle threads spin for 0.2 s, which must not count against the next side.
+
     def step(self):
         for process in self.processes:
             print(file=process.stdin, flush=True)
         replies = [process.stdout.readline().split() for process in self.processes]
         if not all(replies):
             raise RuntimeError(f"this program ended early: {' '.join(map(str, self.processes[0].args))}")
-        self.times.append(max(float(reply[0]) for reply in replies))
         self.losses.append(float(replies[0][1]))
         self.peaks.append(sum(int(reply[2]) for reply in replies))
-        time.sleep(0.25)  # OpenMP's idle threads spin for 0.2 s, which must not count against the next side.
+        return max(float(reply[0]) for reply in replies)
 
     def close(self):
         for process in self.processes:

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <utility>
 
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/shape.hpp>
@@ -36,6 +37,8 @@ class LoopNest {
     }
     if (depth_ == 0) loops_[depth_++] = {1, {}};
     merge_loops();
+    // Rows of a few channels cost more to start than to run, so the pixels go innermost instead.
+    if (depth_ > 1 && loops_[0].extent <= 4 && loops_[1].extent >= strip) std::swap(loops_[0], loops_[1]);
   }
 
   /// Runs every row, on several threads if there is enough to do.
