@@ -23,7 +23,8 @@ and pass --python DIR/bin/python."""
 GFLOP_AN_IMAGE = 24.3  # A ResNet-50 training step.
 
 STOCK = {name: value for name, value in os.environ.items() if not name.startswith(("OPENBLAS_", "MALLOC_"))}
-BEST = {**STOCK, "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}  # glibc keeps its pages.
+# glibc keeps its pages, and takes huge ones as our pool does.
+BEST = {**STOCK, "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 def output_of(*command, env=None):
@@ -31,15 +32,31 @@ def output_of(*command, env=None):
 
 
 def print_row(*cells):
-    print(f"{cells[0]:<44}" + "".join(f"{cell:>20}" for cell in cells[1:]), flush=True)
+    print(f"{cells[0]:<36}" + "".join(f"{cell:>22}" for cell in cells[1:]), flush=True)
 
 
 def cell(row, side):
-    return f"{row[side]['ms']:.4g} ±{row[side]['spread']:.0%}" if side in row else "-"
+    if side not in row:
+        return "-"
+    ratio = f" {row[side]['ratio']:.2f}x" if "ratio" in row[side] else ""
+    return f"{row[side]['ms']:.4g} ±{row[side]['spread']:.0%}{ratio}"
 
 
-def ratio(row, side):
-    return f"{row[side]['ms'] / row['tessera']['ms']:.2f}" if side in row and "tessera" in row else "-"
+def with_ratios(row):
+    """Adds each peer's time over ours."""
+    for side in row.keys() & {"best", "stock", "compiled"}:
+        row[side]["ratio"] = row[side]["ms"] / row["tessera"]["ms"]
+    return row
+
+
+def check_same_losses(ours, theirs, case):
+    """The first loss tests forward, and its fall the step. An untrained ResNet-50 magnifies rounding: PyTorch's own
+    fall moves by a tenth with its number of threads."""
+    rounding = 1e-4 * abs(theirs[0])
+    our_fall, their_fall = ours[0] - ours[1], theirs[0] - theirs[1]
+    slack = 0.3 * abs(their_fall) + rounding / 20
+    if not (abs(ours[0] - theirs[0]) <= rounding and abs(our_fall - their_fall) <= slack):
+        sys.exit(f"From the same weights, our losses are {ours[:2]} and PyTorch's {theirs[:2]}: {' '.join(case)}")
 
 
 class Benchmarks:
@@ -48,9 +65,11 @@ class Benchmarks:
     def __init__(self, args):
         self.args = args
         self.programs = args.build / "bin" / "benchmarks"
-        probe = [args.python, "-c", "import torch, torchvision; print(torch.__version__)"]
+        probe = [args.python, "-c", "import torch, torchvision; print(torch.__version__, torchvision.__version__, sep=' with torchvision ')"]
         found = subprocess.run(probe, capture_output=True, text=True) if shutil.which(args.python) else None
         self.torch = found.stdout.strip() if found and found.returncode == 0 else None
+        if not self.torch and args.python != sys.executable:
+            sys.exit(f"{args.python} cannot import torch and torchvision.\n{found.stderr if found else ''}")
         if not self.torch:
             print(NO_PEER)
 
@@ -66,7 +85,7 @@ class Benchmarks:
         }
 
     def step_times(self, ranks, batch, flags=(), stock=True):
-        """One case. All sides stay up and take turns, of which two warm up. The first two losses must agree."""
+        """One case. All sides stay up and take turns, of which three warm up and check the losses."""
         flags = ["--ranks", str(ranks), "--batch", str(batch), *flags]
         workers = {}
         with tempfile.TemporaryDirectory() as folder:
@@ -75,56 +94,62 @@ class Benchmarks:
             def start_peer(side, extra, env):
                 command = [self.args.python, HERE / "training.py", *flags, *extra, "--rendezvous", f"{folder}/{side}"]
                 workers[side] = Worker([[*command, "--rank", str(rank)] for rank in range(ranks)], env)
-                workers[side].take_turn()
+                workers[side].step()
 
             def start_ours(side, extra):
                 workers[side] = Worker([[self.programs / "training", *flags, *state, *extra]])
-                workers[side].take_turn()
+                workers[side].step()
+
+            def take_turns(count):
+                for _ in range(count):
+                    for worker in workers.values():
+                        worker.step()
 
             try:
                 if self.torch:
-                    start_peer("best", ["--best", *state, *(["--compile"] if self.args.compile else [])], BEST)
+                    start_peer("best", ["--best", *state], BEST)
+                if self.torch and self.args.compile and stock:
+                    start_peer("compiled", ["--best", "--compile"], BEST)
                 if self.torch and stock:
                     start_peer("stock", [], STOCK)
                 start_ours("tessera", [])
                 if ranks > 1:
                     start_ours("synchronised", ["--sync-batch-norm"])
-                for _ in range(1 + self.args.rounds):
-                    for worker in workers.values():
-                        worker.take_turn()
+                take_turns(2)
+                for side in workers.keys() & {"best", "stock", "compiled"}:
+                    check_same_losses(workers["tessera"].losses, workers[side].losses, flags)
+                take_turns(self.args.rounds)
             finally:
                 for worker in workers.values():
                     worker.close()
 
-        for ours, theirs in zip(workers["tessera"].losses[:2], workers["best"].losses if self.torch else []):
-            if not abs(ours - theirs) <= 0.01 * abs(theirs):
-                sys.exit(f"From the same weights, Tessera's loss is {ours} and PyTorch's is {theirs}: {flags}")
-        row = {
-            side: {**summary(each.times[2:]), "peak_mb": each.peaks[-1], "growth_mb": each.peaks[-1] - each.peaks[1]}
-            for side, each in workers.items()
-        }
-        return {"ranks": ranks, "batch": batch, "images": ranks * batch, **row}
+        row = {"ranks": ranks, "batch": batch, "images": ranks * batch}
+        for side, each in workers.items():
+            memory = {"peak_mb": each.peaks[-1], "growth_mb": each.peaks[-1] - each.peaks[2]}
+            row[side] = {**summary(each.times[3:]), **memory, "losses": each.losses[:2]}
+        return with_ratios(row)
 
     def training(self):
-        print_row("ResNet-50 step, ms", "Tessera", "PyTorch at its best", "ratio", "stock", "ratio", "synchronised", "share of peak")
         peak = float(output_of(self.programs / "gemm", "--size", "256").splitlines()[-1].split()[-2])
+        peers = ["best", "stock", *(["compiled"] if self.args.compile else [])]
+        print(f"The FMA peak is {peak} GFLOP/s. Our share counts direct convolution's {GFLOP_AN_IMAGE} GFLOP an image.")
+        print_row("ResNet-50 step, ms", "Tessera", "share of peak", "synchronised", *(f"PyTorch, {side}" for side in peers))
         rows = []
-        for ranks in (1, 2):
+        for ranks in self.args.ranks:
             for batch in self.args.batches:
                 rows.append(row := self.step_times(ranks, batch))
                 row["peak_gflops"] = peak
                 row["share_of_peak"] = GFLOP_AN_IMAGE * row["images"] / (row["tessera"]["ms"] / 1e3) / peak
-                times = [cell(row, "tessera"), cell(row, "best"), ratio(row, "best"), cell(row, "stock")]
-                others = [ratio(row, "stock"), cell(row, "synchronised"), f"{row['share_of_peak']:.0%}"]
-                print_row(f"{ranks} x batch {batch}", *times, *others)
-        largest = rows[len(self.args.batches) - 1]
-        peaks = [largest[side]["peak_mb"] if side in largest else "-" for side in ("tessera", "best", "stock")]
-        print(f"The share counts direct convolution's {GFLOP_AN_IMAGE} GFLOP an image; the FMA peak is {peak} GFLOP/s.")
-        print_row(f"peak MB, 1 x batch {largest['batch']}", *peaks[:2], "", peaks[2])
+                ours = [cell(row, "tessera"), f"{row['share_of_peak']:.0%}", cell(row, "synchronised")]
+                print_row(f"{ranks} x batch {batch}", *ours, *(cell(row, side) for side in peers))
+        largest = max(rows, key=lambda row: (row["batch"], -row["ranks"]))
+        for side in (side for side in ["tessera", *peers] if side in largest):
+            memory = largest[side]
+            print(f"Memory at batch {largest['batch']}, {side}: {memory['peak_mb']} MB, {memory['growth_mb']} of it late")
         return rows
 
     def models(self):
-        print_row("Other steps, ms", "Tessera", "PyTorch at its best", "ratio")
+        print_row("Other steps, ms", "Tessera", "PyTorch, best")
         rows = {}
         for name, (batch, flags) in {
             "ResNet-18 at 160 x 160, batch 8": (8, ["--model", "resnet18", "--size", "160"]),
@@ -134,7 +159,7 @@ class Benchmarks:
             "ResNet-50 inference, batch 8": (8, ["--inference"]),
         }.items():
             rows[name] = row = self.step_times(1, batch, flags, stock=False)
-            print_row(name, cell(row, "tessera"), cell(row, "best"), ratio(row, "best"))
+            print_row(name, cell(row, "tessera"), cell(row, "best"))
         return rows
 
     def beside_pytorch(self, program, *peer_flags):
@@ -142,9 +167,9 @@ class Benchmarks:
         if self.torch:
             sides["best"] = ([self.args.python, HERE / f"{program}.py", *peer_flags], BEST)
         rows = timed_cases(sides, min(self.args.rounds, 3))
-        print_row(f"{program}, ms", "Tessera", "PyTorch", "ratio")
+        print_row(f"{program}, ms", "Tessera", "PyTorch, best")
         for name, row in rows.items():
-            print_row(name, cell(row, "tessera"), cell(row, "best"), ratio(row, "best"))
+            print_row(name, cell(row, "tessera"), cell(with_ratios(row), "best"))
         return rows
 
     def operators(self):
@@ -186,22 +211,25 @@ def main():
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--python", default=sys.executable, help="a Python that has PyTorch and torchvision")
     parser.add_argument("--rounds", type=int, choices=range(1, 1000), metavar="N", default=5, help="timed turns a side")
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 2, 4, 8, 16], help="images a rank")
-    parser.add_argument("--compile", action="store_true", help="add torch.compile to PyTorch at its best")
+    parser.add_argument("--ranks", type=int, nargs="+", choices=[1, 2], default=[1, 2])
+    parser.add_argument("--batches", type=int, nargs="+", choices=range(1, 65), metavar="N",
+                        default=[1, 2, 4, 8, 16], help="images a rank")
+    parser.add_argument("--compile", action="store_true", help="also time ResNet-50 under torch.compile")
     parser.add_argument("--build", type=pathlib.Path, required=True, help=argparse.SUPPRESS)
     args = parser.parse_args()
 
     benchmarks = Benchmarks(args)
-    results = {"machine": benchmarks.machine()}
+    figures = args.build / "benchmark.json"  # Sections that are not run keep their last results.
+    results = {**(json.loads(figures.read_text()) if figures.exists() else {}), "machine": benchmarks.machine()}
     caption = ", ".join(f"{name}: {value}" for name, value in results["machine"].items() if value)
     print(caption)
     for section in args.only:
         print()
         results[section] = getattr(benchmarks, section)()
-    (args.build / "benchmark.json").write_text(json.dumps(results, indent=2) + "\n")
-    if "training" in results:
+        figures.write_text(json.dumps(results, indent=2) + "\n")
+    if "training" in args.only:
         (args.build / "resnet50.svg").write_text(chart.draw(results["training"], caption))
-    print(f"\nThe figures are in {args.build / 'benchmark.json'}, and the training chart beside it.")
+    print(f"\nThe figures are in {figures}, and the training chart beside it.")
 
 
 main()

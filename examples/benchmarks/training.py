@@ -67,10 +67,12 @@ if args.best:
 if args.ranks > 1:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", init_method=f"file://{args.rendezvous}", rank=args.rank, world_size=args.ranks)
-    model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=args.best)
+    model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=args.best, broadcast_buffers=not args.best)
+optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, fused=args.best or None)
 if args.compile:
     model = torch.compile(model)
-optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, fused=args.best or None)
+if args.best and args.inference:  # Folds batch norm into the convolutions, and packs their weights.
+    model = torch.jit.optimize_for_inference(torch.jit.trace(model, images))
 
 for _ in sys.stdin:
     if args.ranks > 1:

@@ -1,8 +1,9 @@
 """Runs benchmark programs so that all sides of a comparison see the same machine."""
 
+import signal
 import statistics
 import subprocess
-import time
+import sys
 
 
 def summary(samples):
@@ -21,26 +22,25 @@ class Worker:
         ]
         self.times, self.losses, self.peaks = [], [], []
 
-    def take_turn(self):
-        """Times one step. Short steps repeat for half a second and the last one counts: cores are slow after a rest."""
-        start = time.perf_counter()
-        milliseconds = self.step()
-        while time.perf_counter() - start < 0.5:
-            milliseconds = self.step()
-        self.times.append(milliseconds)
-        time.sleep(0.25)  # OpenMP's idle threads spin for 0.2 s, which must not count against the next side.
-
     def step(self):
+        """Between its turns a side is stopped, so that its idle threads cannot spin against the next."""
+        self.signal(signal.SIGCONT)
         for process in self.processes:
             print(file=process.stdin, flush=True)
         replies = [process.stdout.readline().split() for process in self.processes]
         if not all(replies):
-            raise RuntimeError(f"this program ended early: {' '.join(map(str, self.processes[0].args))}")
+            sys.exit(f"This program ended early: {' '.join(map(str, self.processes[0].args))}")
+        self.signal(signal.SIGSTOP)
+        self.times.append(max(float(reply[0]) for reply in replies))
         self.losses.append(float(replies[0][1]))
         self.peaks.append(sum(int(reply[2]) for reply in replies))
-        return max(float(reply[0]) for reply in replies)
+
+    def signal(self, number):
+        for process in self.processes:
+            process.send_signal(number)
 
     def close(self):
+        self.signal(signal.SIGCONT)
         for process in self.processes:
             process.stdin.close()
         for process in self.processes:

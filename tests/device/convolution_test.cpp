@@ -161,6 +161,13 @@ TEST_CASE("Winograd convolution cuts hundreds of tiles into blocks") {
 TEST_CASE("convolution stays accurate over long sums of inputs that follow a ReLU") {
   Problem<float>(square(16, 16, 16, axis(56, 3, 1, 1)), true).check(float_tolerance);
   Problem<float>(square(2, 512, 512, axis(7, 3, 1, 1)), true).check(float_tolerance);
+  const detail::CpuRuntime runtime(2, false);
+  for (const ConvolutionShape& layer : {square(1, 64, 64, axis(56, 3, 1, 1)), square(1, 128, 128, axis(28, 3, 1, 1)),
+                                        square(1, 256, 256, axis(14, 3, 1, 1))}) {  // ResNet-50's.
+    REQUIRE(detail::tiled::WinogradConvolution<float, detail::ActiveSimd>::suits(layer));
+    Problem<float>(layer, true).check(float_tolerance);
+  }
+  Problem<float>(square(16, 3, 8, axis(224, 7, 2, 3)), true).check(float_tolerance);  // The stem's 200,000 pixels.
 }
 
 TEST_CASE("convolution reads past 2^32 elements") {

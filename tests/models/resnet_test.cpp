@@ -81,6 +81,25 @@ TEST_CASE("three SGD steps match PyTorch's") {
       on_ranks(2, [](World& world) { train_like_pytorch<float, Broadcast, ChannelsLast<4>>(world, "basic", 1e-3); }));
 }
 
+TEST_CASE("training repeats bit for bit") {
+  const auto train = [](int ranks) {
+    std::vector<float> weights;
+    launch({.ranks = ranks, .seed = 3, .threads = 2}, [&](World& world) {
+      const models::ResNet<Cpu, float> model(world.placement(), {1, 1, 1, 1}, false, {.classes = 4});
+      const auto images = randn<Tensor<Cpu, float, ChannelsLast<4>, Split<0>>>(world.placement(), {4, 3, 64, 64});
+      const auto labels = arange<Tensor<Cpu, std::int64_t, Contiguous<1>, Split<0>>>(world.placement(), {4});
+      optim::Sgd optimizer(model.parameters(), {.lr = 0.01, .momentum = 0.9});
+      for (int step = 0; step < 2; ++step) optimizer.minimize(cross_entropy(model(images), labels));
+      if (world.rank() == 0) weights = to_vector(model.conv1.weight);  // Its gradient passes through every layer.
+    });
+    return weights;
+  };
+  for (const int ranks : {1, 2}) {
+    const std::vector<float> first = train(ranks);
+    CHECK(train(ranks) == first);
+  }
+}
+
 TEST_CASE("the four depths have torchvision's names, shapes and initialisation") {
   CHECK_NOTHROW(launch([](World& world) {
     const auto check = [](const std::string& name, const models::ResNet<Cpu, float>& model) {
