@@ -162,10 +162,10 @@ class Benchmarks:
             print_row(name, cell(row, "tessera"), cell(row, "best"))
         return rows
 
-    def beside_pytorch(self, program, *peer_flags):
+    def beside_pytorch(self, program):
         sides = {"tessera": ([self.programs / program], None)}
         if self.torch:
-            sides["best"] = ([self.args.python, HERE / f"{program}.py", *peer_flags], BEST)
+            sides["best"] = ([self.args.python, HERE / f"{program}.py"], BEST)
         rows = timed_cases(sides, min(self.args.rounds, 3))
         print_row(f"{program}, ms", "Tessera", "PyTorch, best")
         for name, row in rows.items():
@@ -173,7 +173,7 @@ class Benchmarks:
         return rows
 
     def operators(self):
-        return self.beside_pytorch("operators", "--rounds", "5")
+        return self.beside_pytorch("operators")
 
     def dispatch(self):
         return self.beside_pytorch("dispatch")

@@ -5,6 +5,7 @@ import os
 import resource
 import sys
 import time
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -35,6 +36,7 @@ class UNet(nn.Module):
         return self.classifier(self.up[1](torch.cat([full, self.widen[1](merged)], 1)))
 
 
+warnings.filterwarnings("ignore", ".broadcast_buffers. is deprecated")  # Its successor is only in the newest PyTorch.
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="resnet50")
 parser.add_argument("--ranks", type=int, default=1)

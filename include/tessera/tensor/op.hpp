@@ -117,17 +117,16 @@ struct TypedOp {
                                orders};
 
   static OpCall begin(const Op& op, Variables& operands, const ChosenSbps& sbps, const Dims& shape, bool in_place) {
-    std::array<Layout, arity> layouts;
     if constexpr (requires { op.result_boundary(0); }) {
       const auto function = [&](std::int64_t cut) { return op.result_boundary(cut); };
       const FunctionRef<std::int64_t(std::int64_t)> erased = function;
-      return {info, sbps, shape, {Op::shifted_axis, &erased, nullptr}, operands, layouts, in_place};
+      return {info, sbps, shape, {Op::shifted_axis, &erased, nullptr}, operands, in_place};
     } else if constexpr (requires { op.operand_boundary(0, 0); }) {
       const auto function = [&](std::size_t operand, std::int64_t cut) { return op.operand_boundary(operand, cut); };
       const FunctionRef<std::int64_t(std::size_t, std::int64_t)> erased = function;
-      return {info, sbps, shape, {Op::shifted_axis, nullptr, &erased}, operands, layouts, in_place};
+      return {info, sbps, shape, {Op::shifted_axis, nullptr, &erased}, operands, in_place};
     } else {
-      return {info, sbps, shape, {}, operands, layouts, in_place};
+      return {info, sbps, shape, {}, operands, in_place};
     }
   }
 };

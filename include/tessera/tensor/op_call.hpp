@@ -74,9 +74,9 @@ inline const std::shared_ptr<const Mesh>& common_mesh(std::string_view op, std::
 /// One call of an op. Constructing it replaces the operands with their conversions and allocates the result.
 class OpCall {
  public:
-  /// `layouts` is room for one layout for each operand. With `in_place`, the result takes the first operand's memory.
+  /// With `in_place`, the result takes the first operand's memory.
   [[gnu::noinline]] OpCall(const OpInfo& info, const ChosenSbps& sbps, const Dims& shape, const ShiftedAxis& shift,
-                           std::span<VariablePtr> operands, std::span<Layout> layouts, bool in_place)
+                           std::span<VariablePtr> operands, bool in_place)
       : event_("op", info.name), name_(info.name), operands_(operands) {
     if (const Communicator* communicator = current<Communicator>()) communicator->check_alive();
     check_shape(name_, shape);
@@ -86,24 +86,21 @@ class OpCall {
       fail(name_, ": a Local operand meets one on ", *mesh, ", of which this rank holds nothing");
 
     Layout result{info.result_elements, info.result_order, {shape, local ? nullptr : mesh, sbps.result}};
+    bool all_lie_like_result = shift.axis < 0;  // Then there is nothing to align or convert.
     for (std::size_t i = 0; i < operands.size(); ++i) {
       const Layout& given = operands[i]->array->layout;
-      layouts[i] = {given.elements, info.operand_orders[i], given.distribution.with_sbp(sbps.operands[i])};
+      all_lie_like_result = all_lie_like_result && given.order == info.operand_orders[i] &&
+                            given.distribution.sbp == sbps.operands[i] && given.distribution == result.distribution;
       if (!local) result.distribution.descend_from(given.distribution);
       if (!info.differentiable || !operands[i]->is_recorded()) continue;
       operands[i]->check_history(name_);
       needed_ |= axis_bit(static_cast<int>(i));
     }
-    if (info.broadcasts) use_unit_axes_whole(layouts, result.distribution);
-    align(name_, shift, operands, layouts, result.distribution);
-    for (std::size_t i = 0; i < operands.size(); ++i)
-      check_conversion_allowed(name_, i, operands[i]->array->distribution(), layouts[i].distribution, shift.axis >= 0);
+    std::vector<Layout> layouts;
+    if (!all_lie_like_result) layouts = aligned_layouts(info, sbps, shift, result.distribution);
 
     if (in_place) claim_first_operand(result);
-    for (std::size_t i = 0; i < operands.size(); ++i) {
-      if (!layouts[i].same_as(operands[i]->array->layout))
-        operands[i] = convert_variable(operands[i], layouts[i], name_);
-    }
+    for (std::size_t i = 0; i < layouts.size(); ++i) operands[i] = convert_variable(operands[i], layouts[i], name_);
     result_ = in_place ? overwritten_->array : make_array(std::move(result));
   }
 
@@ -131,6 +128,22 @@ class OpCall {
   }
 
  private:
+  /// What the operands must be converted to. It also settles the boundaries of the result.
+  std::vector<Layout> aligned_layouts(const OpInfo& info, const ChosenSbps& sbps, const ShiftedAxis& shift,
+                                      Distribution& result) const {
+    std::vector<Layout> layouts;
+    layouts.reserve(operands_.size());
+    for (std::size_t i = 0; i < operands_.size(); ++i) {
+      const Layout& given = operands_[i]->array->layout;
+      layouts.push_back({given.elements, info.operand_orders[i], given.distribution.with_sbp(sbps.operands[i])});
+    }
+    if (info.broadcasts) use_unit_axes_whole(layouts, result);
+    align(name_, shift, operands_, layouts, result);
+    for (std::size_t i = 0; i < operands_.size(); ++i)
+      check_conversion_allowed(name_, i, operands_[i]->array->distribution(), layouts[i].distribution, shift.axis >= 0);
+    return layouts;
+  }
+
   /// If gradients flow, the op reads a copy of the first operand, which backward may need after it is overwritten.
   void claim_first_operand(const Layout& result) {
     overwritten_ = operands_[0];
