@@ -9,6 +9,7 @@
 
 #include <tessera/models/resnet.hpp>
 #include <tessera/nn/batch_norm.hpp>
+#include <tessera/ops/slice.hpp>
 #include <tessera/tensor/backward.hpp>
 #include <tessera/tensor/to_global.hpp>
 
