@@ -27,6 +27,9 @@ struct Elements {
   void (*copy)(const Dims& shape, const View<void*>& to, const View<const void*>& from);
   /// Combines dense arrays element by element, in the order given and in `Wide` precision. `out` may be one of them.
   void (*combine)(ReduceOp op, void* out, std::span<const void* const> in, std::int64_t count);
+  /// Strided copies from and to host memory.
+  void (*upload)(const Dims& shape, const View<void*>& to, const View<const void*>& from);
+  void (*download)(const Dims& shape, const View<void*>& to, const View<const void*>& from);
 
   [[nodiscard]] std::size_t bytes(std::int64_t count) const { return static_cast<std::size_t>(count) * size; }
   void* advance(void* data, std::int64_t count) const { return static_cast<std::byte*>(data) + bytes(count); }
@@ -66,8 +69,15 @@ struct TypedElements {
   }
 
   static void copy(const Dims& shape, const View<void*>& to, const View<const void*>& from) {
-    D::map(shape, Identity{}, View<T*>{static_cast<T*>(to.first), to.strides},
-           View<const T*>{static_cast<const T*>(from.first), from.strides});
+    D::map(shape, Identity{}, typed(to), typed(from));
+  }
+
+  static void upload(const Dims& shape, const View<void*>& to, const View<const void*>& from) {
+    D::upload(shape, typed(to), typed(from));
+  }
+
+  static void download(const Dims& shape, const View<void*>& to, const View<const void*>& from) {
+    D::download(shape, typed(to), typed(from));
   }
 
   static void combine(ReduceOp op, void* out, std::span<const void* const> in, std::int64_t count) {
@@ -84,6 +94,11 @@ struct TypedElements {
   }
 
  private:
+  static View<T*> typed(const View<void*>& view) { return {static_cast<T*>(view.first), view.strides}; }
+  static View<const T*> typed(const View<const void*>& view) {
+    return {static_cast<const T*>(view.first), view.strides};
+  }
+
   template <class U>
   static View<U*> dense(U* data) {
     return {data, {1}};
@@ -104,6 +119,8 @@ inline constexpr Elements elements_of{D::name,
                                       &D::allocator,
                                       &TypedElements<D, T>::zero,
                                       &TypedElements<D, T>::copy,
-                                      &TypedElements<D, T>::combine};
+                                      &TypedElements<D, T>::combine,
+                                      &TypedElements<D, T>::upload,
+                                      &TypedElements<D, T>::download};
 
 }  // namespace tessera::detail

@@ -3,6 +3,7 @@
 #include <concepts>
 #include <cstddef>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -25,7 +26,7 @@ class Members {
   template <class T, class F, class S>
   void parameter(std::string_view name, const Tensor<D, T, F, S>& tensor) {
     static_assert(FloatDtype<T>, "A parameter is floating-point. Name this tensor as a buffer.");
-    parameters_.add({tensor, path(name)});
+    tensors_.push_back({{tensor, path(name)}, true});
   }
   template <AnyTensor X>
   void parameter(std::string_view name, const std::optional<X>& tensor) {
@@ -35,7 +36,7 @@ class Members {
   /// A tensor that is part of the module's state but is not learned.
   template <class T, class F, class S>
   void buffer(std::string_view name, const Tensor<D, T, F, S>& tensor) {
-    buffers_.add({tensor, path(name)});
+    tensors_.push_back({{tensor, path(name)}, false});
   }
 
   void child(std::string_view name, const Module<D>& module) {
@@ -60,6 +61,11 @@ class Members {
  private:
   friend class Module<D>;
 
+  struct Member {
+    NamedTensor<D> tensor;
+    bool learned;
+  };
+
   explicit Members(const Module<D>& root) { visit(root); }
 
   void visit(const Module<D>& module) {
@@ -69,15 +75,20 @@ class Members {
 
   std::string path(std::string_view name) {
     std::string full = prefix_ + std::string(name);
-    for (const std::string& taken : paths_)
-      require(taken != full, "describe: two members are named \"", full, "\". Give each its own name");
-    return paths_.emplace_back(std::move(full));
+    require(paths_.insert(full).second, "describe: two members are named \"", full, "\". Give each its own name");
+    return full;
+  }
+
+  [[nodiscard]] Parameters<D> select(bool learned) const {
+    Parameters<D> selected;
+    for (const Member& each : tensors_)
+      if (each.learned == learned) selected.add(each.tensor);
+    return selected;
   }
 
   std::string prefix_;
-  std::vector<std::string> paths_;
-  Parameters<D> parameters_;
-  Parameters<D> buffers_;
+  std::set<std::string> paths_;
+  std::vector<Member> tensors_;
   std::vector<const Module<D>*> modules_;
 };
 
@@ -104,8 +115,17 @@ class Module {
   virtual void describe(Members<D>& members) const = 0;
 
   /// Of this module and all below it, frozen ones too.
-  [[nodiscard]] Parameters<D> parameters() const { return Members<D>(*this).parameters_; }
-  [[nodiscard]] Parameters<D> buffers() const { return Members<D>(*this).buffers_; }
+  [[nodiscard]] Parameters<D> parameters() const { return Members<D>(*this).select(true); }
+  [[nodiscard]] Parameters<D> buffers() const { return Members<D>(*this).select(false); }
+
+  /// The parameters and the buffers, with a tied one under each of its names.
+  [[nodiscard]] std::vector<NamedTensor<D>> tensors() const {
+    const Members<D> members(*this);
+    std::vector<NamedTensor<D>> all;
+    all.reserve(members.tensors_.size());
+    for (const auto& each : members.tensors_) all.push_back(each.tensor);
+    return all;
+  }
 
   [[nodiscard]] bool is_training() const { return training_; }
 

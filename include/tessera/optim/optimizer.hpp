@@ -9,12 +9,14 @@
 #include <tessera/nn/parameters.hpp>
 #include <tessera/optim/gradients.hpp>
 #include <tessera/optim/schedules.hpp>
+#include <tessera/optim/state.hpp>
 #include <tessera/tensor/backward.hpp>
 
 namespace tessera::detail {
 
-/// What all optimizers share. `Rule` supplies `Options` with an `lr`, `check(options)`, a `State` for each parameter,
-/// and `update<D, T>(options, parameter, gradient, state)` on one rank's shards.
+/// What all optimizers share. `Rule` supplies `Options` with an `lr`, `check(options)`, `numbers(options)`, a `State`
+/// for each parameter with an array for each of `state_names`, `state_layout<D>(index, parameter)`, and
+/// `update<D, T>(options, parameter, gradient, state)` on one rank's shards.
 template <class D, class Rule>
 class Optimizer {
  public:
@@ -73,6 +75,24 @@ class Optimizer {
     backward(loss);
     step();
     zero_grad();
+  }
+
+  friend OptimizerState state_of(Optimizer& optimizer) {
+    OptimizerState all{{}, {{"steps", &optimizer.steps_}}};
+    for (std::size_t i = 0; i < optimizer.groups_.size(); ++i) {
+      Group& group = optimizer.groups_[i];
+      for (const auto& [name, value] : Rule::numbers(group.options))
+        all.numbers.push_back({text("groups.", i, ".", name), value});
+      auto state = group.states.begin();
+      for (const NamedTensor<D>& each : group.parameters) {
+        const Variable* parameter = variable_of(each).get();
+        for (std::size_t k = 0; k < Rule::state_names.size(); ++k)
+          all.tensors.push_back(
+              {Rule::state_names[k], parameter, Rule::template state_layout<D>(k, *parameter->array), &(*state)[k]});
+        ++state;
+      }
+    }
+    return all;
   }
 
  protected:

@@ -1,11 +1,12 @@
 #pragma once
 
+#include <array>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
-#include <memory>
 #include <string_view>
+#include <vector>
 
 #include <tessera/core/host_device.hpp>
 #include <tessera/device/cpu/cpu.hpp>
@@ -56,7 +57,24 @@ struct SgdKernel {
 struct SgdRule {
   static constexpr std::string_view name = "Sgd";
   using Options = optim::SgdOptions;
-  using State = std::shared_ptr<Storage>;  ///< The velocity, in at least `float`.
+  static constexpr std::array<std::string_view, 1> state_names{"momentum_buffer"};
+  using State = std::array<ArrayPtr, 1>;
+
+  /// The velocity lies like its parameter, in at least `float`.
+  template <class D>
+  static Layout state_layout(std::size_t /*index*/, const Array& parameter) {
+    const bool narrow = parameter.elements().size < sizeof(float);
+    return {narrow ? &elements_of<D, float> : parameter.layout.elements, parameter.layout.order,
+            parameter.distribution()};
+  }
+
+  static std::vector<StateNumber> numbers(Options& options) {
+    return {{"lr", &options.lr},
+            {"momentum", &options.momentum},
+            {"dampening", &options.dampening},
+            {"weight_decay", &options.weight_decay},
+            {"nesterov", &options.nesterov}};
+  }
 
   static void check(const Options& options) {
     for (const double value : {options.lr, options.momentum, options.dampening, options.weight_decay})
@@ -68,7 +86,7 @@ struct SgdRule {
   }
 
   template <class D, class T>
-  static void update(const Options& options, const Array& parameter, const Array& gradient, State& velocity) {
+  static void update(const Options& options, const Array& parameter, const Array& gradient, State& state) {
     using W = Wide<T>;
     const auto wide = [](double value) { return static_cast<W>(value); };
     const std::int64_t count = parameter.count();
@@ -78,11 +96,9 @@ struct SgdRule {
       return D::for_each(count, SgdKernel<T, false>{values, gradients, nullptr, wide(options.weight_decay), 0, 0,
                                                     wide(options.lr), 0});
     }
+    ArrayPtr& velocity = state[0];
     const bool first = velocity == nullptr;  // The first gradient is taken undampened.
-    if (first) {
-      velocity = std::make_shared<Storage>(D::allocator(), static_cast<std::size_t>(count) * sizeof(W));
-      D::map({count}, Constant<W>{}, View<W*>{static_cast<W*>(velocity->data()), {1}});
-    }
+    if (first) velocity = zero_array(state_layout<D>(0, parameter));
     D::for_each(count,
                 SgdKernel<T, true>{values, gradients, static_cast<W*>(velocity->data()), wide(options.weight_decay),
                                    wide(options.momentum), wide(first ? 1 : 1 - options.dampening),

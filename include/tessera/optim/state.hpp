@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include <tessera/tensor/array.hpp>
+#include <tessera/tensor/autograd.hpp>
+
+namespace tessera::detail {
+
+/// One of the tensors that an optimizer keeps for a parameter. Its layout need not be the parameter's.
+struct StateTensor {
+  std::string_view name;
+  const Variable* parameter;
+  Layout layout;
+  ArrayPtr* array;  ///< Null until the first update, and after it on ranks that hold none of the parameter.
+};
+
+struct StateNumber {
+  std::string name;
+  std::variant<double*, std::int64_t*, bool*> value;
+};
+
+/// All that an optimizer's later steps depend on, for a checkpoint to read and write. It points into the optimizer.
+struct OptimizerState {
+  std::vector<StateTensor> tensors;
+  std::vector<StateNumber> numbers;
+};
+
+}  // namespace tessera::detail
