@@ -79,7 +79,8 @@ inline void launch_threads(const LaunchOptions& options, FunctionRef<void(World&
   ThreadJob job(ranks, ThreadJob::Seconds(options.timeout), spin);
 
   const auto run_rank = [&](int rank) {
-    const RankContext context{.rank = rank, .ranks = ranks, .seed = options.seed};
+    const RankContext context{
+        .rank = rank, .ranks = ranks, .local_rank = rank, .seed = options.seed, .timeout = options.timeout};
     try {
       ThreadTransport transport(job);
       World world(transport, context, threads, spin);

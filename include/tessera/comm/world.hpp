@@ -1,6 +1,7 @@
 #pragma once
 
 #include <concepts>
+#include <exception>
 #include <utility>
 #include <vector>
 
@@ -12,6 +13,7 @@
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/memory_pool.hpp>
 #include <tessera/device/cpu/runtime.hpp>
+#include <tessera/device/rank_devices.hpp>
 
 namespace tessera {
 
@@ -21,6 +23,13 @@ class World {
   /// `spin` says whether each of the rank's `threads` has a core to itself.
   World(detail::Transport& transport, const detail::RankContext& context, int threads, bool spin)
       : context_(context), cpu_(threads, spin), communicator_(transport, context.rank, context.ranks) {}
+  World(const World&) = delete;
+  World& operator=(const World&) = delete;
+
+  /// Waits for the rank's device, and throws what its kernels found wrong, unless an exception is under way.
+  ~World() noexcept(false) {
+    if (std::uncaught_exceptions() == exceptions_) devices_.finish();
+  }
 
   [[nodiscard]] int rank() const { return context_.rank; }
   [[nodiscard]] int size() const { return context_.ranks; }
@@ -60,6 +69,8 @@ class World {
   mutable detail::CpuRuntime cpu_;
   mutable detail::Communicator communicator_;  // Asking for a placement fills its cache.
   detail::Current<detail::Communicator> current_communicator_{communicator_};
+  detail::RankDevices devices_{[this] { communicator_.check_alive(); }};
+  int exceptions_ = std::uncaught_exceptions();
 };
 
 }  // namespace tessera

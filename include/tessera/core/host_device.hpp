@@ -7,3 +7,10 @@
 #else
 #define TESSERA_HOST_DEVICE
 #endif
+
+/// Precedes a loop of fixed length whose arrays must stay in a GPU's registers.
+#ifdef __CUDA_ARCH__
+#define TESSERA_UNROLL _Pragma("unroll")
+#else
+#define TESSERA_UNROLL
+#endif

@@ -9,7 +9,9 @@ namespace tessera::detail {
 struct RankContext {
   int rank = 0;
   int ranks = 1;
+  int local_rank = 0;  ///< Its position among the ranks of this machine.
   std::uint64_t seed = 0;
+  double timeout = 1800;           ///< Seconds that it waits for the others.
   std::uint64_t global_draws = 0;  ///< Random global tensors made so far: the same on every rank.
   std::uint64_t local_draws = 0;   ///< Random `Local` tensors made so far.
 };

@@ -109,7 +109,14 @@ inline MpiRank take_seat(MpiTransport& transport, const char* origin, const Laun
   const int cores = share_of_cores(own, seats);
   const int threads = options.threads.value_or(level == MPI_THREAD_SINGLE ? 1 : std::max(1, cores));
   transport.set_waiting(options.timeout, threads <= cores);
-  return {{.rank = transport.rank(), .ranks = transport.size(), .seed = options.seed}, threads, threads <= cores};
+  const auto local_rank = std::count_if(seats.begin(), seats.begin() + transport.rank(),
+                                        [&](const Seat& seat) { return seat.node == own.node; });
+  const RankContext context{.rank = transport.rank(),
+                            .ranks = transport.size(),
+                            .local_rank = static_cast<int>(local_rank),
+                            .seed = options.seed,
+                            .timeout = options.timeout};
+  return {context, threads, threads <= cores};
 }
 
 /// Whether MPI is initialised.

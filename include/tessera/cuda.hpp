@@ -1,0 +1,12 @@
+#pragma once
+
+// The `Cuda` device, with all of the core library. Include it in `.cu` files and link `tessera::cuda`.
+
+#if !defined(__CUDACC__) && !defined(THRUST_DEVICE_SYSTEM)
+#error "<tessera/cuda.hpp> needs nvcc. Rename this file to .cu, or give it the CMake property LANGUAGE CUDA."
+#else
+
+#include <tessera/device/cuda/cuda.hpp>
+#include <tessera/tessera.hpp>
+
+#endif

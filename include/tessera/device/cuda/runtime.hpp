@@ -1,0 +1,203 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <thread>
+#include <typeindex>
+#include <utility>
+#include <vector>
+
+#include <tessera/core/error.hpp>
+#include <tessera/core/function_ref.hpp>
+#include <tessera/core/rank_context.hpp>
+#include <tessera/device/cuda/allocator.hpp>
+#include <tessera/device/cuda/status.hpp>
+#include <tessera/device/cuda/stream.hpp>
+#include <tessera/device/rank_devices.hpp>
+#include <tessera/device/storage.hpp>
+
+namespace tessera {
+
+/// How a rank's GPU computes.
+struct CudaOptions {
+  /// Lets `float` matrix products and convolutions round their inputs to 10 bits of mantissa, for the tensor cores.
+  bool tf32 = false;
+  /// Admits only algorithms that repeat bit for bit, which may be slower.
+  bool deterministic = false;
+  /// Times the algorithms for each new shape of convolution and keeps the fastest, instead of trusting an estimate.
+  bool benchmark = false;
+};
+
+namespace detail {
+
+/// Makes `wanted` the calling thread's GPU and returns it. By default the ranks of a machine take its GPUs in turn.
+inline int select_gpu(std::optional<int> wanted) {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  check_cuda(status == cudaSuccess && count == 0 ? cudaErrorNoDevice : status, "cudaGetDeviceCount");
+  const RankContext* context = current<RankContext>();
+  const int gpu = wanted.value_or(context != nullptr ? context->local_rank % count : 0);
+  require(gpu >= 0 && gpu < count, "Cuda::use_gpu: no GPU ", gpu, " among ", count, ". Check CUDA_VISIBLE_DEVICES");
+  check_cuda(cudaSetDevice(gpu), "cudaSetDevice");
+  return gpu;
+}
+
+/// A rank's GPU: its stream, its memory, and what is to happen on the host once the GPU has got somewhere.
+class CudaRuntime final : public DeviceRuntime {
+ public:
+  explicit CudaRuntime(std::optional<int> gpu) : gpu_(select_gpu(gpu)) {}
+
+  ~CudaRuntime() override {
+    watchers_.clear();
+    while (!states_.empty()) {
+      const std::shared_ptr<void> last = std::move(states_.back().second);
+      states_.pop_back();
+    }
+    // Only after an error is there work left, and then no collective: those have ended with their states.
+    ignore_cuda(cudaStreamSynchronize(stream()));
+    pending_.clear();
+    memory_->retire();
+    pinned_->retire();
+  }
+
+  [[nodiscard]] int gpu() const { return gpu_; }
+  [[nodiscard]] cudaStream_t stream() const { return compute_.stream; }
+  [[nodiscard]] CudaOptions& options() { return options_; }
+  [[nodiscard]] const std::shared_ptr<CudaPool>& memory() const { return memory_; }
+  /// Whether it belongs to the calling rank, and not to the thread from before it became one.
+  [[nodiscard]] bool serves_caller() const { return rank_ == current<RankDevices>(); }
+
+  /// Uninitialised page-locked host memory. Keep it until the copies that use it are done.
+  [[nodiscard]] std::shared_ptr<Storage> pinned(std::size_t bytes) {
+    run_finished();
+    return std::make_shared<Storage>(pinned_, bytes);
+  }
+
+  /// Later kernels go to `next`, after those started so far.
+  void switch_stream(cudaStream_t next) {
+    if (next != stream()) CudaEvent(stream()).block(next);
+    compute_.stream = next;
+  }
+
+  /// The same for destructors: an error comes out of the next `synchronize`.
+  void return_to_stream(cudaStream_t previous) noexcept {
+    run([&] { switch_stream(previous); });
+    compute_.stream = previous;
+  }
+
+  /// The rank's `T`, made on first use. States end in reverse order, before the stream.
+  template <class T>
+  T& state() {
+    for (const auto& [type, known] : states_)
+      if (type == typeid(T)) return *static_cast<T*>(known.get());
+    auto made = std::make_shared<T>();
+    states_.emplace_back(typeid(T), made);
+    return *made;
+  }
+
+  /// `check` is called during every wait from now on, and ends it by throwing.
+  void watch(std::function<void()> check) { watchers_.push_back(std::move(check)); }
+
+  /// Calls `then`, on this thread and in order, some time after `on` has finished its present work. An exception from
+  /// it comes out of the next `synchronize`.
+  void when_done(cudaStream_t on, std::function<void()> then) {
+    run_finished();
+    pending_.push_back({CudaEvent(on), std::move(then)});
+  }
+
+  /// Holds on to `resource` until `on` has finished its present work.
+  void keep_until_done(cudaStream_t on, std::shared_ptr<const void> resource) {
+    when_done(on, [kept = std::move(resource)] {});
+  }
+
+  /// Every wait of the host goes through here, so that a failure elsewhere in the job ends it.
+  void wait_until(FunctionRef<bool()> ready) {
+    using namespace std::chrono_literals;
+    const auto start = std::chrono::steady_clock::now();
+    while (!ready()) {
+      if (rank_ != nullptr) rank_->check_alive();
+      for (const auto& check : watchers_) check();
+      if (std::chrono::steady_clock::now() - start < 10ms) {
+        std::this_thread::yield();
+      } else {
+        std::this_thread::sleep_for(50us);
+      }
+    }
+  }
+
+  void wait(const CudaEvent& event) {
+    wait_until([&] { return event.done(); });
+  }
+
+  /// Waits for the compute stream, and throws the first error of a deferred check.
+  void synchronize() override {
+    wait_until([&] { return is_ready(cudaStreamQuery(stream()), "cudaStreamQuery"); });
+    // An entry of another stream must not hide the checks behind it.
+    for (auto entry = pending_.begin(); entry != pending_.end();) {
+      if (entry->event.done()) {
+        run(entry->then);
+        entry = pending_.erase(entry);
+      } else {
+        ++entry;
+      }
+    }
+    if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
+  }
+
+ private:
+  struct Pending {
+    CudaEvent event;
+    std::function<void()> then;
+  };
+
+  void run(FunctionRef<void()> then) {
+    try {
+      then();
+    } catch (...) {
+      if (!error_) error_ = std::current_exception();
+    }
+  }
+
+  void run_finished() {
+    for (; !pending_.empty() && pending_.front().event.done(); pending_.pop_front()) run(pending_.front().then);
+  }
+
+  int gpu_;
+  RankDevices* rank_ = current<RankDevices>();
+  CudaOptions options_;
+  Stream own_stream_;
+  ComputeStream compute_{own_stream_.get()};
+  std::shared_ptr<CudaPool> memory_ = std::make_shared<CudaPool>(CudaMemory::device, gpu_, compute_);
+  std::shared_ptr<CudaPool> pinned_ = std::make_shared<CudaPool>(CudaMemory::pinned, gpu_, compute_);
+  Current<ComputeStream> current_stream_{compute_};
+  Current<CudaRuntime> current_{*this};
+  std::deque<Pending> pending_;
+  std::exception_ptr error_;
+  std::vector<std::function<void()>> watchers_;
+  std::vector<std::pair<std::type_index, std::shared_ptr<void>>> states_;
+};
+
+/// The calling rank's runtime, made on first use, on `gpu` if given. Outside `launch` the thread has one of its own.
+inline CudaRuntime& cuda_runtime(std::optional<int> gpu = std::nullopt) {
+  if (CudaRuntime* known = current<CudaRuntime>(); known != nullptr && known->serves_caller()) [[likely]]
+    return *known;
+  auto made = std::make_unique<CudaRuntime>(gpu);
+  if (RankDevices* rank = current<RankDevices>()) {
+    rank->add(std::move(made));
+  } else {
+    static thread_local std::unique_ptr<CudaRuntime> unranked;
+    unranked = std::move(made);
+  }
+  return *current<CudaRuntime>();
+}
+
+}  // namespace detail
+}  // namespace tessera
