@@ -10,6 +10,7 @@ target_link_libraries(test_main PUBLIC doctest::doctest tessera::data)
 
 # ops/matmul_test.cpp is the target ops_matmul_test and the test ops/matmul.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *_test.cpp)
+list(FILTER sources EXCLUDE REGEX "^cuda/")
 foreach(source IN LISTS sources)
   string(REGEX REPLACE "_test\\.cpp$" "" name "${source}")
   string(REPLACE "/" "_" target "${name}_test")

@@ -1,0 +1,60 @@
+#pragma once
+
+// Stands in front of Thrust's header of this name, which only nvcc compiles. Its `thrust::cuda::par_nosync` is a policy
+// of Thrust's host system whose `for_each` is a kernel on a stream of the runtime double.
+
+#include <thrust/detail/config.h>
+#include <thrust/detail/execution_policy.h>
+#include <thrust/for_each.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <stdexcept>
+#include <type_traits>
+#include <typeinfo>
+
+#include <cuda/doubles/runtime.hpp>
+
+namespace doubles {
+
+struct StreamPolicy : thrust::execution_policy<StreamPolicy> {
+  cudaStream_t stream = nullptr;
+
+  /// `for_each` takes no temporary memory.
+  template <class Allocator>
+  StreamPolicy operator()(Allocator&&) const {
+    return *this;
+  }
+
+  StreamPolicy on(cudaStream_t other) const { return {{}, other}; }
+};
+
+template <class Iterator, class Size, class F>
+Iterator for_each_n(StreamPolicy& policy, Iterator first, Size count, F kernel) {
+  static_assert(std::is_trivially_copyable_v<F> && sizeof(F) <= 4096, "A kernel's arguments are 4 KiB of plain bytes.");
+  if (count <= 0) return first;
+  // Padding may hold stale addresses, so without a way to clear it there is no search for host pointers.
+  std::span<const std::byte> arguments;
+#if __has_builtin(__builtin_clear_padding)
+  __builtin_clear_padding(&kernel);
+  arguments = {reinterpret_cast<const std::byte*>(&kernel), sizeof(F)};
+#endif
+  const cudaError_t status = launch(policy.stream, typeid(F), arguments, static_cast<std::int64_t>(count),
+                                    [first, kernel](std::int64_t i) { kernel(first[i]); });
+  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorName(status));
+  return first + count;
+}
+
+template <class Iterator, class F>
+Iterator for_each(StreamPolicy& policy, Iterator first, Iterator last, F kernel) {
+  return doubles::for_each_n(policy, first, last - first, kernel);
+}
+
+}  // namespace doubles
+
+THRUST_NAMESPACE_BEGIN
+namespace cuda {
+inline constexpr doubles::StreamPolicy par_nosync{};
+}
+THRUST_NAMESPACE_END
