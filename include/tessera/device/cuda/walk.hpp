@@ -85,20 +85,23 @@ class Walk {
   static_assert(Operands <= GpuLoop::max_operands, "A kernel reads at most 5 operands. Split it in two.");
   using Offsets = std::array<std::int64_t, Operands + 1>;
 
-  explicit Walk(const GpuLoops& nest) : last_(std::max<std::size_t>(nest.depth, 1) - 1) {
+  explicit Walk(const GpuLoops& nest) : depth_(static_cast<unsigned>(nest.depth)) {
     for (std::size_t level = 0; level < nest.depth; ++level) {
-      if (level < last_) levels_[level].extent = Divisor(nest.loops[level].extent);
+      levels_[level].extent = Divisor(nest.loops[level].extent);
       std::copy_n(nest.loops[level].steps.begin(), Operands + 1, levels_[level].steps.begin());
     }
   }
 
+  /// Unrolled: one run-time index into a kernel's members makes each thread copy them all to local memory.
   TESSERA_HOST_DEVICE Offsets operator()(std::int64_t index, Offsets at = {}) const {
-    for (std::size_t level = 0; level < last_; ++level) {
+    TESSERA_UNROLL
+    for (unsigned level = 0; level < GpuLoops::most; ++level) {
+      if (level == depth_) break;
       const Divisor::Result split = levels_[level].extent.divide(index);
-      advance(at, level, split.remainder);
+      TESSERA_UNROLL
+      for (std::size_t i = 0; i <= Operands; ++i) at[i] += split.remainder * levels_[level].steps[i];
       index = split.quotient;
     }
-    advance(at, last_, index);
     return at;
   }
 
@@ -108,13 +111,8 @@ class Walk {
     Offsets steps{};
   };
 
-  TESSERA_HOST_DEVICE void advance(Offsets& at, std::size_t level, std::int64_t count) const {
-    TESSERA_UNROLL
-    for (std::size_t i = 0; i <= Operands; ++i) at[i] += count * levels_[level].steps[i];
-  }
-
   std::array<Level, GpuLoops::most> levels_{};
-  std::size_t last_;
+  unsigned depth_;
 };
 
 /// Elements that one instruction loads or stores.
