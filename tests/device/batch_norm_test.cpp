@@ -137,6 +137,18 @@ TEST_CASE("the four passes match plain loops") {
   }
 }
 
+TEST_CASE("results that are stored past the caches match plain loops") {
+  const std::int64_t count = detail::uncached_bytes / std::int64_t{sizeof(float)};
+  // On several threads, the plane is cut where no vector starts.
+  for (const ChannelShape shape : {ChannelShape{count / 24 + 2, 24, 1}, ChannelShape{1, 1, count + 8}}) {
+    const Problem problem(shape, true, true);
+    on_each_cpu_setup([&] {
+      check_passes<float>(problem);
+      check_passes<double>(problem);
+    });
+  }
+}
+
 TEST_CASE("16-bit values are read and rounded as the scalar types do") {
   on_each_cpu_setup([] {
     check_conversions<Half>();

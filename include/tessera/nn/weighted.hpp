@@ -50,7 +50,8 @@ class Weighted : public nn::Module<D> {
 
  protected:
   Weighted(const PlacementFor<S>& placement, const Shape<F::axes>& shape, bool with_bias)
-      : weight(nn::parameter(zeros<Weight>(placement, shape))) {
+      : weight(zeros<Weight>(placement, shape)) {
+    weight.set_requires_grad(true);
     const double bound = 1 / std::sqrt(fan(weight, nn::init::Fan::in));
     nn::init::uniform_(weight, {-bound, bound});
     if (with_bias) nn::init::uniform_(bias.emplace(nn::parameter(zeros<Bias>(placement, {shape[0]}))), {-bound, bound});

@@ -10,6 +10,7 @@
 #include <tessera/device/batch_norm.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/device/cpu/pack.hpp>
+#include <tessera/device/cpu/past_caches.hpp>
 #include <tessera/device/cpu/runtime.hpp>
 #include <tessera/device/storage.hpp>
 
@@ -25,6 +26,7 @@ struct ChannelLanes {
 
   std::int64_t offset;
   std::int64_t channel;
+  bool past_caches = false;  ///< How `write` stores.
 
   template <class T>
   [[gnu::always_inline]] void read(Pack<Wide<T>, N>& to, const T* elements) const {
@@ -33,6 +35,9 @@ struct ChannelLanes {
 
   template <class T>
   [[gnu::always_inline]] void write(T* elements, const Pack<Wide<T>, N>& from) const {
+    if constexpr (N > 1 && !Narrow<T>) {
+      if (past_caches) return store_past_caches(elements + offset, from);
+    }
     store_narrow<N>(elements + offset, from);
   }
 
@@ -60,13 +65,13 @@ struct ChannelWork {
 template <class W>
 struct MapChannels {
   template <int Bytes, class Op>
-  [[gnu::always_inline]] static void run(ChannelShape shape, Range items, Op op) {
+  [[gnu::always_inline]] static void run(ChannelShape shape, Range items, bool past_caches, Op op) {
     constexpr int n = Bytes / sizeof(W);
     if (shape.inner == 1) {
       for (std::int64_t row = items.begin; row < items.end; ++row) {
         const std::int64_t at = row * shape.channels;
         std::int64_t c = 0;
-        for (; c + n <= shape.channels; c += n) op(ChannelLanes<n, false>{at + c, c});
+        for (; c + n <= shape.channels; c += n) op(ChannelLanes<n, false>{at + c, c, past_caches});
         for (; c < shape.channels; ++c) op(ChannelLanes<1, false>{at + c, c});
       }
       return;
@@ -75,7 +80,7 @@ struct MapChannels {
     std::int64_t c = plane % shape.channels;
     for (std::int64_t at = items.begin; at < items.end; c = c + 1 == shape.channels ? 0 : c + 1) {
       const std::int64_t end = std::min(items.end, ++plane * shape.inner);
-      for (; at + n <= end; at += n) op(ChannelLanes<n, true>{at, c});
+      for (; at + n <= end; at += n) op(ChannelLanes<n, true>{at, c, past_caches});
       for (; at < end; ++at) op(ChannelLanes<1, true>{at, c});
     }
   }
@@ -86,7 +91,13 @@ template <class W, class Op>
 void map_channels(const ChannelShape& shape, const Op& op) {
   if (shape.channels == 0) return;
   const ChannelWork work(shape);
-  parallel_for(work.items, work.grain, [&](Range items) { run_streaming<MapChannels<W>>(shape, items, op); });
+  // Lanes left over at the end of a run would put ordinary stores into the same cache lines.
+  const bool past_caches = shape.outer * shape.channels * shape.inner * std::int64_t{sizeof(W)} >= uncached_bytes &&
+                           (shape.inner == 1 ? shape.channels : shape.inner) % 8 == 0;
+  parallel_for(work.items, work.grain, [&](Range items) {
+    run_streaming<MapChannels<W>>(shape, items, past_caches, op);
+    if (past_caches) finish_stores_past_caches();
+  });
 }
 
 template <class W>
@@ -203,7 +214,12 @@ void sum_channels(const ChannelShape& shape, const Op& op, double* sums, double*
     double* mine = totals.data() + part * stride;
     std::fill_n(mine, 2 * shape.channels, 0.0);
     const Range items = balanced_part({0, work.items}, parts, part);
-    if (items.size() > 0) run_streaming<SumChannels<W>>(shape, items, op, mine, mine + shape.channels);
+    // Blocks go last to first. The cache then holds the end of what the op before has written, and is left holding the
+    // start of what the next sweep reads.
+    const std::int64_t block = round_up(16 * work.grain, 16);
+    for (std::int64_t end = items.end; end > items.begin; end -= block)
+      run_streaming<SumChannels<W>>(shape, Range{std::max(items.begin, end - block), end}, op, mine,
+                                    mine + shape.channels);
   });
   std::fill_n(sums, shape.channels, 0.0);
   std::fill_n(products, shape.channels, 0.0);
