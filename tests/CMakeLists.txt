@@ -8,23 +8,18 @@ target_compile_definitions(test_main PUBLIC "TESSERA_TEST_DIR=\"${CMAKE_CURRENT_
                                             DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 target_link_libraries(test_main PUBLIC doctest::doctest tessera::data)
 
-# ops/matmul_test.cpp is the target ops_matmul_test and the test ops/matmul.
+include(units.cmake)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *_test.cpp)
-list(FILTER sources EXCLUDE REGEX "^cuda/")
-foreach(source IN LISTS sources)
-  string(REGEX REPLACE "_test\\.cpp$" "" name "${source}")
-  string(REPLACE "/" "_" target "${name}_test")
-  cmake_path(GET source PARENT_PATH layer)
-  # Kernels are tested as users build them. Elsewhere -Og compiles nearly as fast as -O0, and runs far faster.
-  if(layer MATCHES "^device")
-    set(optimization -O2)
-  else()
-    set(optimization -Og)
-  endif()
-  tessera_add_program(${target} "${source}" "${CMAKE_CURRENT_BINARY_DIR}/${layer}" ${optimization})
-  target_link_libraries(${target} PRIVATE test_main)
-  tessera_add_test(${name} ${target})
-endforeach()
+take_sources(cuda_sources "^cuda/")
+take_sources(op_sources "^ops/")
+take_sources(network_sources "^(tensor|nn|optim|models)/|^comm/collectives")
+take_sources(kernel_sources "^device/")
+
+# Kernels are tested as users build them. Elsewhere -Og compiles nearly as fast as -O0, and runs far faster.
+add_cpu_unit(ops -Og ${op_sources})
+add_cpu_unit(networks -Og ${network_sources})
+add_cpu_unit(kernels -O2 ${kernel_sources})
+add_cpu_unit(rest -Og ${sources})
 
 # Whole programs that fix the public names.
 file(GLOB samples CONFIGURE_DEPENDS samples/*.cpp)

@@ -26,17 +26,18 @@ else()
   target_link_libraries(test_mpi PUBLIC tessera::mpi)
   target_link_libraries(comm_faults PRIVATE test_mpi)
 
-  # Runs a test program on each of the remaining numbers of processes. See support/transports.hpp.
+  # Runs the cases of the file `name` on each of the remaining numbers of processes. See support/transports.hpp.
   function(add_under_mpirun name target)
     target_link_libraries(${target} PRIVATE test_mpi)
     foreach(ranks IN LISTS ARGN)
-      tessera_add_test(${name}/mpirun/${ranks} ${mpirun} ${ranks} $<TARGET_FILE:${target}> --no-colors --no-intro)
+      tessera_add_test(${name}/mpirun/${ranks} ${mpirun} ${ranks} $<TARGET_FILE:${target}> --no-colors --no-intro
+                       "--source-file=*/${name}*.cpp")
       set_tests_properties(${name}/mpirun/${ranks} PROPERTIES FAIL_REGULAR_EXPRESSION "assertions: +0 ")
     endforeach()
   endfunction()
 
-  add_under_mpirun(comm/collectives comm_collectives_test 2 3 4)
-  add_under_mpirun(tensor/conversion tensor_conversion_test 2 3 4 6 8)
+  add_under_mpirun(comm/collectives ${program_of_comm/collectives} 2 3 4)
+  add_under_mpirun(tensor/conversion ${program_of_tensor/conversion} 2 3 4 6 8)
 
   tessera_add_program(comm_attach attach.cpp "${CMAKE_CURRENT_BINARY_DIR}" -O0)
   target_link_libraries(comm_attach PRIVATE doctest::doctest)

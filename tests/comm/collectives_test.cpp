@@ -11,21 +11,20 @@
 #include <utility>
 #include <vector>
 
+#include <tessera/ops/assign.hpp>
 #include <tessera/tensor/collectives.hpp>
 #include <tessera/tensor/collectives_async.hpp>
 #include <tessera/tensor/creation.hpp>
 #include <tessera/tensor/from_blob.hpp>
 #include <tessera/tensor/read.hpp>
 
+#include "support/device.hpp"
 #include "support/transports.hpp"
 
-namespace {
-
-using namespace tessera;
-using test::on_ranks;
+namespace tessera::test::comm_collectives {
 
 template <class T, class F = Contiguous<1>>
-using Own = Tensor<Cpu, T, F, Local>;
+using Own = Tensor<Device, T, F, Local>;
 using Vector = Own<float>;
 using Floats = std::vector<float>;
 
@@ -240,10 +239,11 @@ TEST_CASE("a ring in which all send before they receive, in messages too long fo
   on_ranks({1, 2, 3, 4}, [](World& world) {
     const int next = (world.rank() + 1) % world.size();
     const int previous = (world.rank() + world.size() - 1) % world.size();
-    Floats buffer(300'000, static_cast<float>(world.rank()));
+    constexpr std::size_t length = 300'000;
+    auto buffer = full<Vector>({length}, world.rank());
     auto first = comm::irecv<Vector>(previous);
-    comm::send(from_blob<Vector>(buffer.data(), {buffer.size()}), next);
-    buffer.assign(buffer.size(), -1);
+    comm::send(from_blob<Vector>(static_cast<float*>(detail::array_of(buffer).data()), {length}), next);
+    fill_(buffer, -1);
     const auto image = tensor_of<Interleaved>(world.rank(), {2, 3, world.rank()});
     auto sent = comm::isend(image, next);
     for (int i = 0; i < 50; ++i) comm::send(full<Vector>({i}, i), next);
@@ -252,7 +252,7 @@ TEST_CASE("a ring in which all send before they receive, in messages too long fo
     CHECK(is_tensor_of(arrived, previous, {2, 3, previous}));
     CHECK(detail::array_of(arrived).data() != detail::array_of(image).data());
     for (int i = 0; i < 50; ++i) CHECK(to_vector(comm::recv<Vector>(previous)) == Floats(i, static_cast<float>(i)));
-    CHECK(to_vector(first.wait()) == Floats(buffer.size(), static_cast<float>(previous)));
+    CHECK(to_vector(first.wait()) == Floats(length, static_cast<float>(previous)));
     sent.wait();
   });
 }
@@ -392,4 +392,4 @@ TEST_CASE("traffic counts each kind's calls and the bytes sent") {
   });
 }
 
-}  // namespace
+}  // namespace tessera::test::comm_collectives

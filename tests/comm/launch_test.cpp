@@ -19,9 +19,8 @@
 #include <tessera/tensor/creation.hpp>
 #include <tessera/tensor/read.hpp>
 
-namespace {
+namespace tessera::test::comm_launch {
 
-using namespace tessera;
 using doctest::Contains;
 using Vector = Tensor<Cpu, float, Contiguous<1>, Local>;
 
@@ -143,4 +142,4 @@ TEST_CASE("overlapping groups raise no false alarm, and a failure at any moment 
   }
 }
 
-}  // namespace
+}  // namespace tessera::test::comm_launch

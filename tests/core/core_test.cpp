@@ -10,10 +10,9 @@
 #include <tessera/core/philox.hpp>
 #include <tessera/core/shape.hpp>
 
-using namespace tessera;
-using namespace tessera::detail;
+namespace tessera::test::core_core {
 
-namespace {
+using namespace detail;
 
 static_assert(Shape<3>{2, 3U, std::size_t{4}}.numel() == 24 && Shape<0>{}.numel() == 1 && Shape<2>{5, 7}[-1] == 7);
 static_assert(!std::constructible_from<Shape<2>, int> && !std::constructible_from<Shape<2>, int, double>);
@@ -32,8 +31,6 @@ template <class T>
 unsigned bits_of(float value) {
   return std::bit_cast<std::uint16_t>(T(value));
 }
-
-}  // namespace
 
 TEST_CASE_TEMPLATE("16-bit floats keep their own values and round to nearest, ties to even", T, Half, BFloat16) {
   const unsigned infinity = bits_of<T>(std::numeric_limits<float>::infinity());
@@ -73,3 +70,5 @@ TEST_CASE("an error is made of its parts") {
   CHECK_THROWS_WITH_AS(check_shape("op", {2, -1}), "op: negative extent in shape [2, -1]", Error);
   CHECK_THROWS_WITH_AS(check_shape("op", {1LL << 32, 1LL << 32}), doctest::Contains("too many elements"), Error);
 }
+
+}  // namespace tessera::test::core_core

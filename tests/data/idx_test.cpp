@@ -12,10 +12,10 @@
 
 #include <tessera/data/idx.hpp>
 
-namespace {
+namespace tessera::test::data_idx {
 
-using tessera::data::IdxArray;
-using tessera::data::read_idx;
+using data::IdxArray;
+using data::read_idx;
 using Bytes = std::vector<std::uint8_t>;
 using Extents = std::vector<std::int64_t>;
 
@@ -143,4 +143,4 @@ TEST_CASE("Fashion-MNIST's test set has 1,000 images of each class" * doctest::s
   for (int label = 0; label < 10; ++label) CHECK(std::count(labels.begin(), labels.end(), label) == 1000);
 }
 
-}  // namespace
+}  // namespace tessera::test::data_idx

@@ -13,10 +13,8 @@
 #include "support/exact_values.hpp"
 #include "support/tuned_kernels.hpp"
 
-namespace {
+namespace tessera::test::device_batch_norm {
 
-using namespace tessera;
-using namespace tessera::test;
 using detail::ChannelShape;
 using Kernels = detail::BatchNorm<Cpu>;
 
@@ -214,4 +212,4 @@ TEST_CASE("a NaN passes the fused ReLU and spoils only its own channel's moments
   });
 }
 
-}  // namespace
+}  // namespace tessera::test::device_batch_norm

@@ -10,9 +10,8 @@
 
 #include "support/tuned_kernels.hpp"
 
-namespace {
+namespace tessera::test::device_convolution {
 
-using namespace tessera;
 using detail::ConvolutionShape;
 using detail::WindowAxis;
 
@@ -37,10 +36,10 @@ struct Problem {
     const auto& [d, h, v] = shape.window;
     const std::int64_t outputs = d.output * h.output * v.output;
     const std::int64_t taps = d.kernel * h.kernel * v.kernel;
-    x = test::random_values<T>(shape.batch * d.input * h.input * v.input * shape.in_channels, 1);
-    w = test::random_values<T>(shape.out_channels * taps * shape.in_channels / shape.groups, 2);
-    bias = test::random_values<T>(shape.batch % 2 == 1 ? shape.out_channels : 0, 3);
-    dy = test::random_values<T>(shape.batch * outputs * shape.out_channels, 4);
+    x = random_values<T>(shape.batch * d.input * h.input * v.input * shape.in_channels, 1);
+    w = random_values<T>(shape.out_channels * taps * shape.in_channels / shape.groups, 2);
+    bias = random_values<T>(shape.batch % 2 == 1 ? shape.out_channels : 0, 3);
+    dy = random_values<T>(shape.batch * outputs * shape.out_channels, 4);
     if (rectified) std::replace_if(x.begin(), x.end(), [](T value) { return value < 0; }, T{0});
     dx.resize(x.size());
     dw.resize(w.size());
@@ -82,13 +81,11 @@ struct Problem {
     const WindowAxis& last = shape.window[2];
     INFO("batch ", shape.batch, ", ", shape.in_channels, " to ", shape.out_channels, " channels in ", shape.groups,
          " groups, width ", last.input, ", kernel ", last.kernel, ", stride ", last.stride, ", padding ", last.padding);
-    test::check_kernel<T>(y, tolerance, [&](T* out) {
+    check_kernel<T>(y, tolerance, [&](T* out) {
       Kernels::forward<T, Simd>(shape, x.data(), w.data(), bias.empty() ? nullptr : bias.data(), out);
     });
-    test::check_kernel<T>(dx, tolerance,
-                          [&](T* out) { Kernels::backward_input<T, Simd>(shape, dy.data(), w.data(), out); });
-    test::check_kernel<T>(dw, tolerance,
-                          [&](T* out) { Kernels::backward_weight<T, Simd>(shape, dy.data(), x.data(), out); });
+    check_kernel<T>(dx, tolerance, [&](T* out) { Kernels::backward_input<T, Simd>(shape, dy.data(), w.data(), out); });
+    check_kernel<T>(dw, tolerance, [&](T* out) { Kernels::backward_weight<T, Simd>(shape, dy.data(), x.data(), out); });
   }
 };
 
@@ -98,12 +95,12 @@ void check_everywhere(const std::vector<ConvolutionShape>& shapes) {
   for (const ConvolutionShape& shape : shapes) {
     const Problem<float> single(shape);
     const Problem<double> twice(shape);
-    test::on_each_cpu_setup([&] {
+    on_each_cpu_setup([&] {
       single.check(float_tolerance);
       twice.check(1e-13);
     });
     const detail::CpuRuntime runtime(2, false);
-    single.check<test::EmulatedAvx512>(float_tolerance);
+    single.check<EmulatedAvx512>(float_tolerance);
   }
 }
 
@@ -148,7 +145,7 @@ TEST_CASE("Winograd convolution matches plain loops") {
                                              square(3, 272, 64, axis(9, 3, 1, 2)),
                                              {2, 32, 16, 1, {{axis(3, 1), axis(5, 3, 1, 2), axis(18, 3, 1, 0)}}}};
   for (const ConvolutionShape& shape : shapes)
-    REQUIRE(detail::tiled::WinogradConvolution<float, test::EmulatedAvx512>::suits(shape));
+    REQUIRE(detail::tiled::WinogradConvolution<float, EmulatedAvx512>::suits(shape));
   check_everywhere(shapes);
 }
 
@@ -180,10 +177,10 @@ TEST_CASE("convolution reads past 2^32 elements") {
   x[stride] = 3;
   const ConvolutionShape shape{1, 1, 1, 1, {{{}, {}, axis(stride + 1, 1, stride)}}};
   const std::vector<float> other{5, 7};
-  test::check_kernel<float>(
-      {10, 15}, 0, [&](float* y) { detail::Convolution<Cpu>::forward<float>(shape, x, other.data(), nullptr, y); });
-  test::check_kernel<float>({31}, 0,
-                            [&](float* dw) { detail::Convolution<Cpu>::backward_weight(shape, other.data(), x, dw); });
+  check_kernel<float>({10, 15}, 0,
+                      [&](float* y) { detail::Convolution<Cpu>::forward<float>(shape, x, other.data(), nullptr, y); });
+  check_kernel<float>({31}, 0,
+                      [&](float* dw) { detail::Convolution<Cpu>::backward_weight(shape, other.data(), x, dw); });
   munmap(memory, bytes);
 }
 
@@ -199,4 +196,4 @@ TEST_CASE("convolution of 16-bit types rounds only once") {
   Problem<BFloat16>(shape).check(0x1p-8);
 }
 
-}  // namespace
+}  // namespace tessera::test::device_convolution

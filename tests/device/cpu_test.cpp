@@ -15,10 +15,9 @@
 #include <tessera/core/format.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 
-using namespace tessera;
-using namespace tessera::detail;
+namespace tessera::test::device_cpu {
 
-namespace {
+using namespace detail;
 
 std::vector<double> counting(std::int64_t count) {
   std::vector<double> values(static_cast<std::size_t>(count));
@@ -36,8 +35,6 @@ std::size_t locate(std::int64_t position, const Dims& shape, const Dims& strides
 
 const std::vector<Dims> shapes{{70001, 1, 1}, {3, 131, 257}, {1, 2, 40000}, {300, 301, 2}, {4, 0, 3}};
 const std::vector<Dims> orders{{0, 1, 2}, {0, 2, 1}, {2, 1, 0}};
-
-}  // namespace
 
 TEST_CASE("map visits each element once, in any pair of formats, on any number of threads") {
   for (const int threads : {1, 2, 5}) {
@@ -135,3 +132,5 @@ TEST_CASE("running out of memory is an error") {
   CHECK_THROWS_WITH_AS(Storage(std::make_shared<MemoryPool>(), std::size_t{1} << 60),
                        doctest::Contains("out of memory"), Error);
 }
+
+}  // namespace tessera::test::device_cpu

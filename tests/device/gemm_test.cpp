@@ -8,9 +8,8 @@
 
 #include "support/tuned_kernels.hpp"
 
-namespace {
+namespace tessera::test::device_gemm {
 
-using namespace tessera;
 using detail::GemmShape;
 
 template <class T>
@@ -31,15 +30,15 @@ std::vector<double> plain_product(const GemmShape& shape, const T* a, const T* b
 /// All four transposes, with and without bias.
 template <class T, class Simd = detail::ActiveSimd>
 void check_product(std::int64_t m, std::int64_t n, std::int64_t k, double tolerance) {
-  const std::vector<T> a = test::random_values<T>(m * k, 1);
-  const std::vector<T> b = test::random_values<T>(k * n, 2);
-  const std::vector<T> biases = test::random_values<T>(n, 3);
+  const std::vector<T> a = random_values<T>(m * k, 1);
+  const std::vector<T> b = random_values<T>(k * n, 2);
+  const std::vector<T> biases = random_values<T>(n, 3);
   for (int variant = 0; variant < 4; ++variant) {
     INFO(m, " x ", n, " x ", k, ", variant ", variant);
     const GemmShape shape{m, n, k, variant / 2 == 1, variant % 2 == 1};
     const T* bias = (variant + m) % 2 == 0 ? biases.data() : nullptr;
-    test::check_kernel<T>(plain_product(shape, a.data(), b.data(), bias), tolerance,
-                          [&](T* c) { detail::Gemm<Cpu>::run<T, Simd>(shape, a.data(), b.data(), bias, c); });
+    check_kernel<T>(plain_product(shape, a.data(), b.data(), bias), tolerance,
+                    [&](T* c) { detail::Gemm<Cpu>::run<T, Simd>(shape, a.data(), b.data(), bias, c); });
   }
 }
 
@@ -61,7 +60,7 @@ void check_blocks(double tolerance) {
 }
 
 TEST_CASE("gemm matches plain loops at the edges of tiles and blocks") {
-  test::on_each_cpu_setup([] {
+  on_each_cpu_setup([] {
     check_tile_edges<float>(2e-6);
     check_blocks<float>(2e-6);
     check_tile_edges<double>(1e-14);
@@ -71,8 +70,8 @@ TEST_CASE("gemm matches plain loops at the edges of tiles and blocks") {
 
 TEST_CASE("gemm matches plain loops with 64-byte tiles") {
   const detail::CpuRuntime runtime(2, false);
-  check_tile_edges<float, test::EmulatedAvx512>(2e-6);
-  check_blocks<float, test::EmulatedAvx512>(2e-6);
+  check_tile_edges<float, EmulatedAvx512>(2e-6);
+  check_blocks<float, EmulatedAvx512>(2e-6);
 }
 
 TEST_CASE("gemm takes sizes of zero; with no depth it gives the bias") {
@@ -88,11 +87,11 @@ TEST_CASE("gemm of 16-bit types rounds only once") {
 
 TEST_CASE("gemm stays accurate over a long sum of positive terms") {
   constexpr std::int64_t depth = 1 << 20;
-  std::vector<float> a = test::random_values<float>(2 * depth, 1);
+  std::vector<float> a = random_values<float>(2 * depth, 1);
   for (float& value : a) value += 1;
   const GemmShape shape{.m = 2, .n = 2, .k = depth, .transpose_b = true};
-  test::check_kernel<float>(plain_product<float>(shape, a.data(), a.data(), nullptr), 2e-5,
-                            [&](float* c) { detail::Gemm<Cpu>::run<float>(shape, a.data(), a.data(), nullptr, c); });
+  check_kernel<float>(plain_product<float>(shape, a.data(), a.data(), nullptr), 2e-5,
+                      [&](float* c) { detail::Gemm<Cpu>::run<float>(shape, a.data(), a.data(), nullptr, c); });
 }
 
-}  // namespace
+}  // namespace tessera::test::device_gemm

@@ -11,10 +11,8 @@
 #include "support/exact_values.hpp"
 #include "support/tuned_kernels.hpp"
 
-namespace {
+namespace tessera::test::device_pooling {
 
-using namespace tessera;
-using namespace tessera::test;
 using detail::PoolingShape;
 using detail::WindowAxis;
 using Kernels = detail::Pooling<Cpu>;
@@ -155,4 +153,4 @@ TEST_CASE("Half averages are summed in float") {
   CHECK(static_cast<float>(y) == 100);
 }
 
-}  // namespace
+}  // namespace tessera::test::device_pooling

@@ -12,7 +12,7 @@
 
 #include "../../examples/progress.hpp"
 
-namespace {
+namespace tessera::test::examples_progress {
 
 /// What two epochs of 100 steps write to the descriptor `to`, as read from `from`. Closes both.
 std::string shown(int from, int to) {
@@ -63,4 +63,4 @@ TEST_CASE("a terminal gets one line that fits its width") {
   }
 }
 
-}  // namespace
+}  // namespace tessera::test::examples_progress

@@ -13,10 +13,7 @@
 
 #include "support/values.hpp"
 
-using namespace tessera;
-using test::expect, test::fails_with, test::on_ranks;
-
-namespace {
+namespace tessera::test::inspect_inspect {
 
 template <class S>
 using Matrix = Tensor<Cpu, float, Contiguous<2>, S>;
@@ -51,8 +48,6 @@ std::size_t occurrences(const std::string& text, const std::string& part) {
   for (std::size_t at = text.find(part); at != std::string::npos; at = text.find(part, at + 1)) ++count;
   return count;
 }
-
-}  // namespace
 
 TEST_CASE("a plan prints its steps") {
   CHECK(to_string(plan_of<decltype(relu(matmul(placeholder<Columns>(), placeholder<Matrix<Broadcast>>())))>) ==
@@ -156,3 +151,5 @@ TEST_CASE("a timeline holds each rank's ops, backward passes and collectives") {
   CHECK(fails_with("cannot write /no/such/folder/trace.json", 2,
                    [](World& world) { Timeline(world).save("/no/such/folder/trace.json"); }));
 }
+
+}  // namespace tessera::test::inspect_inspect

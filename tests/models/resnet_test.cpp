@@ -10,17 +10,12 @@
 #include <tessera/models/resnet.hpp>
 #include <tessera/tessera.hpp>
 
+#include "support/device.hpp"
 #include "support/reference.hpp"
 
-using namespace tessera;
-using test::compare, test::expect, test::on_ranks, test::values_of;
+namespace tessera::test::models_resnet {
 
-namespace {
-
-const test::Reference& torch() {
-  static const test::Reference reference("training");
-  return reference;
-}
+const Reference& torch() { return reference("training"); }
 
 /// As in tests/reference/training.py.
 template <class X>
@@ -41,7 +36,7 @@ void set_hashed(X weight, std::int64_t salt) {
 template <class T, class WeightSbp, class F>
 void train_like_pytorch(World& world, const std::string& name, double tolerance) {
   const auto all = world.placement();
-  models::ResNet<Cpu, T, WeightSbp> model(all, {2, 1, 1, 1}, name == "bottleneck", {.classes = 5});
+  models::ResNet<Device, T, WeightSbp> model(all, {2, 1, 1, 1}, name == "bottleneck", {.classes = 5});
   using Filter = decltype(model.conv1.weight);
   std::int64_t salt = 0;
   for (const auto& each : model.parameters())
@@ -49,17 +44,17 @@ void train_like_pytorch(World& world, const std::string& name, double tolerance)
   set_hashed(model.fc.weight, salt);
   nn::init::constant_(*model.fc.bias, 0);
 
-  const auto images = hashed<Tensor<Cpu, T, F, Split<0>>>(all, {5, 3, 40, 33}, 99, 1);
-  const auto labels = from_values<Tensor<Cpu, std::int64_t, Contiguous<1>, Split<0>>>(all, {5}, {3, 1, 4, 1, 0});
+  const auto images = hashed<Tensor<Device, T, F, Split<0>>>(all, {5, 3, 40, 33}, 99, 1);
+  const auto labels = from_values<Tensor<Device, std::int64_t, Contiguous<1>, Split<0>>>(all, {5}, {3, 1, 4, 1, 0});
   optim::Sgd optimizer(model.parameters(), {.lr = 1e-3, .momentum = 0.9, .weight_decay = 0.01});
-  test::Values losses{{3}, {}};
+  Values losses{{3}, {}};
   std::size_t memory = 0;
   for (int step = 0; step < 3; ++step) {
     const auto loss = cross_entropy(model(images), labels);
     optimizer.minimize(loss);
     losses.data.push_back(item(to_global<Broadcast>(loss)));
-    expect(step == 0 || world.memory().in_use == memory);
-    memory = world.memory().in_use;
+    expect(step == 0 || memory_of(world).in_use == memory);
+    memory = memory_of(world).in_use;
   }
   expect(compare(losses, torch()[name + ".losses"], tolerance));
   expect(compare(values_of(model.bn1.bias), torch()[name + ".bn1.bias"], tolerance));
@@ -67,8 +62,6 @@ void train_like_pytorch(World& world, const std::string& name, double tolerance)
   model.eval();
   expect(compare(values_of(model(images)), torch()[name + ".eval"], tolerance));
 }
-
-}  // namespace
 
 TEST_CASE("three SGD steps match PyTorch's") {
   CHECK_NOTHROW(
@@ -85,9 +78,9 @@ TEST_CASE("training repeats bit for bit") {
   const auto train = [](int ranks) {
     std::vector<float> weights;
     launch({.ranks = ranks, .seed = 3, .threads = 2}, [&](World& world) {
-      const models::ResNet<Cpu, float> model(world.placement(), {1, 1, 1, 1}, false, {.classes = 4});
-      const auto images = randn<Tensor<Cpu, float, ChannelsLast<4>, Split<0>>>(world.placement(), {4, 3, 64, 64});
-      const auto labels = arange<Tensor<Cpu, std::int64_t, Contiguous<1>, Split<0>>>(world.placement(), {4});
+      const models::ResNet<Device, float> model(world.placement(), {1, 1, 1, 1}, false, {.classes = 4});
+      const auto images = randn<Tensor<Device, float, ChannelsLast<4>, Split<0>>>(world.placement(), {4, 3, 64, 64});
+      const auto labels = arange<Tensor<Device, std::int64_t, Contiguous<1>, Split<0>>>(world.placement(), {4});
       optim::Sgd optimizer(model.parameters(), {.lr = 0.01, .momentum = 0.9});
       for (int step = 0; step < 2; ++step) optimizer.minimize(cross_entropy(model(images), labels));
       if (world.rank() == 0) weights = to_vector(model.conv1.weight);  // Its gradient passes through every layer.
@@ -102,7 +95,7 @@ TEST_CASE("training repeats bit for bit") {
 
 TEST_CASE("the four depths have torchvision's names, shapes and initialisation") {
   CHECK_NOTHROW(launch([](World& world) {
-    const auto check = [](const std::string& name, const models::ResNet<Cpu, float>& model) {
+    const auto check = [](const std::string& name, const models::ResNet<Device, float>& model) {
       std::string listing;
       for (const auto& group : {model.parameters(), model.buffers()})
         for (const auto& each : group) listing += each.name() + detail::list_text(each.shape());
@@ -112,9 +105,11 @@ TEST_CASE("the four depths have torchvision's names, shapes and initialisation")
       const auto& filter = model.layers[3][0].downsample->conv.weight;
       expect(std::abs(item(mean(square(filter))) * static_cast<float>(filter.shape()[0]) / 2 - 1) < 0.02);
     };
-    check("resnet18", models::resnet18<Cpu, float>(world.placement()));
-    check("resnet34", models::resnet34<Cpu, float>(world.placement()));
-    check("resnet50", models::resnet50<Cpu, float>(world.placement()));
-    check("resnet101", models::resnet101<Cpu, float>(world.placement()));
+    check("resnet18", models::resnet18<Device, float>(world.placement()));
+    check("resnet34", models::resnet34<Device, float>(world.placement()));
+    check("resnet50", models::resnet50<Device, float>(world.placement()));
+    check("resnet101", models::resnet101<Device, float>(world.placement()));
   }));
 }
+
+}  // namespace tessera::test::models_resnet

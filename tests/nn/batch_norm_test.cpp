@@ -15,15 +15,12 @@
 
 #include "support/op_checks.hpp"
 
-using namespace tessera;
-using namespace tessera::test;
-
-namespace {
+namespace tessera::test::nn_batch_norm {
 
 using Rows = Of<2, S0, float>;
 using OwnRows = Of<2, Local, float>;
 using Volumes = LastOf<5, S0, float>;
-using Norm = nn::BatchNorm<Cpu, float>;
+using Norm = nn::BatchNorm<Device, float>;
 
 template <class X>
 std::vector<double> whole(const X& x) {
@@ -42,7 +39,7 @@ Rows column(World& world, const std::vector<float>& values) {
 /// Outputs, gradients and running statistics after two steps on a batch that `spread` lays out.
 template <class S, class Spread>
 std::vector<double> two_steps(const PlacementFor<S>& placement, const Spread& spread) {
-  nn::BatchNorm<Cpu, float, S> norm(placement, 5);
+  nn::BatchNorm<Device, float, S> norm(placement, 5);
   std::vector<double> all;
   for (int step = 0; step < 2; ++step) {
     auto x = spread(randn<LastOf<5, S, float>>(placement, {3, 5, 2, 3, 2}));
@@ -55,8 +52,6 @@ std::vector<double> two_steps(const PlacementFor<S>& placement, const Spread& sp
   }
   return all;
 }
-
-}  // namespace
 
 TEST_CASE("uneven and empty shards, split channels and meshes give the one-device result and running statistics") {
   std::vector<double> expected;
@@ -128,7 +123,7 @@ TEST_CASE("Half counts and sums past 65,504") {
   on_ranks(2, [](World& world) {
     std::vector<Half> values(140'000, Half(3));
     std::fill_n(values.begin(), 70'000, Half(1));
-    const nn::BatchNorm<Cpu, Half> norm(world.placement(), 1, {.momentum = 1});
+    const nn::BatchNorm<Device, Half> norm(world.placement(), 1, {.momentum = 1});
     const auto y = whole(norm(from_values<Of<2, S0, Half>>(world.placement(), {140'000, 1}, values)));
     expect(y.front() == -1);
     expect(y.back() == 1);
@@ -143,15 +138,15 @@ TEST_CASE("one collective forward and one backward, and no copy of ChannelsLast<
     const auto x = nn::parameter(randn<Volumes>(world.placement(), {2, 16, 16, 16, 16}));
     const auto dy = randn<Volumes>(world.placement(), x.shape());
     const auto shard_bytes = static_cast<std::size_t>(x.local_shape().numel()) * sizeof(float);
-    const std::size_t before = world.memory().in_use;
+    const std::size_t before = memory_of(world).in_use;
 
     const Volumes y = norm(x);
     expect(world.traffic().calls() == 1);
-    expect(world.memory().peak < before + shard_bytes * 3 / 2);
+    expect(memory_of(world).peak < before + shard_bytes * 3 / 2);
     backward(y, dy);
     expect(world.traffic().calls() == 2);
     expect(world.traffic().bytes() <= 5 * 16 * 8);
-    expect(world.memory().peak < before + shard_bytes * 5 / 2);
+    expect(memory_of(world).peak < before + shard_bytes * 5 / 2);
 
     backward(norm.add_relu(x, x), dy);
     expect(world.traffic().calls() == 4);
@@ -242,7 +237,7 @@ TEST_CASE("a ResNet gathers statistics in each of its batch norms, unless told n
   on_ranks(2, [](World& world) {
     const auto images = randn<LastOf<4, S0, float>>(world.placement(), {4, 3, 8, 8});
     for (const bool sync : {true, false}) {
-      const auto model = models::resnet18<Cpu, float>(world.placement(), {.sync_batch_norm = sync});
+      const auto model = models::resnet18<Device, float>(world.placement(), {.sync_batch_norm = sync});
       expect(traffic_of(world, [&] { model(images); }).calls() == (sync ? 20 : 0));
     }
   });
@@ -268,3 +263,5 @@ TEST_CASE("bad input names the value") {
   CHECK(refuses("the residual is [1, 1]", 1, {}));
   CHECK(refuses("Leave track_running_stats on", 1, {.track_running_stats = false, .frozen = true}));
 }
+
+}  // namespace tessera::test::nn_batch_norm

@@ -16,11 +16,9 @@
 #include "support/op_checks.hpp"
 #include "support/tuned_kernels.hpp"
 
-using namespace tessera;
-using namespace tessera::test;
-using namespace tessera::nn::init;
+namespace tessera::test::nn_init {
 
-namespace {
+using namespace nn::init;
 
 constexpr double infinity = std::numeric_limits<double>::infinity();
 
@@ -143,8 +141,6 @@ std::vector<double> all_initialisers(int ranks) {
   return values;
 }
 
-}  // namespace
-
 TEST_CASE_TEMPLATE("trunc_normal_ follows the exact distribution for any bounds", T, float, double) {
   for (const TruncNormalOptions& options : std::vector<TruncNormalOptions>{
            {},
@@ -175,6 +171,7 @@ TEST_CASE("the test rejects a clamped normal, and a slightly wrong std") {
   CHECK(truncated({}).fits(drawn_within<double>({.std = 1.04})).fault.starts_with("moment 2"));
 }
 
+#ifndef TESSERA_TEST_CUDA
 TEST_CASE("the quantile function inverts the exact distribution, and the estimate in float is close to it") {
   std::mt19937_64 engine(1);
   for (const TruncNormalOptions& options : std::vector<TruncNormalOptions>{
@@ -208,6 +205,7 @@ TEST_CASE("each instruction set draws the generator's own bits, past 2^32 blocks
     CHECK(got == want);
   });
 }
+#endif
 
 TEST_CASE("BFloat16 with std 0.02 in +-2 stays within +-0.12") {
   const auto [least, greatest] = std::ranges::minmax(drawn_within<BFloat16>({.std = 0.02}));
@@ -280,3 +278,5 @@ TEST_CASE("bad options name the value") {
   CHECK_THROWS_WITH(drawn<float>([](auto& x) { uniform_(x, {1, 0}); }), Contains("the bounds are 1 and 0"));
   CHECK_THROWS_WITH(drawn<Half>([](auto& x) { uniform_(x, {1e5, 2e5}); }), Contains("do not fit Half"));
 }
+
+}  // namespace tessera::test::nn_init

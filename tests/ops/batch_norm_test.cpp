@@ -5,15 +5,9 @@
 #include "support/large_cases.hpp"
 #include "support/op_checks.hpp"
 
-using namespace tessera;
-using namespace tessera::test;
+namespace tessera::test::ops_batch_norm {
 
-namespace {
-
-const Reference& torch() {
-  static const Reference values("vision");
-  return values;
-}
+const Reference& torch() { return reference("vision"); }
 
 using V = Of<1, B>;
 
@@ -36,8 +30,6 @@ static_assert(Same<decltype(fused(a_last<4, S0>, an<1, B>, an<1, B>, an<4, B>)),
 RunningStatistics<V> running_on(const Placement<1>& placement) {
   return {from_values<V>(placement, {3}, {0.5, -1, 0.25}), from_values<V>(placement, {3}, {2, 0.5, 1})};
 }
-
-}  // namespace
 
 TEST_CASE("batch norm equals PyTorch's for 2 to 5 axes, in both formats and every float dtype") {
   CHECK(check_double<Of<2, S0>, V, V>(torch(), "batch_norm_2", plain));
@@ -79,3 +71,5 @@ TEST_CASE("batch norm gives the one-device result in every layout") {
   CHECK(sweep([] { return detail::BatchNormFor<Of<2, S0>, V>({.relu = true}); },
               {sample({5, 3}), weight, bias, sample({5, 3}, 3)}));
 }
+
+}  // namespace tessera::test::ops_batch_norm

@@ -10,23 +10,15 @@
 
 #include "support/op_checks.hpp"
 
-using namespace tessera;
-using namespace tessera::test;
+namespace tessera::test::ops_binary {
 
-namespace {
-
-using X = Of<3, S0>;
 using Y = Of<2, S0>;
 using Shared = Of<2, B>;
-using Last = LastOf<3, S1>;
 using Mask = Of<2, S0, bool>;
 using IntegerX = InDtype<X, std::int32_t>;
 using IntegerY = InDtype<Y, std::int32_t>;
 
-const Reference& torch() {
-  static const Reference values("binary");
-  return values;
-}
+const Reference& torch() { return reference("binary"); }
 
 /// With broadcasting along a missing axis and along one of extent 1, and without.
 template <class Function>
@@ -42,8 +34,6 @@ Verdict sweep_with_number(double number, const Values& x) {
   return sweep(detail::UnaryFor<detail::WithNumber<Function, typename Operand::Dtype, TensorOnLeft>, Operand>(function),
                {x});
 }
-
-}  // namespace
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments name templates and types.
 // The last five arguments are the SBPs that partial sums give: beside each other, before and after a `Broadcast`
@@ -231,3 +221,5 @@ TEST_CASE("where") {
     where(zeros<Mask>(all, {3, 2}), zeros<X>(all, {1, 2, 2}), zeros<Y>(all, {1, 1}));
   }));
 }
+
+}  // namespace tessera::test::ops_binary

@@ -17,15 +17,9 @@
 #include "support/op_checks.hpp"
 #include "support/tuned_kernels.hpp"
 
-using namespace tessera;
-using namespace tessera::test;
+namespace tessera::test::ops_detection {
 
-namespace {
-
-const Reference& torch() {
-  static const Reference values("vision");
-  return values;
-}
+const Reference& torch() { return reference("vision"); }
 
 using Features = LastOf<4, B>;
 using Boxes = Of<2, S0>;
@@ -62,8 +56,6 @@ float pool_ones(float x1, float x2, float image = 0) {
   return item(roi_align(ones<OwnFeatures>({1, 1, 4, 4}), from_values<OwnBoxes>({1, 5}, {image, x1, 0, x2, 4}), {1}));
 }
 
-}  // namespace
-
 TEST_CASE("roi_align equals torchvision's") {
   CHECK(check_dtypes<Features, Boxes>(torch(), "roi_align_1_2", aligning({{2, 3}, 0.5, 2, true})));
   CHECK(check_dtypes<Of<4, B>, Boxes>(torch(), "roi_align_1_0", aligning({{2, 3}, 0.5, 0, true})));
@@ -95,6 +87,7 @@ TEST_CASE("split boxes send nothing, forward or backward") {
   });
 }
 
+#ifndef TESSERA_TEST_CUDA
 TEST_CASE_TEMPLATE("the gradient has the same bits on any number of threads, and each instruction set agrees", T, float,
                    Half) {
   using X = LastOf<4, Local, T>;
@@ -111,6 +104,7 @@ TEST_CASE_TEMPLATE("the gradient has the same bits on any number of threads, and
     CHECK(compare(gradient, firsts[0], sizeof(T) == 2 ? 0x1p-10 : 1e-6));
   });
 }
+#endif
 
 TEST_CASE("a box 1e9 wide with adaptive sampling takes only the samples on the image") {
   on_ranks(1, [](World&) {
@@ -151,8 +145,10 @@ TEST_CASE("an output of over 2^31 elements is right to the last row" * doctest::
     x.set_requires_grad(true);
     const auto y = roi_align(x, from_values<OwnBoxes>({boxes, 5}, rows), {.output_size = 32});
     const auto* end = static_cast<const BFloat16*>(detail::array_of(y).data()) + y.shape().numel();
+    std::vector<BFloat16> last(channels);
+    Device::download<BFloat16>({channels}, {last.data(), {1}}, {end - channels, {1}});
     const std::vector<BFloat16> values = to_vector(x);
-    expect(std::equal(end - channels, end, values.begin() + channels));
+    expect(std::equal(last.begin(), last.end(), values.begin() + channels));
     backward(y, y);
     expect(to_vector(x.grad()).back() == 32 * 32 * values.back());
   });
@@ -202,3 +198,5 @@ TEST_CASE("smooth_l1_loss equals PyTorch's, in every layout") {
   CHECK(fails_with("the input is [1, 4] but the target is [2, 4]", 1,
                    [&](World&) { with_beta(1)(ones<OwnBoxes>({1, 4}), ones<OwnBoxes>({2, 4})); }));
 }
+
+}  // namespace tessera::test::ops_detection

@@ -12,19 +12,11 @@
 #include "support/large_cases.hpp"
 #include "support/op_checks.hpp"
 
-using namespace tessera;
-using namespace tessera::test;
+namespace tessera::test::ops_indexing {
 
-namespace {
-
-const Reference& torch() {
-  static const Reference values("vision");
-  return values;
-}
+const Reference& torch() { return reference("vision"); }
 
 using Long = std::int64_t;
-using X = Of<3, S0>;
-using Last = LastOf<3, S1>;
 using Index = Of<1, B, Long>;
 
 static_assert(Same<decltype(index_select<1>(an<3, S0>, an<1, B, Long>)), X>);
@@ -41,8 +33,6 @@ static_assert(Same<decltype(topk<0>(an<2, P>, 1).values), Of<2, B>>);
 
 constexpr auto select_slices = [](auto x, auto index) { return index_select<1>(x, index); };
 constexpr auto pick = [](auto x, auto index) { return gather<1>(x, index); };
-
-}  // namespace
 
 TEST_CASE("index_select, gather and topk equal PyTorch's") {
   CHECK(check_dtypes<X, Index>(torch(), "index_select", select_slices));
@@ -99,3 +89,5 @@ TEST_CASE("bad input names the value") {
                    [&](World& world) { pick(x(world), zeros<Of<3, S0, Long>>(world.placement(), {4, 1, 1})); }));
   CHECK(fails_with("k is 4, but axis 1 of [2, 3, 1] allows 0 to 3", 2, [&](World& world) { topk<1>(x(world), 4); }));
 }
+
+}  // namespace tessera::test::ops_indexing

@@ -10,10 +10,7 @@
 
 #include "support/op_checks.hpp"
 
-using namespace tessera;
-using namespace tessera::test;
-
-namespace {
+namespace tessera::test::ops_losses {
 
 using Index = std::int64_t;
 using Batch = Of<2, S0>;
@@ -24,10 +21,7 @@ using SharedLabels = Of<1, B, Index>;
 using LabelMaps = Of<2, S1, Index>;
 using Weight = Of<1, B>;
 
-const Reference& torch() {
-  static const Reference values("losses");
-  return values;
-}
+const Reference& torch() { return reference("losses"); }
 
 template <Reduction R, class X, class L, class... W>
 Verdict sweep_cross_entropy(const CrossEntropyOptions& options, const std::vector<Values>& operands) {
@@ -60,8 +54,6 @@ void check_cross_entropy(const std::string& name) {
   CHECK(sweep_cross_entropy<R, Batch, Labels>({}, {sample({0, 3}), sample({0})}));
   CHECK(sweep_cross_entropy<R, Maps, LabelMaps, Weight>(grid, torch().operands(name + "_grid")));
 }
-
-}  // namespace
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments name templates and types.
 #define TEST_SOFTMAX(function, log)                                                                     \
@@ -189,3 +181,5 @@ TEST_CASE("mse_loss") {
     mse_loss(zeros<Batch>(world.placement(), {4, 3}), zeros<Classes>(world.placement(), {4, 1}));
   }));
 }
+
+}  // namespace tessera::test::ops_losses

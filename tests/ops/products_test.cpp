@@ -10,10 +10,7 @@
 
 #include "support/op_checks.hpp"
 
-using namespace tessera;
-using namespace tessera::test;
-
-namespace {
+namespace tessera::test::ops_products {
 
 using Rows = Of<2, S0>;
 using Columns = Of<2, S1>;
@@ -22,10 +19,7 @@ using Bias = Of<1, B>;
 using Images = LastOf<4, S0>;
 using Filters = LastOf<4, B>;
 
-const Reference& torch() {
-  static const Reference values("products");
-  return values;
-}
+const Reference& torch() { return reference("products"); }
 
 /// With a split batch in one format, with split filters in the other, and under every layout.
 void check_convolution(const std::string& name, const ConvOptions<2>& options) {
@@ -46,8 +40,6 @@ void check_pooling(const std::string& name, const Options& options, Pool pool) {
   CHECK(sweep(Op(options), {sample({0, 2, 5, 4})}));
 }
 
-}  // namespace
-
 TEST_CASE("matmul") {
   static_assert(Same<decltype(matmul(an<2, S0>, an<2, B>)), Of<2, S0>>);
   static_assert(Same<decltype(matmul(an<2, S0>, an<2, S0>)), Of<2, S0>>);
@@ -65,7 +57,7 @@ TEST_CASE("matmul") {
   CHECK(check_double<Rows, Shared>(torch(), "matmul", multiply));
   CHECK(check_double<Rows, Shared>(torch(), "matmul_no_terms", multiply));
   for (const auto& [m, k, n] : {std::array{4, 3, 2}, {1, 9, 1}, {0, 3, 2}, {4, 0, 2}, {4, 3, 0}})
-    CHECK(sweep(detail::Matmul<Cpu, double>{}, {sample({m, k}), sample({k, n}, 1)}));
+    CHECK(sweep(detail::Matmul<Device, double>{}, {sample({m, k}), sample({k, n}, 1)}));
   CHECK(fails_with("matmul: inner sizes differ: [64, 32] x [16, 8] (rank", 2, [](World& world) {
     matmul(zeros<Rows>(world.placement(), {64, 32}), zeros<Shared>(world.placement(), {16, 8}));
   }));
@@ -131,7 +123,7 @@ TEST_CASE("max_pool2d") {
   static_assert(Same<decltype(max_pool2d(a_last<4, S1>)), LastOf<4, S1>>);
   static_assert(Same<decltype(max_pool2d(an<4, S2>)), Of<4, S0>>);
   static_assert(Same<decltype(max_pool2d(an<4, P>)), Of<4, B>>);
-  using Op = detail::MaxPool<Cpu, double, 2>;
+  using Op = detail::MaxPool<Device, double, 2>;
   using Options = MaxPoolOptions<2>;
   const auto pool = [](auto x, const Options& options) { return max_pool2d(x, options); };
   check_pooling<Op>("max_pool", Options{}, pool);
@@ -146,7 +138,7 @@ TEST_CASE("max_pool2d") {
 TEST_CASE("avg_pool2d") {
   static_assert(Same<decltype(avg_pool2d(a_last<4, S0>)), LastOf<4, S0>>);
   static_assert(Same<decltype(avg_pool2d(an<4, P>)), Of<4, P>>);
-  using Op = detail::AvgPool<Cpu, double, 2>;
+  using Op = detail::AvgPool<Device, double, 2>;
   using Options = AvgPoolOptions<2>;
   const auto pool = [](auto x, const Options& options) { return avg_pool2d(x, options); };
   check_pooling<Op>("avg_pool", Options{}, pool);
@@ -204,3 +196,5 @@ TEST_CASE("beside a split batch, a split weight moves and the activations stay")
     }));
   });
 }
+
+}  // namespace tessera::test::ops_products

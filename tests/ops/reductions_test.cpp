@@ -12,19 +12,12 @@
 
 #include "support/op_checks.hpp"
 
-using namespace tessera;
-using namespace tessera::test;
+namespace tessera::test::ops_reductions {
 
-namespace {
-
-using X = Of<3, S0>;
 using Last = LastOf<3, S2>;
 using Index = std::int64_t;
 
-const Reference& torch() {
-  static const Reference values("reductions");
-  return values;
-}
+const Reference& torch() { return reference("reductions"); }
 
 template <class Operand, bool Keep, int... Axes>
 using SumOp = detail::SumFor<Operand, false, Keep, Axes...>;
@@ -41,8 +34,6 @@ using ArgminOp = detail::ArgExtremumFor<ReduceOp::min, Operand, Keep, Axes...>;
 
 /// Many ties, which ranks must settle as one device does.
 Values tied(const detail::Dims& shape = {4, 3, 2}) { return integers(shape, -3, -1); }
-
-}  // namespace
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments name templates and types.
 // `Across` is the SBP of a reduction over a split axis or of a partial sum.
@@ -175,3 +166,5 @@ TEST_CASE("pitfalls of partial sums and uneven shards") {
     expect(compare(values_of(mean(arange<X>(all, {1, 4, 1}))), {{}, {1.5}}));
   });
 }
+
+}  // namespace tessera::test::ops_reductions

@@ -11,15 +11,9 @@
 #include "support/large_cases.hpp"
 #include "support/op_checks.hpp"
 
-using namespace tessera;
-using namespace tessera::test;
+namespace tessera::test::ops_resample {
 
-namespace {
-
-const Reference& torch() {
-  static const Reference values("vision");
-  return values;
-}
+const Reference& torch() { return reference("vision"); }
 
 using Line = Of<3, S0>;
 using Image = Of<4, S1>;
@@ -37,8 +31,6 @@ template <class X>
 Verdict check_resize(const char* name, const InterpolateOptions<X::axes - 2>& options) {
   return check_double<X>(torch(), name, [&](const X& x) { return interpolate(x, options); });
 }
-
-}  // namespace
 
 TEST_CASE("interpolate equals PyTorch's") {
   CHECK(check_resize<Line>("nearest_border", {.size = 46}));
@@ -102,3 +94,5 @@ TEST_CASE("bad input names the value") {
   CHECK(refuses_pad("-2 and -1 do not fit", -2, {PadMode::replicate}));
   CHECK(refuses_pad("the value is 5", 1, {PadMode::reflect, 5}));
 }
+
+}  // namespace tessera::test::ops_resample

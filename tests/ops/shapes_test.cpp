@@ -10,25 +10,15 @@
 
 #include "support/op_checks.hpp"
 
-using namespace tessera;
-using namespace tessera::test;
+namespace tessera::test::ops_shapes {
 
-namespace {
-
-using X = Of<3, S0>;
-using Last = LastOf<3, S1>;
 using Rows = Of<2, S0>;
 using Columns = Of<2, S1>;
 
-const Reference& torch() {
-  static const Reference values("shapes");
-  return values;
-}
+const Reference& torch() { return reference("shapes"); }
 
 template <class Operand, int Axis>
-using SliceOp = detail::Slice<Cpu, double, typename Operand::Format, Axis>;
-
-}  // namespace
+using SliceOp = detail::Slice<Device, double, typename Operand::Format, Axis>;
 
 TEST_CASE("flatten") {
   static_assert(Same<decltype(flatten(an<3, S0>)), Of<1, S0>>);
@@ -203,3 +193,5 @@ TEST_CASE("where shards must move, only the misplaced elements do") {
     expect(consists_of(traffic_of(world, [&] { flatten(inner); }), 1, Collective::all_to_all, row_bytes));
   });
 }
+
+}  // namespace tessera::test::ops_shapes

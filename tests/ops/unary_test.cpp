@@ -9,22 +9,15 @@
 #include <tessera/ops/clamp.hpp>
 #include <tessera/ops/dropout.hpp>
 #include <tessera/ops/unary.hpp>
+#include <tessera/tensor/local.hpp>
 
 #include "support/op_checks.hpp"
 
-using namespace tessera;
-using namespace tessera::test;
+namespace tessera::test::ops_unary {
 
-namespace {
-
-using X = Of<3, S0>;
-using Last = LastOf<3, S1>;
 using Integers = Of<3, S1, std::int32_t>;
 
-const Reference& torch() {
-  static const Reference values("unary");
-  return values;
-}
+const Reference& torch() { return reference("unary"); }
 
 template <class Function>
 Verdict sweep_both_formats(const Function& function, const Values& x) {
@@ -38,7 +31,7 @@ struct ReluOfSummands : detail::Relu {
 
 struct SquareWithHalfTheSlope : detail::Square {
   template <class T>
-  T gradient(T dy, T x) const {
+  TESSERA_HOST_DEVICE T gradient(T dy, T x) const {
     return x * dy;
   }
 };
@@ -52,8 +45,6 @@ struct LocalPositions {
     map_elements(detail::Identity{}, y, ShardOf<X>::empty(x.shape()).positions());
   }
 };
-
-}  // namespace
 
 TEST_CASE("the checks find planted faults") {
   const Verdict signature = sweep(detail::UnaryFor<ReluOfSummands, X>{}, {sample({4, 3, 2})});
@@ -182,9 +173,7 @@ TEST_CASE("cast") {
 TEST_CASE("summands are added before they are cast or clamped") {
   on_ranks(2, [](World& world) {
     const auto parts = [&](double first, double second) {
-      const auto x = zeros<Of<3, P>>(world.placement(), {1, 1, 1});
-      *static_cast<double*>(detail::array_of(x).data()) = world.rank() == 0 ? first : second;
-      return x;
+      return to_global<P>(full<Of<3, Local>>({1, 1, 1}, world.rank() == 0 ? first : second), world.placement());
     };
     expect(compare(values_of(cast<std::int32_t>(parts(0.6, 0.6))), {{1, 1, 1}, {1}}));
     expect(compare(values_of(clamp(parts(3, 4), {.max = 2})), {{1, 1, 1}, {2}}));
@@ -194,9 +183,9 @@ TEST_CASE("summands are added before they are cast or clamped") {
 TEST_CASE("dropout gives one mask under every layout") {
   static_assert(Same<decltype(dropout(a_last<3, P>)), LastOf<3, P>>);
   constexpr detail::RandomDraw draw{.seed = 1};
-  CHECK(sweep(detail::Dropout<Cpu, double, Contiguous<3>>(draw, 0.4), {sample({4, 3, 2})}));
-  CHECK(sweep(detail::Dropout<Cpu, double, ChannelsLast<3>>(draw, 0.4), {sample({4, 3, 2})}));
-  CHECK(sweep(detail::Dropout<Cpu, double, Contiguous<3>>(draw, 0.4), {sample({4, 0, 2})}));
+  CHECK(sweep(detail::Dropout<Device, double, Contiguous<3>>(draw, 0.4), {sample({4, 3, 2})}));
+  CHECK(sweep(detail::Dropout<Device, double, ChannelsLast<3>>(draw, 0.4), {sample({4, 3, 2})}));
+  CHECK(sweep(detail::Dropout<Device, double, Contiguous<3>>(draw, 0.4), {sample({4, 0, 2})}));
 
   const std::vector<Values> x{sample({4, 3, 2})};
   const auto drop = [](auto input) { return dropout(input, {.p = 0.5}); };
@@ -252,3 +241,5 @@ TEST_CASE("each rank has its own mask for a Local tensor") {
   });
   CHECK_FALSE(compare(masks[0], masks[1]));
 }
+
+}  // namespace tessera::test::ops_unary

@@ -11,15 +11,9 @@
 #include "support/large_cases.hpp"
 #include "support/op_checks.hpp"
 
-using namespace tessera;
-using namespace tessera::test;
+namespace tessera::test::ops_volumes {
 
-namespace {
-
-const Reference& torch() {
-  static const Reference values("vision");
-  return values;
-}
+const Reference& torch() { return reference("vision"); }
 
 using V = Of<1, B>;
 using Line = Of<3, S0>;
@@ -44,8 +38,6 @@ static_assert(Same<decltype(conv_transpose1d(an<3, Local>, an<3, B>)), Of<3, Loc
 static_assert(Same<decltype(max_pool3d(a_last<5, S1>)), LastOf<5, S1>>);
 static_assert(Same<decltype(max_pool1d(an<3, P>)), Of<3, B>>);
 static_assert(Same<decltype(avg_pool3d(an<5, P>)), Of<5, P>>);
-
-}  // namespace
 
 TEST_CASE("conv1d and conv3d equal PyTorch's") {
   CHECK(check_double<Line, Of<3, B>, V>(torch(), "conv1d",
@@ -92,24 +84,24 @@ TEST_CASE("they give the one-device result in every layout") {
   CHECK(sweep(detail::ConvTransposeFor<1, Line, V>(lengthened), torch().operands("conv_transpose1d")));
   CHECK(sweep(detail::ConvTransposeFor<2, Image>(sparse), torch().operands("conv_transpose2d")));
   CHECK(sweep(detail::ConvTransposeFor<3, Volume, V>({.stride = 2}), torch().operands("conv_transpose3d")));
-  CHECK(sweep(detail::MaxPool<Cpu, double, 1>(overlapping_max<1>), {sample({2, 3, 6})}));
-  CHECK(sweep(detail::AvgPool<Cpu, double, 1>(overlapping_mean<1>), {sample({2, 3, 6})}));
-  CHECK(sweep(detail::MaxPool<Cpu, double, 3>(overlapping_max<3>), {sample({2, 3, 4, 3, 2})}));
-  CHECK(sweep(detail::AvgPool<Cpu, double, 3>(overlapping_mean<3>), {sample({2, 3, 4, 3, 2})}));
+  CHECK(sweep(detail::MaxPool<Device, double, 1>(overlapping_max<1>), {sample({2, 3, 6})}));
+  CHECK(sweep(detail::AvgPool<Device, double, 1>(overlapping_mean<1>), {sample({2, 3, 6})}));
+  CHECK(sweep(detail::MaxPool<Device, double, 3>(overlapping_max<3>), {sample({2, 3, 4, 3, 2})}));
+  CHECK(sweep(detail::AvgPool<Device, double, 3>(overlapping_mean<3>), {sample({2, 3, 4, 3, 2})}));
 }
 
 TEST_CASE("the modules have PyTorch's shapes and pass on their options") {
   on_ranks(2, [](World& world) {
     const auto all = world.placement();
-    const nn::ConvTranspose1d<Cpu, double> up(all, 4, 60, 2, {2, 1, 2, 3, 2});
+    const nn::ConvTranspose1d<Device, double> up(all, 4, 60, 2, {2, 1, 2, 3, 2});
     expect(up.weight.shape() == Shape<3>{4, 30, 2} && up.bias->shape() == Shape<1>{60} && up.parameters().size() == 2);
     const double largest = std::ranges::max(values_of(*up.bias).data);
     expect(largest > 0.8 / std::sqrt(60.0) && largest <= 1 / std::sqrt(60.0));
     const auto x = randn<Line>(all, {3, 4, 5});
     expect(compare(values_of(up(x)), values_of(conv_transpose1d(x, up.weight, *up.bias, {2, 1, 2, 3, 2}))));
-    expect(nn::ConvTranspose2d<Cpu, double>(all, 4, 2, 2, {.bias = false}).parameters().size() == 1);
+    expect(nn::ConvTranspose2d<Device, double>(all, 4, 2, 2, {.bias = false}).parameters().size() == 1);
 
-    const nn::Conv1d<Cpu, double> down(all, 4, 6, 3, {2, 1, 2, 2});
+    const nn::Conv1d<Device, double> down(all, 4, 6, 3, {2, 1, 2, 2});
     expect(down.weight.shape() == Shape<3>{6, 2, 3});
     expect(compare(values_of(down(x)), values_of(conv1d(x, down.weight, *down.bias, {2, 1, 2, 2}))));
   });
@@ -129,3 +121,5 @@ TEST_CASE("bad input to a transposed convolution names the value") {
   CHECK(refuses("output_padding [2]", {3, 2, 1}, {.stride = 2, .output_padding = 2}));
   CHECK(refuses("padding [2] leaves nothing", {3, 2, 1}, {.padding = 2}));
 }
+
+}  // namespace tessera::test::ops_volumes

@@ -9,28 +9,19 @@
 
 #include <tessera/tessera.hpp>
 
+#include "support/device.hpp"
 #include "support/reference.hpp"
 
-using namespace tessera;
-using test::compare, test::expect, test::fails_with, test::make_tensor, test::on_ranks, test::values_of;
+namespace tessera::test::optim_training {
 
-namespace {
-
-template <class S, class T = double>
-using Matrix = Tensor<Cpu, T, Contiguous<2>, S>;
-template <class S, class T = double>
-using Vector = Tensor<Cpu, T, Contiguous<1>, S>;
 using Doubles = std::vector<double>;
-using Dense = nn::Linear<Cpu, double>;
+using Dense = nn::Linear<Device, double>;
 
-const test::Reference& torch() {
-  static const test::Reference reference("training");
-  return reference;
-}
+const Reference& torch() { return reference("training"); }
 
-struct Network : nn::Module<Cpu> {
+struct Network : nn::Module<Device> {
   std::array<Dense, 2> layers;
-  nn::Dropout<Cpu> dropout{0.5};
+  nn::Dropout<Device> dropout{0.5};
   Dense spare;
   Vector<Broadcast> offset;
 
@@ -39,7 +30,7 @@ struct Network : nn::Module<Cpu> {
         spare(all, 4, 4),
         offset(ones<Vector<Broadcast>>(all, {4})) {}
 
-  void describe(nn::Members<Cpu>& members) const override {
+  void describe(nn::Members<Device>& members) const override {
     members.child("layers", layers);
     members.child("dropout", dropout);
     members.child("spare", spare);
@@ -49,7 +40,7 @@ struct Network : nn::Module<Cpu> {
   auto operator()(const AnyTensor auto& x) const { return layers[1](dropout(tanh(layers[0](x)))) + offset; }
 };
 
-std::string names(const Parameters<Cpu>& tensors) {
+std::string names(const Parameters<Device>& tensors) {
   std::string all;
   for (const auto& each : tensors) all += each.name() + " ";
   return all;
@@ -88,8 +79,6 @@ void check_norm_is_five(const World& world) {
   expect(compare(values_of(w.grad()), {{2}, {0.6, 0.8}}, 1e-6));
 }
 
-}  // namespace
-
 TEST_CASE("a module names its members as they are now, and a tied weight once") {
   CHECK_NOTHROW(on_ranks(2, [](World& world) {
     Network model(world.placement());
@@ -119,10 +108,10 @@ TEST_CASE("train and eval reach the children") {
 }
 
 TEST_CASE("layers start as PyTorch's do, in any layout") {
-  std::vector<test::Values> weights;
+  std::vector<Values> weights;
   on_ranks(1, [&](World& world) {
     const Dense layer(world.placement(), 400, 300);
-    const nn::Conv2d<Cpu, double> conv(world.placement(), 8, 600, {5, 20}, {.groups = 2});
+    const nn::Conv2d<Device, double> conv(world.placement(), 8, 600, {5, 20}, {.groups = 2});
     const auto spans_bound = [](const auto& x) {
       return item(max(abs(x))) <= 0.05 && item(max(x)) > 0.048 && item(min(x)) < -0.048;
     };
@@ -131,7 +120,7 @@ TEST_CASE("layers start as PyTorch's do, in any layout") {
     weights.push_back(values_of(layer.weight));
   });
   CHECK_NOTHROW(on_ranks(3, [&](World& world) {
-    expect(compare(values_of(nn::Linear<Cpu, double, Split<1>>(world.placement(), 400, 300).weight), weights[0]));
+    expect(compare(values_of(nn::Linear<Device, double, Split<1>>(world.placement(), 400, 300).weight), weights[0]));
   }));
 }
 
@@ -224,7 +213,7 @@ TEST_CASE("groups have their own options, over mixed dtypes, under one schedule"
 
 TEST_CASE("schedules match PyTorch's") {
   const auto rates = [](const optim::Schedule& schedule) {
-    test::Values values{{20}, {}};
+    Values values{{20}, {}};
     for (int step = 0; step < 20; ++step) values.data.push_back(schedule(step));
     return values;
   };
@@ -263,3 +252,5 @@ TEST_CASE("bad options, and ranks that take different numbers of steps, are erro
     for (int step = 0; step < 2 + world.rank(); ++step) optimizer.minimize(sum(layer.weight));
   }));
 }
+
+}  // namespace tessera::test::optim_training

@@ -6,10 +6,9 @@
 #include <tessera/sbp/choice.hpp>
 #include <tessera/sbp/route.hpp>
 
-using namespace tessera;
-using namespace tessera::detail;
+namespace tessera::test::sbp_algebra {
 
-namespace {
+using namespace detail;
 
 constexpr AxisSbp s0 = sbp::split(0), s1 = sbp::split(1), b = sbp::broadcast, p = sbp::partial_sum;
 constexpr std::array every{s0, s1, b, p};
@@ -42,8 +41,6 @@ static_assert(!find_route(Nd<Split<0>, Split<1>>::value, Nd<Split<1>, Split<0>>:
 static_assert(find_route(Nd<PartialSum, Broadcast>::value, Nd<Broadcast, Split<0>>::value).mesh_axes[0] == 1,
               "slice first, so that the all-reduce is smaller");
 
-}  // namespace
-
 TEST_CASE("a conversion communicates exactly when its backward does, by the dual collective") {
   const auto dual = [](Collective kind) {
     if (kind == Collective::all_gather) return Collective::reduce_scatter;
@@ -75,3 +72,5 @@ TEST_CASE("going outer axis first is wrong for 48 of the 256 pairs on a 2-d mesh
   }
   CHECK(wrong == 48);
 }
+
+}  // namespace tessera::test::sbp_algebra

@@ -7,8 +7,8 @@
 
 // Compares backward with central finite differences of forward, through the public functions, on one rank.
 //
-//     using X = Tensor<Cpu, double, Contiguous<2>, Split<0>>;
-//     using W = Tensor<Cpu, double, Contiguous<2>, Broadcast>;
+//     using X = Tensor<Device, double, Contiguous<2>, Split<0>>;
+//     using W = Tensor<Device, double, Contiguous<2>, Broadcast>;
 //     CHECK(check_gradients(on<X, W>([](auto x, auto w) { return matmul(x, w); }), {sample({4, 3}), sample({3, 2})}));
 
 namespace tessera::test {

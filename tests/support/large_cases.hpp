@@ -38,7 +38,7 @@ inline Verdict check_large(const Reference& torch, const std::string& name, cons
   using detail::text;
   const auto run = [&](World& world) {
     const auto check = [&](const std::string& what, const detail::ArrayPtr& array) {
-      const Verdict verdict = compare(digest(gather(array)), torch[name + what], tolerance);
+      const Verdict verdict = compare(digest(whole_values(array)), torch[name + what], tolerance);
       require(verdict.fault.empty(), name, what, ": ", verdict.fault);
     };
     std::vector<detail::VariablePtr> operands;

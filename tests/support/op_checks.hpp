@@ -10,6 +10,7 @@
 #include <tessera/comm/traffic.hpp>
 #include <tessera/tensor/backward.hpp>
 
+#include "support/device.hpp"
 #include "support/gradient_check.hpp"
 #include "support/reference.hpp"
 #include "support/sweep.hpp"
@@ -29,9 +30,13 @@ using B = Broadcast;
 using P = PartialSum;
 
 template <int Axes, class S, class T = double>
-using Of = Tensor<Cpu, T, Contiguous<Axes>, S>;
+using Of = Tensor<Device, T, Contiguous<Axes>, S>;
 template <int Axes, class S, class T = double>
-using LastOf = Tensor<Cpu, T, ChannelsLast<Axes>, S>;
+using LastOf = Tensor<Device, T, ChannelsLast<Axes>, S>;
+
+/// The usual operands.
+using X = Of<3, S0>;
+using Last = LastOf<3, S1>;
 
 /// Operands for `decltype`.
 template <int Axes, class S, class T = double>

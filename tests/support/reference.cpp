@@ -1,6 +1,7 @@
 #include "support/reference.hpp"
 
 #include <fstream>
+#include <mutex>
 #include <sstream>
 
 namespace tessera::test {
@@ -42,6 +43,13 @@ Reference::Reference(const std::string& topic) {
     require(std::ssize(values.data) == values.shape.product(), path, ": ", name, " has ", values.data.size(),
             " values for ", values.shape);
   }
+}
+
+const Reference& reference(const std::string& topic) {
+  static std::mutex mutex;
+  static std::map<std::string, Reference> topics;
+  const std::scoped_lock lock(mutex);
+  return topics.try_emplace(topic, topic).first->second;
 }
 
 const Values& Reference::operator[](const std::string& name) const {

@@ -40,4 +40,7 @@ class Reference {
   std::map<std::string, Values, std::less<>> tensors_;
 };
 
+/// The values of a topic, which are read once.
+const Reference& reference(const std::string& topic);
+
 }  // namespace tessera::test

@@ -12,7 +12,7 @@
 
 // Runs an op under every layout, and compares its result and gradients on all ranks with those on one device.
 //
-//     CHECK(sweep(detail::Matmul<Cpu, double>{}, {sample({4, 3}), sample({3, 2}, 1)}));
+//     CHECK(sweep(detail::Matmul<Device, double>{}, {sample({4, 3}), sample({3, 2}, 1)}));
 //
 // On 1 to 4 ranks it tries every SBP for every operand, with balanced and with ragged boundaries, and `Local` beside
 // `Broadcast`. On 2x2, 2x3 and 2x2x2 meshes and on part of a world it tries a seeded sample. Operands come in both

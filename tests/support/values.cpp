@@ -111,27 +111,32 @@ detail::ArrayPtr scatter(const Values& values, const detail::Layout& layout, std
   const std::int64_t index = mesh != nullptr ? mesh->index_along(mesh->coordinate(), partial) : 0;
   const std::int64_t summands = mesh != nullptr ? mesh->size_along(partial) : 1;
   const detail::View<detail::Counter> positions = detail::positions_of(*array);
+  std::vector<std::byte> host(layout.elements->bytes(array->count()));
   for (std::int64_t i = 0; i < array->count(); ++i) {
     const std::int64_t position = positions.first[offset_of(i, array->box.shape, positions.strides)];
     const double value =
         summand(values.data[static_cast<std::size_t>(position)], index, summands, detail::hash_combine(seed, position));
     const std::int64_t at = offset_of(i, array->box.shape, array->strides);
-    with_dtype(*array, [&]<class T>(T) { static_cast<T*>(array->data())[at] = detail::convert<T>(value); });
+    with_dtype(*array, [&]<class T>(T) { reinterpret_cast<T*>(host.data())[at] = detail::convert<T>(value); });
   }
+  layout.elements->upload({array->count()}, {array->data(), {1}}, {host.data(), {1}});
   return array;
 }
 
 Values shard_values(const Array& array) {
   Values values{array.box.shape, std::vector<double>(static_cast<std::size_t>(array.count()))};
+  std::vector<std::byte> host(array.elements().bytes(array.count()));
+  array.elements().download({array.count()}, {host.data(), {1}}, {array.data(), {1}});
   std::int64_t i = 0;
   for (double& value : values.data) {
     const std::int64_t at = offset_of(i++, array.box.shape, array.strides);
-    with_dtype(array, [&]<class T>(T) { value = detail::convert<double>(static_cast<const T*>(array.data())[at]); });
+    with_dtype(array,
+               [&]<class T>(T) { value = detail::convert<double>(reinterpret_cast<const T*>(host.data())[at]); });
   }
   return values;
 }
 
-Values gather(const detail::ArrayPtr& array) {
+Values whole_values(const detail::ArrayPtr& array) {
   const std::shared_ptr<const detail::Mesh>& mesh = array->distribution().mesh;
   if (!mesh) return shard_values(*array);
   const detail::Distribution everywhere(array->shape(), detail::communicator_of(*mesh, "gather").world(),

@@ -62,7 +62,7 @@ detail::ArrayPtr scatter(const Values& values, const detail::Layout& layout, std
 Values shard_values(const detail::Array& array);
 
 /// The whole tensor. Every rank of the world must call it.
-Values gather(const detail::ArrayPtr& array);
+Values whole_values(const detail::ArrayPtr& array);
 
 template <GlobalTensor X, int N>
 X make_tensor(const Placement<N>& placement, const Values& values) {
@@ -82,7 +82,7 @@ X make_tensor(const Values& values) {
 
 template <AnyTensor X>
 Values values_of(const X& x) {
-  return gather(variable_of(x)->array);
+  return whole_values(variable_of(x)->array);
 }
 
 }  // namespace tessera::test

@@ -15,19 +15,13 @@
 #include <tessera/tensor/read.hpp>
 #include <tessera/tensor/to_global.hpp>
 
+#include "support/device.hpp"
 #include "support/values.hpp"
 
-using namespace tessera;
+namespace tessera::test::tensor_conversion {
+
 using detail::ArrayPtr, detail::Dims, detail::Distribution;
-using test::expect, test::on_ranks;
 using MeshPtr = std::shared_ptr<const detail::Mesh>;
-
-namespace {
-
-template <class S, class T = double>
-using Matrix = Tensor<Cpu, T, Contiguous<2>, S>;
-template <class S, class T = double>
-using Vector = Tensor<Cpu, T, Contiguous<1>, S>;
 
 std::vector<MeshSbp> every_sbp(int mesh_axes, int tensor_axes) {
   std::vector<MeshSbp> all{{{}, mesh_axes}};
@@ -52,10 +46,10 @@ void make_ragged(Distribution& where, std::mt19937& random) {
 }
 
 /// Checks this rank's shard by a way that shares no code with conversions: a bare all-reduce adds up the summands.
-void check_holds(const ArrayPtr& array, const test::Values& want, const std::string& what) {
+void check_holds(const ArrayPtr& array, const Values& want, const std::string& what) {
   const Distribution& where = array->distribution();
   if (!where.has_self()) return expect(array->count() == 0 && array->shape() == want.shape);
-  test::Values got = test::shard_values(*array);
+  Values got = shard_values(*array);
   const detail::Segment whole{got.data.data(), got.data.data(), array->count()};
   detail::communicator_of(*where.mesh, "test")
       .all_reduce(where.mesh->group(detail::partial_axes(where.sbp)),
@@ -72,21 +66,21 @@ void check_holds(const ArrayPtr& array, const test::Values& want, const std::str
 /// Converts forward and backward between all pairs of SBPs.
 template <class F>
 void sweep_pairs(const MeshPtr& source, const MeshPtr& target, const Dims& shape, bool ragged) {
-  const test::Values values = test::sample(shape, 1), upstream = test::sample(shape, 2);
+  const Values values = sample(shape, 1), upstream = sample(shape, 2);
   std::mt19937 random(3);
   for (const MeshSbp& from : every_sbp(source->axes(), shape.size())) {
     for (const MeshSbp& to : every_sbp(target->axes(), shape.size())) {
-      detail::Layout before = detail::layout_of<Cpu, double, F>({shape, source, from});
+      detail::Layout before = detail::layout_of<Device, double, F>({shape, source, from});
       detail::Layout after = before.with({shape, target, to});
       if (ragged) make_ragged(before.distribution, random);
       if (ragged && random() % 2 == 0) make_ragged(after.distribution, random);
       const std::string what = detail::text(from, " on ", *source, " to ", to, " on ", *target);
 
-      const auto x = detail::make_variable(test::scatter(values, before), std::make_shared<detail::Node>());
+      const auto x = detail::make_variable(scatter(values, before), std::make_shared<detail::Node>());
       const auto y = detail::convert_variable(x, after, "to_global");
       expect(y->array->layout.same_as(after));
       check_holds(y->array, values, what);
-      detail::run_backward(y->node, test::scatter(upstream, after.gradient()), false);
+      detail::run_backward(y->node, scatter(upstream, after.gradient()), false);
       expect(x->node->gradient->layout.same_as(before.gradient()));
       check_holds(x->node->gradient, upstream, "gradient of " + what);
     }
@@ -103,8 +97,6 @@ Traffic traffic_of(const World& world, const X& x) {
 bool is_one(const Traffic& traffic, Collective kind, std::int64_t elements) {
   return traffic.calls() == 1 && traffic.calls(kind) == 1 && traffic.bytes() == 8 * elements;
 }
-
-}  // namespace
 
 TEST_CASE("all pairs on a line of ranks, with even, uneven, empty and ragged shards") {
   CHECK_NOTHROW(on_ranks({1, 2, 3, 4}, [](World& world) {
@@ -250,3 +242,5 @@ TEST_CASE("check_meta makes shapes that do not fit an error on every rank") {
         "to_global: under Split<0>, ranks 0 and 2 must agree along axis 1, but they bring [2, 3] and [2, 4]"));
   }));
 }
+
+}  // namespace tessera::test::tensor_conversion

@@ -14,19 +14,13 @@
 
 #include <tessera/tessera.hpp>
 
+#include "support/device.hpp"
 #include "support/values.hpp"
 
-using namespace tessera;
-using test::expect, test::fails_with, test::on_ranks;
+namespace tessera::test::tensor_tensor {
 
-namespace {
-
-template <class S, class T = double>
-using Vector = Tensor<Cpu, T, Contiguous<1>, S>;
-template <class S, class T = double>
-using Matrix = Tensor<Cpu, T, Contiguous<2>, S>;
 template <class F, class S>
-using Cube = Tensor<Cpu, float, F, S>;
+using Cube = Tensor<Device, float, F, S>;
 using Doubles = std::vector<double>;
 
 template <class X>
@@ -56,8 +50,6 @@ std::vector<float> two_draws(int ranks) {
   });
   return values;
 }
-
-}  // namespace
 
 TEST_CASE("values go in and out in logical order, whatever the format and SBP, with nothing sent to make them") {
   CHECK_NOTHROW(on_ranks(3, [](World& world) {
@@ -122,11 +114,12 @@ TEST_CASE("printing shows the type, the shape and this rank's part") {
     const auto all = world.placement();
     std::ostringstream out;
     out << arange<Matrix<Split<1>, float>>(all, {2, 3}) / 2;
-    const std::string head = "Tensor<Cpu, float, Contiguous<2>, Split<1>> of shape [2, 3] on ranks [0, 1]; rank ";
+    const std::string tensor = detail::text("Tensor<", Device::name);
+    const std::string head = tensor + ", float, Contiguous<2>, Split<1>> of shape [2, 3] on ranks [0, 1]; rank ";
     expect(out.str() == head + (world.rank() == 0 ? "0 holds [0:2, 0:2]\n[[0, 0.5],\n [1.5, 2]]"
                                                   : "1 holds [0:2, 2:3]\n[[1],\n [2.5]]"));
     expect(to_string(arange<Vector<Local, std::int32_t>>({1000})) ==
-           "Tensor<Cpu, int32_t, Contiguous<1>, Local> of shape [1000]\n[0, 1, 2, ..., 997, 998, 999]");
+           tensor + ", int32_t, Contiguous<1>, Local> of shape [1000]\n[0, 1, 2, ..., 997, 998, 999]");
     expect(to_string(ones<Vector<Broadcast, bool>>(world.placement({0}), {1}))
                .ends_with(world.rank() == 0 ? "rank 0\n[true]" : "holds nothing"));
     expect(world.traffic().calls() == 0);
@@ -295,6 +288,8 @@ TEST_CASE("a graph of 200,000 nodes is run and freed without recursion, and leav
       backward(sum(y));
       expect(item(y) == 200000 && whole(w.grad()) == Doubles{1});
     }
-    expect(world.memory().in_use == 0 && world.memory().peak > 0);
+    expect(memory_of(world).in_use == 0 && memory_of(world).peak > 0);
   }));
 }
+
+}  // namespace tessera::test::tensor_tensor

@@ -6,11 +6,11 @@
 #include <thrust/detail/config.h>
 #include <thrust/detail/execution_policy.h>
 #include <thrust/for_each.h>
+#include <thrust/system/system_error.h>
 
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <stdexcept>
 #include <type_traits>
 #include <typeinfo>
 
@@ -42,7 +42,7 @@ Iterator for_each_n(StreamPolicy& policy, Iterator first, Size count, F kernel) 
 #endif
   const cudaError_t status = launch(policy.stream, typeid(F), arguments, static_cast<std::int64_t>(count),
                                     [first, kernel](std::int64_t i) { kernel(first[i]); });
-  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorName(status));
+  if (status != cudaSuccess) throw thrust::system_error(status, thrust::generic_category());
   return first + count;
 }
 
