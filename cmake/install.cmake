@@ -11,11 +11,13 @@ install(FILES LICENSE DESTINATION "${CMAKE_INSTALL_DATADIR}/doc/tessera")
 install(TARGETS tessera EXPORT tessera-targets INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 install(TARGETS tessera_data EXPORT tessera-data-targets)
 install(TARGETS tessera_mpi EXPORT tessera-mpi-targets)
+install(TARGETS tessera_cuda EXPORT tessera-cuda-targets)
 install(EXPORT tessera-targets NAMESPACE tessera:: DESTINATION "${package_dir}")
 install(EXPORT tessera-data-targets NAMESPACE tessera:: DESTINATION "${package_dir}")
 install(EXPORT tessera-mpi-targets NAMESPACE tessera:: DESTINATION "${package_dir}")
+install(EXPORT tessera-cuda-targets NAMESPACE tessera:: DESTINATION "${package_dir}")
 
 # Before 1.0, a minor version may break its callers.
 write_basic_package_version_file(tessera-config-version.cmake COMPATIBILITY SameMinorVersion ARCH_INDEPENDENT)
-install(FILES cmake/tessera-config.cmake "${PROJECT_BINARY_DIR}/tessera-config-version.cmake"
-        DESTINATION "${package_dir}")
+install(FILES cmake/tessera-config.cmake cmake/tessera-cuda-libraries.cmake
+              "${PROJECT_BINARY_DIR}/tessera-config-version.cmake" DESTINATION "${package_dir}")

@@ -6,7 +6,7 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
 # A newer compiler's new warning must not stop someone who only wants to run an example.
-add_compile_options(-Wall -Wextra $<$<BOOL:${TESSERA_BUILD_TESTS}>:-Werror>)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${TESSERA_BUILD_TESTS}>:-Werror>>")
 
 set(TESSERA_TEST_TIMEOUT 300 CACHE STRING "Seconds after which a test fails")
 
@@ -24,3 +24,7 @@ function(tessera_add_test name)
   add_test(NAME ${name} COMMAND ${ARGN})
   set_tests_properties(${name} PROPERTIES TIMEOUT ${TESSERA_TEST_TIMEOUT})
 endfunction()
+
+if(TESSERA_BUILD_CUDA)
+  include("${CMAKE_CURRENT_LIST_DIR}/cuda-programs.cmake")
+endif()

@@ -1,5 +1,5 @@
-# find_package(tessera) gives tessera::tessera. The component `data` adds tessera::data, which needs zlib, and
-# `mpi` adds tessera::mpi, which needs MPI.
+# find_package(tessera) gives tessera::tessera. The component `data` adds tessera::data, which needs zlib; `mpi` adds
+# tessera::mpi, which needs MPI; and `cuda` adds tessera::cuda, which needs the CUDA Toolkit, cuDNN and NCCL.
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
 include("${CMAKE_CURRENT_LIST_DIR}/tessera-targets.cmake")
@@ -22,8 +22,15 @@ foreach(_tessera_component IN LISTS tessera_FIND_COMPONENTS)
       include("${CMAKE_CURRENT_LIST_DIR}/tessera-mpi-targets.cmake")
       set(tessera_mpi_FOUND TRUE)
     endif()
+  elseif(_tessera_component STREQUAL "cuda")
+    include("${CMAKE_CURRENT_LIST_DIR}/tessera-cuda-libraries.cmake")
+    set(_tessera_reason "${tessera_cuda_missing}")
+    if(NOT tessera_cuda_missing)
+      include("${CMAKE_CURRENT_LIST_DIR}/tessera-cuda-targets.cmake")
+      set(tessera_cuda_FOUND TRUE)
+    endif()
   else()
-    set(_tessera_reason "Tessera has no component \"${_tessera_component}\". Its components are: data, mpi.")
+    set(_tessera_reason "Tessera has no component \"${_tessera_component}\". Its components are: cuda, data, mpi.")
   endif()
   if(tessera_FIND_REQUIRED_${_tessera_component} AND NOT tessera_${_tessera_component}_FOUND)
     set(tessera_FOUND FALSE)

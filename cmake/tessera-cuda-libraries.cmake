@@ -1,0 +1,36 @@
+# Looks for what tessera::cuda links. Leaves `tessera_cuda_missing` empty, or sets it to a sentence about what is absent.
+
+# Defines tessera_vendor::`name`. Python packages bring only the `versioned` file, without the usual link to it.
+function(_tessera_find_gpu_library name versioned)
+  string(TOUPPER ${name} upper)
+  find_path(${upper}_INCLUDE_DIR ${name}.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  find_library(${upper}_LIBRARY NAMES ${name} ${versioned} NAMES_PER_DIR HINTS "${CUDAToolkit_LIBRARY_DIR}")
+  mark_as_advanced(${upper}_INCLUDE_DIR ${upper}_LIBRARY)
+  if(${upper}_INCLUDE_DIR AND ${upper}_LIBRARY AND NOT TARGET tessera_vendor::${name})
+    add_library(tessera_vendor::${name} UNKNOWN IMPORTED)
+    set_target_properties(tessera_vendor::${name} PROPERTIES IMPORTED_LOCATION "${${upper}_LIBRARY}"
+                                                             INTERFACE_INCLUDE_DIRECTORIES "${${upper}_INCLUDE_DIR}")
+  endif()
+endfunction()
+
+set(tessera_cuda_missing "")
+find_package(CUDAToolkit 13 QUIET)
+if(NOT CUDAToolkit_FOUND OR NOT TARGET CUDA::cublas)
+  set(tessera_cuda_missing
+      "tessera::cuda needs the CUDA Toolkit 13 with cuBLAS, which was not found. Set CUDAToolkit_ROOT to its folder.")
+  return()
+endif()
+
+_tessera_find_gpu_library(cudnn libcudnn.so.9)
+_tessera_find_gpu_library(nccl libnccl.so.2)
+if(NOT TARGET tessera_vendor::cudnn)
+  set(tessera_cuda_missing "tessera::cuda needs cuDNN 9, which was not found. Add its folder to CMAKE_PREFIX_PATH.")
+elseif(NOT TARGET tessera_vendor::nccl)
+  set(tessera_cuda_missing "tessera::cuda needs NCCL 2, which was not found. Add its folder to CMAKE_PREFIX_PATH.")
+endif()
+
+# CMake learnt in 3.25.2 that nvcc speaks C++20.
+if(CMAKE_VERSION VERSION_LESS 3.25.2)
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20 CACHE INTERNAL "")
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20 CACHE INTERNAL "")
+endif()
