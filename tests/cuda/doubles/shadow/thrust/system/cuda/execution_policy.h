@@ -37,8 +37,9 @@ Iterator for_each_n(StreamPolicy& policy, Iterator first, Size count, F kernel) 
   // Padding may hold stale addresses, so without a way to clear it there is no search for host pointers.
   std::span<const std::byte> arguments;
 #if __has_builtin(__builtin_clear_padding)
-  __builtin_clear_padding(&kernel);
-  arguments = {reinterpret_cast<const std::byte*>(&kernel), sizeof(F)};
+  F searched = kernel;  // g++ 12 clears the wrong bytes after an array of padded elements.
+  __builtin_clear_padding(&searched);
+  arguments = {reinterpret_cast<const std::byte*>(&searched), sizeof(F)};
 #endif
   const cudaError_t status = launch(policy.stream, typeid(F), arguments, static_cast<std::int64_t>(count),
                                     [first, kernel](std::int64_t i) { kernel(first[i]); });
