@@ -22,6 +22,16 @@ add_library(tessera::data ALIAS tessera_data)
 set_target_properties(tessera_data PROPERTIES EXPORT_NAME data)
 target_link_libraries(tessera_data INTERFACE tessera::tessera ZLIB::ZLIB)
 
+find_package(nlohmann_json 3.8 QUIET)
+if(NOT nlohmann_json_FOUND)
+  message(STATUS "tessera::io needs nlohmann_json (Debian: nlohmann-json3-dev), which was not found. "
+                 "tessera::tessera does not.")
+endif()
+add_library(tessera_io INTERFACE)
+add_library(tessera::io ALIAS tessera_io)
+set_target_properties(tessera_io PROPERTIES EXPORT_NAME io)
+target_link_libraries(tessera_io INTERFACE tessera::tessera nlohmann_json::nlohmann_json)
+
 find_package(MPI QUIET COMPONENTS CXX)
 if(NOT MPI_CXX_FOUND)
   message(STATUS "tessera::mpi needs MPI (Debian: libopenmpi-dev), which was not found. tessera::tessera does not.")

@@ -10,10 +10,12 @@ install(FILES LICENSE DESTINATION "${CMAKE_INSTALL_DATADIR}/doc/tessera")
 # Each component is an export of its own, so that its dependencies are needed only by those who use it.
 install(TARGETS tessera EXPORT tessera-targets INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 install(TARGETS tessera_data EXPORT tessera-data-targets)
+install(TARGETS tessera_io EXPORT tessera-io-targets)
 install(TARGETS tessera_mpi EXPORT tessera-mpi-targets)
 install(TARGETS tessera_cuda EXPORT tessera-cuda-targets)
 install(EXPORT tessera-targets NAMESPACE tessera:: DESTINATION "${package_dir}")
 install(EXPORT tessera-data-targets NAMESPACE tessera:: DESTINATION "${package_dir}")
+install(EXPORT tessera-io-targets NAMESPACE tessera:: DESTINATION "${package_dir}")
 install(EXPORT tessera-mpi-targets NAMESPACE tessera:: DESTINATION "${package_dir}")
 install(EXPORT tessera-cuda-targets NAMESPACE tessera:: DESTINATION "${package_dir}")
 

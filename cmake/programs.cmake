@@ -1,5 +1,6 @@
 # How Tessera's own tests and examples are built. None of this reaches a project that uses the library.
 find_package(ZLIB REQUIRED)
+find_package(nlohmann_json 3.8 REQUIRED)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)

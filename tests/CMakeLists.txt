@@ -6,7 +6,7 @@ target_compile_options(test_main PRIVATE $<$<NOT:$<CONFIG:Debug>>:-Og>)
 target_include_directories(test_main PUBLIC .)
 target_compile_definitions(test_main PUBLIC "TESSERA_TEST_DIR=\"${CMAKE_CURRENT_SOURCE_DIR}\""
                                             DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
-target_link_libraries(test_main PUBLIC doctest::doctest tessera::data)
+target_link_libraries(test_main PUBLIC doctest::doctest tessera::data tessera::io)
 
 include(units.cmake)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *_test.cpp)

@@ -25,3 +25,8 @@ if(COMPONENTS STREQUAL "data")
   add_executable(data data.cpp)
   target_link_libraries(data PRIVATE tessera::data)
 endif()
+
+if(COMPONENTS STREQUAL "io")
+  add_executable(io io.cpp)
+  target_link_libraries(io PRIVATE tessera::io)
+endif()

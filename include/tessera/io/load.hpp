@@ -1,0 +1,209 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <tessera/core/error.hpp>
+#include <tessera/io/all_ranks.hpp>
+#include <tessera/io/patterns.hpp>
+#include <tessera/io/reader.hpp>
+#include <tessera/io/tensors.hpp>
+
+namespace tessera {
+namespace io {
+
+/// Turns each name in the file that matches `from` into `to`, whose stars stand for what those of `from` matched.
+struct Rename {
+  std::string from;
+  std::string to;
+};
+
+/// In these patterns `*` stands for any run of characters, dots too.
+struct LoadOptions {
+  /// Applied in order, each to the result of the last: `{{"module.*", "*"}, {"head.*", "fc.*"}}`.
+  std::vector<Rename> rename{};
+  /// Names to leave out, of the model and of the file after renaming: `{"fc.*"}`.
+  std::vector<std::string> skip{};
+};
+
+}  // namespace io
+
+namespace detail {
+
+/// A tensor's names: several if it is tied.
+struct TiedNames {
+  Variable* variable;
+  std::vector<std::string> names;
+};
+
+inline std::vector<TiedNames> tied_names(const std::vector<NamedVariable>& list) {
+  std::vector<TiedNames> tied;
+  std::map<const Variable*, std::size_t> positions;
+  for (const auto& [name, variable] : list) {
+    const std::size_t position = positions.emplace(variable.get(), tied.size()).first->second;
+    if (position == tied.size()) tied.push_back({variable.get(), {}});
+    tied[position].names.push_back(name);
+  }
+  return tied;
+}
+
+/// Matches what a file has with what is wanted. It finds all that is wrong before it changes anything.
+class LoadPlan {
+ public:
+  LoadPlan(io::Reader file, io::LoadOptions options) : file_(std::move(file)), options_(std::move(options)) {
+    for (const auto& [name, tensor] : file_) admit(unclaimed_, name, &view_of(tensor));
+  }
+  LoadPlan(const LoadPlan&) = delete;
+  LoadPlan& operator=(const LoadPlan&) = delete;
+  ~LoadPlan() = default;
+
+  [[nodiscard]] const io::Reader& file() const { return file_; }
+
+  [[nodiscard]] bool skips(const std::string& name) const {
+    return std::any_of(options_.skip.begin(), options_.skip.end(),
+                       [&](const std::string& pattern) { return match_stars(pattern, name).has_value(); });
+  }
+
+  /// Adds something from the file to `offered` under its new name, unless that is skipped.
+  template <class Value>
+  void admit(std::map<std::string, Value>& offered, std::string name, const Value& value) {
+    for (const auto& [from, to] : options_.rename) name = rename_by_stars(from, to, name);
+    if (!skips(name) && !offered.emplace(name, value).second) unfit(name, "is the new name of two in the file");
+  }
+
+  void missing(const std::string& name) { missing_ += text(missing_.empty() ? "\n  missing: " : ", ", name); }
+  void extra(const std::string& name) { extra_ += text(extra_.empty() ? "\n  extra: " : ", ", name); }
+  void unfit(const std::string& name, const std::string& why) { unfit_ += text("\n  ", name, " ", why); }
+
+  /// Plans to fill `array`, or a new one of `layout` if it is null, from any of `names`. False if the file has none.
+  bool want(const std::vector<std::string>& names, const Layout& layout, ArrayPtr& array) {
+    const StoredView* source = nullptr;
+    bool found = false;
+    for (const std::string& name : names) {
+      const auto claimed = unclaimed_.extract(name);
+      if (!claimed) continue;
+      found = true;
+      if (const std::string why = stored_mismatch(*claimed.mapped(), layout); !why.empty()) {
+        unfit(name, why);
+      } else if (source == nullptr) {
+        source = claimed.mapped();
+        steps_.push_back({source, layout, &array});
+      } else {
+        ties_.push_back({claimed.mapped(), steps_.size() - 1});
+      }
+    }
+    return found;
+  }
+
+  void want(const std::vector<TiedNames>& tensors) {
+    for (const auto& [variable, names] : tensors) {
+      if (want(names, variable->array->layout, variable->array)) continue;
+      for (const std::string& name : names)
+        if (!skips(name)) missing(name);
+    }
+  }
+
+  /// Call it after the last `want`.
+  void check() {
+    for (const auto& [name, view] : unclaimed_) extra(name);
+    require(missing_.empty() && extra_.empty() && unfit_.empty(), file_.path().native(),
+            " does not match, so nothing was loaded:", missing_, extra_, unfit_,
+            "\nLeave names out with .skip, or change the file's with .rename");
+    for (const Step& step : steps_) {
+      const StoredDtype& wanted = stored_dtype_of(*step.layout.elements);
+      if (wanted.is_integer() && &wanted != step.view->dtype) compare(step, *step.view);  // Throws unless all fit.
+    }
+    for (const auto& [view, step] : ties_) compare(steps_[step], *view);
+  }
+
+  /// Fails unless every rank has opened a file with the same header.
+  void check_same_file(const AllRanks& all) const {
+    std::uint64_t hash = 0;
+    for (const auto& [key, value] : file_.metadata()) hash = hash_text(hash_text(hash, key), value);
+    for (const auto& [name, tensor] : file_) {
+      const StoredView& view = view_of(tensor);
+      hash = hash_combine(hash_text(hash, text(name, view.dtype->name, list_text(view.shape))), view.start);
+    }
+    require(all.agree_on(hash), all.op(), ": the ranks opened different files at ", file_.path().native(),
+            ". Put it on a shared disk, or the same copy on every machine");
+  }
+
+  void read() const {
+    for (const Step& step : steps_) {
+      if (*step.array == nullptr) *step.array = make_array(step.layout);
+      read_stored_shard(*step.view, **step.array);
+    }
+  }
+
+ private:
+  struct Step {
+    const StoredView* view;
+    Layout layout;
+    ArrayPtr* array;
+  };
+
+  /// Reads this rank's part of a step's view and of `other`, which must be equal.
+  static void compare(const Step& step, const StoredView& other) {
+    if (!step.layout.distribution.has_self()) return;
+    StoredPieces first(*step.view, stored_dtype_of(*step.layout.elements));
+    StoredPieces second(other, stored_dtype_of(*step.layout.elements));
+    const Dims order = step.view->order();
+    for_each_piece(step.layout.distribution.own_box(), order, [&](const Box& piece) {
+      const auto a = first.read(piece, order);
+      const auto b = second.read(piece, order);
+      require(std::equal(a.begin(), a.end(), b.begin()), "\"", step.view->name, "\" and \"", other.name,
+              "\" differ in the file, but are one tensor here. Untie them, or leave one out with .skip");
+    });
+  }
+
+  io::Reader file_;
+  io::LoadOptions options_;
+  std::map<std::string, const StoredView*> unclaimed_;
+  std::vector<Step> steps_;
+  std::vector<std::pair<const StoredView*, std::size_t>>
+      ties_;  // Another name's view, and the step that it must equal.
+  std::string missing_;
+  std::string extra_;
+  std::string unfit_;
+};
+
+inline void load_listed(FunctionRef<io::Reader()> open, const std::vector<NamedVariable>& list,
+                        const io::LoadOptions& options) {
+  const AllRanks all("io::load");
+  std::optional<LoadPlan> plan;
+  all.run([&] {
+    check_listed(list);
+    plan.emplace(open(), options);
+    plan->want(tied_names(list));
+    plan->check();
+  });
+  plan->check_same_file(all);
+  all.run([&] { plan->read(); });
+}
+
+}  // namespace detail
+
+namespace io {
+
+/// Fills a module's parameters and buffers, or other `Tensors`, from a file, converting dtype, format and layout. Every
+/// rank calls it, and reads only its own part. See `Reader` for what `path` may be.
+///
+/// If tensors are missing, extra or misshapen, one error on every rank lists them all, and nothing has changed.
+inline void load(const std::filesystem::path& path, const Tensors& tensors, const LoadOptions& options = {}) {
+  detail::load_listed([&] { return Reader(path); }, list_of(tensors), options);
+}
+
+inline void load(const Reader& file, const Tensors& tensors, const LoadOptions& options = {}) {
+  detail::load_listed([&] { return file; }, list_of(tensors), options);
+}
+
+}  // namespace io
+}  // namespace tessera

@@ -1,0 +1,147 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <numeric>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <tessera/core/error.hpp>
+#include <tessera/core/format.hpp>
+#include <tessera/core/shape.hpp>
+#include <tessera/io/dtypes.hpp>
+#include <tessera/io/file.hpp>
+#include <tessera/io/pieces.hpp>
+#include <tessera/tensor/array.hpp>
+
+namespace tessera::detail {
+
+/// A strided window on a tensor in a file.
+struct StoredView {
+  std::shared_ptr<const OpenFile> file;
+  std::string name;  ///< In the file.
+  const StoredDtype* dtype;
+  std::int64_t start;  ///< In bytes.
+  std::vector<std::int64_t> shape;
+  std::vector<std::int64_t> strides;  ///< In bytes.
+
+  /// The axes as they lie in the file, outermost first. There must be at most `max_axes`.
+  [[nodiscard]] Dims order() const {
+    std::vector<std::size_t> axes(shape.size());
+    std::iota(axes.begin(), axes.end(), 0);
+    std::stable_sort(axes.begin(), axes.end(), [&](std::size_t a, std::size_t b) { return strides[a] > strides[b]; });
+    Dims sorted;
+    for (const std::size_t axis : axes) sorted.push_back(static_cast<std::int64_t>(axis));
+    return sorted;
+  }
+};
+
+/// Reads pieces of a view into host memory, in a dtype that the view's converts to.
+class StoredPieces {
+ public:
+  StoredPieces(const StoredView& view, const StoredDtype& wanted) : view_(&view), wanted_(&wanted) {}
+
+  /// The elements of `piece`, dense in `order`, until the next call. The view's own order is the fast one.
+  std::span<const std::byte> read(const Box& piece, const Dims& order) {
+    std::int64_t start = view_->start;
+    std::int64_t run = view_->dtype->bits / 8;
+    const auto count = static_cast<std::size_t>(piece.shape.product());
+    raw_.resize(count * static_cast<std::size_t>(run));
+    loops_.clear();
+    for (int i = order.size() - 1; i >= 0; --i) {
+      const Loop loop{piece.shape[order[i]], view_->strides[static_cast<std::size_t>(order[i])]};
+      start += piece.offset[order[i]] * loop.stride;
+      if (loops_.empty() && loop.stride == run) {
+        run *= loop.extent;
+      } else if (loop.extent > 1) {
+        loops_.push_back(loop);
+      }
+    }
+    if (loops_.empty()) loops_.push_back({1, run});
+    read_runs(loops_.size() - 1, start, run, raw_.data());
+    return converted(count);
+  }
+
+ private:
+  struct Loop {
+    std::int64_t extent;
+    std::int64_t stride;
+  };
+
+  /// To read across a gap of a disk sector costs less than another system call.
+  static constexpr std::int64_t widest_gap = 512;
+  static constexpr std::int64_t window_bytes = std::int64_t{1} << 18;
+
+  /// Reads `run` bytes at each turn of the loops up to `level`, and returns where they end.
+  std::byte* read_runs(std::size_t level, std::int64_t start, std::int64_t run, std::byte* to) {
+    const auto [extent, stride] = loops_[level];
+    const auto bytes = static_cast<std::size_t>(run);
+    const bool close = level == 0 && stride - run <= widest_gap;
+    const std::int64_t batch = close ? std::max<std::int64_t>(1, window_bytes / stride) : 1;
+    for (std::int64_t first = 0; first < extent; first += batch) {
+      const std::int64_t runs = std::min(batch, extent - first);
+      if (level > 0) {
+        to = read_runs(level - 1, start + first * stride, run, to);
+      } else if (runs == 1) {
+        view_->file->read(start + first * stride, to, bytes);
+        to += run;
+      } else {
+        window_.resize(static_cast<std::size_t>((runs - 1) * stride + run));
+        view_->file->read(start + first * stride, window_.data(), window_.size());
+        for (std::int64_t i = 0; i < runs; ++i, to += run) std::memcpy(to, window_.data() + i * stride, bytes);
+      }
+    }
+    return to;
+  }
+
+  std::span<const std::byte> converted(std::size_t count) {
+    const StoredDtype& stored = *view_->dtype;
+    if (&stored == wanted_ && stored.own != dtype_name<bool>()) return raw_;
+    converted_.resize(count * static_cast<std::size_t>(wanted_->bits / 8));
+    if (wanted_->is_integer()) {
+      std::vector<std::int64_t> integers(count);
+      require(stored.to_integers(raw_.data(), integers) && wanted_->from_integers(integers, converted_.data()), "\"",
+              view_->name, "\" has ", stored.name, " values that do not fit ", wanted_->own);
+    } else {
+      std::vector<double> reals(count);
+      stored.to_reals(raw_.data(), reals);
+      wanted_->from_reals(reals, converted_.data());
+    }
+    return converted_;
+  }
+
+  const StoredView* view_;
+  const StoredDtype* wanted_;
+  std::vector<Loop> loops_;  // Innermost first.
+  std::vector<std::byte> window_;
+  std::vector<std::byte> raw_;
+  std::vector<std::byte> converted_;
+};
+
+/// Why `view` cannot fill a tensor of `layout`, or nothing.
+inline std::string stored_mismatch(const StoredView& view, const Layout& layout) {
+  const Dims& shape = layout.distribution.shape;
+  if (!std::equal(view.shape.begin(), view.shape.end(), shape.begin(), shape.end()))
+    return text("is ", list_text(view.shape), " in the file, but ", shape, " here");
+  if (!view.dtype->converts_to(stored_dtype_of(*layout.elements)))
+    return text("is ", view.dtype->name, " in the file, which does not convert to ", layout.elements->dtype);
+  return {};
+}
+
+/// Fills this rank's shard of `array` from its part of `view`, which has no mismatch.
+inline void read_stored_shard(const StoredView& view, const Array& array) {
+  if (array.count() == 0) return;
+  array.storage->mark_written();
+  StoredPieces pieces(view, stored_dtype_of(array.elements()));
+  const Dims order = view.order();
+  for_each_piece(array.box, order, [&](const Box& piece) {
+    array.elements().upload(piece.shape, {array.data_at(piece), array.strides},
+                            {pieces.read(piece, order).data(), dense_strides(piece.shape, order)});
+  });
+}
+
+}  // namespace tessera::detail
