@@ -37,9 +37,10 @@ Iterator for_each_n(StreamPolicy& policy, Iterator first, Size count, F kernel) 
   // Padding may hold stale addresses, so without a way to clear it there is no search for host pointers.
   std::span<const std::byte> arguments;
 #if __has_builtin(__builtin_clear_padding)
-  F searched = kernel;  // g++ 12 clears the wrong bytes after an array of padded elements.
+  // g++ 12 clears the wrong bytes after an array of structs. The kernels with one are large, and put operands first.
+  F searched = kernel;
   __builtin_clear_padding(&searched);
-  arguments = {reinterpret_cast<const std::byte*>(&searched), sizeof(F)};
+  arguments = {reinterpret_cast<const std::byte*>(&searched), sizeof(F) < 384 ? sizeof(F) : 96};
 #endif
   const cudaError_t status = launch(policy.stream, typeid(F), arguments, static_cast<std::int64_t>(count),
                                     [first, kernel](std::int64_t i) { kernel(first[i]); });
