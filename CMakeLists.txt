@@ -1,8 +1,8 @@
 cmake_minimum_required(VERSION 3.21)
 project(tessera VERSION 0.1.0 DESCRIPTION "Neural networks across ranks, with layouts as types" LANGUAGES CXX)
 
-option(TESSERA_BUILD_TESTS "Build the tests (needs doctest and zlib)" OFF)
-option(TESSERA_BUILD_EXAMPLES "Build the examples and benchmarks (needs CLI11 and zlib)" OFF)
+option(TESSERA_BUILD_TESTS "Build the tests (needs doctest, and what tessera::data does)" OFF)
+option(TESSERA_BUILD_EXAMPLES "Build the examples and benchmarks (needs CLI11, and what tessera::data does)" OFF)
 option(TESSERA_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
 
 find_package(Threads REQUIRED)
@@ -12,15 +12,15 @@ target_compile_features(tessera INTERFACE cxx_std_20)
 target_include_directories(tessera INTERFACE "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_libraries(tessera INTERFACE Threads::Threads)
 
-# Without zlib the target still exists and installs; only a program that links it fails to configure.
-find_package(ZLIB QUIET)
-if(NOT ZLIB_FOUND)
-  message(STATUS "tessera::data needs zlib (Debian: zlib1g-dev), which was not found. tessera::tessera does not.")
+# Without its libraries a target still exists and installs; only a program that links it fails to configure.
+include(cmake/tessera-data-libraries.cmake)
+if(tessera_data_missing)
+  message(STATUS "${tessera_data_missing} tessera::tessera does not need it.")
 endif()
 add_library(tessera_data INTERFACE)
 add_library(tessera::data ALIAS tessera_data)
 set_target_properties(tessera_data PROPERTIES EXPORT_NAME data)
-target_link_libraries(tessera_data INTERFACE tessera::tessera ZLIB::ZLIB)
+target_link_libraries(tessera_data INTERFACE tessera::tessera ZLIB::ZLIB JPEG::JPEG PNG::PNG)
 
 find_package(nlohmann_json 3.8 QUIET)
 if(NOT nlohmann_json_FOUND)

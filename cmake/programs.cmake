@@ -1,5 +1,7 @@
 # How Tessera's own tests and examples are built. None of this reaches a project that uses the library.
-find_package(ZLIB REQUIRED)
+if(tessera_data_missing)
+  message(FATAL_ERROR "${tessera_data_missing}")
+endif()
 find_package(nlohmann_json 3.8 REQUIRED)
 
 set(CMAKE_CXX_STANDARD 20)

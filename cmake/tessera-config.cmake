@@ -1,6 +1,6 @@
-# find_package(tessera) gives tessera::tessera. The component `data` adds tessera::data, which needs zlib; `mpi` adds
-# tessera::mpi, which needs MPI; and `cuda` adds tessera::cuda, which needs the CUDA Toolkit, cuDNN and NCCL.
-# `io` adds tessera::io, which needs nlohmann_json.
+# find_package(tessera) gives tessera::tessera. The component `data` adds tessera::data, which needs zlib,
+# libjpeg-turbo and libpng; `mpi` adds tessera::mpi, which needs MPI; and `cuda` adds tessera::cuda, which needs the
+# CUDA Toolkit, cuDNN and NCCL. `io` adds tessera::io, which needs nlohmann_json.
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
 include("${CMAKE_CURRENT_LIST_DIR}/tessera-targets.cmake")
@@ -10,9 +10,9 @@ foreach(_tessera_component IN LISTS tessera_FIND_COMPONENTS)
   if(_tessera_component STREQUAL "tessera")
     set(tessera_tessera_FOUND TRUE)
   elseif(_tessera_component STREQUAL "data")
-    set(_tessera_reason "tessera::data needs zlib, which was not found. Install it (Debian: zlib1g-dev).")
-    find_package(ZLIB QUIET)
-    if(ZLIB_FOUND)
+    include("${CMAKE_CURRENT_LIST_DIR}/tessera-data-libraries.cmake")
+    set(_tessera_reason "${tessera_data_missing}")
+    if(NOT tessera_data_missing)
       include("${CMAKE_CURRENT_LIST_DIR}/tessera-data-targets.cmake")
       set(tessera_data_FOUND TRUE)
     endif()

@@ -40,6 +40,7 @@ else()
   add_under_mpirun(tensor/conversion ${program_of_tensor/conversion} 2 3 4 6 8)
   add_under_mpirun(io/safetensors ${program_of_io/safetensors} 3 4)
   add_under_mpirun(io/checkpoint ${program_of_io/checkpoint} 2 3)
+  add_under_mpirun(data/loader ${program_of_data/loader} 3)
 
   tessera_add_program(comm_attach attach.cpp "${CMAKE_CURRENT_BINARY_DIR}" -O0)
   target_link_libraries(comm_attach PRIVATE doctest::doctest)

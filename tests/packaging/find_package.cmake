@@ -19,6 +19,7 @@ consume(relocated core "${moved}" ${without_zlib} ${without_json} ${without_mpi}
 set(again ${configure} -S "${consumer}" "${moved}")
 run_to_failure("tessera::data needs zlib" ${again} -B no_zlib -DCOMPONENTS=data ${without_zlib})
 run_to_failure("tessera::io needs nlohmann_json" ${again} -B no_json -DCOMPONENTS=io ${without_json})
+run_to_failure("tessera::data needs libpng" ${again} -B no_png -DCOMPONENTS=data -DCMAKE_DISABLE_FIND_PACKAGE_PNG=ON)
 run_to_failure("tessera::mpi needs MPI" ${again} -B no_mpi -DCOMPONENTS=mpi ${without_mpi})
 run_to_failure("Tessera has no component \"date\"" ${again} -B misspelt -DCOMPONENTS=date)
 run_to_failure("compatible with requested version \"99\"" ${again} -B too_new -DVERSION=99)

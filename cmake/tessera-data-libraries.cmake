@@ -1,0 +1,12 @@
+# Finds what tessera::data needs. If any of it is missing, `tessera_data_missing` is a sentence that says so.
+find_package(ZLIB QUIET)
+find_package(JPEG QUIET)
+find_package(PNG QUIET)
+set(tessera_data_missing "")
+if(NOT ZLIB_FOUND)
+  set(tessera_data_missing "tessera::data needs zlib, which was not found. Install it (Debian: zlib1g-dev).")
+elseif(NOT JPEG_FOUND)
+  set(tessera_data_missing "tessera::data needs libjpeg-turbo, which was not found. Install it (Debian: libjpeg-dev).")
+elseif(NOT PNG_FOUND)
+  set(tessera_data_missing "tessera::data needs libpng, which was not found. Install it (Debian: libpng-dev).")
+endif()

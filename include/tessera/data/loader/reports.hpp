@@ -1,0 +1,106 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include <tessera/comm/call.hpp>
+#include <tessera/comm/communicator.hpp>
+#include <tessera/core/error.hpp>
+#include <tessera/core/shape.hpp>
+#include <tessera/device/cpu/cpu.hpp>
+#include <tessera/device/elements.hpp>
+
+// What the ranks tell each other about a batch, so that all go on, skip or throw alike.
+
+namespace tessera::detail {
+
+/// The shapes of a sample's input and label.
+using SampleShapes = std::array<Dims, 2>;
+
+struct Fault {
+  bool skippable = false;
+  std::string message;
+};
+
+/// By position in the global batch.
+using Faults = std::map<std::int64_t, Fault>;
+
+/// What must be the same on every rank.
+struct LoaderPlan {
+  std::int64_t samples = 0;
+  std::int64_t epoch = 0;
+  std::int64_t position = 0;
+  std::int64_t batch = 0;
+  std::uint64_t seed = 0;
+  std::uint64_t options = 0;  ///< A hash of the others, and of the layout.
+
+  friend bool operator==(const LoaderPlan&, const LoaderPlan&) = default;
+  friend std::string to_string(const LoaderPlan& plan) {
+    return text("at ", plan.position, " of ", plan.samples, " samples in epoch ", plan.epoch, ", with batch ",
+                plan.batch, " and seed ", plan.seed);
+  }
+};
+
+struct Report {
+  LoaderPlan plan;
+  std::optional<SampleShapes> shapes;  ///< Nothing from a rank that stacked no sample.
+  std::int64_t fault_words = 0;
+};
+
+/// The ranks' `items`, end to end. All bring equally many.
+template <class T>
+std::vector<T> gather_from_world(Communicator& communicator, const std::vector<T>& items) {
+  static_assert(std::is_trivially_copyable_v<T>);
+  const auto bytes = static_cast<std::int64_t>(items.size() * sizeof(T));
+  const Call call{
+      .kind = Collective::metadata, .origin = "loader", .elements = &elements_of<Cpu, std::uint8_t>, .shape = {bytes}};
+  std::vector<T> all(items.size() * static_cast<std::size_t>(communicator.ranks()));
+  communicator.all_gather(communicator.world()->group(), call, items.data(), all.data(), bytes);
+  return all;
+}
+
+/// Each fault is its position, whether it is skippable, its length and its letters.
+inline std::vector<std::int64_t> fault_words(const Faults& faults) {
+  std::vector<std::int64_t> words;
+  for (const auto& [position, fault] : faults) {
+    words.insert(words.end(), {position, fault.skippable ? 1 : 0, std::ssize(fault.message)});
+    words.insert(words.end(), fault.message.begin(), fault.message.end());
+    if (!fault.skippable) break;
+  }
+  return words;
+}
+
+/// Returns every rank's report, and makes `faults` those of all ranks. It takes a second exchange only if there are
+/// any.
+inline std::vector<Report> exchange_reports(Communicator& communicator, Report mine, Faults& faults) {
+  std::vector<std::int64_t> words = fault_words(faults);
+  mine.fault_words = std::ssize(words);
+  std::vector<Report> reports = gather_from_world(communicator, std::vector{mine});
+  std::int64_t most = 0;
+  for (std::size_t rank = 0; rank < reports.size(); ++rank) {
+    require(reports[rank].plan == reports[0].plan, "loader: ranks disagree: rank 0 is ", reports[0].plan, ", and rank ",
+            rank, " is ", reports[rank].plan, ". Give every rank the same data set, placement, options and state");
+    most = std::max(most, reports[rank].fault_words);
+  }
+  if (most == 0) return reports;
+
+  words.resize(static_cast<std::size_t>(most));
+  words = gather_from_world(communicator, words);
+  faults.clear();
+  for (std::size_t rank = 0; rank < reports.size(); ++rank) {
+    const std::int64_t* next = words.data() + static_cast<std::int64_t>(rank) * most;
+    for (const std::int64_t* end = next + reports[rank].fault_words; next < end; next += 3 + next[2])
+      if (const auto [known, added] = faults.try_emplace(next[0]); added || next[1] == 0)
+        known->second = {next[1] != 0, std::string(next + 3, next + 3 + next[2])};
+  }
+  return reports;
+}
+
+}  // namespace tessera::detail
