@@ -16,8 +16,9 @@ import chart
 from workers import Worker, summary, timed_cases
 
 HERE = pathlib.Path(__file__).resolve().parent
+LARGE_PHOTOS = pathlib.Path("/usr/share/backgrounds/mate/nature")
 NO_PEER = """PyTorch was not found, so only Tessera is timed. To get it:
-    micromamba create -p DIR -c conda-forge 'pytorch=*=cpu_mkl*' torchvision
+    micromamba create -p DIR -c conda-forge 'pytorch=*=cpu_mkl*' torchvision timm
 and pass --python DIR/bin/python."""
 
 GFLOP_AN_IMAGE = 24.3  # A ResNet-50 training step.
@@ -162,10 +163,10 @@ class Benchmarks:
             print_row(name, cell(row, "tessera"), cell(row, "best"))
         return rows
 
-    def beside_pytorch(self, program):
-        sides = {"tessera": ([self.programs / program], None)}
-        if self.torch:
-            sides["best"] = ([self.args.python, HERE / f"{program}.py"], BEST)
+    def beside_pytorch(self, program, *flags, peer=True):
+        sides = {"tessera": ([self.programs / program, *flags], None)}
+        if self.torch and peer:
+            sides["best"] = ([self.args.python, HERE / f"{program}.py", *flags], BEST)
         rows = timed_cases(sides, min(self.args.rounds, 3))
         print_row(f"{program}, ms", "Tessera", "PyTorch, best")
         for name, row in rows.items():
@@ -177,6 +178,17 @@ class Benchmarks:
 
     def dispatch(self):
         return self.beside_pytorch("dispatch")
+
+    def loader(self):
+        if not self.args.photos and not LARGE_PHOTOS.is_dir():
+            return print("loader is skipped: pass --photos, or install Debian's mate-backgrounds.")
+        timm = self.torch and subprocess.run([self.args.python, "-c", "import timm"], capture_output=True).returncode == 0
+        if self.torch and not timm:
+            print("timm was not found, so only Tessera's loader is timed.")
+        with tempfile.TemporaryDirectory() as folder:
+            if not self.args.photos:
+                output_of(self.programs / "loader", folder, "--cut-from", LARGE_PHOTOS)
+            return self.beside_pytorch("loader", self.args.photos or folder, peer=timm)
 
     def gemm(self):
         print(table := output_of(self.programs / "gemm"))
@@ -203,7 +215,7 @@ class Benchmarks:
         return rows
 
 
-SECTIONS = ["gemm", "fashion_mnist", "training", "models", "operators", "dispatch", "all_reduce"]
+SECTIONS = ["gemm", "fashion_mnist", "training", "models", "operators", "dispatch", "all_reduce", "loader"]
 
 
 def main():
@@ -215,6 +227,7 @@ def main():
     parser.add_argument("--batches", type=int, nargs="+", choices=range(1, 65), metavar="N",
                         default=[1, 2, 4, 8, 16], help="images a rank")
     parser.add_argument("--compile", action="store_true", help="also time ResNet-50 under torch.compile")
+    parser.add_argument("--photos", type=pathlib.Path, help="a folder of class folders, for the loader")
     parser.add_argument("--build", type=pathlib.Path, required=True, help=argparse.SUPPRESS)
     args = parser.parse_args()
 
