@@ -1,12 +1,25 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <numeric>
 #include <vector>
 
+#include <tessera/core/host_device.hpp>
+
 namespace tessera::detail {
+
+/// Calls `visit(input, weight)` for the taps of linear interpolation at `position` along `extent` inputs, which share
+/// `weight`. Past an end it takes that end.
+template <class W, class Visit>
+TESSERA_HOST_DEVICE void for_each_tap_between(double position, std::int64_t extent, double weight, const Visit& visit) {
+  const auto last = static_cast<double>(extent - 1);
+  const double within = position < 0 ? 0 : (position > last ? last : position);
+  const auto low = static_cast<std::int64_t>(within);
+  const double fraction = within - static_cast<double>(low);
+  visit(low, static_cast<W>(weight * (1 - fraction)));
+  if (fraction > 0) visit(low + 1, static_cast<W>(weight * fraction));
+}
 
 /// A sparse linear map along one axis, in host memory: each output is a weighted sum of a few inputs, its taps. The
 /// transpose takes gradients back by gathering, so it needs no atomics and adds in a fixed order.
@@ -31,14 +44,9 @@ struct Taps {
     weights.push_back(weight);
   }
 
-  /// Adds the taps of linear interpolation at `position` along the `extent` inputs from `first` on. Past an end it
-  /// takes that end.
-  void add_between(double position, std::int64_t first, std::int64_t extent, double weight) {
-    const double within = std::clamp(position, 0.0, static_cast<double>(extent - 1));
-    const auto low = static_cast<std::int64_t>(within);
-    const double fraction = within - static_cast<double>(low);
-    add(first + low, static_cast<W>(weight * (1 - fraction)));
-    add(first + low + 1, static_cast<W>(weight * fraction));
+  /// Adds the taps of linear interpolation at `position` along `extent` inputs.
+  void add_between(double position, std::int64_t extent) {
+    for_each_tap_between<W>(position, extent, 1, [this](std::int64_t input, W weight) { add(input, weight); });
   }
 
   void end_output() { starts.push_back(std::ssize(inputs)); }

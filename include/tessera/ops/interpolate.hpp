@@ -87,9 +87,9 @@ class Interpolate {
                                                                 : static_cast<double>(i) * step);
         along.add(inputs == outputs ? i : std::min(input, inputs - 1), 1);
       } else if (options_.align_corners || inputs == outputs) {
-        along.add_between(i == 0 ? 0 : static_cast<double>(i) * ratio(inputs - 1, outputs - 1), 0, inputs, 1);
+        along.add_between(i == 0 ? 0 : static_cast<double>(i) * ratio(inputs - 1, outputs - 1), inputs);
       } else {
-        along.add_between((static_cast<double>(i) + 0.5) * step - 0.5, 0, inputs, 1);
+        along.add_between((static_cast<double>(i) + 0.5) * step - 0.5, inputs);
       }
       along.end_output();
     }

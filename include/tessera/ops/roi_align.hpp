@@ -1,10 +1,10 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <string>
 #include <string_view>
 #include <type_traits>
 #include <vector>
@@ -31,34 +31,6 @@ struct RoiAlignOptions {
 
 namespace detail {
 
-/// Adds the taps of a box's `bins` along one axis, whose `extent` pixels are the inputs from `first` on. Which samples
-/// exist and count depends on rounding, so their positions are computed in `W` and in torchvision's order.
-template <class W>
-void add_bins(Taps<W>& taps, W from, W to, std::int64_t bins, std::int64_t first, std::int64_t extent,
-              const RoiAlignOptions& options) {
-  const auto scale = static_cast<W>(options.spatial_scale);
-  const W shift = options.aligned ? W{0.5} : W{0};
-  const W start = from * scale - shift;
-  const W length = (to * scale - shift) - start;
-  const W bin = (options.aligned ? length : std::max(length, W{1})) / static_cast<W>(bins);
-  const W count = options.sampling_ratio > 0 ? static_cast<W>(options.sampling_ratio) : std::ceil(bin);
-  for (std::int64_t b = 0; b < bins; ++b) {
-    const W edge = start + static_cast<W>(b) * bin;
-    Range samples{0, static_cast<std::int64_t>(count)};
-    if (options.sampling_ratio <= 0 && count > 1) {  // Only those near the image, so that a huge box costs no more.
-      const double per_pixel = static_cast<double>(count) / bin;
-      samples = {
-          std::max(samples.begin, static_cast<std::int64_t>((-3.0 - edge) * per_pixel)),
-          std::min(samples.end, static_cast<std::int64_t>((static_cast<double>(extent) + 3 - edge) * per_pixel))};
-    }
-    for (std::int64_t i = samples.begin; i < samples.end; ++i) {
-      const W position = edge + (static_cast<W>(i) + W{0.5}) * bin / count;
-      if (position >= -1 && position <= static_cast<W>(extent)) taps.add_between(position, first, extent, 1.0 / count);
-    }
-    taps.end_output();
-  }
-}
-
 template <class D, class T, bool Last, class Coordinate>
 class RoiAlignOp {
   static_assert(FloatDtype<T> && FloatDtype<Coordinate>,
@@ -66,6 +38,7 @@ class RoiAlignOp {
   using W = Wide<T>;
   using X = Shard<D, T, std::conditional_t<Last, ChannelsLast<4>, Contiguous<4>>>;
   using Boxes = Shard<D, Coordinate, Contiguous<2>>;
+  using Plan = typename RoiAlign<D>::template Plan<W>;
 
  public:
   static constexpr std::string_view name = "roi_align";
@@ -94,37 +67,44 @@ class RoiAlignOp {
 
   void forward(const OpContext& /*context*/, X& y, const X& features, const Boxes& boxes) {
     const Shape<4> x = features.shape();
-    plan_ = {x[0], x[2], x[3], x[1], options_.output_size[0], options_.output_size[1], Last, {}, {}};
-    const std::vector<Coordinate> rows = download_shard<D, Coordinate>(*array_ptr_of(boxes));
-    for (std::int64_t k = 0; k < boxes.shape()[0]; ++k) {
-      std::array<double, 5> box{};
-      std::copy_n(rows.begin() + 5 * k, 5, box.begin());
-      add_box(boxes.offset()[0] + k, box);
-    }
-    RoiAlign<D>::template forward<T>(plan_, features.data(), y.data());
+    const RoiAlignShape shape{x[0],
+                              x[2],
+                              x[3],
+                              x[1],
+                              boxes.shape()[0],
+                              options_.output_size[0],
+                              options_.output_size[1],
+                              Last,
+                              options_.spatial_scale,
+                              options_.sampling_ratio,
+                              options_.aligned};
+    check_boxes(shape, boxes);
+    plan_ = std::make_unique<Plan>(shape, boxes.data());
+    RoiAlign<D>::template forward<T>(*plan_, features.data(), y.data());
   }
 
   void backward(const OpContext& /*context*/, const X& dy, X& dfeatures, Boxes& /*none*/) const {
-    RoiAlign<D>::template backward<T>(plan_, dy.data(), dfeatures.data());
+    RoiAlign<D>::template backward<T>(*plan_, dy.data(), dfeatures.data());
   }
 
  private:
-  void add_box(std::int64_t number, const std::array<double, 5>& box) {
-    const auto [image, x1, y1, x2, y2] = box;
-    if (!(image >= 0 && image < static_cast<double>(plan_.images)) || image != std::floor(image))
-      fail("roi_align: box ", number, " is ", list_text(box), ", but there is no image ", image, " among ",
-           plan_.images, ". Count whole images from 0");
-    for (const double coordinate : {x1, y1, x2, y2}) {
-      if (!(std::abs(static_cast<W>(coordinate) * options_.spatial_scale) <= 0x1p31))
-        fail("roi_align: box ", number, " is ", list_text(box), ". Give finite coordinates, within 2^31 once scaled");
+  static void check_boxes(const RoiAlignShape& shape, const Boxes& boxes) {
+    const std::vector<Coordinate> rows = download_shard<D, Coordinate>(*array_ptr_of(boxes));
+    for (std::int64_t k = 0; k < shape.boxes; ++k) {
+      const auto box = RoiBox<W>::at(rows.data(), k);
+      if (!box.is_sound(shape)) refuse(shape, boxes.offset()[0] + k, box);
     }
-    add_bins(plan_.rows, static_cast<W>(y1), static_cast<W>(y2), plan_.bin_rows,
-             static_cast<std::int64_t>(image) * plan_.height, plan_.height, options_);
-    add_bins(plan_.columns, static_cast<W>(x1), static_cast<W>(x2), plan_.bin_columns, 0, plan_.width, options_);
+  }
+
+  [[noreturn]] static void refuse(const RoiAlignShape& shape, std::int64_t number, const RoiBox<W>& box) {
+    const std::string fields = list_text(std::array{box.image, box.x1, box.y1, box.x2, box.y2});
+    require(box.has_image(shape), "roi_align: box ", number, " is ", fields, ", but there is no image ", box.image,
+            " among ", shape.images, ". Count whole images from 0");
+    fail("roi_align: box ", number, " is ", fields, ". Give finite coordinates, within 2^31 once scaled");
   }
 
   RoiAlignOptions options_;
-  RoiAlignPlan<W> plan_;
+  std::unique_ptr<Plan> plan_;
 };
 
 template <class X, class Boxes>

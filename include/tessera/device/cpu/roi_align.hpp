@@ -19,13 +19,34 @@ namespace tessera::detail {
 /// thread in the order of the boxes, so the bits do not depend on the number of threads.
 template <>
 struct RoiAlign<Cpu> {
+  template <class W>
+  struct Plan : RoiAlignShape {
+    Taps<W> rows;     ///< From [images * height] to [boxes * bin_rows].
+    Taps<W> columns;  ///< From [width] to [boxes * bin_columns].
+
+    template <FloatDtype Coordinate>
+    Plan(const RoiAlignShape& shape, const Coordinate* coordinates) : RoiAlignShape(shape) {
+      const auto add_bins = [](Taps<W>& taps, const BoxAxis<W>& axis, std::int64_t bins, std::int64_t first) {
+        for (std::int64_t bin = 0; bin < bins; ++bin) {
+          axis.for_each_tap(bin, [&](std::int64_t pixel, W weight) { taps.add(first + pixel, weight); });
+          taps.end_output();
+        }
+      };
+      for (std::int64_t number = 0; number < boxes; ++number) {
+        const auto box = RoiBox<W>::at(coordinates, number);
+        add_bins(rows, box.rows(shape), bin_rows, static_cast<std::int64_t>(box.image) * height);
+        add_bins(columns, box.columns(shape), bin_columns, 0);
+      }
+    }
+  };
+
   template <FloatDtype T>
-  static void forward(const RoiAlignPlan<Wide<T>>& plan, const T* x, T* y) {
+  static void forward(const Plan<Wide<T>>& plan, const T* x, T* y) {
     with_channels_last(pool_rows<T>, plan, x, features(plan), y, pooled(plan));
   }
 
   template <FloatDtype T>
-  static void backward(const RoiAlignPlan<Wide<T>>& plan, const T* dy, T* dx) {
+  static void backward(const Plan<Wide<T>>& plan, const T* dy, T* dx) {
     with_channels_last(spread_rows<T>, plan, dy, pooled(plan), dx, features(plan));
   }
 
@@ -36,19 +57,18 @@ struct RoiAlign<Cpu> {
   };
 
   template <class W>
-  static Images features(const RoiAlignPlan<W>& plan) {
+  static Images features(const Plan<W>& plan) {
     return {plan.images, plan.height * plan.width};
   }
 
   template <class W>
-  static Images pooled(const RoiAlignPlan<W>& plan) {
-    return {plan.rows.outputs() / plan.bin_rows, plan.bin_rows * plan.bin_columns};
+  static Images pooled(const Plan<W>& plan) {
+    return {plan.boxes, plan.bin_rows * plan.bin_columns};
   }
 
   /// Planes are transposed on the way in and out, which costs far less than sampling them one by one.
   template <class Kernel, class W, class T>
-  static void with_channels_last(Kernel kernel, const RoiAlignPlan<W>& plan, const T* in, Images from, T* out,
-                                 Images to) {
+  static void with_channels_last(Kernel kernel, const Plan<W>& plan, const T* in, Images from, T* out, Images to) {
     if (plan.channels_last) return kernel(plan, in, out);
     const Scratch<Cpu, T> input(from.count * from.pixels * plan.channels);
     const Scratch<Cpu, T> output(to.count * to.pixels * plan.channels);
@@ -58,14 +78,14 @@ struct RoiAlign<Cpu> {
   }
 
   template <class T>
-  static void pool_rows(const RoiAlignPlan<Wide<T>>& plan, const T* x, T* y) {
+  static void pool_rows(const Plan<Wide<T>>& plan, const T* x, T* y) {
     const Pool<T> pool{&plan, view_of(plan.rows), view_of(plan.columns), x, y};
     for_each_row(plan.rows.outputs(), plan.bin_columns * plan.channels,
                  [&](std::int64_t row, int) { run_streaming<Pool<T>>(pool, row); });
   }
 
   template <class T>
-  static void spread_rows(const RoiAlignPlan<Wide<T>>& plan, const T* dy, T* dx) {
+  static void spread_rows(const Plan<Wide<T>>& plan, const T* dy, T* dx) {
     const Taps<Wide<T>> readers = plan.rows.transposed(plan.images * plan.height);
     const std::int64_t length = plan.width * plan.channels;
     const Scratch<Cpu, Wide<T>> wide_rows(Narrow<T> ? thread_count() * length : 0);
@@ -104,7 +124,7 @@ struct RoiAlign<Cpu> {
   /// One row of a box's bins.
   template <class T, class W = Wide<T>>
   struct Pool {
-    const RoiAlignPlan<W>* plan;
+    const Plan<W>* plan;
     TapsView<W> rows;
     TapsView<W> columns;
     const T* x;
@@ -147,7 +167,7 @@ struct RoiAlign<Cpu> {
   /// One row of an image's gradient, which stays in the cache while every bin that read it adds its share.
   template <class T, class W = Wide<T>>
   struct Spread {
-    const RoiAlignPlan<W>* plan;
+    const Plan<W>* plan;
     TapsView<W> readers;
     TapsView<W> columns;
     const T* dy;
