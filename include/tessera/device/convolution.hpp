@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <cstdint>
 
 #include <tessera/device/window.hpp>
@@ -19,6 +20,9 @@ struct ConvolutionShape {
   std::int64_t out_channels = 0;
   std::int64_t groups = 1;
   Window window{};
+  bool channels_last = true;  ///< If not, all three are row-major with the channels second.
+
+  friend constexpr auto operator<=>(const ConvolutionShape&, const ConvolutionShape&) = default;
 };
 
 /// Each device defines, for every `FloatDtype` T, with sums in `Wide<T>`:
@@ -27,7 +31,8 @@ struct ConvolutionShape {
 ///     static void backward_input(const ConvolutionShape&, const T* dy, const T* w, T* dx);
 ///     static void backward_weight(const ConvolutionShape&, const T* dy, const T* x, T* dw);
 ///
-/// `bias` is [out_channels] or null. Every element of the last argument is overwritten.
+/// `bias` is [out_channels] or null. Every element of the last argument is overwritten. Only a device that also
+/// defines `takes_contiguous` is given data that is not channels-last.
 template <class Device>
 struct Convolution;
 

@@ -23,7 +23,8 @@ struct PoolingShape {
 ///     static void average_backward(const PoolingShape&, const T* dy, T* dx);
 ///
 /// `taps`, shaped like y and null when no backward follows, says which tap of the window won: the first of equals, and
-/// a NaN over any number. Every element of an output is overwritten.
+/// a NaN over any number. Every element of an output is overwritten. A device that also defines `takes_contiguous` is
+/// given contiguous tensors as they are, each plane as an image of one channel.
 template <class Device>
 struct Pooling;
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <compare>
 #include <cstdint>
 
 namespace tessera::detail {
@@ -13,6 +14,8 @@ struct WindowAxis {
   std::int64_t stride = 1;
   std::int64_t padding = 0;
   std::int64_t dilation = 1;
+
+  friend constexpr auto operator<=>(const WindowAxis&, const WindowAxis&) = default;
 };
 
 /// Depth, height and width. Problems with fewer spatial axes leave the leading ones at their defaults.

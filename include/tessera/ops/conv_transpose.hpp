@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
@@ -27,10 +28,10 @@ struct ConvTransposeOptions {
 namespace detail {
 
 /// A convolution with its forward and its input's gradient swapped.
-template <class D, class T, int N, class... Bias>
+template <class D, class T, int N, class F, class... Bias>
 class ConvTranspose {
   static_assert(FloatDtype<T>, "A convolution needs floating-point tensors. Use cast<float>(x) first.");
-  using X = Shard<D, T, ChannelsLast<N + 2>>;
+  using X = Shard<D, T, F>;
   using Kernels = Convolution<D>;
 
  public:
@@ -60,7 +61,12 @@ class ConvTranspose {
   }
 
   void forward(const OpContext& context, X& y, const X& x, const X& weight, const Bias&... bias) {
-    shape_ = {x.shape()[0], y.shape()[1], x.shape()[1], options_.groups, window(x.shape(), weight.shape())};
+    shape_ = {x.shape()[0],
+              y.shape()[1],
+              x.shape()[1],
+              options_.groups,
+              window(x.shape(), weight.shape()),
+              std::same_as<F, ChannelsLast<N + 2>>};
     Kernels::template backward_input<T>(shape_, x.data(), weight.data(), y.data());
     if (context.is_first_summand())
       (map_elements(Combine<ReduceOp::sum, Wide<T>>{}, y, y, bias.view().unsqueeze(first_axes(N + 2) & ~axis_bit(1))),
@@ -104,7 +110,9 @@ class ConvTranspose {
 };
 
 template <int N, class X, class... Bias>
-using ConvTransposeFor = ConvTranspose<typename X::Device, typename X::Dtype, N, BiasFor<X, Bias>...>;
+using ConvTransposeFor =
+    ConvTranspose<typename X::Device, typename X::Dtype, N,
+                  KernelFormat<Convolution<typename X::Device>, N, typename X::Format>, BiasFor<X, Bias>...>;
 
 template <int N, class X, class W, class... Bias>
 using ConvTransposeResult = WithFormat<OpResult<ConvTransposeFor<N, X, Bias...>, X, W, Bias...>, typename X::Format>;

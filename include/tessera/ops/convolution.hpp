@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <string_view>
 
@@ -43,10 +44,10 @@ void keep_part_of_whole(S& part, int axis, const Compute& compute) {
   copy_into(part, whole.view().narrow(axis, part.offset()[axis], part.shape()[axis]));
 }
 
-template <class D, class T, int N, class... Bias>
+template <class D, class T, int N, class F, class... Bias>
 class Conv {
   static_assert(FloatDtype<T>, "A convolution needs floating-point tensors. Use cast<float>(x) first.");
-  using X = Shard<D, T, ChannelsLast<N + 2>>;
+  using X = Shard<D, T, F>;
   using Kernels = Convolution<D>;
 
  public:
@@ -75,7 +76,12 @@ class Conv {
   void forward(const OpContext& context, X& y, const X& x, const X& weight, const Bias&... bias) {
     cuts_groups_ = groups_ > 1 && weight.shape() != weight.global_shape();
     const X filters = cuts_groups_ ? padded_to_whole(weight, 0) : weight;
-    shape_ = {x.shape()[0], x.shape()[1], filters.shape()[0], groups_, window(x.shape(), weight.shape())};
+    shape_ = {x.shape()[0],
+              x.shape()[1],
+              filters.shape()[0],
+              groups_,
+              window(x.shape(), weight.shape()),
+              std::same_as<F, ChannelsLast<N + 2>>};
     const auto convolve = [&](X& out, const Bias&... offsets) {
       Kernels::template forward<T>(shape_, x.data(), filters.data(), bias_to_add<T>(context, offsets...), out.data());
     };
@@ -117,7 +123,8 @@ class Conv {
 };
 
 template <int N, class X, class... Bias>
-using ConvFor = Conv<typename X::Device, typename X::Dtype, N, BiasFor<X, Bias>...>;
+using ConvFor = Conv<typename X::Device, typename X::Dtype, N,
+                     KernelFormat<Convolution<typename X::Device>, N, typename X::Format>, BiasFor<X, Bias>...>;
 
 template <int N, class X, class W, class... Bias>
 using ConvResult = WithFormat<OpResult<ConvFor<N, X, Bias...>, X, W, Bias...>, typename X::Format>;
@@ -130,7 +137,8 @@ ConvResult<N, X, W, Bias...> conv(const ConvOptions<N>& options, const X& x, con
 }  // namespace detail
 
 /// Convolves `x` [N, C, H, W] with `weight` [outputs, C / groups, height, width] and adds `bias` [outputs]. The result
-/// has the format of `x`. The kernels work on `ChannelsLast`; operands in another format are converted on the way.
+/// has the format of `x`. `ChannelsLast` is the fast one: the CPU converts others on the way, and a GPU converts
+/// the weight if its format is not that of `x`.
 template <AnyTensor X, AnyTensor W, AnyTensor B>
 detail::ConvResult<2, X, W, B> conv2d(const X& x, const W& weight, const B& bias, const ConvOptions<2>& options = {}) {
   return detail::conv(options, x, weight, bias);

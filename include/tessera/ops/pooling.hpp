@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <limits>
 #include <string_view>
@@ -35,12 +36,12 @@ struct AvgPoolOptions {
 namespace detail {
 
 /// What max and average pooling share: the window, and that images and channels are independent.
-template <class D, class T, int N>
+template <class D, class T, int N, class F>
 class Pool {
   static_assert(FloatDtype<T>, "Pooling needs a floating-point tensor. Use cast<float>(x) first.");
 
  public:
-  using X = Shard<D, T, ChannelsLast<N + 2>>;
+  using X = Shard<D, T, F>;
 
   static constexpr Signatures<1> signatures() {
     return {{{sbp::split(0)}, sbp::split(0)}, {{sbp::split(1)}, sbp::split(1)}};
@@ -68,7 +69,9 @@ class Pool {
         count_include_pad_(count_include_pad) {}
 
   [[nodiscard]] PoolingShape problem(const X& x) const {
-    return {x.shape()[0], x.shape()[1], sliding_.over(name_, x.shape(), kernel_), count_include_pad_};
+    const Window window = sliding_.over(name_, x.shape(), kernel_);
+    if (std::same_as<F, Contiguous<N + 2>>) return {x.shape()[0] * x.shape()[1], 1, window, count_include_pad_};
+    return {x.shape()[0], x.shape()[1], window, count_include_pad_};
   }
 
  private:
@@ -78,15 +81,15 @@ class Pool {
   bool count_include_pad_;
 };
 
-template <class D, class T, int N>
-class MaxPool : public Pool<D, T, N> {
-  using X = Pool<D, T, N>::X;
-  using Taps = Shard<D, std::int32_t, ChannelsLast<N + 2>>;
+template <class D, class T, int N, class F = ChannelsLast<N + 2>>
+class MaxPool : public Pool<D, T, N, F> {
+  using X = Pool<D, T, N, F>::X;
+  using Taps = Shard<D, std::int32_t, F>;
 
  public:
   static constexpr std::string_view name = N == 1 ? "max_pool1d" : (N == 2 ? "max_pool2d" : "max_pool3d");
 
-  explicit MaxPool(const MaxPoolOptions<N>& options) : Pool<D, T, N>(name, options, options.dilation, false) {}
+  explicit MaxPool(const MaxPoolOptions<N>& options) : Pool<D, T, N, F>(name, options, options.dilation, false) {}
 
   void forward(const OpContext& context, X& y, const X& x) {
     if (context.needs_gradient()) taps_ = Taps::empty(y.shape());
@@ -101,17 +104,17 @@ class MaxPool : public Pool<D, T, N> {
   Taps taps_;
 };
 
-template <class D, class T, int N>
-class AvgPool : public Pool<D, T, N> {
-  using X = Pool<D, T, N>::X;
+template <class D, class T, int N, class F = ChannelsLast<N + 2>>
+class AvgPool : public Pool<D, T, N, F> {
+  using X = Pool<D, T, N, F>::X;
 
  public:
   static constexpr std::string_view name = N == 1 ? "avg_pool1d" : (N == 2 ? "avg_pool2d" : "avg_pool3d");
 
-  explicit AvgPool(const AvgPoolOptions<N>& options) : Pool<D, T, N>(name, options, 1, options.count_include_pad) {}
+  explicit AvgPool(const AvgPoolOptions<N>& options) : Pool<D, T, N, F>(name, options, 1, options.count_include_pad) {}
 
   static constexpr Signatures<1> signatures() {
-    return Pool<D, T, N>::signatures().add({sbp::partial_sum}, sbp::partial_sum);
+    return Pool<D, T, N, F>::signatures().add({sbp::partial_sum}, sbp::partial_sum);
   }
 
   void forward(const OpContext& /*context*/, X& y, const X& x) const {
@@ -123,12 +126,16 @@ class AvgPool : public Pool<D, T, N> {
   }
 };
 
-template <template <class, class, int> class Op, int N, class X>
-using PoolResult = WithFormat<OpResult<Op<typename X::Device, typename X::Dtype, N>, X>, typename X::Format>;
+template <template <class, class, int, class> class Op, int N, class X>
+using PoolFor =
+    Op<typename X::Device, typename X::Dtype, N, KernelFormat<Pooling<typename X::Device>, N, typename X::Format>>;
 
-template <template <class, class, int> class Op, int N, class X, class Options>
+template <template <class, class, int, class> class Op, int N, class X>
+using PoolResult = WithFormat<OpResult<PoolFor<Op, N, X>, X>, typename X::Format>;
+
+template <template <class, class, int, class> class Op, int N, class X, class Options>
 PoolResult<Op, N, X> pool(const X& x, const Options& options) {
-  return to_format<typename X::Format>(apply(Op<typename X::Device, typename X::Dtype, N>(options), x));
+  return to_format<typename X::Format>(apply(PoolFor<Op, N, X>(options), x));
 }
 
 template <class X>

@@ -6,8 +6,10 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <type_traits>
 
 #include <tessera/core/error.hpp>
+#include <tessera/core/format.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/window.hpp>
 
@@ -33,6 +35,14 @@ class PerAxis {
 };
 
 namespace detail {
+
+template <class Kernels>
+concept TakesContiguous = Kernels::takes_contiguous;
+
+/// The format in which `Kernels` with `N` spatial axes get a tensor whose format is `F`.
+template <class Kernels, int N, class F>
+using KernelFormat = std::conditional_t<TakesContiguous<Kernels> && std::same_as<F, Contiguous<N + 2>>,
+                                        Contiguous<N + 2>, ChannelsLast<N + 2>>;
 
 /// Whether the options make sense, and are small enough that their products cannot overflow.
 constexpr bool is_sane(const WindowAxis& w) {
