@@ -489,6 +489,17 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   });
 }
 
+/// Each piece of work takes a millisecond.
+cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) {
+  return on_event(__func__, end, [&] {
+    if (!is_observed(end->clock)) return cudaErrorNotReady;
+    *ms = 0;
+    for (const auto& [stream, tick] : end->clock) *ms += static_cast<float>(tick);
+    for (const auto& [stream, tick] : start->clock) *ms -= static_cast<float>(tick);
+    return cudaSuccess;
+  });
+}
+
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   return on_event(__func__, event, [&] { return query(event, event->clock, std::exchange(event->asked, true)); });
 }

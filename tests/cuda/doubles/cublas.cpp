@@ -1,0 +1,157 @@
+// A stand-in for cuBLAS, after its manual: column-major products by plain loops, with every argument checked.
+
+#include <cublas_v2.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include <cuda/doubles/numbers.hpp>
+#include <cuda/doubles/runtime.hpp>
+
+struct cublasContext {  // NOLINT(readability-identifier-naming): the header's name.
+  int gpu = 0;
+  cudaStream_t stream = nullptr;
+  cublasMath_t math = CUBLAS_DEFAULT_MATH;
+  void* memory = nullptr;  ///< As the real one has, so that a handle which is never destroyed shows as a leak.
+};
+
+namespace doubles {
+namespace {
+
+Dtype dtype_of(cudaDataType type) {
+  if (type == CUDA_R_16F) return Dtype::half;
+  if (type == CUDA_R_16BF) return Dtype::bfloat16;
+  if (type == CUDA_R_32F) return Dtype::single;
+  return type == CUDA_R_64F ? Dtype::wide : Dtype::unknown;
+}
+
+/// An operand as the product sees it: `rows` x `columns`, stored by columns unless transposed.
+struct Matrix {
+  const void* data;
+  Dtype dtype;
+  std::int64_t rows;
+  std::int64_t columns;
+  std::int64_t leading;
+  bool transposed;
+
+  [[nodiscard]] std::int64_t at(std::int64_t row, std::int64_t column) const {
+    return transposed ? row * leading + column : column * leading + row;
+  }
+  [[nodiscard]] std::size_t bytes() const {
+    return rows * columns == 0 ? 0 : bytes_of(dtype, at(rows - 1, columns - 1) + 1);
+  }
+
+  [[nodiscard]] bool is_valid(const std::string& name) const {
+    return expect(rows >= 0 && columns >= 0, "cublasGemmEx: a negative size") &&
+           expect(leading >= std::max<std::int64_t>(transposed ? columns : rows, 1),
+                  "cublasGemmEx: the leading dimension of " + name + " is too small") &&
+           expect(is_aligned(data, bytes_of(dtype)), "cublasGemmEx: " + name + " is misaligned");
+  }
+
+  [[nodiscard]] bool overlaps(const Matrix& other) const {
+    const auto start = reinterpret_cast<std::uintptr_t>(data);
+    const auto other_start = reinterpret_cast<std::uintptr_t>(other.data);
+    return std::max(start, other_start) < std::min(start + bytes(), other_start + other.bytes());
+  }
+
+  [[nodiscard]] std::vector<double> by_columns(int bits) const {
+    std::vector<double> values;
+    values.reserve(static_cast<std::size_t>(rows * columns));
+    for (std::int64_t column = 0; column < columns; ++column)
+      for (std::int64_t row = 0; row < rows; ++row) values.push_back(rounded(load(dtype, data, at(row, column)), bits));
+    return values;
+  }
+};
+
+void multiply(double alpha, const Matrix& a, const Matrix& b, double beta, const Matrix& c, void* out, int bits) {
+  if (!reads(a.data, a.bytes()) || !reads(b.data, b.bytes()) || !writes(out, c.bytes())) return;
+  const std::vector<double> left = a.by_columns(bits);
+  const std::vector<double> right = b.by_columns(bits);
+  for (std::int64_t j = 0; j < c.columns; ++j) {
+    std::vector<double> sums(c.rows);
+    for (std::int64_t p = 0; p < a.columns; ++p)
+      for (std::int64_t i = 0; i < c.rows; ++i) sums[i] += left[p * a.rows + i] * right[j * b.rows + p];
+    for (std::int64_t i = 0; i < c.rows; ++i)
+      store(c.dtype, out, c.at(i, j), alpha * sums[i] + (beta != 0 ? beta * load(c.dtype, out, c.at(i, j)) : 0));
+  }
+}
+
+}  // namespace
+}  // namespace doubles
+
+// NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
+
+cublasStatus_t cublasCreate(cublasHandle_t* handle) {
+  cublasContext made;
+  if (cudaGetDevice(&made.gpu) != cudaSuccess) return CUBLAS_STATUS_NOT_INITIALIZED;
+  if (cudaMalloc(&made.memory, 1024) != cudaSuccess) return CUBLAS_STATUS_ALLOC_FAILED;
+  *handle = new cublasContext(made);
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasDestroy(cublasHandle_t handle) {
+  cudaFree(handle->memory);
+  delete handle;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) {
+  handle->stream = stream;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasSetMathMode(cublasHandle_t handle, cublasMath_t mode) {
+  handle->math = mode;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+const char* cublasGetStatusName(cublasStatus_t status) {
+  switch (status) {
+    case CUBLAS_STATUS_NOT_INITIALIZED: return "CUBLAS_STATUS_NOT_INITIALIZED";
+    case CUBLAS_STATUS_ALLOC_FAILED: return "CUBLAS_STATUS_ALLOC_FAILED";
+    case CUBLAS_STATUS_INVALID_VALUE: return "CUBLAS_STATUS_INVALID_VALUE";
+    case CUBLAS_STATUS_EXECUTION_FAILED: return "CUBLAS_STATUS_EXECUTION_FAILED";
+    default: return "another status";
+  }
+}
+
+cublasStatus_t cublasGemmEx_64(cublasHandle_t handle, cublasOperation_t transa, cublasOperation_t transb, int64_t m,
+                               int64_t n, int64_t k, const void* alpha, const void* A, cudaDataType Atype, int64_t lda,
+                               const void* B, cudaDataType Btype, int64_t ldb, const void* beta, void* C,
+                               cudaDataType Ctype, int64_t ldc, cublasComputeType_t computeType,
+                               cublasGemmAlgo_t /*algo*/) {
+  using namespace doubles;
+  const Matrix a{A, dtype_of(Atype), m, k, lda, transa != CUBLAS_OP_N};
+  const Matrix b{B, dtype_of(Btype), k, n, ldb, transb != CUBLAS_OP_N};
+  const Matrix c{C, dtype_of(Ctype), m, n, ldc, false};
+  const bool narrow = bytes_of(a.dtype) == 2;
+  const bool tf32 = computeType == CUBLAS_COMPUTE_32F_FAST_TF32;
+  const bool types_fit = a.dtype == Dtype::wide ? computeType == CUBLAS_COMPUTE_64F
+                                                : computeType == CUBLAS_COMPUTE_32F || (tf32 && !narrow);
+  int gpu = -1;
+  cudaGetDevice(&gpu);
+  const bool valid =
+      expect(gpu == handle->gpu, "cublasGemmEx: the handle is of another device") &&
+      expect(a.dtype != Dtype::unknown && b.dtype == a.dtype && c.dtype == a.dtype && types_fit,
+             "cublasGemmEx: the compute type does not go with the dtypes") &&
+      expect(!narrow || (handle->math & CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION) != 0,
+             "cublasGemmEx: the math mode lets split sums be kept in 16 bits") &&
+      expect(!is_device_memory(alpha) && !is_device_memory(beta), "cublasGemmEx: alpha and beta belong on the host") &&
+      a.is_valid("A") && b.is_valid("B") && c.is_valid("C") &&
+      expect(!c.overlaps(a) && !c.overlaps(b), "cublasGemmEx: C overlaps an input");
+  if (!valid) return CUBLAS_STATUS_INVALID_VALUE;
+  if (m == 0 || n == 0 || k == 0) return CUBLAS_STATUS_SUCCESS;  // Not every version scales C when k is 0.
+
+  const Dtype scalar = a.dtype == Dtype::wide ? Dtype::wide : Dtype::single;
+  const bool rounds = a.dtype == Dtype::single && (tf32 || (handle->math & 0xf) == CUBLAS_TF32_TENSOR_OP_MATH);
+  const auto work = [=, gain = load(scalar, alpha, 0), kept = load(scalar, beta, 0)] {
+    multiply(gain, a, b, kept, c, C, rounds ? 11 : 0);
+  };
+  return enqueue(handle->stream, "cublasGemmEx", work) == cudaSuccess ? CUBLAS_STATUS_SUCCESS
+                                                                      : CUBLAS_STATUS_EXECUTION_FAILED;
+}
+
+// NOLINTEND(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
