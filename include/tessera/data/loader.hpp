@@ -111,9 +111,9 @@ std::unique_ptr<Feed> make_feed(D&& dataset, const Placement<N>& placement, Mesh
   }
   if (sbp.is_local())
     for (; sbp.mesh_axes < N; ++sbp.mesh_axes) sbp[sbp.mesh_axes] = sbp::split(0);
-  Source source{static_cast<std::int64_t>(held->size()),
-                [held, make = std::move(make_share)](std::int64_t slots) { return make(*held, slots); },
-                [held](std::int64_t index) { return sample_file(*held, index); }};
+  SampleSource source{static_cast<std::int64_t>(held->size()),
+                      [held, make = std::move(make_share)](std::int64_t slots) { return make(*held, slots); },
+                      [held](std::int64_t index) { return sample_file(*held, index); }};
   return std::make_unique<Feed>(std::move(source), Distribution({0}, mesh_of(placement), sbp), options);
 }
 

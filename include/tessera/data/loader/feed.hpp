@@ -71,7 +71,7 @@ struct Delivery {
 };
 
 /// A data set and a way to batch it, below the types.
-struct Source {
+struct SampleSource {
   std::int64_t samples = 0;
   std::function<std::unique_ptr<Share>(std::int64_t slots)> make_share;
   std::function<std::string(std::int64_t index)> file_of;
@@ -80,7 +80,7 @@ struct Source {
 /// All of a loader that does not depend on types: its position, its workers, and the agreement on each batch.
 class Feed {
  public:
-  Feed(Source source, Distribution rows, const data::LoaderOptions& options)
+  Feed(SampleSource source, Distribution rows, const data::LoaderOptions& options)
       : source_(std::move(source)), rows_(std::move(rows)), options_(options) {
     communicator_of(*rows_.mesh, "loader");
     options_.workers = options.workers.value_or(thread_count());
@@ -226,7 +226,7 @@ class Feed {
     }
   }
 
-  Source source_;
+  SampleSource source_;
   Distribution rows_;
   data::LoaderOptions options_;
   LoaderPlan plan_;  // Workers read all but `position`, which alone changes while they run.
