@@ -1,9 +1,10 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -47,10 +48,12 @@ inline std::vector<std::vector<NamedVariable>> plan_files(const std::filesystem:
     filled = (files.back().empty() ? 0 : filled) + bytes;
     files.back().push_back(each);
   }
-  for (std::vector<NamedVariable>& file : files)
-    std::stable_sort(file.begin(), file.end(), [](const NamedVariable& a, const NamedVariable& b) {
-      return a.variable->array->elements().size > b.variable->array->elements().size;
-    });
+  for (std::vector<NamedVariable>& file : files) {
+    std::multimap<std::size_t, NamedVariable, std::greater<>> by_width;
+    for (const NamedVariable& each : file) by_width.emplace(each.variable->array->elements().size, each);
+    file.clear();
+    for (const auto& [width, each] : by_width) file.push_back(each);
+  }
   return files;
 }
 

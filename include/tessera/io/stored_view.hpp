@@ -4,8 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <functional>
+#include <map>
 #include <memory>
-#include <numeric>
 #include <span>
 #include <string>
 #include <vector>
@@ -31,11 +32,10 @@ struct StoredView {
 
   /// The axes as they lie in the file, outermost first. There must be at most `max_axes`.
   [[nodiscard]] Dims order() const {
-    std::vector<std::size_t> axes(shape.size());
-    std::iota(axes.begin(), axes.end(), 0);
-    std::stable_sort(axes.begin(), axes.end(), [&](std::size_t a, std::size_t b) { return strides[a] > strides[b]; });
+    std::multimap<std::int64_t, std::int64_t, std::greater<>> by_stride;
+    for (const std::int64_t stride : strides) by_stride.emplace(stride, std::ssize(by_stride));
     Dims sorted;
-    for (const std::size_t axis : axes) sorted.push_back(static_cast<std::int64_t>(axis));
+    for (const auto& [stride, axis] : by_stride) sorted.push_back(axis);
     return sorted;
   }
 };
