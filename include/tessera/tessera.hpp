@@ -14,6 +14,7 @@
 #include <tessera/nn/init.hpp>
 #include <tessera/nn/linear.hpp>
 #include <tessera/nn/module.hpp>
+#include <tessera/nn/strategy.hpp>
 #include <tessera/nn/trunc_normal.hpp>
 #include <tessera/ops/activations.hpp>
 #include <tessera/ops/arithmetic.hpp>
@@ -60,5 +61,7 @@
 #include <tessera/tensor/op.hpp>
 #include <tessera/tensor/print.hpp>
 #include <tessera/tensor/read.hpp>
+#include <tessera/tensor/recompute.hpp>
 #include <tessera/tensor/tensor.hpp>
 #include <tessera/tensor/to_global.hpp>
+#include <tessera/tensor/to_stage.hpp>

@@ -14,6 +14,7 @@ struct RankContext {
   double timeout = 1800;           ///< Seconds that it waits for the others.
   std::uint64_t global_draws = 0;  ///< Random global tensors made so far: the same on every rank.
   std::uint64_t local_draws = 0;   ///< Random `Local` tensors made so far.
+  bool recomputing = false;        ///< Whether `recompute` is repeating a call, whose side effects are there already.
 };
 
 /// The calling thread's `T`, or null outside `launch`. Each layer keeps its share of a rank's state here.
@@ -22,6 +23,8 @@ T*& current() {
   static thread_local T* state = nullptr;
   return state;
 }
+
+inline bool is_recomputing() { return current<RankContext>() != nullptr && current<RankContext>()->recomputing; }
 
 /// Makes `state` the calling thread's `current<T>()` for a scope.
 template <class T>

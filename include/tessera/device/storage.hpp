@@ -36,6 +36,13 @@ class Storage {
   [[nodiscard]] void* data() const { return data_; }
   [[nodiscard]] bool borrowed() const { return allocator_ == nullptr; }
 
+  /// Each keeps its own version.
+  void swap_memory(Storage& other) {
+    std::swap(allocator_, other.allocator_);
+    std::swap(data_, other.data_);
+    std::swap(bytes_, other.bytes_);
+  }
+
   /// Counts in-place writes, so that backward can tell when a saved value was spoiled.
   [[nodiscard]] std::uint64_t version() const { return version_; }
   void mark_written() { ++version_; }

@@ -97,7 +97,8 @@ class BatchNorm : public Module<D> {
     using Op = detail::BatchNormFor<X, Residual...>;
     const bool training = this->is_training() && !options_.frozen;
     const tessera::BatchNormOptions options{training, momentum(), options_.eps, options_.sync, with_relu};
-    if (!options_.track_running_stats) return apply(Op(options), x, weight, bias, residual...);
+    const bool counted_already = training && detail::is_recomputing();
+    if (!options_.track_running_stats || counted_already) return apply(Op(options), x, weight, bias, residual...);
     auto y = apply(Op(options, RunningStatistics{running_mean, running_var}), x, weight, bias, residual...);
     if (training && LocalTensor<X>) *saw_local_input_ = true;
     if (training && (options_.sync ? x.shape() : x.local_shape()).numel() >

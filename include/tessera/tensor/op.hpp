@@ -36,6 +36,9 @@ namespace tessera {
 /// shifts indices along an axis that it lets stay split names it `shifted_axis`, and maps boundaries along it with
 /// either `result_boundary(first_operand_boundary)` or `operand_boundary(operand, result_boundary)`. An op that
 /// uses the context's collectives says over which axes, as `reduces_across` or `gathers_across`, for `plan_of`.
+///
+/// A split parameter that is gathered for forward is gathered again for backward, so keep it as a shard, not a pointer.
+/// An op whose backward reads none spares that with `static constexpr bool saves_weights = false`.
 template <class Op>
 concept Operation = std::movable<Op> && requires {
   { Op::name } -> std::convertible_to<std::string_view>;
@@ -68,6 +71,9 @@ class TypedPullback final : public OpPullback {
 
 template <class Op>
 concept Broadcasts = Op::broadcasts;
+
+template <class Op>
+concept SavesNoWeights = !Op::saves_weights;
 
 /// An op with the shard types of its `forward`. Nothing from here on depends on SBP types.
 template <class Op, class Y, class... Xs>
@@ -112,6 +118,7 @@ struct TypedOp {
   static constexpr OpInfo info{Op::name,
                                Broadcasts<Op>,
                                differentiable,
+                               !SavesNoWeights<Op>,
                                &elements_of<typename Y::Device, typename Y::Dtype>,
                                &order_of<typename Y::Format>,
                                orders};

@@ -13,6 +13,7 @@
 #include <tessera/tensor/alignment.hpp>
 #include <tessera/tensor/array.hpp>
 #include <tessera/tensor/autograd.hpp>
+#include <tessera/tensor/gathered_weight.hpp>
 #include <tessera/tensor/op_context.hpp>
 
 // All that calling an op involves apart from its own kernels, below the types and compiled once.
@@ -24,6 +25,7 @@ struct OpInfo {
   std::string_view name;
   bool broadcasts;
   bool differentiable;
+  bool saves_weights;
   const Elements* result_elements;
   const Dims* result_order;
   std::span<const Dims* const> operand_orders;
@@ -38,13 +40,19 @@ struct ChosenSbps {
 /// A pullback that runs an op's local backward. Under the gradient types it needs no conversion.
 class OpPullback : public Pullback {
  public:
-  void prepare(const OpContext& context, std::span<const VariablePtr> operands) {
+  void prepare(const OpContext& context, std::span<const VariablePtr> operands, std::string_view op,
+               std::vector<GatheredWeight> weights) {
     context_ = context;
+    op_ = op;
+    weights_ = std::move(weights);
+    for (const GatheredWeight& weight : weights_) weight.release();
     layouts_.reserve(operands.size());
     for (const VariablePtr& operand : operands) layouts_.push_back(operand->array->layout.gradient());
   }
 
   void run(ArrayPtr gradient, std::span<ArrayPtr> operand_gradients) final {
+    for (const GatheredWeight& weight : weights_) weight.gather(op_);
+    weights_.clear();
     for (std::size_t i = 0; i < layouts_.size(); ++i)
       if (context_->needs_gradient(static_cast<int>(i))) operand_gradients[i] = make_array(layouts_[i]);
     if (gradient->distribution().has_self()) backward(*context_, gradient, operand_gradients);
@@ -54,7 +62,9 @@ class OpPullback : public Pullback {
   virtual void backward(const OpContext& context, const ArrayPtr& gradient, std::span<ArrayPtr> operand_gradients) = 0;
 
   std::optional<OpContext> context_;
+  std::string_view op_;
   std::vector<Layout> layouts_;
+  std::vector<GatheredWeight> weights_;
 };
 
 /// The mesh that the global operands share, or null if all are `Local`.
@@ -100,7 +110,11 @@ class OpCall {
     if (!all_lie_like_result) layouts = aligned_layouts(info, sbps, shift, result.distribution);
 
     if (in_place) claim_first_operand(result);
-    for (std::size_t i = 0; i < layouts.size(); ++i) operands[i] = convert_variable(operands[i], layouts[i], name_);
+    for (std::size_t i = 0; i < layouts.size(); ++i) {
+      const VariablePtr given = std::exchange(operands[i], convert_variable(operands[i], layouts[i], name_));
+      if (info.saves_weights && GatheredWeight::applies(*given, layouts[i].distribution, layouts[0].distribution))
+        weights_.emplace_back(given->array, operands[i]->array);
+    }
     result_ = in_place ? overwritten_->array : make_array(std::move(result));
   }
 
@@ -116,7 +130,7 @@ class OpCall {
   [[gnu::noinline]] VariablePtr finish(std::unique_ptr<OpPullback> pullback) {
     NodePtr node;
     if (pullback) {
-      pullback->prepare(context(), operands_);
+      pullback->prepare(context(), operands_, name_, std::move(weights_));
       std::vector<NodePtr> sources;
       sources.reserve(operands_.size());
       for (const VariablePtr& operand : operands_) sources.push_back(operand->node);
@@ -167,6 +181,7 @@ class OpCall {
   unsigned needed_ = 0;
   ArrayPtr result_;
   VariablePtr overwritten_;
+  std::vector<GatheredWeight> weights_;
 };
 
 }  // namespace tessera::detail

@@ -1,0 +1,124 @@
+#pragma once
+
+#include <algorithm>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <set>
+#include <span>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include <tessera/core/error.hpp>
+#include <tessera/core/rank_context.hpp>
+#include <tessera/tensor/autograd.hpp>
+#include <tessera/tensor/tensor.hpp>
+
+namespace tessera {
+namespace detail {
+
+/// A call, and the edges by which the ops that it recorded reach older nodes.
+struct RecordedCall {
+  VariablePtr result;
+  std::vector<NodePtr> sources;                         ///< The older nodes, in an order that the graph alone decides.
+  std::vector<std::pair<NodePtr*, std::size_t>> edges;  ///< Each with its index in `sources`.
+
+  explicit RecordedCall(const std::function<VariablePtr()>& call) {
+    const std::uint64_t start = Node().sequence;
+    result = call();
+    if (!result->node || result->node->sequence < start) return;
+    std::vector<Node*> open{result->node.get()};
+    std::set<const Node*> seen;
+    while (!open.empty()) {
+      Node* node = open.back();
+      open.pop_back();
+      for (NodePtr& operand : node->operands) {
+        if (!operand) continue;
+        if (operand->sequence < start) {
+          const auto index = std::find(sources.begin(), sources.end(), operand) - sources.begin();
+          if (index == std::ssize(sources)) sources.push_back(operand);
+          edges.emplace_back(&operand, index);
+        } else if (seen.insert(operand.get()).second) {
+          open.push_back(operand.get());
+        }
+      }
+    }
+  }
+};
+
+/// Stands in the graph for all the ops of a call. Their parameters are its operands, so they get their gradients as
+/// from any op.
+class Recomputation final : public Pullback {
+ public:
+  static VariablePtr run_forward(std::function<VariablePtr()> call, std::vector<VariablePtr> inputs) {
+    auto pullback = std::unique_ptr<Recomputation>(new Recomputation(std::move(call), std::move(inputs)));
+    const RecordedCall first(pullback->call_);
+    if (first.sources.empty()) return first.result;
+    for (const NodePtr& source : first.sources) pullback->sources_.push_back(source->sequence);
+    VariablePtr result =
+        make_variable(first.result->array, std::make_shared<Node>("recompute", first.sources, std::move(pullback)));
+    result->shares_leaf = first.result->shares_leaf;
+    return result;
+  }
+
+  void run(ArrayPtr gradient, std::span<ArrayPtr> operand_gradients) override {
+    if (input_versions() != versions_) throw SpoiledValue();
+    const RecordedCall again = replay();
+    require(std::equal(again.sources.begin(), again.sources.end(), sources_.begin(), sources_.end(),
+                       [](const NodePtr& source, std::uint64_t sequence) { return source->sequence == sequence; }) &&
+                again.result->array->layout.gradient().same_as(gradient->layout),
+            "recompute: the second call used other tensors than the first, or gave another shape. Let the function "
+            "depend on nothing that changes before backward");
+    std::vector<NodePtr> stand_ins(sources_.size());
+    for (NodePtr& leaf : stand_ins) leaf = std::make_shared<Node>();
+    for (const auto& [edge, source] : again.edges) *edge = stand_ins[source];
+    run_backward(again.result->node, std::move(gradient), false);
+    for (std::size_t i = 0; i < stand_ins.size(); ++i) operand_gradients[i] = std::move(stand_ins[i]->gradient);
+  }
+
+ private:
+  Recomputation(std::function<VariablePtr()> call, std::vector<VariablePtr> inputs)
+      : call_(std::move(call)), inputs_(std::move(inputs)), versions_(input_versions()) {
+    if (const RankContext* context = current<RankContext>()) context_ = *context;
+    context_.recomputing = true;
+  }
+
+  [[nodiscard]] std::uint64_t input_versions() const {
+    std::uint64_t sum = 0;
+    for (const VariablePtr& input : inputs_) sum += input->array->storage->version();
+    return sum;
+  }
+
+  /// Under a copy of the first call's context, so that it takes the same draws and the rank's counts stay as they are.
+  [[nodiscard]] RecordedCall replay() const {
+    RankContext context = context_;
+    const Current<RankContext> rewound(context);
+    const NoGrad restores_the_mode;
+    recording_enabled() = true;
+    return RecordedCall(call_);
+  }
+
+  std::function<VariablePtr()> call_;
+  std::vector<VariablePtr> inputs_;
+  std::uint64_t versions_;
+  RankContext context_;
+  std::vector<std::uint64_t> sources_;
+};
+
+}  // namespace detail
+
+/// `function(inputs...)`, without keeping what its ops save: backward calls it again, with the same random numbers.
+/// `function` is copied, and what it refers to must stay as it is until then.
+template <std::copy_constructible Function, AnyTensor... Xs>
+  requires AnyTensor<std::invoke_result_t<const Function&, const Xs&...>>
+std::invoke_result_t<const Function&, const Xs&...> recompute(Function function, const Xs&... inputs) {
+  if (!detail::recording_enabled()) return std::as_const(function)(inputs...);
+  return std::invoke_result_t<const Function&, const Xs&...>(detail::Recomputation::run_forward(
+      [function = std::move(function), inputs...]() -> detail::VariablePtr { return variable_of(function(inputs...)); },
+      {variable_of(inputs)...}));
+}
+
+}  // namespace tessera
