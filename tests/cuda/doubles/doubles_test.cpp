@@ -85,9 +85,7 @@ void expect_caught(const char* message, const std::function<void()>& mistake) {
 TEST_CASE_FIXTURE(Bench, "host code cannot touch device memory, nor kernels host memory") {
   expect_caught("host code reads device memory", [&] { host[0] = a[0]; });
   expect_caught("host code writes device memory", [&] { a[0] = 1; });
-#if __has_builtin(__builtin_clear_padding)
-  expect_caught("given a host pointer", [&] { run(first, Copy{a, host.data()}); });
-#endif
+  expect_caught("reads through a host pointer", [&] { run(first, Copy{b, host.data()}); });
   expect_caught("through a host pointer",
                 [&] { doubles::enqueue(first, "gemm", [&] { doubles::reads(host.data(), bytes); }); });
   expect_caught("not of the stated kind", [&] { cudaMemcpyAsync(a, b, bytes, cudaMemcpyHostToDevice, first); });

@@ -19,6 +19,8 @@ namespace {
 
 constexpr std::uintptr_t page_size = 4096;
 constexpr std::uintptr_t arena_size = std::uintptr_t{1} << 39;
+constexpr std::uintptr_t decoys = std::uintptr_t{1} << 45;  ///< Where Linux maps nothing.
+constexpr std::uintptr_t decoys_size = std::uintptr_t{1} << 40;
 constexpr std::uintptr_t malloc_alignment = 256;
 constexpr int read_write = PROT_READ | PROT_WRITE;
 
@@ -131,7 +133,9 @@ void check_host_access(std::uintptr_t at, bool write) {
 // The fault is synchronous and comes from plain loads and stores, so the handler may lock and allocate.
 void on_fault(int, siginfo_t* info, void* context) {
   const std::uintptr_t at = address_of(info->si_addr);
-  if (!arena().holds(at)) {
+  if (running_work() != nullptr && at - decoys < decoys_size) {
+    map_closed(page_floor(at), page_size);
+  } else if (!arena().holds(at)) {
     sigaction(SIGSEGV, &arena().previous_handler, nullptr);
     return;
   }
@@ -194,11 +198,12 @@ Allocation* allocation_at(const void* data) {
 
 std::size_t bytes_in_use(int gpu) { return arena().bytes_in_use[gpu]; }
 
-bool points_to_pageable_memory(std::uintptr_t word) {
-  // Small words are sizes: heaps and stacks lie far higher.
-  if (word < (std::uintptr_t{1} << 44) || word >= (std::uintptr_t{1} << 47) || arena().holds(word)) return false;
+std::uintptr_t seen_from_device(std::uintptr_t word) {
+  // Heaps and stacks lie in the upper half of the 47-bit address space.
+  if (word >> 46U != 1 || arena().holds(word)) return word;
   unsigned char resident = 0;
-  return mincore(reinterpret_cast<void*>(page_floor(word)), 1, &resident) == 0;
+  const bool mapped = mincore(reinterpret_cast<void*>(page_floor(word)), 1, &resident) == 0;
+  return mapped ? decoys + word % decoys_size : word;
 }
 
 void hold_pinned_memory(const void* data, std::size_t bytes, bool write, const Stamp& by) {

@@ -37,8 +37,9 @@ Allocation* allocation_at(const void* data);
 /// The bytes that are allocated on a GPU, or pinned.
 std::size_t bytes_in_use(int gpu);
 
-/// Whether `word`, read as an address, is in host memory that is not pinned.
-bool points_to_pageable_memory(std::uintptr_t word);
+/// A word of a kernel's arguments. If it reads as an address in pageable host memory, its top is changed so that using
+/// it faults. That is harmless where it is only stale padding.
+std::uintptr_t seen_from_device(std::uintptr_t word);
 
 /// Keeps the host off a range, if it is pinned, until it has waited for the copy `by`.
 void hold_pinned_memory(const void* data, std::size_t bytes, bool write, const Stamp& by);

@@ -229,18 +229,16 @@ cudaError_t enqueue(cudaStream_t stream, const std::string& name, std::function<
   });
 }
 
-cudaError_t launch(cudaStream_t stream, const std::type_info& kernel, std::span<const std::byte> arguments,
-                   std::int64_t threads, std::function<void(std::int64_t)> thread) {
+cudaError_t launch(cudaStream_t stream, const std::type_info& kernel, const void* arguments, std::size_t bytes,
+                   std::int64_t threads, void (*thread)(const void*, std::int64_t)) {
+  std::vector<std::uintptr_t> words(bytes / sizeof(std::uintptr_t) + 1);
+  std::memcpy(words.data(), arguments, bytes);
   const std::scoped_lock lock(big_lock());
-  const std::string& name = kernel_name(kernel);
-  for (std::uintptr_t word = 0; arguments.size() >= sizeof(word); arguments = arguments.subspan(sizeof(word))) {
-    std::memcpy(&word, arguments.data(), sizeof(word));
-    if (points_to_pageable_memory(word)) return misuse(name, "it is given a host pointer", cudaErrorIllegalAddress);
-  }
+  for (std::uintptr_t& word : words) word = seen_from_device(word);
   // A thread that depends on either neighbour goes wrong in this order.
-  return enqueue(stream, name, [threads, thread = std::move(thread)] {
-    for (std::int64_t i = 0; i < threads; i += 2) thread(i);
-    for (std::int64_t i = threads / 2 * 2 - 1; i > 0; i -= 2) thread(i);
+  return enqueue(stream, kernel_name(kernel), [=, words = std::move(words)] {
+    for (std::int64_t i = 0; i < threads; i += 2) thread(words.data(), i);
+    for (std::int64_t i = threads / 2 * 2 - 1; i > 0; i -= 2) thread(words.data(), i);
   });
 }
 

@@ -8,7 +8,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <span>
 #include <string>
 #include <typeinfo>
 
@@ -30,9 +29,9 @@ cudaError_t enqueue(cudaStream_t stream, const std::string& name, std::function<
 /// Queues work that waits for peers. The stream is stuck until `poll`, which every runtime call repeats, returns true.
 cudaError_t enqueue_polled(cudaStream_t stream, const std::string& name, std::function<bool()> poll);
 
-/// Queues a kernel, whose accesses are learnt from page faults. `arguments` are searched for host pointers.
-cudaError_t launch(cudaStream_t stream, const std::type_info& kernel, std::span<const std::byte> arguments,
-                   std::int64_t threads, std::function<void(std::int64_t)> thread);
+/// Queues a kernel, whose accesses are learnt from page faults. Its `threads` get a copy of the `arguments`.
+cudaError_t launch(cudaStream_t stream, const std::type_info& kernel, const void* arguments, std::size_t bytes,
+                   std::int64_t threads, void (*thread)(const void* arguments, std::int64_t index));
 
 /// For use inside work. Checks that the range lies in one allocation that the stream's GPU can reach, and that other
 /// streams' uses of it are ordered before this one. If true, the work may touch the range until it returns.

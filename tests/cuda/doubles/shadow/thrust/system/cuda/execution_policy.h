@@ -10,7 +10,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <span>
 #include <type_traits>
 #include <typeinfo>
 
@@ -30,20 +29,24 @@ struct StreamPolicy : thrust::execution_policy<StreamPolicy> {
   StreamPolicy on(cudaStream_t other) const { return {{}, other}; }
 };
 
+template <class Iterator, class F>
+struct ForEach {
+  Iterator first;
+  F kernel;
+
+  static void run(const void* self, std::int64_t thread) {
+    const auto& arguments = *static_cast<const ForEach*>(self);
+    arguments.kernel(arguments.first[thread]);
+  }
+};
+
 template <class Iterator, class Size, class F>
-Iterator for_each_n(StreamPolicy& policy, Iterator first, Size count, F kernel) {
+Iterator for_each_n(StreamPolicy& policy, Iterator first, Size count, const F& kernel) {
   static_assert(std::is_trivially_copyable_v<F> && sizeof(F) <= 4096, "A kernel's arguments are 4 KiB of plain bytes.");
+  static_assert(alignof(F) <= alignof(std::max_align_t));
   if (count <= 0) return first;
-  // Padding may hold stale addresses, so without a way to clear it there is no search for host pointers.
-  std::span<const std::byte> arguments;
-#if __has_builtin(__builtin_clear_padding)
-  // g++ 12 clears the wrong bytes after an array of structs. The kernels with one are large, and put operands first.
-  F searched = kernel;
-  __builtin_clear_padding(&searched);
-  arguments = {reinterpret_cast<const std::byte*>(&searched), sizeof(F) < 384 ? sizeof(F) : 96};
-#endif
-  const cudaError_t status = launch(policy.stream, typeid(F), arguments, static_cast<std::int64_t>(count),
-                                    [first, kernel](std::int64_t i) { kernel(first[i]); });
+  const ForEach<Iterator, F> arguments{first, kernel};
+  const cudaError_t status = launch(policy.stream, typeid(F), &arguments, sizeof(arguments), count, arguments.run);
   if (status != cudaSuccess) throw thrust::system_error(status, thrust::generic_category());
   return first + count;
 }
