@@ -11,6 +11,7 @@
 #include <tessera/nn/batch_norm.hpp>
 #include <tessera/ops/slice.hpp>
 #include <tessera/tensor/backward.hpp>
+#include <tessera/tensor/read.hpp>
 #include <tessera/tensor/to_global.hpp>
 
 #include "support/op_checks.hpp"

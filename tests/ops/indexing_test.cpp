@@ -8,6 +8,7 @@
 #include <tessera/ops/gather.hpp>
 #include <tessera/ops/index_select.hpp>
 #include <tessera/ops/topk.hpp>
+#include <tessera/tensor/read.hpp>
 
 #include "support/large_cases.hpp"
 #include "support/op_checks.hpp"

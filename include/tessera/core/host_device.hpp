@@ -14,3 +14,10 @@
 #else
 #define TESSERA_UNROLL
 #endif
+
+/// Precedes a loop that is not worth the code of unrolling it for a GPU.
+#ifdef __CUDA_ARCH__
+#define TESSERA_ROLLED _Pragma("unroll 1")
+#else
+#define TESSERA_ROLLED
+#endif

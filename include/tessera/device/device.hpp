@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <string_view>
+#include <vector>
 
 #include <tessera/core/host_device.hpp>
 #include <tessera/core/reduce_op.hpp>
@@ -27,6 +28,13 @@ struct Constant {
   TESSERA_HOST_DEVICE constexpr T operator()() const { return value; }
 };
 
+/// The arguments of a `for_each`.
+template <class F>
+struct Job {
+  std::int64_t count;
+  F kernel;
+};
+
 }  // namespace detail
 
 /// Where a tensor's elements live and its kernels run. A kernel is a namespace-scope functor, written once for all
@@ -34,7 +42,11 @@ struct Constant {
 ///
 /// - `allocator()`: the calling rank's memory pool.
 /// - `upload(shape, to, from)`, `download(shape, to, from)`: strided copies from and to host memory.
+/// - `read_later(data, bytes, judge)`: calls `judge(copy)` on the host, without waiting for the device. An exception
+///   from it comes out at once or from the next `synchronize()`, which `download` and the end of `launch` imply.
 /// - `for_each(count, kernel, cost)`: `kernel(i)` for each i, in any order. A call touches about `cost` elements.
+///   If there is another way, it does not loop over more than `longest_loop` of them.
+/// - `for_each_of(jobs, cost)`: several independent `for_each`, together.
 /// - `map(shape, kernel, out, in...)`: `out = kernel(in...)` for each element. `out` may be one of the inputs.
 /// - `reduce<Op>(shape, kernel, out, outputs, in...)`: combines `kernel(in...)` along the axes where `out`, which is
 ///   dense with `outputs` elements, has stride 0. The order of the terms is the same in every run.
@@ -43,12 +55,17 @@ struct Constant {
 /// `detail::Convolution<D>` and so on.
 template <class D>
 concept DevicePolicy = requires(const detail::Dims& shape, detail::View<float*> out, detail::View<const float*> in,
-                                std::int64_t count, detail::Identity kernel) {
+                                std::int64_t count, detail::Identity kernel,
+                                const std::vector<detail::Job<detail::Identity>>& jobs, void (*judge)(const void*)) {
   { D::name } -> std::convertible_to<std::string_view>;
   { D::allocator() } -> std::same_as<std::shared_ptr<detail::Allocator>>;
   D::upload(shape, out, in);
   D::download(shape, out, in);
+  D::read_later(in.first, sizeof(float), judge);
+  D::synchronize();
+  { D::longest_loop } -> std::convertible_to<std::int64_t>;
   D::for_each(count, kernel, count);
+  D::for_each_of(jobs, count);
   D::map(shape, kernel, out, in);
   D::template reduce<ReduceOp::sum>(shape, kernel, out, count, in);
 };

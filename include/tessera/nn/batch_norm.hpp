@@ -9,7 +9,6 @@
 #include <tessera/ops/arithmetic.hpp>
 #include <tessera/ops/batch_norm.hpp>
 #include <tessera/tensor/local.hpp>
-#include <tessera/tensor/read.hpp>
 
 namespace tessera::nn {
 
@@ -96,10 +95,13 @@ class BatchNorm : public Module<D> {
                                                               const Residual&... residual) const {
     using Op = detail::BatchNormFor<X, Residual...>;
     const bool training = this->is_training() && !options_.frozen;
-    const tessera::BatchNormOptions options{training, momentum(), options_.eps, options_.sync, with_relu};
+    const tessera::BatchNormOptions options{training, options_.momentum.value_or(0), options_.eps, options_.sync,
+                                            with_relu};
     const bool counted_already = training && detail::is_recomputing();
     if (!options_.track_running_stats || counted_already) return apply(Op(options), x, weight, bias, residual...);
-    auto y = apply(Op(options, RunningStatistics{running_mean, running_var}), x, weight, bias, residual...);
+    Op op(options, RunningStatistics{running_mean, running_var});
+    if (!options_.momentum) op.average_over(num_batches_tracked);
+    auto y = apply(std::move(op), x, weight, bias, residual...);
     if (training && LocalTensor<X>) *saw_local_input_ = true;
     if (training && (options_.sync ? x.shape() : x.local_shape()).numel() >
                         0) {  // An empty batch must not dilute a cumulative average.
@@ -107,12 +109,6 @@ class BatchNorm : public Module<D> {
       count += 1;
     }
     return y;
-  }
-
-  [[nodiscard]] double momentum() const {
-    if (options_.momentum) return *options_.momentum;
-    if (!detail::array_of(num_batches_tracked).distribution().has_self()) return 0;
-    return 1 / static_cast<double>(item(num_batches_tracked) + 1);
   }
 
   void end_training() const override {

@@ -68,9 +68,9 @@ class Members {
 
   explicit Members(const Module<D>& root) { visit(root); }
 
-  void visit(const Module<D>& module) {
-    modules_.push_back(&module);
-    module.describe(*this);
+  void visit(const Module<D>& visited) {
+    modules_.push_back(&visited);
+    visited.describe(*this);
   }
 
   std::string path(std::string_view name) {

@@ -16,7 +16,7 @@ namespace tessera {
 
 /// A handle to a tensor on device `D`, of any dtype, format and SBP, with its name in a module.
 template <DevicePolicy D>
-class NamedTensor {
+class NamedTensor : public detail::tag::OnDevice<D> {
  public:
   template <class T, class F, class S>
   NamedTensor(const Tensor<D, T, F, S>& tensor, std::string name = {})

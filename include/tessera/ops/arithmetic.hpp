@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include <tessera/ops/elementwise.hpp>
+#include <tessera/tensor/findings.hpp>
 
 // Operands are two tensors of one dtype, which broadcast as in NumPy, or a tensor and a plain number.
 
@@ -76,6 +77,9 @@ struct Div : Function {
   static constexpr Linearity linearity = Linearity::linear;
   template <class T>
   TESSERA_HOST_DEVICE T operator()(T a, T b) const {
+    if constexpr (std::integral<T>) {  // A GPU gets here before `check_right` has thrown.
+      if (b == T{0}) return b;
+    }
     if constexpr (std::signed_integral<T>) {  // The lowest value over -1 would trap.
       if (b == -1) return static_cast<T>(-static_cast<std::make_unsigned_t<T>>(a));
     }
@@ -95,7 +99,9 @@ struct Div : Function {
   }
   template <class D, std::integral T, class F>
   static void check_right(const Shard<D, T, F>& divisors) {
-    check_right(reduce_to_host<ReduceOp::max, bool>(IsZero{}, divisors) ? 0 : 1);
+    const Findings<D, bool> found;
+    reduce_elements<ReduceOp::max>(IsZero{}, found[0], divisors);
+    found.check([](const bool* has_zero) { check_right(*has_zero ? 0 : 1); });
   }
 };
 

@@ -78,6 +78,12 @@ class BatchNormOp {
     running_var_ = Running(variable_of(running.var)->array);
   }
 
+  /// Replaces the momentum: the running statistics are the plain mean of `batches` earlier ones and this.
+  template <class Count>
+  void average_over(const Count& batches) {
+    batches_ = ShardOf<Count>(variable_of(batches)->array);
+  }
+
   static constexpr Signatures<arity> signatures() {
     Signatures<4> list;
     for (int axis = 0; axis < F::axes; ++axis) {
@@ -186,14 +192,15 @@ class BatchNormOp {
     Kernels::template moments<T>(shape, x.data(), row(moments, 1) + first, row(moments, 2) + first);
     const auto all = context.all_gather(moments, batch_axes() | (running_mean_ ? axis_bit(1) : 0));
     D::for_each(channels, MergeMoments<W>{all.data(), all.shape()[0], channels, options_.eps, options_.momentum,
-                                          data_or_null<W>(running_mean_), data_or_null<W>(running_var_),
-                                          all_statistics_->data()});
+                                          data_or_null<std::int64_t>(batches_), data_or_null<W>(running_mean_),
+                                          data_or_null<W>(running_var_), all_statistics_->data()});
   }
 
   BatchNormOptions options_;
   bool from_batch_ = true;
   Running running_mean_;
   Running running_var_;
+  Shard<D, std::int64_t, Contiguous<0>> batches_;
   std::int64_t count_ = 0;  ///< The values behind each channel's statistics; 0 if those are the running ones.
   std::unique_ptr<Scratch<D, ChannelStatistics>> all_statistics_;
   const ChannelStatistics* statistics_ = nullptr;  ///< Of this rank's channels.

@@ -23,7 +23,8 @@ struct MergeMoments {
   std::int64_t ranks;
   std::int64_t channels;
   double eps;
-  double momentum;
+  double fixed_momentum;
+  const std::int64_t* batches;  ///< If given, the running statistics are the plain mean of that many and this one.
   W* running_mean;
   W* running_var;
   ChannelStatistics* statistics;
@@ -43,6 +44,7 @@ struct MergeMoments {
     }
     statistics[c] = {mean, 1 / std::sqrt(count > 0 ? squares / count + eps : 1)};
     if (running_mean == nullptr || count == 0) return;
+    const double momentum = batches != nullptr ? 1 / static_cast<double>(*batches + 1) : fixed_momentum;
     running_mean[c] = static_cast<W>((1 - momentum) * running_mean[c] + momentum * mean);
     running_var[c] = static_cast<W>((1 - momentum) * running_var[c] + momentum * squares / (count - 1));
   }

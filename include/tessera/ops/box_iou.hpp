@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include <tessera/ops/resample.hpp>
+#include <tessera/tensor/findings.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {
@@ -108,9 +108,12 @@ class BoxIou {
 
  private:
   static void check_finite(const X& boxes) {
-    const auto box = reduce_to_host<ReduceOp::min, std::int64_t>(RowIfNotFinite{}, boxes, boxes.positions(axis_set(0)));
-    require(box == RowIfNotFinite::none, "box_iou: box ", box, " of ", boxes.global_shape(),
-            " has a NaN or an infinity. Give finite coordinates");
+    const Findings<D, std::int64_t> found;
+    reduce_elements<ReduceOp::min>(RowIfNotFinite{}, found[0], boxes, boxes.positions(axis_set(0)));
+    found.check([shape = boxes.global_shape()](const std::int64_t* box) {
+      require(*box == RowIfNotFinite::none, "box_iou: box ", *box, " of ", shape,
+              " has a NaN or an infinity. Give finite coordinates");
+    });
   }
 
   /// Sums [own, other, 4] over the other boxes.

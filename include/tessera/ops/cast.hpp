@@ -7,17 +7,17 @@
 #include <string_view>
 
 #include <tessera/ops/elementwise.hpp>
+#include <tessera/tensor/findings.hpp>
 
 namespace tessera {
 namespace detail {
 
-/// True for a value that does not round into the integer type `To`, such as a NaN.
+/// Whether a value rounds into the integer type `To`. A NaN does not.
 template <class To>
-struct Overflows {
-  static constexpr auto lowest = static_cast<double>(std::numeric_limits<To>::lowest());
-  static constexpr double past_highest = static_cast<double>(std::numeric_limits<To>::max()) + 1;
-  TESSERA_HOST_DEVICE bool operator()(double x) const { return !(std::trunc(x) >= lowest && x < past_highest); }
-};
+bool rounds_into(double x) {
+  using Limits = std::numeric_limits<To>;
+  return std::trunc(x) >= static_cast<double>(Limits::lowest()) && x < static_cast<double>(Limits::max()) + 1;
+}
 
 /// Only widening a float is exact, and so linear: parts 0.6 and 0.6 cast to an integer are 1, not 0.
 template <class From, class To>
@@ -33,10 +33,10 @@ struct Cast : Function {
   template <class X>
     requires(FloatDtype<From> && OneOf<To, std::int32_t, std::int64_t, std::uint8_t>)
   void prepare(const OpContext& /*context*/, const X& x) const {
-    if (!reduce_to_host<ReduceOp::max, bool>(Overflows<To>{}, x)) return;
-    fail("cast: values from ", reduce_to_host<ReduceOp::min, double>(Identity{}, x), " to ",
-         reduce_to_host<ReduceOp::max, double>(Identity{}, x), " do not all fit ", dtype_name<To>(),
-         ". Use clamp first");
+    check_extremes<Wide<From>>(x, [](double least, double largest) {
+      require(rounds_into<To>(least) && rounds_into<To>(largest), "cast: values from ", least, " to ", largest,
+              " do not all fit ", dtype_name<To>(), ". Use clamp first");
+    });
   }
 
   TESSERA_HOST_DEVICE Wide<From> operator()(Wide<From> x) const { return x; }

@@ -7,6 +7,7 @@
 
 #include <tessera/ops/reduction.hpp>
 #include <tessera/ops/softmax.hpp>
+#include <tessera/tensor/findings.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {
@@ -44,7 +45,7 @@ template <class T>
 struct LabelWeight {
   Targets<T> targets;
   TESSERA_HOST_DEVICE double operator()(std::int64_t label) const {
-    return label == targets.options.ignore_index ? 0 : targets.weight(label);
+    return label == targets.options.ignore_index || label < 0 || label >= targets.classes ? 0 : targets.weight(label);
   }
 };
 
@@ -58,8 +59,7 @@ struct PositionIfBadLabel {
 };
 
 struct LabelAt {
-  std::int64_t wanted;
-  TESSERA_HOST_DEVICE std::int64_t operator()(std::int64_t label, std::int64_t position) const {
+  TESSERA_HOST_DEVICE std::int64_t operator()(std::int64_t label, std::int64_t position, std::int64_t wanted) const {
     return position == wanted ? label : 0;
   }
 };
@@ -134,12 +134,14 @@ class NegativeLogLikelihood {
 
   void check_range(const Labels& labels) const {
     const PositionIfBadLabel find{classes_, options_.ignore_index};
-    const auto position = reduce_to_host<ReduceOp::min, std::int64_t>(find, labels, labels.positions());
-    if (position == PositionIfBadLabel::none) return;
-    fail("cross_entropy: label ",
-         reduce_to_host<ReduceOp::sum, std::int64_t>(LabelAt{position}, labels, labels.positions()), " at position ",
-         position, " is out of range for ", classes_, " classes. Use 0 to ", classes_ - 1, ", or the ignore_index ",
-         options_.ignore_index);
+    const Findings<D, std::int64_t, 2> found;
+    reduce_elements<ReduceOp::min>(find, found[0], labels, labels.positions());
+    reduce_elements<ReduceOp::sum>(LabelAt{}, found[1], labels, labels.positions(), found[0]);
+    found.check([find](const std::int64_t* bad) {
+      require(bad[0] == PositionIfBadLabel::none, "cross_entropy: label ", bad[1], " at position ", bad[0],
+              " is out of range for ", find.classes, " classes. Use 0 to ", find.classes - 1, ", or the ignore_index ",
+              find.ignored);
+    });
   }
 
   CrossEntropyOptions options_;

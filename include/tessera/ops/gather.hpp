@@ -6,24 +6,12 @@
 
 #include <tessera/ops/axes.hpp>
 #include <tessera/ops/indexing.hpp>
-#include <tessera/ops/resample.hpp>
 #include <tessera/ops/slice.hpp>
+#include <tessera/ops/sorting.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {
 namespace detail {
-
-/// `held` is this rank's range of the axis.
-template <class T>
-struct PickElement {
-  const T* x;
-  std::int64_t stride;
-  Range held;
-
-  TESSERA_HOST_DEVICE Wide<T> operator()(std::int64_t line, std::int64_t index) const {
-    return index >= held.begin && index < held.end ? widen(x[line + (index - held.begin) * stride]) : Wide<T>{};
-  }
-};
 
 /// One call adds up a whole line, so repeated indices need no atomics and add in a fixed order.
 template <class T>
@@ -63,16 +51,13 @@ class Gather {
 
   void forward(const OpContext& /*context*/, X& y, const X& x, const Index& index) {
     if (index.size() == 0) return;
-    check_index(name, reduce_to_host<ReduceOp::min, std::int64_t>(Identity{}, index), Axis, x.global_shape());
-    check_index(name, reduce_to_host<ReduceOp::max, std::int64_t>(Identity{}, index), Axis, x.global_shape());
-    Dims others = x.strides();
-    const PickElement<T> pick{
-        x.data(), std::exchange(others[Axis], 0), {x.offset()[Axis], x.offset()[Axis] + x.shape()[Axis]}};
-    map_elements(pick, y, offsets<D>(y.shape(), others), index);
+    check_indices(name, index, Axis, x.global_shape());
+    pick(y, x, Axis, index);
     index_ = index;
   }
 
   void backward(const OpContext& /*context*/, const X& dy, X& dx, Index& /*none*/) const {
+    if (dy.size() > 0 && dy.shape()[Axis] > D::longest_loop) return sum_sorted(dy, dx);
     if constexpr (Narrow<T>) {
       auto sums = Shard<D, Wide<T>, F>::empty(dx.shape());
       scatter(dy, dx.offset()[Axis], sums);
@@ -83,6 +68,14 @@ class Gather {
   }
 
  private:
+  void sum_sorted(const X& dy, X& dx) const {
+    Index order = Index::empty(index_.shape());
+    sort_positions(order, index_, Axis, false);
+    Dims others = dy.strides();
+    const SumPicks<T> kernel{dy.data(), std::exchange(others[Axis], 0), {index_.data(), order.data(), {order, Axis}}};
+    map_elements(kernel, dx, offsets<D>(dx.shape(), others), dx.positions(axis_set(Axis)));
+  }
+
   void scatter(const X& dy, std::int64_t first_held, Shard<D, Wide<T>, F>& sums) const {
     zero(sums);
     if (dy.size() == 0) return;

@@ -2,12 +2,12 @@
 
 #include <cstdint>
 #include <string_view>
+#include <utility>
 
 #include <tessera/ops/axes.hpp>
 #include <tessera/ops/indexing.hpp>
-#include <tessera/ops/resample.hpp>
+#include <tessera/ops/sorting.hpp>
 #include <tessera/tensor/op.hpp>
-#include <tessera/tensor/read.hpp>
 
 namespace tessera {
 namespace detail {
@@ -28,22 +28,26 @@ class IndexSelect {
   }
 
   void forward(const OpContext& /*context*/, X& y, const X& x, const Index& index) {
-    const Dims whole = x.global_shape();
-    const Range held{x.offset()[Axis], x.offset()[Axis] + x.shape()[Axis]};
-    for (const std::int64_t i : download_shard<D, std::int64_t>(*array_ptr_of(index))) {
-      check_index(name, i, Axis, whole);
-      if (i >= held.begin && i < held.end) selection_.taps[0].add(i - held.begin, 1);
-      selection_.taps[0].end_output();
-    }
-    selection_.forward(y, x);
+    check_indices(name, index, Axis, x.global_shape());
+    pick(y, x, Axis, along<D>(Axis, y.shape(), index.data()));
+    index_ = index;
   }
 
   void backward(const OpContext& /*context*/, const X& dy, X& dx, Index& /*none*/) const {
-    selection_.backward(dy, dx);
+    Index order = Index::empty(index_.shape());
+    sort_positions(order, index_, 0, false);
+    const SortedPicks picks{index_.data(), order.data(), {order, 0}};
+    Index starts = Index::empty({dx.shape()[Axis] + 1});  // Of each slice's picks in `order`.
+    map_elements(picks, starts, offsets<D>(starts.shape(), {0}),
+                 along<D>(0, starts.shape(), Counter{dx.offset()[Axis]}));
+    Dims others = dy.strides();
+    const SumPicks<T> kernel{dy.data(), std::exchange(others[Axis], 0), picks};
+    map_elements(kernel, dx, offsets<D>(dx.shape(), others), along<D>(Axis, dx.shape(), starts.data()),
+                 along<D>(Axis, dx.shape(), starts.data() + 1));
   }
 
  private:
-  Resampling<D, T, 1> selection_{Axis};
+  Index index_;
 };
 
 template <class X, int Axis>

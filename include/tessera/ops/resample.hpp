@@ -10,19 +10,13 @@
 #include <tessera/device/taps.hpp>
 #include <tessera/tensor/op.hpp>
 
-// What `interpolate`, `pad` and `index_select` share: one kernel that applies `Taps` along some axes. With the taps
+// What `interpolate` and `pad` share: one kernel that applies `Taps` along some axes. With the taps
 // transposed, it is also their backward.
 
 namespace tessera::detail {
 
 template <class T>
 using TapWeight = std::conditional_t<FloatDtype<T>, Wide<T>, std::int64_t>;
-
-/// An operand of `map_elements` that reads as the dot product of an element's coordinates and `strides`.
-template <class D>
-Strided<D, Counter> offsets(const Dims& shape, const Dims& strides) {
-  return {shape, {Counter{}, strides}};
-}
 
 template <class T, std::size_t N>
 struct SumTaps {
@@ -91,12 +85,7 @@ struct Resampling {
     const std::array<DeviceTaps<D, TapWeight<T>>, N> tables{DeviceTaps<D, TapWeight<T>>(taps[I])...};
     Dims others = x.raw().strides;
     const SumTaps<T, N> kernel{x.raw().first, {tables[I].view()...}, {std::exchange(others[axis(I)], 0)...}};
-    const auto index_along = [&](int resampled) {
-      Dims strides = Dims::filled(others.size(), 0);
-      strides[resampled] = 1;
-      return offsets<D>(y.dims(), strides);
-    };
-    map_elements(kernel, y, offsets<D>(y.dims(), others), index_along(axis(I))...);
+    map_elements(kernel, y, offsets<D>(y.dims(), others), along<D>(axis(I), y.dims(), Counter{})...);
   }
 };
 

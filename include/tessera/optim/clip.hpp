@@ -1,51 +1,128 @@
 #pragma once
 
 #include <cmath>
+#include <concepts>
 #include <cstddef>
+#include <cstdint>
+#include <type_traits>
+#include <utility>
 #include <vector>
 
 #include <tessera/comm/communicator.hpp>
 #include <tessera/nn/parameters.hpp>
-#include <tessera/ops/sum.hpp>
 #include <tessera/optim/gradients.hpp>
+#include <tessera/optim/jobs.hpp>
 #include <tessera/tensor/kernels.hpp>
+#include <tessera/tensor/read.hpp>
 
 namespace tessera {
 namespace detail {
 
-struct SquareInDouble {
-  TESSERA_HOST_DEVICE double operator()(double x) const { return x * x; }
+template <class D>
+using DeviceDouble = Shard<D, double, Contiguous<0>>;
+
+/// A number that the device may still be working on. Only converting it to `double` waits.
+template <class D>
+class PendingNumber {
+ public:
+  explicit PendingNumber(const DeviceDouble<D>& number) : array_(array_ptr_of(number)) {}
+  operator double() const { return download_shard<D, double>(*array_)[0]; }
+
+ private:
+  ArrayPtr array_;
 };
 
-template <class D, class T>
-Strided<D, T*> elements_in(const Array& array) {
-  return {{array.count()}, {static_cast<T*>(array.data()), {1}}};
+/// A call sums one column of a square tile: a GPU's neighbouring threads read neighbours, and a CPU stays in its cache.
+template <class T>
+struct SumSquares {
+  static constexpr std::int64_t side = 32;
+  const T* values;
+  std::int64_t count;
+  double* sums;
+
+  TESSERA_HOST_DEVICE void operator()(std::int64_t call) const {
+    const std::int64_t first = call / side * side * side + call % side;
+    const std::int64_t end = first + side * side < count ? first + side * side : count;
+    double sum = 0;
+    for (std::int64_t i = first; i < end; i += side) {
+      const double value = widen(values[i]);
+      sum += value * value;
+    }
+    sums[call] = sum;
+  }
+};
+
+struct NormOf {
+  TESSERA_HOST_DEVICE double operator()(double squares) const { return std::sqrt(squares); }
+};
+
+struct ClippingFactor {
+  double max_norm;
+  TESSERA_HOST_DEVICE double operator()(double norm) const {
+    const double factor = max_norm / (norm + 1e-6);
+    return factor >= 1 ? 1 : factor;
+  }
+};
+
+template <class T>
+struct ScaleGradient {
+  T* values;
+  const double* factor;
+  TESSERA_HOST_DEVICE void operator()(std::int64_t i) const {
+    values[i] = convert<T>(widen(values[i]) * static_cast<Wide<T>>(*factor));
+  }
+};
+
+template <class D>
+void sum_squares(const std::vector<const Array*>& arrays, DeviceDouble<D>& total) {
+  constexpr std::int64_t side = SumSquares<float>::side;
+  const auto calls_for = [](const Array& array) { return ceil_div(array.count(), side * side) * side; };
+  std::int64_t calls = 0;
+  for (const Array* array : arrays) calls += calls_for(*array);
+  auto sums = Shard<D, double, Contiguous<1>>::empty({calls});
+  std::int64_t used = 0;
+  const auto job = [&]<class T>(T, std::size_t i) {
+    const Array& array = *arrays[i];
+    double* own = sums.data() + std::exchange(used, used + calls_for(array));
+    return Job<SumSquares<T>>{calls_for(array), {static_cast<const T*>(array.data()), array.count(), own}};
+  };
+  run_by_dtype<D>(arrays, job, side);
+  reduce_elements<ReduceOp::sum>(Identity{}, total, sums);
 }
 
-/// The sum of squares of reduced gradients, in which each element counts once, however many ranks hold it.
+/// The norm of reduced gradients, in which each element counts once, however many ranks hold it.
 template <class D>
-double squared_norm(const std::vector<const Variable*>& parameters) {
+DeviceDouble<D> norm_of_gradients(const Parameters<D>& parameters) {
+  std::vector<const Variable*> trainable;
+  collect_trainable(parameters, trainable);
+  std::size_t locals = 0;
+  for (const Variable* parameter : trainable) locals += parameter->array->distribution().mesh ? 0 : 1;
+  require(locals == 0 || locals == trainable.size(),
+          "grad_norm: Local parameters have a norm for each rank, and global ones one for all. Pass them apart");
+  reduce_gradients(trainable);
+
   Communicator* communicator = current<Communicator>();
   bool spread = false;  // Whether some rank lacks some of a global parameter.
-  for (const Variable* parameter : parameters) {
+  for (const Variable* parameter : trainable) {
     const Distribution& where = parameter->array->distribution();
     spread = spread || (where.mesh && (!is_whole(where.sbp) || where.mesh->size() < communicator->ranks()));
   }
-  double total = 0;
-  for (const Variable* parameter : parameters) {
+  std::vector<const Array*> counted;
+  for (const Variable* parameter : trainable) {
     const Array* gradient = gradient_here(*parameter);
     const Distribution& where = parameter->array->distribution();
-    if (gradient == nullptr || (spread && where.mesh && !where.mesh->is_first_along(broadcast_axes(where.sbp))))
-      continue;
-    with_float_dtype(*gradient, [&]<class T>(T) {
-      total += reduce_to_host<ReduceOp::sum, double>(SquareInDouble{}, elements_in<D, T>(*gradient));
-    });
+    if (gradient != nullptr && (!spread || where.mesh->is_first_along(broadcast_axes(where.sbp))))
+      counted.push_back(gradient);
   }
-  if (!spread) return total;
-  const Segment whole{&total, &total, 1};
-  communicator->all_reduce(communicator->world()->group(),
-                           {Collective::all_reduce, "grad_norm", &elements_of<Cpu, double>}, {&whole, 1});
-  return total;
+  auto norm = DeviceDouble<D>::empty({});
+  sum_squares<D>(counted, norm);
+  if (spread) {
+    const Segment whole{norm.data(), norm.data(), 1};
+    communicator->all_reduce(communicator->world()->group(),
+                             {Collective::all_reduce, "grad_norm", &elements_of<D, double>}, {&whole, 1});
+  }
+  map_elements(NormOf{}, norm, norm);
+  return norm;
 }
 
 }  // namespace detail
@@ -56,32 +133,29 @@ namespace optim {
 /// does not reduce them again.
 template <DevicePolicy D>
 double grad_norm(const Parameters<D>& parameters) {
-  std::vector<const detail::Variable*> trainable;
-  detail::collect_trainable(parameters, trainable);
-  std::size_t locals = 0;
-  for (const detail::Variable* parameter : trainable) locals += parameter->array->distribution().mesh ? 0 : 1;
-  require(locals == 0 || locals == trainable.size(),
-          "grad_norm: Local parameters have a norm for each rank, and global ones one for all. Pass them apart");
-  detail::reduce_gradients(trainable);
-  return std::sqrt(detail::squared_norm<D>(trainable));
+  return detail::PendingNumber<D>(detail::norm_of_gradients(parameters));
 }
 
-/// Scales the gradients so that their `grad_norm` is at most `max_norm`, and returns the norm from before.
+/// Scales the gradients so that their `grad_norm` is at most `max_norm`, and returns the norm from before. On a GPU
+/// the result converts to `double`, and only that makes the host wait.
 template <DevicePolicy D>
-double clip_grad_norm_(const Parameters<D>& parameters, double max_norm) {
+std::conditional_t<std::same_as<D, Cpu>, double, detail::PendingNumber<D>> clip_grad_norm_(
+    const Parameters<D>& parameters, double max_norm) {
   require(max_norm >= 0, "clip_grad_norm_: max_norm is ", max_norm, ". Give 0 or more");
-  const double norm = grad_norm(parameters);
-  const detail::Scale scale{max_norm / (norm + 1e-6)};
-  if (scale.factor >= 1) return norm;
-  for (const NamedTensor<D>& each : parameters) {
-    const detail::Array* gradient = detail::gradient_here(*variable_of(each));
-    if (gradient == nullptr) continue;
-    detail::with_float_dtype(*gradient, [&]<class T>(T) {
-      const auto values = detail::elements_in<D, T>(*gradient);
-      map_elements(scale, values, values);
-    });
+  const detail::DeviceDouble<D> norm = detail::norm_of_gradients(parameters);
+  auto factor = detail::DeviceDouble<D>::empty({});
+  map_elements(detail::ClippingFactor{max_norm}, factor, norm);
+  if constexpr (std::same_as<D, Cpu>) {
+    if (*factor.data() == 1) return *norm.data();
   }
-  return norm;
+  std::vector<const detail::Array*> gradients;
+  for (const NamedTensor<D>& each : parameters)
+    if (const detail::Array* gradient = detail::gradient_here(*variable_of(each))) gradients.push_back(gradient);
+  detail::run_by_dtype<D>(gradients, [&]<class T>(T, std::size_t i) {
+    return detail::Job<detail::ScaleGradient<T>>{gradients[i]->count(),
+                                                 {static_cast<T*>(gradients[i]->data()), factor.data()}};
+  });
+  return detail::PendingNumber<D>(norm);
 }
 
 }  // namespace optim

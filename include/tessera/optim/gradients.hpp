@@ -135,14 +135,4 @@ inline const Array* gradient_here(const Variable& parameter) {
   return parameter.node && parameter.array->distribution().has_self() ? parameter.node->gradient.get() : nullptr;
 }
 
-/// Calls `visit(T{})` with the array's floating-point dtype.
-template <class Visit>
-void with_float_dtype(const Array& array, const Visit& visit) {
-  const std::string_view dtype = array.elements().dtype;
-  if (dtype == dtype_name<float>()) return visit(float{});
-  if (dtype == dtype_name<double>()) return visit(double{});
-  if (dtype == dtype_name<Half>()) return visit(Half{});
-  visit(BFloat16{});
-}
-
 }  // namespace tessera::detail

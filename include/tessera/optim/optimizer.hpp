@@ -14,9 +14,17 @@
 
 namespace tessera::detail {
 
+/// What one rank has of the parameters of a group that take a step, entry by entry.
+template <class State>
+struct ParameterShards {
+  std::vector<const Array*> values;
+  std::vector<const Array*> gradients;
+  std::vector<State*> states;
+};
+
 /// What all optimizers share. `Rule` supplies `Options` with an `lr`, `check(options)`, `numbers(options)`, a `State`
 /// for each parameter with an array for each of `state_names`, `state_layout<D>(index, parameter)`, and
-/// `update<D, T>(options, parameter, gradient, state)` on one rank's shards.
+/// `update<D>(options, shards)`, which makes one job of each of the `ParameterShards` for `run_by_dtype`.
 template <class D, class Rule>
 class Optimizer {
  public:
@@ -111,16 +119,18 @@ class Optimizer {
   }
 
   static void update(Group& group, const Options& options) {
+    ParameterShards<typename Rule::State> shards;
     auto state = group.states.begin();
     for (const NamedTensor<D>& each : group.parameters) {
-      const Array& parameter = *variable_of(each)->array;
       if (const Array* gradient = gradient_here(*variable_of(each))) {
-        parameter.storage->mark_written();
-        with_float_dtype(parameter,
-                         [&]<class T>(T) { Rule::template update<D, T>(options, parameter, *gradient, *state); });
+        variable_of(each)->array->storage->mark_written();
+        shards.values.push_back(variable_of(each)->array.get());
+        shards.gradients.push_back(gradient);
+        shards.states.push_back(&*state);
       }
       ++state;
     }
+    Rule::template update<D>(options, shards);
   }
 
   std::vector<Group> groups_;

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include <tessera/core/host_device.hpp>
-#include <tessera/device/cpu/cpu.hpp>
+#include <tessera/optim/jobs.hpp>
 #include <tessera/optim/optimizer.hpp>
 
 namespace tessera {
@@ -85,25 +85,29 @@ struct SgdRule {
             "Sgd: nesterov needs a momentum above 0 and no dampening");
   }
 
-  template <class D, class T>
-  static void update(const Options& options, const Array& parameter, const Array& gradient, State& state) {
-    using W = Wide<T>;
-    const auto wide = [](double value) { return static_cast<W>(value); };
-    const std::int64_t count = parameter.count();
-    auto* values = static_cast<T*>(parameter.data());
-    const auto* gradients = static_cast<const T*>(gradient.data());
-    if (options.momentum == 0) {
-      return D::for_each(count, SgdKernel<T, false>{values, gradients, nullptr, wide(options.weight_decay), 0, 0,
-                                                    wide(options.lr), 0});
-    }
-    ArrayPtr& velocity = state[0];
-    const bool first = velocity == nullptr;  // The first gradient is taken undampened.
-    if (first) velocity = zero_array(state_layout<D>(0, parameter));
-    D::for_each(count,
-                SgdKernel<T, true>{values, gradients, static_cast<W*>(velocity->data()), wide(options.weight_decay),
-                                   wide(options.momentum), wide(first ? 1 : 1 - options.dampening),
-                                   wide(options.nesterov ? options.lr : 0),
-                                   wide(options.nesterov ? options.lr * options.momentum : options.lr)});
+  template <class D>
+  static void update(const Options& options, const ParameterShards<State>& shards) {
+    if (options.momentum == 0) return update<D, false>(options, shards);
+    update<D, true>(options, shards);
+  }
+
+ private:
+  template <class D, bool Momentum>
+  static void update(const Options& options, const ParameterShards<State>& shards) {
+    run_by_dtype<D>(shards.values, [&]<class T>(T, std::size_t i) {
+      using W = Wide<T>;
+      const auto wide = [](double value) { return static_cast<W>(value); };
+      const Array& parameter = *shards.values[i];
+      ArrayPtr& velocity = (*shards.states[i])[0];
+      const bool first = velocity == nullptr;  // The first gradient is taken undampened.
+      if (Momentum && first) velocity = zero_array(state_layout<D>(0, parameter));
+      return Job<SgdKernel<T, Momentum>>{
+          parameter.count(),
+          {static_cast<T*>(parameter.data()), static_cast<const T*>(shards.gradients[i]->data()),
+           Momentum ? static_cast<W*>(velocity->data()) : nullptr, wide(options.weight_decay), wide(options.momentum),
+           wide(first ? 1 : 1 - options.dampening), wide(options.nesterov || !Momentum ? options.lr : 0),
+           wide(options.nesterov ? options.lr * options.momentum : options.lr)}};
+    });
   }
 };
 
@@ -120,7 +124,8 @@ class Sgd : public detail::Optimizer<D, detail::SgdRule> {
 };
 
 /// For bare tensors: `Sgd optimizer({weight, bias}, options)`.
-Sgd(std::initializer_list<NamedTensor<Cpu>>, SgdOptions = {}) -> Sgd<Cpu>;
+template <class D>
+Sgd(std::initializer_list<detail::tag::OnDevice<D>>, SgdOptions = {}) -> Sgd<D>;
 
 }  // namespace optim
 }  // namespace tessera

@@ -95,6 +95,20 @@ auto flat(S& shard) {
   return Strided<typename S::Device, decltype(shard.data())>({shard.size()}, {shard.data(), {1}});
 }
 
+/// An operand of `map_elements` that reads as the dot product of an element's coordinates and `strides`.
+template <class D>
+Strided<D, Counter> offsets(const Dims& shape, const Dims& strides) {
+  return {shape, {Counter{}, strides}};
+}
+
+/// An operand that reads as `first[i]` at index i of `axis`.
+template <class D, class Cursor>
+Strided<D, Cursor> along(int axis, const Dims& shape, Cursor first) {
+  Dims strides = Dims::filled(shape.size(), 0);
+  strides[axis] = 1;
+  return {shape, {first, strides}};
+}
+
 /// A shard's elements, or null if it is not set or not there.
 template <class T, class... Shards>
 auto data_or_null(Shards&... shard) {
@@ -116,17 +130,6 @@ void map_or_sum(const Kernel& kernel, Out& out, const Dy& dy, const In&... in) {
   } else {
     reduce_elements<ReduceOp::sum>(kernel, out, dy, in...);
   }
-}
-
-/// `kernel(in...)` combined into one value on the host. On a GPU this waits for the stream.
-template <ReduceOp Op, class T, class Kernel, class First, class... In>
-T reduce_to_host(const Kernel& kernel, const First& first, const In&... in) {
-  using D = typename First::Device;
-  auto total = Shard<D, T, Contiguous<0>>::empty({});
-  reduce_elements<Op>(kernel, total, first, in...);
-  T value{};
-  D::download(Dims{}, View<T*>{&value, {}}, View<const T*>{total.data(), {}});
-  return value;
 }
 
 }  // namespace detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -167,7 +168,7 @@ class OpCall {
     require(!target.is_recorded() || !target.holds_leaf(), name_,
             ": a leaf that requires a gradient cannot change in place. Do it under NoGrad");
     if (needs_gradient()) {
-      const VariablePtr before = record_unary(name_, copy_of(*target.array), target, Identity{});
+      const VariablePtr before = record_unary(name_, copy_of(*target.array), target, std::identity{});
       for (VariablePtr& operand : operands_)
         if (operand == overwritten_) operand = before;
     }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <type_traits>
 #include <utility>
 
@@ -16,10 +17,19 @@
 
 namespace tessera {
 
+/// A namespace of its own keeps argument-dependent lookup on tensors out of `detail`.
+namespace detail::tag {
+
+/// Lets a deduction guide find the device of a braced list of tensors of different types.
+template <class D>
+struct OnDevice {};
+
+}  // namespace detail::tag
+
 /// A shared handle to a tensor on device `D`, with elements `T` in memory format `F`, spread over its placement as `S`
 /// says. Copies of the handle see the same elements and the same gradient.
 template <DevicePolicy D, DtypePolicy T, FormatPolicy F, SbpPolicy S>
-class Tensor {
+class Tensor : public detail::tag::OnDevice<D> {
   static_assert(detail::fits_axes(S::value, F::axes),
                 "Split<k> names an axis that this tensor lacks. Choose k from 0 up to its number of axes, less one.");
   static_assert(detail::Summable<T> || detail::partial_axes(S::value) == 0,
@@ -153,7 +163,7 @@ X detach(const X& x) {
 /// A copy with memory of its own, through which gradients flow.
 template <AnyTensor X>
 X clone(const X& x) {
-  return X(detail::record_unary("clone", detail::copy_of(detail::array_of(x)), *variable_of(x), detail::Identity{}));
+  return X(detail::record_unary("clone", detail::copy_of(detail::array_of(x)), *variable_of(x), std::identity{}));
 }
 
 /// The same values in memory format `F`; `x` itself if the order of its axes is that already.

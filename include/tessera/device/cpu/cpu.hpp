@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <string_view>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/reduce_op.hpp>
@@ -23,6 +25,10 @@ namespace tessera {
 /// The host. Kernels run on the rank's thread pool, in memory from the rank's pool. See `DevicePolicy`.
 struct Cpu {
   static constexpr std::string_view name = "Cpu";
+  static constexpr std::int64_t longest_loop = std::numeric_limits<std::int64_t>::max();
+
+  /// Kernels have finished when their launch returns, so there is nothing to wait for.
+  static void synchronize() {}
 
   static std::shared_ptr<detail::Allocator> allocator() { return detail::host_memory(); }
 
@@ -36,10 +42,20 @@ struct Cpu {
     upload(shape, to, from);
   }
 
+  template <class Judge>
+  static void read_later(const void* data, std::size_t /*bytes*/, const Judge& judge) {
+    judge(data);
+  }
+
   template <class F>
   static void for_each(std::int64_t count, const F& kernel, std::int64_t cost = 1) {
     detail::parallel_for(count, detail::ceil_div(1 << 14, std::max<std::int64_t>(cost, 1)),
                          [&](detail::Range range) { detail::for_each_in(range, kernel); });
+  }
+
+  template <class F>
+  static void for_each_of(const std::vector<detail::Job<F>>& jobs, std::int64_t cost = 1) {
+    for (const detail::Job<F>& job : jobs) for_each(job.count, job.kernel, cost);
   }
 
   template <class F, class Out, class... In>

@@ -2,14 +2,18 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include <tessera/core/error.hpp>
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/core/shape.hpp>
+#include <tessera/device/cuda/jobs.hpp>
 #include <tessera/device/cuda/launch.hpp>
 #include <tessera/device/cuda/map.hpp>
 #include <tessera/device/cuda/reduce.hpp>
@@ -26,6 +30,7 @@ namespace tessera {
 /// result. See `DevicePolicy`.
 struct Cuda {
   static constexpr std::string_view name = "Cuda";
+  static constexpr std::int64_t longest_loop = 32;
 
   /// The GPU's number. The ranks of a machine take its GPUs in turn.
   static int gpu() { return detail::cuda_runtime().gpu(); }
@@ -66,9 +71,18 @@ struct Cuda {
     detail::gpu_download(shape, to, from);
   }
 
+  static void read_later(const void* data, std::size_t bytes, std::function<void(const void*)> judge) {
+    detail::gpu_read_later(data, bytes, std::move(judge));
+  }
+
   template <class F>
   static void for_each(std::int64_t count, const F& kernel, std::int64_t /*cost*/ = 1) {
     detail::launch_kernel(count, kernel);
+  }
+
+  template <class F>
+  static void for_each_of(const std::vector<detail::Job<F>>& jobs, std::int64_t cost = 1) {
+    detail::gpu_run_jobs<F>(jobs, cost);
   }
 
   template <class F, class Out, class... In>
