@@ -6,9 +6,11 @@
 #error "<tessera/cuda.hpp> needs nvcc. Rename this file to .cu, or give it the CMake property LANGUAGE CUDA."
 #else
 
+#include <tessera/comm/nccl/gpu_transport.hpp>
 #include <tessera/device/cuda/batch_norm.hpp>
 #include <tessera/device/cuda/convolution.hpp>
 #include <tessera/device/cuda/cuda.hpp>
+#include <tessera/device/cuda/foreign_memory.hpp>
 #include <tessera/device/cuda/gemm.hpp>
 #include <tessera/device/cuda/pooling.hpp>
 #include <tessera/device/cuda/roi_align.hpp>

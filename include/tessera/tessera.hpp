@@ -56,6 +56,7 @@
 #include <tessera/tensor/collectives.hpp>
 #include <tessera/tensor/collectives_async.hpp>
 #include <tessera/tensor/creation.hpp>
+#include <tessera/tensor/dlpack.hpp>
 #include <tessera/tensor/from_blob.hpp>
 #include <tessera/tensor/local.hpp>
 #include <tessera/tensor/op.hpp>
@@ -63,5 +64,6 @@
 #include <tessera/tensor/read.hpp>
 #include <tessera/tensor/recompute.hpp>
 #include <tessera/tensor/tensor.hpp>
+#include <tessera/tensor/to_device.hpp>
 #include <tessera/tensor/to_global.hpp>
 #include <tessera/tensor/to_stage.hpp>

@@ -29,12 +29,24 @@ struct Call {
   ReduceOp op = ReduceOp::sum;
   MeshSbp from{};
   MeshSbp to{};
-  std::uint64_t layout = 0;    ///< A hash of what else must agree, such as formats and boundaries.
-  int root = -1;               ///< The rank that alone gives or takes, if there is one.
-  std::string_view subject{};  ///< For `metadata`: the dtype of the tensors that it describes.
+  std::uint64_t layout = 0;  ///< A hash of what else must agree, such as formats and boundaries.
+  int root = -1;             ///< The rank that alone gives or takes, if there is one.
+  // The dtype and the device of the user's tensors, if what travels only describes them or stands in for them.
+  std::string_view subject{};
+  std::string_view subject_device{};
 
   [[nodiscard]] std::string_view dtype() const { return subject.empty() ? elements->dtype : subject; }
+  [[nodiscard]] std::string_view device() const { return subject_device.empty() ? elements->device : subject_device; }
   [[nodiscard]] bool is_message() const { return kind == Collective::send || kind == Collective::recv; }
+
+  /// The same call, to the other ranks and in messages, with `carrier` travelling in place of its elements.
+  [[nodiscard]] Call carried_by(const Elements& carrier) const {
+    Call call = *this;
+    call.subject = dtype();
+    call.subject_device = device();
+    call.elements = &carrier;
+    return call;
+  }
 
   /// Whether two ranks' calls are parts of one operation.
   friend bool agree(const Call& a, const Call& b) {
@@ -42,8 +54,8 @@ struct Call {
     for (int axis = 0; axis < a.shape.size(); ++axis)
       if (a.shape[axis] != b.shape[axis] && a.shape[axis] != any_extent && b.shape[axis] != any_extent) return false;
     return (a.is_message() ? b.is_message() : a.kind == b.kind && a.origin == b.origin) && a.dtype() == b.dtype() &&
-           a.elements->device == b.elements->device && a.op == b.op && a.from == b.from && a.to == b.to &&
-           a.layout == b.layout && a.root == b.root;
+           a.device() == b.device() && a.op == b.op && a.from == b.from && a.to == b.to && a.layout == b.layout &&
+           a.root == b.root;
   }
 
   friend std::string to_string(const Call& call) {
@@ -55,7 +67,7 @@ struct Call {
       out += text(" of ", call.dtype(), " [");
       for (int axis = 0; axis < call.shape.size(); ++axis)
         out += text(axis == 0 ? "" : ", ", call.shape[axis] == any_extent ? "?" : text(call.shape[axis]));
-      out += ']';
+      out += call.device() == "Cpu" ? "]" : text("] on ", call.device());
     }
     if (!call.from.is_local()) out += text(" from ", call.from, " to ", call.to);
     if (call.root >= 0) out += text(" with root ", call.root);

@@ -18,7 +18,7 @@
 
 namespace tessera::detail {
 
-/// A rank's door to the others: it owns the rank's meshes, and counts what passes to the transport.
+/// A rank's door to the others: it owns the rank's meshes, and counts what passes to the transports.
 class Communicator {
  public:
   Communicator(Transport& transport, int rank, int ranks) : transport_(&transport), rank_(rank), ranks_(ranks) {
@@ -33,7 +33,11 @@ class Communicator {
   [[nodiscard]] const Traffic& traffic() const { return traffic_; }
   [[nodiscard]] const std::shared_ptr<const Mesh>& world() const { return meshes_.front(); }
   [[nodiscard]] bool owns(const Mesh& mesh) const { return mesh.owner() == id_; }
-  void check_alive() const { transport_->check_alive(); }
+
+  void check_alive() const {
+    if (const std::shared_ptr<DeviceTransport> device = device_.lock()) return device->check_alive();
+    transport_->check_alive();
+  }
 
   std::shared_ptr<const Mesh> mesh(const Dims& shape, std::vector<int> ranks) {
     for (const auto& known : meshes_)
@@ -49,20 +53,29 @@ class Communicator {
     for (std::size_t peer = 0; peer < group.size(); ++peer) sent += peer == group.self ? 0 : transfers[peer].send_count;
     traffic_.record(call.kind, call.elements->bytes(sent));
     const ScopedEvent event("collective", to_string(call.kind));
+    if (DeviceTransport* device = device_for(call)) return device->exchange(group, call, transfers);
     transport_->exchange(group, call, transfers);
   }
 
   /// See `Transport::all_reduce`.
   void all_reduce(const Group& group, const Call& call, std::span<const Segment> segments) {
+    if (const std::shared_ptr<Request> request = start_all_reduce(group, call, segments)) request->wait();
+  }
+
+  /// See `DeviceTransport::start_all_reduce`. Null if the work is done already, as it always is on the host.
+  [[nodiscard]] std::shared_ptr<Request> start_all_reduce(const Group& group, const Call& call,
+                                                          std::span<const Segment> segments) {
     std::int64_t count = 0;
     for (const Segment& segment : segments) {
       count += segment.count;
       if (group.size() == 1 && segment.in != segment.out) copy(*call.elements, segment.out, segment.in, segment.count);
     }
-    if (group.size() == 1) return;
+    if (group.size() == 1) return nullptr;
     traffic_.record(call.kind, 2 * call.elements->bytes(count) * (group.size() - 1) / group.size());
     const ScopedEvent event("collective", to_string(call.kind));
+    if (DeviceTransport* device = device_for(call)) return device->start_all_reduce(group, call, segments);
     transport_->all_reduce(group, call, segments);
+    return nullptr;
   }
 
   /// Lays the `count` elements at each rank's `in` end to end at `out`, in the group's order.
@@ -80,10 +93,18 @@ class Communicator {
     if (group.ranks.front() != group.ranks.back())
       traffic_.record(call.kind, 2 * bytes * (group.size() - 1) / group.size());
     const ScopedEvent event("collective", to_string(call.kind));
+    if (DeviceTransport* device = device_for(call)) return device->start(group, call, std::move(input));
     return transport_->start(group, call, std::move(input));
   }
 
  private:
+  /// Null if the call's elements travel by the host's transport.
+  DeviceTransport* device_for(const Call& call) {
+    if (device_route.open == nullptr || call.elements->device != device_route.device) return nullptr;
+    if (device_.expired()) device_ = device_route.open(*transport_);
+    return device_.lock().get();
+  }
+
   static void copy(const Elements& elements, void* to, const void* from, std::int64_t count) {
     elements.copy({count}, {to, {1}}, {from, {1}});
   }
@@ -106,6 +127,7 @@ class Communicator {
   }
 
   Transport* transport_;
+  std::weak_ptr<DeviceTransport> device_;
   int rank_;
   int ranks_;
   std::uint64_t id_ = next_id();

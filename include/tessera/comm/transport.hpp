@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include <tessera/comm/call.hpp>
@@ -77,6 +79,43 @@ class Transport {
   /// Throws if another rank has failed, and moves started operations along. Every op calls it, so that a rank which
   /// only computes ends promptly too.
   virtual void check_alive() const = 0;
+
+  /// Ends the job for all ranks, unless an earlier failure has.
+  virtual void fail(const std::string& message) = 0;
+
+  /// Owns `resource` until every rank has left the launch.
+  virtual void keep_to_the_end(std::shared_ptr<void> resource) = 0;
 };
+
+/// How one rank's tensors travel if the host cannot address them. It is a `Transport` whose work is queued on the
+/// device: a call, and `Request::wait`, return once the rank's later kernels are sure to see the result.
+class DeviceTransport {
+ public:
+  DeviceTransport() = default;
+  DeviceTransport(const DeviceTransport&) = delete;
+  DeviceTransport& operator=(const DeviceTransport&) = delete;
+  virtual ~DeviceTransport() = default;
+
+  /// In an all-gather, this rank's own entry may say where its part lies among the others. It may be written again.
+  virtual void exchange(const Group& group, const Call& call, std::span<const Transfer> transfers) = 0;
+
+  /// Returns when every rank has called it, and goes on beside the rank's kernels. The segments' memory must be kept
+  /// and left alone until the request is awaited or dropped.
+  virtual std::shared_ptr<Request> start_all_reduce(const Group& group, const Call& call,
+                                                    std::span<const Segment> segments) = 0;
+
+  virtual std::shared_ptr<Request> start(const Group& group, const Call& call, std::shared_ptr<Storage> input) = 0;
+
+  /// Also throws if queued work has failed or timed out.
+  virtual void check_alive() = 0;
+};
+
+/// The device that has a transport of its own. `<tessera/cuda.hpp>` sets it before `main`.
+struct DeviceRoute {
+  std::string_view device;
+  /// Makes the calling rank's, which ends with the rank's use of the device.
+  std::weak_ptr<DeviceTransport> (*open)(Transport& host) = nullptr;
+};
+inline DeviceRoute device_route;
 
 }  // namespace tessera::detail

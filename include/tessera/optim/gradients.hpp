@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -21,6 +22,8 @@ namespace tessera::detail {
 /// Gradients of one dtype that are reduced over the same ranks in one call.
 class GradientBucket {
  public:
+  static constexpr std::size_t capacity = std::size_t{1} << 25U;
+
   void add(const Array& gradient) {
     if (bytes_ >= capacity || (!segments_.empty() && !accepts(gradient))) flush();
     mesh_ = gradient.distribution().mesh.get();
@@ -32,14 +35,19 @@ class GradientBucket {
     segments_.push_back({gradient.data(), gradient.data(), gradient.count()});
   }
 
+  /// See `Communicator::start_all_reduce`. It leaves the bucket empty.
+  [[nodiscard]] std::shared_ptr<Request> start() {
+    const GradientBucket full = std::exchange(*this, {});
+    if (full.segments_.empty()) return nullptr;
+    return communicator_of(*full.mesh_, full.call_.origin)
+        .start_all_reduce(full.mesh_->group(full.along_), full.call_, full.segments_);
+  }
+
   void flush() {
-    if (!segments_.empty()) communicator_of(*mesh_, call_.origin).all_reduce(mesh_->group(along_), call_, segments_);
-    *this = {};
+    if (const std::shared_ptr<Request> request = start()) request->wait();
   }
 
  private:
-  static constexpr std::size_t capacity = std::size_t{1} << 25U;
-
   [[nodiscard]] bool accepts(const Array& gradient) const {
     return gradient.layout.elements == call_.elements && partial_axes(gradient.distribution().sbp) == along_;
   }
@@ -90,6 +98,13 @@ inline std::vector<bool> agree_on_pending(const Mesh& mesh, std::span<const Vari
   return pending;
 }
 
+/// Takes this rank's term of a parameter's gradient out of the parameter: zeros if it has none.
+inline ArrayPtr take_partial_gradient(const Variable& parameter) {
+  const Layout partial = parameter.array->layout.gradient();
+  const ArrayPtr held = std::move(parameter.node->gradient);
+  return held ? convert_array(held, partial, "step") : zero_array(partial);
+}
+
 inline void reduce_on_mesh(const Mesh& mesh, std::span<const Variable* const> parameters) {
   const std::vector<bool> pending = agree_on_pending(mesh, parameters);
   GradientBucket bucket;
@@ -97,17 +112,16 @@ inline void reduce_on_mesh(const Mesh& mesh, std::span<const Variable* const> pa
     if (!pending[i]) continue;
     const Layout& own = parameters[i]->array->layout;
     ArrayPtr& gradient = parameters[i]->node->gradient;
-    gradient = gradient ? convert_array(gradient, own.gradient(), "step") : zero_array(own.gradient());
+    gradient = take_partial_gradient(*parameters[i]);
     if (broadcast_axes(own.distribution.sbp) != 0) bucket.add(*gradient);
     gradient = make_array(own, gradient->storage);
   }
   bucket.flush();
 }
 
-/// Leaves each parameter's gradient in the parameter's own layout. A parameter that no rank has used keeps having none.
-/// Calling it again reduces nothing twice.
-inline void reduce_gradients(std::span<const Variable* const> parameters) {
-  std::vector<std::pair<const Mesh*, std::vector<const Variable*>>> by_mesh;  // In an order that all ranks share.
+/// The parameters on each mesh that has this rank, in an order that all ranks share.
+inline auto group_by_mesh(std::span<const Variable* const> parameters) {
+  std::vector<std::pair<const Mesh*, std::vector<const Variable*>>> by_mesh;
   for (const Variable* parameter : parameters) {
     const Mesh* mesh = parameter->array->distribution().mesh.get();
     if (mesh == nullptr || !mesh->has_self()) continue;
@@ -116,7 +130,13 @@ inline void reduce_gradients(std::span<const Variable* const> parameters) {
     if (entry == by_mesh.end()) entry = by_mesh.insert(entry, {mesh, {}});
     entry->second.push_back(parameter);
   }
-  for (const auto& [mesh, members] : by_mesh) reduce_on_mesh(*mesh, members);
+  return by_mesh;
+}
+
+/// Leaves each parameter's gradient in the parameter's own layout. A parameter that no rank has used keeps having none.
+/// Calling it again reduces nothing twice.
+inline void reduce_gradients(std::span<const Variable* const> parameters) {
+  for (const auto& [mesh, members] : group_by_mesh(parameters)) reduce_on_mesh(*mesh, members);
 }
 
 /// Appends those that are not frozen.

@@ -1,13 +1,16 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
 #include <vector>
 
 #include <tessera/core/event.hpp>
+#include <tessera/core/function_ref.hpp>
 #include <tessera/nn/parameters.hpp>
 #include <tessera/optim/gradients.hpp>
+#include <tessera/optim/overlap.hpp>
 #include <tessera/optim/schedules.hpp>
 #include <tessera/optim/state.hpp>
 #include <tessera/tensor/backward.hpp>
@@ -60,17 +63,7 @@ class Optimizer {
   /// Reduces the gradients that have added up since `zero_grad`, and updates the parameters. One that is frozen, or
   /// that no rank has used, is left alone, by weight decay too. Every rank calls it.
   void step() {
-    const ScopedEvent event("optimizer", Rule::name);
-    std::vector<const Variable*> trainable;
-    for (const Group& group : groups_) collect_trainable(group.parameters, trainable);
-    reduce_gradients(trainable);
-    for (std::size_t i = 0; i < groups_.size(); ++i) {
-      Options now = groups_[i].options;
-      now.lr = lr(i);
-      Rule::check(now);
-      update(groups_[i], now);
-    }
-    ++steps_;
+    step_after(nullptr, [] {});
   }
 
   void zero_grad() {
@@ -78,10 +71,10 @@ class Optimizer {
   }
 
   /// `backward(loss)`, `step()`, `zero_grad()`. To accumulate, call `backward` on the earlier micro-batches' losses.
+  /// On GPUs it is faster than those three calls: gradients are reduced while backward still runs.
   template <AnyTensor Loss>
   void minimize(const Loss& loss) {
-    backward(loss);
-    step();
+    step_after(variable_of(loss)->node.get(), [&] { backward(loss); });
     zero_grad();
   }
 
@@ -116,6 +109,26 @@ class Optimizer {
   [[nodiscard]] std::size_t checked(std::size_t group) const {
     require(group < groups_.size(), Rule::name, ": no group ", group, " among ", groups_.size());
     return group;
+  }
+
+  /// `differentiate` runs the backward from `loss`, which is null if there is none.
+  void step_after(const Node* loss, FunctionRef<void()> differentiate) {
+    std::vector<const Variable*> trainable;
+    for (const Group& group : groups_) collect_trainable(group.parameters, trainable);
+    if constexpr (std::same_as<D, Cpu>) {
+      differentiate();  // No core is idle meanwhile.
+    } else {
+      GradientOverlap(loss, trainable).run(differentiate);
+    }
+    const ScopedEvent event("optimizer", Rule::name);
+    reduce_gradients(trainable);
+    for (std::size_t i = 0; i < groups_.size(); ++i) {
+      Options now = groups_[i].options;
+      now.lr = lr(i);
+      Rule::check(now);
+      update(groups_[i], now);
+    }
+    ++steps_;
   }
 
   static void update(Group& group, const Options& options) {

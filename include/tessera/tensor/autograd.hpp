@@ -12,6 +12,7 @@
 
 #include <tessera/core/error.hpp>
 #include <tessera/core/event.hpp>
+#include <tessera/core/function_ref.hpp>
 #include <tessera/tensor/array.hpp>
 #include <tessera/tensor/redistribute.hpp>
 
@@ -145,6 +146,9 @@ struct SpoiledValue : Error {
   SpoiledValue() : Error("a saved value was changed in place") {}
 };
 
+/// While one is a rank's `current`, backward tells it of each node that has run and delivered its gradients.
+using BackwardHook = FunctionRef<void(const Node&)>;
+
 /// Runs the nodes behind `root` in descending order of creation. That order is the same on all ranks, and so are the
 /// collectives that it leads to.
 inline void run_backward(const NodePtr& root, ArrayPtr seed, bool retain_graph) {
@@ -176,6 +180,7 @@ inline void run_backward(const NodePtr& root, ArrayPtr seed, bool retain_graph) 
     if (!retain_graph) node.pullback.reset();
     for (std::size_t i = 0; i < gradients.size(); ++i)
       if (node.operands[i]) deliver(node.operands[i], std::move(gradients[i]));
+    if (const BackwardHook* hook = current<BackwardHook>()) (*hook)(node);
   }
 }
 

@@ -186,10 +186,8 @@ class LocalCollective {
   std::vector<Dims> shapes_for(const Arrays& parts) {
     const int axes = like_.order->size();
     call_.shape = Dims::filled(axes, any_extent);
-    Call call = call_;
+    Call call = call_.carried_by(elements_of<Cpu, std::int64_t>);
     call.kind = Collective::metadata;
-    call.subject = like_.elements->dtype;
-    call.elements = &elements_of<Cpu, std::int64_t>;
     std::vector<Dims> shapes(size(), Dims::filled(axes, 0));
     std::vector<Transfer> transfers(size());
     for (std::size_t peer = 0; peer < size(); ++peer) {

@@ -3,16 +3,19 @@
 #include <memory>
 
 #include <tessera/core/error.hpp>
+#include <tessera/device/foreign_memory.hpp>
 #include <tessera/tensor/tensor.hpp>
 
 namespace tessera {
 
 /// A `Local` tensor over the caller's memory, which is dense in `X`'s format and on `X`'s device. Nothing is copied:
-/// in-place ops write there, and the memory must outlive the tensor and every tensor that shares it.
+/// in-place ops write there, and the memory must outlive the tensor and every tensor that shares it. On a GPU it must
+/// outlive their kernels too, and the caller orders its own use with `Cuda::stream()`.
 template <LocalTensor X>
 X from_blob(typename X::Dtype* data, const Shape<X::axes>& shape) {
   detail::check_shape("from_blob", shape);
   require(data != nullptr || shape.numel() == 0, "from_blob: a null pointer for shape ", shape);
+  if (shape.numel() > 0) detail::ForeignMemory<typename X::Device>::check("from_blob", data);
   return X(detail::make_variable(detail::make_array(
       detail::layout_of<typename X::Device, typename X::Dtype, typename X::Format>({shape, nullptr, Local::value}),
       std::make_shared<detail::Storage>(data))));

@@ -41,9 +41,8 @@ struct Contributions {
 inline Contributions gather_contributions(const Variable& local, const Distribution& to) {
   Communicator& communicator = communicator_of(*to.mesh, "to_global");
   const Dims& shape = local.array->shape();
-  Call call = conversion_call(Collective::metadata, "to_global", local.array->layout, to);
-  call.subject = call.elements->dtype;
-  call.elements = &elements_of<Cpu, std::int64_t>;
+  Call call = conversion_call(Collective::metadata, "to_global", local.array->layout, to)
+                  .carried_by(elements_of<Cpu, std::int64_t>);
   call.shape = Dims::filled(shape.size(), any_extent);
   std::vector<std::int64_t> mine(shape.begin(), shape.end());
   mine.push_back(local.is_recorded() && to.has_self() ? 1 : 0);

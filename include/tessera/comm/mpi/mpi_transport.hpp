@@ -8,6 +8,7 @@
 #include <memory>
 #include <numeric>
 #include <span>
+#include <string>
 #include <string_view>
 #include <thread>
 #include <type_traits>
@@ -73,6 +74,9 @@ class MpiTransport final : public Transport {
     if (!background_.empty()) advance_background();
   }
 
+  void fail(const std::string& message) override { end_mpi_job(message); }
+  void keep_to_the_end(std::shared_ptr<void> resource) override { kept_.push_back(std::move(resource)); }
+
   /// Tells every rank, in every lane, that this one makes no more calls. `how` is a verb, such as "returned".
   void say_farewell(std::string_view how) {
     Group listeners = everyone();  // This rank too: it may have sent to itself.
@@ -91,6 +95,7 @@ class MpiTransport final : public Transport {
     for (Clock::time_point moved = Clock::now(); !background_.empty(); pause(Clock::now() - moved, false))
       if (advance_background()) moved = Clock::now();
     probes_.drain();
+    kept_.clear();
   }
 
  private:
@@ -187,6 +192,7 @@ class MpiTransport final : public Transport {
   MpiChannel channel_;
   DeadlockProbes probes_;
   mutable std::vector<std::shared_ptr<Task>> background_;
+  std::vector<std::shared_ptr<void>> kept_;
   std::uint64_t waits_ = 0;
   Seconds timeout_{};
   bool spin_ = false;

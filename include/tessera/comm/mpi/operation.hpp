@@ -28,12 +28,13 @@ struct CallHeader {
         kind(call.kind),
         op(call.op) {
     call.dtype().copy(dtype.data(), dtype.size() - 1);
+    call.device().copy(device.data(), device.size() - 1);
     call.origin.copy(origin.data(), origin.size() - 1);
   }
 
   /// The call, which points into this header.
   [[nodiscard]] Call call(const Elements* elements) const {
-    return {kind, origin.data(), elements, shape, op, from, to, layout, root, dtype.data()};
+    return {kind, origin.data(), elements, shape, op, from, to, layout, root, dtype.data(), device.data()};
   }
 
   Dims shape;
@@ -45,7 +46,8 @@ struct CallHeader {
   int root = -1;
   Collective kind = Collective::none;
   ReduceOp op = ReduceOp::sum;
-  std::array<char, 18> dtype{};
+  std::array<char, 10> dtype{};
+  std::array<char, 8> device{};
   std::array<char, 64> origin{};
 };
 

@@ -86,6 +86,11 @@ class ThreadJob {
     fail_locked(std::move(message), std::move(cause));
   }
 
+  void keep(std::shared_ptr<void> resource) {
+    const std::scoped_lock lock(mutex_);
+    kept_.push_back(std::move(resource));
+  }
+
   void finish(int rank) {
     const std::scoped_lock lock(mutex_);
     status(rank).finished = true;
@@ -210,6 +215,7 @@ class ThreadJob {
   std::condition_variable changed_;
   std::map<std::vector<int>, std::shared_ptr<Rendezvous>> rendezvous_;
   std::vector<Status> statuses_;
+  std::vector<std::shared_ptr<void>> kept_;
   int running_;
   Seconds timeout_;
   bool spin_;

@@ -109,6 +109,8 @@ class ThreadTransport final : public Transport {
   }
 
   void check_alive() const override { job_->check_alive(); }
+  void fail(const std::string& message) override { job_->fail(message); }
+  void keep_to_the_end(std::shared_ptr<void> resource) override { job_->keep(std::move(resource)); }
 
  private:
   Rendezvous& place_of(const Group& group) {

@@ -1,0 +1,218 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <map>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <tessera/comm/communicator.hpp>
+#include <tessera/core/function_ref.hpp>
+#include <tessera/optim/gradients.hpp>
+#include <tessera/tensor/autograd.hpp>
+
+// Reducing gradients while the last backward before a step still runs.
+//
+// Backward has collectives of its own, so all ranks must start a bucket at the same place among them, although their
+// graphs can differ where they work on `Local` tensors. A place is therefore named by the nodes that are left to run,
+// and used only if those are the same ops on every rank. What finds no such place is left to the step.
+
+namespace tessera::detail {
+
+/// Buckets grow from this size, so that the links are busy early. A smaller model is reduced by the step.
+inline std::size_t first_bucket_bytes = std::size_t{1} << 20U;
+
+/// The nodes that a backward will run, known beforehand.
+class BackwardOrder {
+ public:
+  static constexpr std::int64_t unreached = std::numeric_limits<std::int64_t>::max();
+
+  explicit BackwardOrder(const Node* root) {
+    std::map<std::uint64_t, const Node*, std::greater<>> queue;
+    if (root != nullptr && !root->is_leaf()) queue[root->sequence] = root;
+    while (!queue.empty()) {
+      for (const NodePtr& operand : nodes_.emplace_back(queue.extract(queue.begin()).mapped())->operands) {
+        if (!operand) continue;
+        if (operand->is_leaf()) {
+          complete_after_[operand.get()] = size();
+        } else {
+          queue[operand->sequence] = operand.get();
+        }
+      }
+    }
+    for (auto node = nodes_.rbegin(); node != nodes_.rend(); ++node) {
+      const auto op = static_cast<std::int64_t>(std::hash<std::string_view>{}((*node)->op));
+      tails_.push_back(hash_combine(tails_.back(), op));
+    }
+  }
+
+  [[nodiscard]] std::int64_t size() const { return std::ssize(nodes_); }
+
+  /// The node that is next when `left` of them, 1 or more, are left.
+  [[nodiscard]] const Node* next(std::int64_t left) const { return *(nodes_.end() - left); }
+
+  /// The nodes that are left when a leaf has had its last gradient, or `unreached`.
+  [[nodiscard]] std::int64_t left_after(const Node& leaf) const {
+    const auto found = complete_after_.find(&leaf);
+    return found != complete_after_.end() ? size() - found->second : unreached;
+  }
+
+  /// A hash of the last `left` ops.
+  [[nodiscard]] std::int64_t tail(std::int64_t left) const {
+    return static_cast<std::int64_t>(tails_[static_cast<std::size_t>(left)]);
+  }
+
+ private:
+  std::vector<const Node*> nodes_;
+  std::map<const Node*, std::int64_t> complete_after_;
+  std::vector<std::uint64_t> tails_{0};
+};
+
+/// Plans the buckets with the other ranks, on the host, and starts each when its gradients are complete. A rank that
+/// steps without a backward takes part with a null `loss`, and then nothing starts early.
+class GradientOverlap {
+ public:
+  GradientOverlap(const Node* loss, std::span<const Variable* const> parameters) {
+    for (auto& [mesh, members] : group_by_mesh(parameters)) {
+      std::erase_if(members, [](const Variable* each) { return replicas(*each) == 1; });
+      std::size_t bytes = 0;
+      for (const Variable* each : members) bytes += share_of(*each);
+      if (bytes <= first_bucket_bytes) continue;
+      if (order_.size() == 0) order_ = BackwardOrder(loss);
+      plan(*mesh, members);
+    }
+  }
+
+  /// Afterwards the parameters of the started buckets have reduced gradients, as after `reduce_gradients`.
+  void run(FunctionRef<void()> backward) {
+    if (buckets_.empty()) return backward();
+    std::int64_t left = order_.size();
+    const auto after_node = [&](const Node& node) {
+      if (left > 0 && &node == order_.next(left)) start_buckets(--left);  // Others are of a backward within a node.
+    };
+    try {
+      BackwardHook hook(after_node);
+      const Current<BackwardHook> listening(hook);
+      start_buckets(left);
+      backward();
+    } catch (...) {
+      finish();
+      throw;
+    }
+    finish();
+  }
+
+ private:
+  struct Bucket {
+    std::vector<const Variable*> parameters;
+    std::size_t bytes = 0;
+    std::int64_t left = 0;  ///< It starts when that many nodes are left.
+    std::vector<ArrayPtr> gradients;
+    std::shared_ptr<Request> request;
+  };
+
+  static AxisSet replica_axes(const Variable& parameter) { return broadcast_axes(parameter.array->distribution().sbp); }
+
+  static std::int64_t replicas(const Variable& parameter) {
+    return parameter.array->distribution().mesh->size_along(replica_axes(parameter));
+  }
+
+  /// The bytes of the mean shard, which all ranks reckon alike.
+  static std::size_t share_of(const Variable& parameter) {
+    const Array& array = *parameter.array;
+    return array.elements().bytes(array.shape().product() / (array.distribution().mesh->size() / replicas(parameter)));
+  }
+
+  static void take_least(const Mesh& mesh, std::vector<std::int64_t>& values) {
+    const Call call{Collective::metadata,
+                    "the planning of gradient buckets",
+                    &elements_of<Cpu, std::int64_t>,
+                    {std::ssize(values)},
+                    ReduceOp::min};
+    const Segment whole{values.data(), values.data(), std::ssize(values)};
+    communicator_of(mesh, call.origin).all_reduce(mesh.group(), call, {&whole, 1});
+  }
+
+  void plan(const Mesh& mesh, const std::vector<const Variable*>& parameters) {
+    std::vector<std::int64_t> left;
+    left.reserve(parameters.size() + 1);
+    for (const Variable* each : parameters) left.push_back(order_.left_after(*each->node));
+    left.push_back(order_.size());
+    take_least(mesh, left);
+    std::multimap<std::int64_t, const Variable*, std::greater<>> in_order;
+    for (std::size_t i = 0; i < parameters.size(); ++i)
+      if (left[i] != BackwardOrder::unreached) in_order.emplace(std::min(left[i], left.back()), parameters[i]);
+    in_order.erase(0);
+    if (in_order.empty()) return;
+
+    std::vector<std::int64_t> tails;  // Each with its complement: the least of both tell whether all ranks agree.
+    for (const auto& [place, parameter] : in_order)
+      tails.insert(tails.end(), {order_.tail(place), ~order_.tail(place)});
+    take_least(mesh, tails);
+    std::int64_t common = 0;
+    auto tail = tails.begin();
+    for (const auto& [place, parameter] : in_order) {
+      if (tail[0] == ~tail[1]) common = std::max(common, place);
+      tail += 2;
+    }
+    if (common == 0) return;
+
+    std::map<std::pair<const Elements*, AxisSet>, std::size_t> open;
+    std::vector<Bucket> planned;
+    std::size_t capacity = first_bucket_bytes;
+    for (const auto& [place, parameter] : in_order) {
+      const auto [entry, fresh] =
+          open.try_emplace({parameter->array->layout.elements, replica_axes(*parameter)}, planned.size());
+      Bucket& bucket = fresh ? planned.emplace_back() : planned[entry->second];
+      bucket.parameters.push_back(parameter);
+      bucket.bytes += share_of(*parameter);
+      bucket.left = std::min(place, common);
+      if (bucket.bytes < capacity) continue;
+      open.erase(entry);
+      capacity = std::min(4 * capacity, GradientBucket::capacity);
+    }
+    for (Bucket& bucket : planned) {
+      const auto is_later = [&](const Bucket& other) { return other.left < bucket.left; };
+      const auto place = std::find_if(buckets_.begin(), buckets_.end(), is_later);
+      buckets_.insert(place, std::move(bucket));
+    }
+  }
+
+  /// A parameter is without its gradient meanwhile, so nothing can touch what is being reduced.
+  void start_buckets(std::int64_t left) {
+    for (; started_ < buckets_.size() && buckets_[started_].left >= left; ++started_) {
+      Bucket& bucket = buckets_[started_];
+      GradientBucket call;
+      for (const Variable* each : bucket.parameters)
+        call.add(*bucket.gradients.emplace_back(take_partial_gradient(*each)));
+      bucket.request = call.start();
+    }
+  }
+
+  void finish() {
+    for (std::size_t k = 0; k < buckets_.size(); ++k) {
+      Bucket& bucket = buckets_[k];
+      if (bucket.request) std::exchange(bucket.request, nullptr)->wait();
+      for (std::size_t i = 0; i < bucket.gradients.size(); ++i) {
+        const Variable& parameter = *bucket.parameters[i];
+        ArrayPtr gradient = std::move(bucket.gradients[i]);
+        if (k < started_) gradient = make_array(parameter.array->layout, gradient->storage);
+        // A backward within a node may have brought more. The step will reduce that.
+        if (const ArrayPtr late = std::exchange(parameter.node->gradient, std::move(gradient)))
+          parameter.node->accumulate(late, "backward");
+      }
+    }
+  }
+
+  BackwardOrder order_{nullptr};
+  std::vector<Bucket> buckets_;  // In the order of their starts.
+  std::size_t started_ = 0;
+};
+
+}  // namespace tessera::detail
