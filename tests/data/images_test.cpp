@@ -218,7 +218,7 @@ TEST_CASE("transforms give the levels of Pillow, torchvision and timm, with each
     check_each("rand_augment/", 1, augment);
     one.interpolation = Interpolation::bilinear;
     check_each("bilinear_rotation/", 1, augment);
-    check_each("swin_train/", 2,
+    check_each("swin_train/", 1,
                [&](auto name) { return levels_of(apply(data::swin_train({.size = 18}), photo, std::stoi(name))); });
   }
   check_each("center_crop/", 0, [&](auto name) { return apply(data::center_crop(size_named(name)), photo); });

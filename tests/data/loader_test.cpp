@@ -228,6 +228,9 @@ TEST_CASE("a bad sample is an error on all ranks, or is skipped and reported") {
       REQUIRE(lenient.skipped().size() == 5);
       CHECK((lenient.skipped()[4].index == 8 && lenient.skipped()[4].reason == "no good: 8"));
     }
+    const Counting hopeless{2, {0, 1}};
+    CHECK_REFUSED("all 2 samples are bad",
+                  data::loader<Rows<>>(hopeless, world.placement(), {.skip_bad = true}).begin());
   });
 }
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <numbers>
 
@@ -27,12 +28,12 @@ struct Affine {
   }
 };
 
-/// Each output pixel weighs 4 x 4 inputs, one row of them to a register. As in Pillow's `transform`, there is no
-/// antialiasing, the cubic is Keys's with a = -1, and levels are rounded down.
+/// Each output pixel comes from 4 x 4 inputs. As in Pillow's `transform`, there is no antialiasing, the cubic is Keys's
+/// with a = -1, and levels are rounded down. That takes `double`, and a form that is exact where the image is flat.
+template <bool Cubic>
 struct WarpPixels {
-  using Floats = Vector<float, 16>;
+  using Reals = Vector<double, 32>;
   using Words = Vector<std::int32_t, 16>;
-  using Polynomial = std::array<Floats, 4>;
 
   /// A copy with its outer pixels repeated twice on each side, so that no read needs a check.
   static data::Image bordered(const data::Image& image) {
@@ -45,58 +46,103 @@ struct WarpPixels {
     return wider;
   }
 
-  [[gnu::always_inline]] static Floats weights_at(const Polynomial& terms, double fraction) {
-    const auto d = static_cast<float>(fraction);
-    return terms[0] + d * (terms[1] + d * (terms[2] + d * terms[3]));
+  /// g++ makes one instruction of this, and four of `__builtin_convertvector`.
+  template <class V>
+  [[gnu::always_inline]] static void to_reals(Reals& to, const V& from) {
+    to = Reals{static_cast<double>(from[0]), static_cast<double>(from[1]), static_cast<double>(from[2]),
+               static_cast<double>(from[3])};
   }
 
-  [[gnu::always_inline]] static data::Pixel weigh(const data::Pixel* corner, std::int64_t stride, Floats across,
-                                                  Floats down) {
-    Floats red{}, green{}, blue{};
-    const auto add_row = [&](int row) {
-      Words pixels;
-      load(pixels, words(corner + row * stride));
-      red += __builtin_convertvector(pixels & 0xff, Floats) * down[row];
-      green += __builtin_convertvector(pixels & 0xff00, Floats) * down[row];
-      blue += __builtin_convertvector(pixels & 0xff0000, Floats) * down[row];
-    };
-    add_row(0), add_row(1), add_row(2), add_row(3);
-    red *= across, green *= across, blue *= across;
-    const Floats pairs =
-        __builtin_shufflevector(red, green, 0, 1, 4, 5) + __builtin_shufflevector(red, green, 2, 3, 6, 7);
-    blue += __builtin_shufflevector(blue, blue, 2, 3, 0, 1);
-    const Floats sums =
-        __builtin_shufflevector(pairs, blue, 0, 2, 4, 4) + __builtin_shufflevector(pairs, blue, 1, 3, 5, 5);
-    // Weights sum to 1 only to rounding. The nudge keeps a flat area from dropping by a level.
-    Words levels = __builtin_convertvector(sums * Floats{1, 0x1p-8F, 0x1p-16F, 0} + 0x1p-12F, Words);
-    clamp_levels(levels);
-    return std::bit_cast<data::Pixel>(levels[0] | (levels[1] << 8) | (levels[2] << 16));
+  /// The value at `fraction` of the way from `b` to `c`, in each lane.
+  template <class V, class Fraction>
+  [[gnu::always_inline]] static void interpolate(Reals& to, const V& a, const V& b, const V& c, const V& d,
+                                                 const Fraction& fraction) {
+    const V cubed = (b - a) + (d - c);
+    Reals term;
+    to_reals(to, Cubic ? cubed : c - b);
+    if constexpr (Cubic) {
+      to_reals(term, a - b - cubed);
+      to = term + fraction * to;
+      to_reals(term, c - a);
+      to = term + fraction * to;
+    }
+    to_reals(term, b);
+    to = term + fraction * to;
+  }
+
+  /// Four output pixels, while they are worked out: where their inputs start, and where among those they lie.
+  struct Quad {
+    std::array<const data::Pixel*, 4> corners;
+    std::int64_t stride;
+    Reals across;
+    Reals down;
+
+    /// The four columns of one pixel, each interpolated down to its height.
+    template <int Shift>
+    [[gnu::always_inline]] void columns(Reals& to, std::size_t pixel) const {
+      Words a, b, c, d;
+      load(a, words(corners[pixel]));
+      load(b, words(corners[pixel] + stride));
+      load(c, words(corners[pixel] + 2 * stride));
+      load(d, words(corners[pixel] + 3 * stride));
+      constexpr int mask = 0xff << Shift;
+      interpolate<Words, double>(to, a & mask, b & mask, c & mask, d & mask, down[pixel]);
+    }
+
+    /// One channel of the four pixels, in its place in their words.
+    template <int Shift>
+    [[gnu::always_inline]] Words channel() const {
+      Reals p, q, r, s, values;
+      columns<Shift>(p, 0), columns<Shift>(q, 1), columns<Shift>(r, 2), columns<Shift>(s, 3);
+      const Reals pq_even = __builtin_shufflevector(p, q, 0, 4, 2, 6),
+                  pq_odd = __builtin_shufflevector(p, q, 1, 5, 3, 7);
+      const Reals rs_even = __builtin_shufflevector(r, s, 0, 4, 2, 6),
+                  rs_odd = __builtin_shufflevector(r, s, 1, 5, 3, 7);
+      interpolate<Reals>(values, __builtin_shufflevector(pq_even, rs_even, 0, 1, 4, 5),
+                         __builtin_shufflevector(pq_odd, rs_odd, 0, 1, 4, 5),
+                         __builtin_shufflevector(pq_even, rs_even, 2, 3, 6, 7),
+                         __builtin_shufflevector(pq_odd, rs_odd, 2, 3, 6, 7), across);
+      Words levels = __builtin_convertvector(values, Words) >> Shift;
+      clamp_levels(levels);
+      return levels << Shift;
+    }
+  };
+
+  /// Turns coordinates along an axis into the first of their four inputs in the bordered image, and fractions. Those
+  /// outside the image get an input that is safe to read, and are struck from `inside`.
+  [[gnu::always_inline]] static Words locate(Reals& coordinates, std::int64_t extent, Words& inside) {
+    const auto within = (coordinates >= 0) & (coordinates < static_cast<double>(extent));
+    inside &= __builtin_convertvector(within, Words);
+    coordinates = within ? coordinates + 0.5 : 0;
+    const Words first = __builtin_convertvector(coordinates, Words);
+    Reals whole;
+    to_reals(whole, first);
+    coordinates -= whole;
+    return first;
   }
 
   template <int Bytes>
-  [[gnu::always_inline]] static void run(data::Image* image, Affine map, data::Interpolation interpolation,
-                                         data::Pixel fill) {
-    const Polynomial terms =
-        interpolation == data::Interpolation::bicubic
-            ? Polynomial{Floats{0, 1, 0, 0}, Floats{-1, 0, 1, 0}, Floats{2, -2, 1, -1}, Floats{-1, 1, -1, 1}}
-            : Polynomial{Floats{0, 1, 0, 0}, Floats{0, -1, 1, 0}, Floats{}, Floats{}};
+  [[gnu::always_inline]] static void run(data::Image* image, Affine map, data::Pixel fill) {
     const data::Image source = bordered(*image);
-    const data::Pixel* origin = source.row(0);
-    const std::int64_t stride = source.stride();
-    const auto width = static_cast<double>(image->width()), height = static_cast<double>(image->height());
-    for (std::int64_t row = 0; row < image->height(); ++row) {
+    const auto [height, width] = image->size();
+    const Words outside = Words{} + std::bit_cast<std::int32_t>(fill);
+    Quad quad{{}, source.stride(), {}, {}};
+    for (std::int64_t row = 0; row < height; ++row) {
       const double y = static_cast<double>(row) + 0.5;
       data::Pixel* to = image->row(row);
-      for (double x = 0.5; x < width; ++x, ++to) {
-        const double from_x = map.xx * x + map.xy * y + map.x0, from_y = map.yx * x + map.yy * y + map.y0;
-        if (from_x < 0 || from_x >= width || from_y < 0 || from_y >= height) {
-          *to = fill;
-          continue;
+      Reals x{0.5, 1.5, 2.5, 3.5};
+      for (std::int64_t column = 0; column < width; column += 4, x += 4) {
+        quad.across = map.xx * x + map.xy * y + map.x0;
+        quad.down = map.yx * x + map.yy * y + map.y0;
+        Words inside = ~Words{}, pixels = outside;
+        const Words left = locate(quad.across, width, inside), top = locate(quad.down, height, inside);
+        if ((inside[0] | inside[1] | inside[2] | inside[3]) != 0) {
+          const auto corner = [&](int i) { return source.row(top[i]) + left[i]; };
+          quad.corners = {corner(0), corner(1), corner(2), corner(3)};
+          pixels =
+              inside ? quad.template channel<0>() | quad.template channel<8>() | quad.template channel<16>() : outside;
         }
-        const double across = from_x + 0.5, down = from_y + 0.5;
-        const auto left = static_cast<std::int64_t>(across), top = static_cast<std::int64_t>(down);
-        *to = weigh(origin + top * stride + left, stride, weights_at(terms, across - static_cast<double>(left)),
-                    weights_at(terms, down - static_cast<double>(top)));
+        store(words(to + column), pixels);
       }
     }
   }
@@ -105,7 +151,8 @@ struct WarpPixels {
 /// What comes from outside the image is `fill`.
 inline void warp(data::Image& image, const Affine& map, data::Interpolation interpolation, data::Pixel fill) {
   if (image.channels() == 1) fill.fill(fill[0]);
-  run_streaming<WarpPixels>(&image, map, interpolation, fill);
+  if (interpolation == data::Interpolation::bicubic) return run_streaming<WarpPixels<true>>(&image, map, fill);
+  run_streaming<WarpPixels<false>>(&image, map, fill);
 }
 
 }  // namespace tessera::detail

@@ -224,6 +224,8 @@ class Feed {
       skipped_.push_back({index, fault.message});
       if (print) std::fputs(text("tessera: skipped by ", fault_text(row, fault), "\n").c_str(), stderr);
     }
+    require(std::ssize(skipped_) < plan_.samples, "loader: all ", plan_.samples,
+            " samples are bad, and this is the first: ", skipped_.front().reason);
   }
 
   SampleSource source_;
