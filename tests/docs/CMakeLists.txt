@@ -7,6 +7,6 @@ foreach(source IN LISTS programs)
   tessera_add_test(docs/${name} "${CMAKE_COMMAND}" "-DPROGRAM=$<TARGET_FILE:manual_${name}>" "-DEXPECTED=${expected}" -P
                    "${CMAKE_CURRENT_SOURCE_DIR}/expect_output.cmake")
 endforeach()
+target_link_libraries(manual_data PRIVATE tessera::data)
 
-find_program(TESSERA_PYTHON python3 REQUIRED)
 tessera_add_test(docs/snippets "${TESSERA_PYTHON}" "${CMAKE_CURRENT_SOURCE_DIR}/snippets.py")
