@@ -49,6 +49,7 @@
 #include <tessera/ops/transpose.hpp>
 #include <tessera/ops/unary.hpp>
 #include <tessera/ops/where.hpp>
+#include <tessera/optim/adam.hpp>
 #include <tessera/optim/clip.hpp>
 #include <tessera/optim/schedules.hpp>
 #include <tessera/optim/sgd.hpp>

@@ -1,4 +1,4 @@
-"""SGD, its schedules, and torchvision's ResNets."""
+"""SGD, Adam, their schedules, and torchvision's ResNets."""
 
 import zlib
 
@@ -34,6 +34,28 @@ def sgd(out):
                 torch.nn.utils.clip_grad_norm_([w], 0.5)
             optimizer.step()
         out.tensor(f"sgd.{name}", w)
+    adam(out, w0, x)
+
+
+def adam(out, w0, x):
+    """The bias is used in every other step, so it counts fewer steps than the weight."""
+    tuned = {"betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.3}
+    for name, (kind, options) in {
+        "adam.plain": (torch.optim.Adam, {}),
+        "adam.tuned": (torch.optim.Adam, tuned),
+        "adamw.plain": (torch.optim.AdamW, {}),
+        "adamw.clipped": (torch.optim.AdamW, tuned),
+    }.items():
+        w, b = w0.clone().requires_grad_(), torch.ones(3, requires_grad=True)
+        optimizer = kind([w, b], lr=0.05, **options)
+        for step in range(6):
+            optimizer.zero_grad()
+            torch.nn.functional.linear(x, w, b if step % 2 else b.detach()).square().mean().backward()
+            if name.endswith("clipped"):
+                torch.nn.utils.clip_grad_norm_([w, b], 0.5)
+            optimizer.step()
+        out.tensor(f"{name}.w", w)
+        out.tensor(f"{name}.b", b)
 
 
 def schedules(out):

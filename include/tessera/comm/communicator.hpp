@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include <tessera/comm/confinement.hpp>
 #include <tessera/comm/mesh.hpp>
 #include <tessera/comm/traffic.hpp>
 #include <tessera/comm/transport.hpp>
@@ -49,6 +50,7 @@ class Communicator {
   /// See `Transport::exchange`.
   void exchange(const Group& group, const Call& call, std::span<const Transfer> transfers) {
     if (group.size() == 1) return;
+    Confinement::check(group, call);
     std::int64_t sent = 0;
     for (std::size_t peer = 0; peer < group.size(); ++peer) sent += peer == group.self ? 0 : transfers[peer].send_count;
     traffic_.record(call.kind, call.elements->bytes(sent));
@@ -71,6 +73,7 @@ class Communicator {
       if (group.size() == 1 && segment.in != segment.out) copy(*call.elements, segment.out, segment.in, segment.count);
     }
     if (group.size() == 1) return nullptr;
+    Confinement::check(group, call);
     traffic_.record(call.kind, 2 * call.elements->bytes(count) * (group.size() - 1) / group.size());
     const ScopedEvent event("collective", to_string(call.kind));
     if (DeviceTransport* device = device_for(call)) return device->start_all_reduce(group, call, segments);

@@ -90,29 +90,28 @@ void sum_squares(const std::vector<const Array*>& arrays, DeviceDouble<D>& total
   reduce_elements<ReduceOp::sum>(Identity{}, total, sums);
 }
 
-/// The norm of reduced gradients, in which each element counts once, however many ranks hold it.
+/// The norm of reduced gradients, in which each element counts once, however many ranks hold it. They may be
+/// `scattered` more finely than their parameters.
 template <class D>
-DeviceDouble<D> norm_of_gradients(const Parameters<D>& parameters) {
-  std::vector<const Variable*> trainable;
-  collect_trainable(parameters, trainable);
+DeviceDouble<D> norm_of_reduced(const std::vector<const Variable*>& trainable, bool scattered) {
   std::size_t locals = 0;
   for (const Variable* parameter : trainable) locals += parameter->array->distribution().mesh ? 0 : 1;
   require(locals == 0 || locals == trainable.size(),
           "grad_norm: Local parameters have a norm for each rank, and global ones one for all. Pass them apart");
-  reduce_gradients(trainable);
 
   Communicator* communicator = current<Communicator>();
   bool spread = false;  // Whether some rank lacks some of a global parameter.
   for (const Variable* parameter : trainable) {
     const Distribution& where = parameter->array->distribution();
-    spread = spread || (where.mesh && (!is_whole(where.sbp) || where.mesh->size() < communicator->ranks()));
+    spread =
+        spread || (where.mesh && (scattered || !is_whole(where.sbp) || where.mesh->size() < communicator->ranks()));
   }
   std::vector<const Array*> counted;
   for (const Variable* parameter : trainable) {
     const Array* gradient = gradient_here(*parameter);
-    const Distribution& where = parameter->array->distribution();
-    if (gradient != nullptr && (!spread || where.mesh->is_first_along(broadcast_axes(where.sbp))))
-      counted.push_back(gradient);
+    if (gradient == nullptr) continue;
+    const Distribution& where = gradient->distribution();
+    if (!spread || where.mesh->is_first_along(broadcast_axes(where.sbp))) counted.push_back(gradient);
   }
   auto norm = DeviceDouble<D>::empty({});
   sum_squares<D>(counted, norm);
@@ -123,6 +122,14 @@ DeviceDouble<D> norm_of_gradients(const Parameters<D>& parameters) {
   }
   map_elements(NormOf{}, norm, norm);
   return norm;
+}
+
+template <class D>
+DeviceDouble<D> norm_of_gradients(const Parameters<D>& parameters) {
+  std::vector<const Variable*> trainable;
+  collect_trainable(parameters, trainable);
+  reduce_gradients(trainable);
+  return norm_of_reduced<D>(trainable, false);
 }
 
 }  // namespace detail

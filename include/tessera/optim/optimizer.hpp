@@ -1,33 +1,35 @@
 #pragma once
 
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
+#include <tessera/comm/stages.hpp>
 #include <tessera/core/event.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/nn/parameters.hpp>
+#include <tessera/optim/gradient_factor.hpp>
 #include <tessera/optim/gradients.hpp>
+#include <tessera/optim/group.hpp>
+#include <tessera/optim/micro_batches.hpp>
 #include <tessera/optim/overlap.hpp>
 #include <tessera/optim/schedules.hpp>
+#include <tessera/optim/split_state.hpp>
 #include <tessera/optim/state.hpp>
 #include <tessera/tensor/backward.hpp>
 
 namespace tessera::detail {
 
-/// What one rank has of the parameters of a group that take a step, entry by entry.
-template <class State>
-struct ParameterShards {
-  std::vector<const Array*> values;
-  std::vector<const Array*> gradients;
-  std::vector<State*> states;
-};
+/// Gives the scalar loss of micro-batch `i`.
+template <class F>
+concept MicroBatchLoss =
+    AnyTensor<std::invoke_result_t<const F&, int>> && std::invoke_result_t<const F&, int>::axes == 0;
 
-/// What all optimizers share. `Rule` supplies `Options` with an `lr`, `check(options)`, `numbers(options)`, a `State`
-/// for each parameter with an array for each of `state_names`, `state_layout<D>(index, parameter)`, and
-/// `update<D>(options, shards)`, which makes one job of each of the `ParameterShards` for `run_by_dtype`.
+/// What all optimizers share. See `ParameterGroup` for what `Rule` supplies.
 template <class D, class Rule>
 class Optimizer {
  public:
@@ -35,16 +37,11 @@ class Optimizer {
 
   /// Adds parameters with options of their own. The constructor's are group 0.
   void add_group(const Parameters<D>& parameters, const Options& options) {
-    Rule::check(options);
-    require(parameters.size() > 0, Rule::name, ": no parameters. Name them in the module's describe()");
-    for (const NamedTensor<D>& each : parameters)
-      require(each.requires_grad() || variable_of(each)->frozen, Rule::name, ": the parameter \"", each.name(),
-              "\" collects no gradient, so it would never learn. Make it with nn::parameter(x), or freeze it");
     for (const Group& group : groups_)
       for (const NamedTensor<D>& each : parameters)
-        require(!group.parameters.contains(each), Rule::name, ": the parameter \"", each.name(),
+        require(!group.parameters().contains(each), Rule::name, ": the parameter \"", each.name(),
                 "\" is in two groups. Leave it out of one");
-    groups_.push_back({parameters, options, std::vector<typename Rule::State>(parameters.size())});
+    groups_.emplace_back(parameters, options);
   }
 
   /// A group's options, which may be changed between steps.
@@ -53,12 +50,46 @@ class Optimizer {
   /// From now on, each step's learning rates are the groups' times `schedule(steps())`.
   void set_schedule(optim::Schedule schedule) { schedule_ = std::move(schedule); }
 
+  /// From now on, each step scales the gradients so that their global norm is at most `max_norm`. Unlike
+  /// `clip_grad_norm_`, it knows of loss scaling and split state, and takes no pass of its own to scale.
+  void set_max_grad_norm(double max_norm) { factor_.set_max_norm(max_norm); }
+
+  /// From now on, this optimizer's `backward` and `minimize` scale the loss, so that small `Half` gradients survive. A
+  /// step whose gradients have overflowed on any rank is skipped on all, and lowers the scale.
+  void set_loss_scaling(const optim::LossScalingOptions& options = {}) { factor_.set_scaling(options); }
+
   /// The learning rate of a group's next step.
   [[nodiscard]] double lr(std::size_t group = 0) const {
     return groups_[checked(group)].options.lr * (schedule_ ? schedule_(steps_) : 1);
   }
 
+  /// Skipped ones too.
   [[nodiscard]] std::int64_t steps() const { return steps_; }
+
+  // These three wait for the device.
+  [[nodiscard]] double loss_scale() const { return factor_.read(StepNumber::scale); }
+  [[nodiscard]] std::int64_t skipped_steps() const {
+    return static_cast<std::int64_t>(factor_.read(StepNumber::skipped));
+  }
+  /// Of the last step's gradients, unscaled and before clipping.
+  [[nodiscard]] double last_grad_norm() const {
+    require(factor_.is_needed(), Rule::name, ": only clipping and loss scaling take the norm. Use optim::grad_norm");
+    return factor_.read(StepNumber::norm);
+  }
+
+  /// `backward(loss)`, times the loss scale.
+  template <AnyTensor Loss>
+  void backward(const Loss& loss) {
+    static_assert(Loss::axes == 0, "An optimizer needs a scalar loss. Reduce it with sum or mean.");
+    differentiate<Loss>(*variable_of(loss), 1);
+  }
+
+  /// The backward of the mean of `loss_of(0)` to `loss_of(micro_batches - 1)`, which it returns. Every rank calls
+  /// `loss_of` in that order. Several stages work on different micro-batches at once, one forward, one backward.
+  template <int N, MicroBatchLoss LossOf>
+  std::invoke_result_t<const LossOf&, int> backward(const Stages<N>& stages, int micro_batches, const LossOf& loss_of) {
+    return run_micro_batches(stages, micro_batches, loss_of, false);
+  }
 
   /// Reduces the gradients that have added up since `zero_grad`, and updates the parameters. One that is frozen, or
   /// that no rank has used, is left alone, by weight decay too. Every rank calls it.
@@ -67,32 +98,32 @@ class Optimizer {
   }
 
   void zero_grad() {
-    for (const Group& group : groups_) group.parameters.zero_grad();
+    for (const Group& group : groups_) group.parameters().zero_grad();
+    seeded_ = false;
   }
 
-  /// `backward(loss)`, `step()`, `zero_grad()`. To accumulate, call `backward` on the earlier micro-batches' losses.
-  /// On GPUs it is faster than those three calls: gradients are reduced while backward still runs.
+  /// `backward(loss)`, `step()`, `zero_grad()`. On GPUs it is faster than those three calls: gradients are reduced
+  /// while backward still runs.
   template <AnyTensor Loss>
   void minimize(const Loss& loss) {
     step_after(variable_of(loss)->node.get(), [&] { backward(loss); });
     zero_grad();
   }
 
+  /// The same for micro-batches.
+  template <int N, MicroBatchLoss LossOf>
+  std::invoke_result_t<const LossOf&, int> minimize(const Stages<N>& stages, int micro_batches, const LossOf& loss_of) {
+    const bool steps_within = stages.size() == 1;
+    const auto loss = run_micro_batches(stages, micro_batches, loss_of, steps_within);
+    if (!steps_within) step();
+    zero_grad();
+    return loss;
+  }
+
   friend OptimizerState state_of(Optimizer& optimizer) {
     OptimizerState all{{}, {{"steps", &optimizer.steps_}}};
-    for (std::size_t i = 0; i < optimizer.groups_.size(); ++i) {
-      Group& group = optimizer.groups_[i];
-      for (const auto& [name, value] : Rule::numbers(group.options))
-        all.numbers.push_back({text("groups.", i, ".", name), value});
-      auto state = group.states.begin();
-      for (const NamedTensor<D>& each : group.parameters) {
-        const Variable* parameter = variable_of(each).get();
-        for (std::size_t k = 0; k < Rule::state_names.size(); ++k)
-          all.tensors.push_back(
-              {Rule::state_names[k], parameter, Rule::template state_layout<D>(k, *parameter->array), &(*state)[k]});
-        ++state;
-      }
-    }
+    optimizer.factor_.list_state(all.numbers);
+    for (std::size_t i = 0; i < optimizer.groups_.size(); ++i) optimizer.groups_[i].list_state(text("groups.", i), all);
     return all;
   }
 
@@ -100,55 +131,61 @@ class Optimizer {
   Optimizer(const Parameters<D>& parameters, const Options& options) { add_group(parameters, options); }
 
  private:
-  struct Group {
-    Parameters<D> parameters;
-    Options options;
-    std::vector<typename Rule::State> states;
-  };
+  using Group = ParameterGroup<D, Rule>;
 
   [[nodiscard]] std::size_t checked(std::size_t group) const {
     require(group < groups_.size(), Rule::name, ": no group ", group, " among ", groups_.size());
     return group;
   }
 
+  template <class Loss>
+  void differentiate(const Variable& loss, double weight) {
+    static_assert(std::same_as<typename Loss::Device, D>,
+                  "The loss is on another device than the optimizer. Move it with to_device<D>(loss).");
+    seeded_ = true;
+    backward_from(loss, factor_.template seed<typename Loss::Dtype>(loss.array->layout, weight), {});
+  }
+
+  template <int N, class LossOf, class Loss = std::invoke_result_t<const LossOf&, int>>
+  Loss run_micro_batches(const Stages<N>& stages, int count, const LossOf& loss_of, bool last_steps) {
+    MicroBatches batches(stages, count);
+    batches.run([&](int i) -> VariablePtr { return variable_of(loss_of(i)); },
+                [&](const Variable& loss, bool last) {
+                  const auto run = [&] { differentiate<Loss>(loss, 1.0 / count); };
+                  if (last && last_steps) return step_after(loss.node.get(), run);
+                  run();
+                });
+    return Loss(batches.mean_loss());
+  }
+
   /// `differentiate` runs the backward from `loss`, which is null if there is none.
   void step_after(const Node* loss, FunctionRef<void()> differentiate) {
-    std::vector<const Variable*> trainable;
-    for (const Group& group : groups_) collect_trainable(group.parameters, trainable);
+    std::vector<const Variable*> whole;
+    std::vector<const Variable*> split;
+    for (const Group& group : groups_) collect_trainable(group.parameters(), group.splits_state() ? split : whole);
     if constexpr (std::same_as<D, Cpu>) {
       differentiate();  // No core is idle meanwhile.
     } else {
-      GradientOverlap(loss, trainable).run(differentiate);
+      GradientOverlap(loss, whole).run(differentiate);
     }
     const ScopedEvent event("optimizer", Rule::name);
-    reduce_gradients(trainable);
-    for (std::size_t i = 0; i < groups_.size(); ++i) {
-      Options now = groups_[i].options;
-      now.lr = lr(i);
-      Rule::check(now);
-      update(groups_[i], now);
-    }
+    std::vector<const Variable*> all = whole;
+    all.insert(all.end(), split.begin(), split.end());
+    require(!factor_.scales() || seeded_ ||
+                std::none_of(all.begin(), all.end(), [](const Variable* each) { return each->node->gradient; }),
+            Rule::name, ": these gradients lack the loss scale. Call optimizer.backward(loss), not backward(loss)");
+    reduce_gradients(whole);
+    scatter_gradients(split);
+    const double* factor = factor_.is_needed() ? factor_.decide(norm_of_reduced<D>(all, !split.empty())) : nullptr;
+    for (std::size_t i = 0; i < groups_.size(); ++i) groups_[i].update(lr(i), factor, {0, groups_[i].size()});
     ++steps_;
-  }
-
-  static void update(Group& group, const Options& options) {
-    ParameterShards<typename Rule::State> shards;
-    auto state = group.states.begin();
-    for (const NamedTensor<D>& each : group.parameters) {
-      if (const Array* gradient = gradient_here(*variable_of(each))) {
-        variable_of(each)->array->storage->mark_written();
-        shards.values.push_back(variable_of(each)->array.get());
-        shards.gradients.push_back(gradient);
-        shards.states.push_back(&*state);
-      }
-      ++state;
-    }
-    Rule::template update<D>(options, shards);
   }
 
   std::vector<Group> groups_;
   optim::Schedule schedule_;
+  GradientFactor<D> factor_;
   std::int64_t steps_ = 0;
+  bool seeded_ = false;  // Whether the gradients come from this optimizer's `backward`.
 };
 
 }  // namespace tessera::detail

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include <tessera/core/host_device.hpp>
-#include <tessera/optim/jobs.hpp>
 #include <tessera/optim/optimizer.hpp>
+#include <tessera/optim/update.hpp>
 
 namespace tessera {
 namespace optim {
@@ -22,18 +22,17 @@ struct SgdOptions {
   double dampening = 0;
   double weight_decay = 0;
   bool nesterov = false;
+  /// ZeRO-1: of the ranks that hold replicas of a parameter, each keeps the state of a part and updates that part.
+  bool split_state = false;
 };
 
 }  // namespace optim
 
 namespace detail {
 
-/// One pass and no branches. The step is `from_gradient * g + from_velocity * v`, which covers Nesterov's too.
-template <class T, bool Momentum>
-struct SgdKernel {
-  using W = Wide<T>;
-  T* parameter;
-  const T* gradient;
+/// No branches: the step is `from_gradient * g + from_velocity * v`, which covers Nesterov's too.
+template <class W, bool Momentum>
+struct SgdStep {
   W* velocity;
   W weight_decay;
   W momentum;
@@ -41,16 +40,15 @@ struct SgdKernel {
   W from_gradient;
   W from_velocity;
 
-  TESSERA_HOST_DEVICE void operator()(std::int64_t i) const {
-    const W value = widen(parameter[i]);
-    const W g = widen(gradient[i]) + weight_decay * value;
+  TESSERA_HOST_DEVICE W operator()(std::int64_t i, W value, W gradient) const {
+    const W g = gradient + weight_decay * value;
     W step = from_gradient * g;
     if constexpr (Momentum) {
       const W v = momentum * velocity[i] + intake * g;
       velocity[i] = v;
       step += from_velocity * v;
     }
-    parameter[i] = convert<T>(value - step);
+    return value - step;
   }
 };
 
@@ -60,12 +58,9 @@ struct SgdRule {
   static constexpr std::array<std::string_view, 1> state_names{"momentum_buffer"};
   using State = std::array<ArrayPtr, 1>;
 
-  /// The velocity lies like its parameter, in at least `float`.
   template <class D>
-  static Layout state_layout(std::size_t /*index*/, const Array& parameter) {
-    const bool narrow = parameter.elements().size < sizeof(float);
-    return {narrow ? &elements_of<D, float> : parameter.layout.elements, parameter.layout.order,
-            parameter.distribution()};
+  static Layout state_layout(std::size_t /*index*/, const Layout& values) {
+    return wide_layout<D>(values);
   }
 
   static std::vector<StateNumber> numbers(Options& options) {
@@ -94,19 +89,16 @@ struct SgdRule {
  private:
   template <class D, bool Momentum>
   static void update(const Options& options, const ParameterShards<State>& shards) {
-    run_by_dtype<D>(shards.values, [&]<class T>(T, std::size_t i) {
-      using W = Wide<T>;
-      const auto wide = [](double value) { return static_cast<W>(value); };
-      const Array& parameter = *shards.values[i];
+    run_updates<D>(shards, [&]<class W>(W, std::size_t i) {
       ArrayPtr& velocity = (*shards.states[i])[0];
       const bool first = velocity == nullptr;  // The first gradient is taken undampened.
-      if (Momentum && first) velocity = zero_array(state_layout<D>(0, parameter));
-      return Job<SgdKernel<T, Momentum>>{
-          parameter.count(),
-          {static_cast<T*>(parameter.data()), static_cast<const T*>(shards.gradients[i]->data()),
-           Momentum ? static_cast<W*>(velocity->data()) : nullptr, wide(options.weight_decay), wide(options.momentum),
-           wide(first ? 1 : 1 - options.dampening), wide(options.nesterov || !Momentum ? options.lr : 0),
-           wide(options.nesterov ? options.lr * options.momentum : options.lr)}};
+      if (Momentum && first) velocity = zero_array(state_layout<D>(0, shards.values[i]->layout));
+      return SgdStep<W, Momentum>{Momentum ? static_cast<W*>(velocity->data()) : nullptr,
+                                  static_cast<W>(options.weight_decay),
+                                  static_cast<W>(options.momentum),
+                                  static_cast<W>(first ? 1 : 1 - options.dampening),
+                                  static_cast<W>(options.nesterov || !Momentum ? options.lr : 0),
+                                  static_cast<W>(options.nesterov ? options.lr * options.momentum : options.lr)};
     });
   }
 };

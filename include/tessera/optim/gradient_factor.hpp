@@ -1,0 +1,151 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <vector>
+
+#include <tessera/optim/clip.hpp>
+#include <tessera/optim/state.hpp>
+#include <tessera/optim/update.hpp>
+#include <tessera/tensor/creation.hpp>
+#include <tessera/tensor/read.hpp>
+
+namespace tessera {
+namespace optim {
+
+/// As PyTorch's GradScaler, but the first scale is the largest power of two that a `Half` loss can take.
+struct LossScalingOptions {
+  double init_scale = 32768;
+  double growth_factor = 2;
+  double backoff_factor = 0.5;
+  /// The scale grows after this many steps in a row without an overflow.
+  std::int64_t growth_interval = 2000;
+};
+
+}  // namespace optim
+
+namespace detail {
+
+/// The places of the numbers that `GradientFactor` keeps on the device.
+struct StepNumber {
+  enum : std::size_t { scale, streak, skipped, norm, factor, count };
+};
+
+/// Turns the norm of the scaled gradients into the step's factor, and moves the scale.
+struct DecideFactor {
+  double* numbers;
+  const double* scaled_norm;
+  double max_norm;
+  optim::LossScalingOptions scaling;  ///< With an interval of 0, there is none.
+
+  TESSERA_HOST_DEVICE void operator()(std::int64_t /*only*/) const {
+    double& scale = numbers[StepNumber::scale];
+    double& streak = numbers[StepNumber::streak];
+    const double norm = numbers[StepNumber::norm] = *scaled_norm / scale;
+    numbers[StepNumber::factor] = ClippingFactor{max_norm}(norm) / scale;
+    if (scaling.growth_interval == 0) return;
+    if (!std::isfinite(norm)) {
+      numbers[StepNumber::factor] = skip_step;
+      numbers[StepNumber::skipped] += 1;
+      streak = 0;
+      scale = std::fmax(scale * scaling.backoff_factor, 0x1p-14);
+    } else if (++streak >= static_cast<double>(scaling.growth_interval)) {
+      streak = 0;
+      scale *= scaling.growth_factor;
+    }
+  }
+};
+
+template <class D, class T>
+struct WriteSeed {
+  T* seed;
+  KernelNumber<D> scale;
+  double weight;
+  TESSERA_HOST_DEVICE void operator()(std::int64_t /*only*/) const {
+    *seed = convert<T>(static_cast<Wide<T>>(scale.get() * weight));
+  }
+};
+
+/// Clipping and loss scaling. Both come down to one factor, which the update applies in `float` as it reads the
+/// gradients. It follows from their global norm, so all ranks skip a step together, and it never visits the host.
+template <class D>
+class GradientFactor {
+ public:
+  void set_max_norm(double max_norm) {
+    require(max_norm >= 0, "set_max_grad_norm: the norm is ", max_norm, ". Give 0 or more");
+    max_norm_ = max_norm;
+  }
+
+  void set_scaling(const optim::LossScalingOptions& options) {
+    require(options.init_scale > 0 && std::isfinite(options.init_scale) && options.growth_interval >= 1,
+            "set_loss_scaling: init_scale is ", options.init_scale, " and growth_interval ", options.growth_interval,
+            ". Give finite values above 0");
+    require(options.growth_factor >= 1 && options.backoff_factor > 0 && options.backoff_factor <= 1,
+            "set_loss_scaling: the factors are ", options.growth_factor, " and ", options.backoff_factor,
+            ". Give 1 or more for growth, and above 0 up to 1 for backoff");
+    scaling_ = options;
+    on_host()[StepNumber::scale] = options.init_scale;
+  }
+
+  [[nodiscard]] bool scales() const { return scaling_.has_value(); }
+  [[nodiscard]] bool is_needed() const { return scaling_ || max_norm_; }
+
+  /// Waits for the device.
+  [[nodiscard]] double read(std::size_t number) const {
+    return device_ ? download_shard<D, double>(*device_)[number] : host_[number];
+  }
+
+  /// What the backward of a scalar loss of dtype `T` starts from, times `weight`.
+  template <class T>
+  ArrayPtr seed(const Layout& loss, double weight) {
+    ArrayPtr seed = make_array(loss.gradient());
+    if (takes_values(*seed)) {
+      const KernelNumber<D> scale(scales() ? on_device() + StepNumber::scale : nullptr);
+      D::for_each(seed->count(), WriteSeed<D, T>{static_cast<T*>(seed->data()), scale, weight});
+    }
+    return seed;
+  }
+
+  /// The factor, as a `KernelNumber`.
+  const double* decide(const DeviceDouble<D>& scaled_norm) {
+    D::for_each(
+        1, DecideFactor{on_device(), scaled_norm.data(), max_norm_.value_or(std::numeric_limits<double>::infinity()),
+                        scaling_.value_or(optim::LossScalingOptions{.growth_interval = 0})});
+    return on_device() + StepNumber::factor;
+  }
+
+  void list_state(std::vector<StateNumber>& numbers) {
+    if (!scales()) return;
+    numbers.push_back({"loss_scaling.scale", &on_host()[StepNumber::scale]});
+    numbers.push_back({"loss_scaling.streak", &on_host()[StepNumber::streak]});
+    numbers.push_back({"loss_scaling.skipped", &on_host()[StepNumber::skipped]});
+  }
+
+ private:
+  using Numbers = std::array<double, StepNumber::count>;
+
+  double* on_device() {
+    using Vector = Tensor<D, double, Contiguous<1>, Local>;
+    if (!device_) device_ = variable_of(from_values<Vector>({host_.size()}, host_))->array;
+    return static_cast<double*>(device_->data());
+  }
+
+  Numbers& on_host() {
+    if (device_) std::copy_n(download_shard<D, double>(*device_).begin(), host_.size(), host_.begin());
+    device_ = nullptr;
+    return host_;
+  }
+
+  std::optional<double> max_norm_;
+  std::optional<optim::LossScalingOptions> scaling_;
+  Numbers host_{1};  // Current only while there is no copy on the device.
+  ArrayPtr device_;
+};
+
+}  // namespace detail
+}  // namespace tessera
