@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <barrier>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -174,12 +175,13 @@ std::vector<float> train(const World& world, detail::FunctionRef<void(int)> befo
   };
   const auto table = nn::parameter(from_values<Table>(all, {301, 5}, ramp(301 * 5, 11)));
   const auto gain = nn::parameter(ones<Tensor<D, float, Contiguous<1>, Broadcast>>(all, {5}));
+  const nn::BatchNorm<D, float> norm(all, 5, {.momentum = std::nullopt});
   optim::Sgd optimizer({table, gain}, {.lr = 0.1, .momentum = 0.9, .weight_decay = 0.01});
   std::vector<decltype(optim::clip_grad_norm_(Parameters{table}, 1))> norms;
   for (int step = 0; step < 3; ++step) {
     before_step(step);
     const auto tokens = cast<Long>(from_values<Tensor<D, float, Contiguous<1>, Split<0>>>(all, {40}, ramp(40, 301)));
-    backward(cross_entropy(index_select<0>(table, tokens) * gain, tokens / (tokens / 4 + 1)));
+    backward(cross_entropy(norm(index_select<0>(table, tokens)) * gain, tokens / (tokens / 4 + 1)));
     norms.push_back(optim::clip_grad_norm_(Parameters{table, gain}, step == 1 ? 100 : 0.5));
     optimizer.step();
     optimizer.zero_grad();
@@ -187,7 +189,8 @@ std::vector<float> train(const World& world, detail::FunctionRef<void(int)> befo
   before_step(3);
   std::vector<float> results = to_vector(table);
   for (const float value : to_vector(gain)) results.push_back(value);
-  for (const double norm : norms) results.push_back(static_cast<float>(norm));
+  for (const float value : to_vector(norm.running_var)) results.push_back(value);
+  for (const double value : norms) results.push_back(static_cast<float>(value));
   return results;
 }
 
@@ -243,31 +246,43 @@ TEST_CASE("a tensor outlives its launch, and goes to another thread") {
     kept.reset();
   }).join();
 
+  // Nobody synchronises between the owner's write, the other thread's read and the owner's next use of the memory.
   on_one_rank([&] {
     kept = ones<Own<Cuda, 1>>({2});
-    Cuda::synchronize();
-    std::thread([&] {
+    std::barrier turn(2);
+    std::thread borrower([&] {
       const auto product = *kept * *kept;
-      kept.reset();
+      turn.arrive_and_wait();
+      turn.arrive_and_wait();
       CHECK(to_vector(product) == std::vector{1.0F, 1.0F});
-    }).join();
-    CHECK(to_vector(zeros<Own<Cuda, 1>>({2})) == std::vector{0.0F, 0.0F});
+    });
+    turn.arrive_and_wait();
+    kept.reset();
+    const auto next = zeros<Own<Cuda, 1>>({2});
+    turn.arrive_and_wait();
+    borrower.join();
+    CHECK(Cuda::memory().in_use == 256);
   });
 }
 
 TEST_CASE("kernels run on the caller's stream for a scope, in order with the rest") {
   on_one_rank([] {
-    auto x = ones<Own<Cuda, 1>>({5});
     cudaStream_t own = Cuda::stream();
     const detail::Stream callers;
+    cudaStream_t stream = callers.get();
+    auto x = full<Own<Cuda, 1>>({3}, 2);
+    // [stream]
     {
-      const CudaStreamScope scope(callers.get());
-      CHECK(Cuda::stream() == callers.get());
-      CHECK(cudaMemsetAsync(detail::array_of(x).data(), 0, 2 * sizeof(float), callers.get()) == cudaSuccess);
-      x = x * x;
+      const CudaStreamScope scope(stream);
+      x = x * x;  // On `stream`, after all that the rank has started.
     }
+    x = x * x;  // On the rank's own stream again, after all that `stream` has been given.
+    // [stream]
     CHECK(Cuda::stream() == own);
-    CHECK(to_vector(x * x) == std::vector<float>{0, 0, 1, 1, 1});
+    const CudaStreamScope scope(stream);
+    CHECK(Cuda::stream() == stream);
+    CHECK(cudaMemsetAsync(detail::array_of(x).data(), 0, sizeof(float), stream) == cudaSuccess);
+    CHECK(to_vector(x) == std::vector<float>{0, 16, 16});
   });
 }
 
@@ -315,6 +330,17 @@ TEST_CASE("a full GPU gets its cache back, and a launch leaves nothing behind") 
   });
   CHECK_THROWS_WITH_AS(on_one_rank([&] { std::array{take(60), take(60)}; }), Contains("Use a smaller batch"), Error);
   CHECK(doubles::resources() == before);
+}
+
+TEST_CASE("a tensor of another GPU is refused") {
+  const doubles::Machine machine({.gpus = 2});
+  std::optional<Own<Cuda, 1>> kept;
+  on_one_rank([&] {
+    Cuda::use_gpu(1);
+    kept = ones<Own<Cuda, 1>>({1});
+  });
+  CHECK_THROWS_WITH_AS(on_one_rank([&] { *kept** kept; }), Contains("on GPU 1, but this thread works on GPU 0"), Error);
+  std::thread([&] { CHECK(item(*kept) == 1); }).join();
 }
 
 TEST_CASE("a wait for the GPU ends when another rank fails") {

@@ -7,6 +7,8 @@
 
 namespace tessera::detail {
 
+class Storage;
+
 /// A device's source of memory.
 class Allocator {
  public:
@@ -18,6 +20,8 @@ class Allocator {
   /// Uninitialised memory, aligned to 64 bytes at least. Throws an `Error` when there is none.
   virtual void* allocate(std::size_t bytes) = 0;
   virtual void release(void* data, std::size_t bytes) noexcept = 0;
+  /// The calling thread, which may be another rank's, is about to use one of this allocator's blocks.
+  virtual void admit(const std::shared_ptr<Storage>& /*block*/) {}
 };
 
 /// A block of device memory. It keeps its allocator alive, so a tensor may outlive its `launch`.
@@ -35,6 +39,12 @@ class Storage {
 
   [[nodiscard]] void* data() const { return data_; }
   [[nodiscard]] bool borrowed() const { return allocator_ == nullptr; }
+
+  /// `data()` of a block that may have come from another thread.
+  friend void* data_for_caller(const std::shared_ptr<Storage>& storage) {
+    if (storage->allocator_) storage->allocator_->admit(storage);
+    return storage->data_;
+  }
 
   /// Each keeps its own version.
   void swap_memory(Storage& other) {

@@ -54,7 +54,7 @@ struct Array {
   [[nodiscard]] const Elements& elements() const { return *layout.elements; }
   [[nodiscard]] const Distribution& distribution() const { return layout.distribution; }
   [[nodiscard]] const Dims& shape() const { return layout.distribution.shape; }
-  [[nodiscard]] void* data() const { return storage->data(); }
+  [[nodiscard]] void* data() const { return data_for_caller(storage); }
   /// The elements of this rank's shard.
   [[nodiscard]] std::int64_t count() const { return distribution().has_self() ? box.shape.product() : 0; }
 

@@ -6,14 +6,12 @@
 #include <array>
 #include <bit>
 #include <cstddef>
-#include <iterator>
-#include <map>
 #include <mutex>
 #include <new>
-#include <set>
 #include <utility>
 
 #include <tessera/core/error.hpp>
+#include <tessera/device/arena.hpp>
 #include <tessera/device/storage.hpp>
 
 namespace tessera {
@@ -33,7 +31,7 @@ class MemoryPool final : public Allocator {
  public:
   MemoryPool() = default;
   ~MemoryPool() override {
-    for (const auto& [start, bytes] : segments_) munmap(start, bytes);
+    for (const auto& [start, bytes] : arena_.segments()) munmap(start, bytes);
   }
 
   void* allocate(std::size_t bytes) override {
@@ -57,7 +55,7 @@ class MemoryPool final : public Allocator {
     if (size <= largest_small) {
       small_list(size) = new (data) Link{small_list(size)};
     } else {
-      merge(static_cast<std::byte*>(data), size);
+      arena_.give_back(static_cast<std::byte*>(data), size);
     }
   }
 
@@ -70,7 +68,6 @@ class MemoryPool final : public Allocator {
   struct Link {
     Link* next;
   };
-  using Blocks = std::map<std::byte*, std::size_t>;
 
   static constexpr std::size_t alignment = 64;
   static constexpr std::size_t largest_small = std::size_t{1} << 14U;
@@ -84,57 +81,18 @@ class MemoryPool final : public Allocator {
 
   Link*& small_list(std::size_t size) { return small_[static_cast<std::size_t>(std::countr_zero(size))]; }
 
-  void add_free(std::byte* start, std::size_t size) {
-    free_.emplace(start, size);
-    by_size_.emplace(size, start);
-  }
-
-  void remove_free(Blocks::iterator block) {
-    by_size_.erase({block->second, block->first});
-    free_.erase(block);
-  }
-
   std::byte* carve(std::size_t size) {
-    auto fit = by_size_.lower_bound({size, nullptr});
-    if (fit == by_size_.end()) {
-      grow(size);
-      fit = by_size_.lower_bound({size, nullptr});
-    }
-    const auto [found, start] = *fit;
-    remove_free(free_.find(start));
-    if (found > size) add_free(start + size, found - size);
-    return start;
-  }
-
-  /// Frees a block and joins it to free neighbours of the same segment.
-  void merge(std::byte* start, std::size_t size) {
-    if (const auto next = free_.find(start + size); next != free_.end() && !segments_.contains(next->first)) {
-      size += next->second;
-      remove_free(next);
-    }
-    if (const auto next = free_.lower_bound(start); next != free_.begin() && !segments_.contains(start)) {
-      if (const auto previous = std::prev(next); previous->first + previous->second == start) {
-        start = previous->first;
-        size += previous->second;
-        remove_free(previous);
-      }
-    }
-    add_free(start, size);
+    if (std::byte* block = arena_.take(size)) return block;
+    grow(size);
+    return arena_.take(size);
   }
 
   /// Maps a segment that fits `size`. Idle segments are all too small, so they go back to the system first.
   void grow(std::size_t size) {
-    for (auto segment = segments_.begin(); segment != segments_.end();) {
-      const auto block = free_.find(segment->first);
-      if (block == free_.end() || block->second != segment->second) {
-        ++segment;
-        continue;
-      }
-      remove_free(block);
-      munmap(segment->first, segment->second);
-      use_.reserved -= segment->second;
-      segment = segments_.erase(segment);
-    }
+    arena_.drop_idle_segments([&](std::byte* start, std::size_t idle) {
+      munmap(start, idle);
+      use_.reserved -= idle;
+    });
     const std::size_t bytes = std::max(smallest_segment, (size + huge_page - 1) / huge_page * huge_page);
     void* mapped = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     require(mapped != MAP_FAILED, "out of memory: asked for ", size, " bytes with ", use_.in_use,
@@ -142,16 +100,13 @@ class MemoryPool final : public Allocator {
 #ifdef MADV_HUGEPAGE
     madvise(mapped, bytes, MADV_HUGEPAGE);  // A hint: small pages work too.
 #endif
-    segments_.emplace(static_cast<std::byte*>(mapped), bytes);
+    arena_.add_segment(static_cast<std::byte*>(mapped), bytes);
     use_.reserved += bytes;
-    add_free(static_cast<std::byte*>(mapped), bytes);
   }
 
   mutable std::mutex mutex_;  // A tensor may be dropped on another thread than the one that made it.
   std::array<Link*, std::bit_width(largest_small)> small_{};
-  Blocks segments_;
-  Blocks free_;
-  std::set<std::pair<std::size_t, std::byte*>> by_size_;
+  Arena arena_;
   MemoryUse use_;
 };
 

@@ -2,13 +2,17 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <cstdio>
 #include <deque>
 #include <exception>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <thread>
 #include <typeindex>
@@ -50,6 +54,28 @@ inline int select_gpu(std::optional<int> wanted) {
   return gpu;
 }
 
+class CudaRuntime;
+
+/// A rank's GPU memory, which lives on for the tensors that outlive the rank.
+class GpuMemory final : public CudaPool {
+ public:
+  GpuMemory(int gpu, const CudaRuntime& owner) : CudaPool(CudaMemory::device, gpu), owner_(&owner) {}
+
+  /// Puts another thread's kernels after the owner's, and keeps the block from reuse until they are done.
+  void admit(const std::shared_ptr<Storage>& block) override;
+
+  /// The owner has finished its work, and ends.
+  void retire() {
+    const std::scoped_lock lock(owner_mutex_);
+    owner_ = nullptr;
+    trim();
+  }
+
+ private:
+  std::mutex owner_mutex_;
+  std::atomic<const CudaRuntime*> owner_;
+};
+
 /// A rank's GPU: its stream, its memory, and what is to happen on the host once the GPU has got somewhere.
 class CudaRuntime final : public DeviceRuntime {
  public:
@@ -63,15 +89,17 @@ class CudaRuntime final : public DeviceRuntime {
     }
     // Only after an error is there work left, and then no collective: those have ended with their states.
     ignore_cuda(cudaStreamSynchronize(stream()));
+    if (rank_ == nullptr) report_unseen_error();
     pending_.clear();
+    borrowed_.clear();
     memory_->retire();
-    pinned_->retire();
+    pinned_->trim();
   }
 
   [[nodiscard]] int gpu() const { return gpu_; }
-  [[nodiscard]] cudaStream_t stream() const { return compute_.stream; }
+  [[nodiscard]] cudaStream_t stream() const { return stream_; }
   [[nodiscard]] CudaOptions& options() { return options_; }
-  [[nodiscard]] const std::shared_ptr<CudaPool>& memory() const { return memory_; }
+  [[nodiscard]] const std::shared_ptr<GpuMemory>& memory() const { return memory_; }
   /// Whether it belongs to the calling rank, and not to the thread from before it became one.
   [[nodiscard]] bool serves_caller() const { return rank_ == current<RankDevices>(); }
 
@@ -81,16 +109,16 @@ class CudaRuntime final : public DeviceRuntime {
     return std::make_shared<Storage>(pinned_, bytes);
   }
 
-  /// Later kernels go to `next`, after those started so far.
+  /// Later kernels go to `next`, after those started so far: the rank's kernels form one sequence.
   void switch_stream(cudaStream_t next) {
     if (next != stream()) CudaEvent(stream()).block(next);
-    compute_.stream = next;
+    stream_ = next;
   }
 
   /// The same for destructors: an error comes out of the next `synchronize`.
   void return_to_stream(cudaStream_t previous) noexcept {
     run([&] { switch_stream(previous); });
-    compute_.stream = previous;
+    stream_ = previous;
   }
 
   /// The rank's `T`, made on first use. States end in reverse order, before the stream.
@@ -118,6 +146,12 @@ class CudaRuntime final : public DeviceRuntime {
     when_done(on, [kept = std::move(resource)] {});
   }
 
+  /// Holds on to a block of another rank until all others have let go of it and this rank's kernels are done.
+  void borrow(const std::shared_ptr<Storage>& block) {
+    return_borrowed();
+    if (std::find(borrowed_.begin(), borrowed_.end(), block) == borrowed_.end()) borrowed_.push_back(block);
+  }
+
   /// Every wait of the host goes through here, so that a failure elsewhere in the job ends it.
   void wait_until(FunctionRef<bool()> ready) {
     using namespace std::chrono_literals;
@@ -139,6 +173,7 @@ class CudaRuntime final : public DeviceRuntime {
 
   /// Waits for the compute stream, and throws the first error of a deferred check.
   void synchronize() override {
+    return_borrowed();
     wait_until([&] { return is_ready(cudaStreamQuery(stream()), "cudaStreamQuery"); });
     // An entry of another stream must not hide the checks behind it.
     for (auto entry = pending_.begin(); entry != pending_.end();) {
@@ -170,16 +205,32 @@ class CudaRuntime final : public DeviceRuntime {
     for (; !pending_.empty() && pending_.front().event.done(); pending_.pop_front()) run(pending_.front().then);
   }
 
+  void return_borrowed() {
+    for (std::shared_ptr<Storage>& block : borrowed_)
+      if (block.use_count() == 1) keep_until_done(stream(), std::move(block));
+    std::erase(borrowed_, nullptr);
+  }
+
+  /// Outside `launch`, no caller is left to throw to when the thread ends.
+  void report_unseen_error() noexcept {
+    for (const Pending& entry : pending_) run(entry.then);
+    try {
+      if (error_) std::rethrow_exception(error_);
+    } catch (const std::exception& error) {
+      std::fprintf(stderr, "tessera: %s\n", error.what());
+    }
+  }
+
   int gpu_;
   RankDevices* rank_ = current<RankDevices>();
   CudaOptions options_;
   Stream own_stream_;
-  ComputeStream compute_{own_stream_.get()};
-  std::shared_ptr<CudaPool> memory_ = std::make_shared<CudaPool>(CudaMemory::device, gpu_, compute_);
-  std::shared_ptr<CudaPool> pinned_ = std::make_shared<CudaPool>(CudaMemory::pinned, gpu_, compute_);
-  Current<ComputeStream> current_stream_{compute_};
+  std::atomic<cudaStream_t> stream_ = own_stream_.get();  // A thread that borrows a tensor reads it.
+  std::shared_ptr<GpuMemory> memory_ = std::make_shared<GpuMemory>(gpu_, *this);
+  std::shared_ptr<CudaPool> pinned_ = std::make_shared<CudaPool>(CudaMemory::pinned, gpu_);
   Current<CudaRuntime> current_{*this};
   std::deque<Pending> pending_;
+  std::vector<std::shared_ptr<Storage>> borrowed_;
   std::exception_ptr error_;
   std::vector<std::function<void()>> watchers_;
   std::vector<std::pair<std::type_index, std::shared_ptr<void>>> states_;
@@ -197,6 +248,18 @@ inline CudaRuntime& cuda_runtime(std::optional<int> gpu = std::nullopt) {
     unranked = std::move(made);
   }
   return *current<CudaRuntime>();
+}
+
+inline void GpuMemory::admit(const std::shared_ptr<Storage>& block) {
+  if (const CudaRuntime* caller = current<CudaRuntime>();
+      caller != nullptr && caller == owner_ && caller->serves_caller()) [[likely]]
+    return;
+  CudaRuntime& user = cuda_runtime(current<RankDevices>() == nullptr ? std::optional(gpu()) : std::nullopt);
+  require(user.gpu() == gpu(), "this tensor is on GPU ", gpu(), ", but this thread works on GPU ", user.gpu(),
+          ". Let each rank make its own tensors, or pass them on as to_device<Cpu>(x)");
+  user.borrow(block);
+  const std::scoped_lock lock(owner_mutex_);
+  if (const CudaRuntime* owner = owner_) CudaEvent(owner->stream()).block(user.stream());
 }
 
 }  // namespace detail

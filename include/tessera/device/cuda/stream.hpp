@@ -51,10 +51,4 @@ class CudaEvent {
   cudaEvent_t event_ = nullptr;
 };
 
-/// Where a rank's kernels go. `stream` may change, but each new one first waits for the last, so the rank's kernels
-/// form one sequence.
-struct ComputeStream {
-  cudaStream_t stream = nullptr;
-};
-
 }  // namespace tessera::detail
