@@ -12,6 +12,7 @@
 #include <vector>
 
 #include <tessera/data/idx.hpp>
+#include <tessera/io/safetensors.hpp>
 #include <tessera/models/resnet.hpp>
 #include <tessera/tessera.hpp>
 #ifdef WITH_MPI
@@ -133,9 +134,11 @@ int main(int argc, char** argv) try {
   int epochs = 2;
   int batch_size = 128;
   std::string folder = "/usr/share/datasets/fashion-mnist";
+  std::string saved = "fashion_mnist.safetensors";
   CLI::App flags("Trains a small ResNet on Fashion-MNIST, with each batch split across the ranks.");
   flags.add_option("--ranks", ranks, "Ranks as threads; if left out, 1 (2 for ./dev train), or those of mpirun")
       ->check(CLI::Range(1, 4096));
+  flags.add_option("--save", saved, "File for the trained weights")->capture_default_str();
   flags.add_option("--epochs", epochs, "Passes over the data")->check(CLI::Range(1, 100000))->capture_default_str();
   flags.add_option("--batch", batch_size, "Images a step, over all ranks")
       ->check(CLI::Range(1, 100000))
@@ -148,6 +151,10 @@ int main(int argc, char** argv) try {
   launch({.ranks = ranks, .seed = 1}, [&](World& world) {
     ResNet8 model(world.placement());
     train(world, model, training_set, epochs, batch_size);
+    // [save]
+    io::save(saved, model);
+    // [save]
+    if (world.rank() == 0) std::printf("saved the weights to %s\n", saved.c_str());
     const double share = accuracy(world, model, test_set);
     if (world.rank() == 0) std::printf("test accuracy: %.1f%%\n", 100 * share);
   });

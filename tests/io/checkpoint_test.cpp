@@ -128,7 +128,7 @@ TEST_CASE("checkpoint: a resumed run ends bit for bit as an unbroken one") {
         run->train_to(5);
         CHECK(local_draw() == draw);
         run->checkpoint.save(folder / "again");
-        CHECK(content_of(folder / "again") == content_of(folder / "5"));
+        CHECK(bytes_in(folder / "again") == bytes_in(folder / "5"));
       }
     });
   }
@@ -136,7 +136,7 @@ TEST_CASE("checkpoint: a resumed run ends bit for bit as an unbroken one") {
 
 TEST_CASE("checkpoint: it goes on with another seed, number of ranks and layout") {
   if (under_mpirun()) return;
-  const Folder folder;
+  const TemporaryFolder folder;
   Floats expected;
   const auto finish = [](World& world, auto& run) {
     run.train_to(5);
@@ -164,7 +164,7 @@ TEST_CASE("checkpoint: version 1 loads, and is what we write") {
     Run<Broadcast> run(world);
     run.train_to(2, false);
     run.checkpoint.save(folder / "now");
-    CHECK(content_of(folder / "now") == content_of(files / "version1.safetensors"));
+    CHECK(bytes_in(folder / "now") == bytes_in(files / "version1.safetensors"));
   });
   on_ranks(2, [](World& world) {
     Run<Split<0>> run(world);
@@ -199,7 +199,7 @@ TEST_CASE("checkpoint: what does not match is refused on all ranks, and nothing 
                   {"[3, 2] parameter that the checkpoint lacks"});
     check_refused([&] { io::Checkpoint{{"rng.seed", run.best}}.save(folder / "x"); }, {"\"rng.seed\" is taken"});
     run.checkpoint.save(folder / "after");
-    CHECK(content_of(folder / "after") == content_of(folder / "before"));
+    CHECK(bytes_in(folder / "after") == bytes_in(folder / "before"));
 
     run.checkpoint.load(saved, {.skip = {"loader.*"}});
     CHECK((run.optimizer.steps() == 2 && run.cursor.position == 3));
@@ -268,7 +268,7 @@ int status_of(pid_t job) {
 TEST_CASE("checkpoint: after a kill at any moment, or a failed write, the last good one opens") {
   if (under_mpirun()) return;
   for (const char* name : {"run.safetensors", "run.safetensors.index.json"}) {
-    const Folder folder;
+    const TemporaryFolder folder;
     const Path path = folder.path / name;
     const auto save_once = [&](Stamped& run) { run.save_next(path); };
     REQUIRE(status_of(start_job(path, RLIM_INFINITY, save_once)) == 0);
@@ -294,7 +294,7 @@ TEST_CASE("checkpoint: after a kill at any moment, or a failed write, the last g
       const int before = step_at(path);
       const pid_t job = start_job(path, RLIM_INFINITY, [&](Stamped& run) {
         run.save_next(path);
-        if (detail::current<detail::RankContext>()->rank == 0) written(folder.path / "running", "");
+        if (detail::current<detail::RankContext>()->rank == 0) put_bytes(folder.path / "running", "");
         for (;;) run.save_next(path);
       });
       for (int wait = 0; wait < 300000 && !remove(folder.path / "running"); ++wait) usleep(200);

@@ -5,11 +5,14 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
+#include <cstring>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include <tessera/comm/launch.hpp>
 #include <tessera/io/checkpoint.hpp>
@@ -41,7 +44,21 @@ void read_all(const io::StoredTensor& stored) {
 
 }  // namespace
 
-// NOLINTNEXTLINE(readability-identifier-naming)
+// NOLINTBEGIN(readability-identifier-naming)
+extern "C" std::size_t LLVMFuzzerMutate(std::uint8_t* data, std::size_t size, std::size_t most);
+
+/// Mostly mends the header's length, or few mutants would get past it.
+extern "C" std::size_t LLVMFuzzerCustomMutator(std::uint8_t* data, std::size_t size, std::size_t most, unsigned seed) {
+  size = LLVMFuzzerMutate(data, size, most);
+  const std::string_view bytes(reinterpret_cast<const char*>(data), size);
+  const std::size_t end = bytes.rfind('}');
+  if (seed % 4 != 0 && end != std::string_view::npos && end >= 8) {
+    const std::uint64_t length = std::min(bytes.find_first_not_of(' ', end + 1), size) - 8;
+    std::memcpy(data, &length, sizeof length);
+  }
+  return size;
+}
+
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   static const int file = memfd_create("input", 0);
   static const std::string path = detail::text("/proc/self/fd/", file);
@@ -65,3 +82,4 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   });
   return 0;
 }
+// NOLINTEND(readability-identifier-naming)

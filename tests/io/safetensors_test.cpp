@@ -65,7 +65,7 @@ void check_every_layout(World& world, const Path& path, const Dims& shape, std::
     Floats counting(static_cast<std::size_t>(shape.product()));
     std::iota(counting.begin(), counting.end(), 0);
     const std::string one(reinterpret_cast<const char*>(counting.data()), 4 * counting.size());
-    const std::string content = content_of(path);
+    const std::string content = bytes_in(path);
     for (std::size_t i = 1; i <= list.size(); ++i)
       CHECK(content.compare(content.size() - i * one.size(), one.size(), one) == 0);
   }
@@ -128,12 +128,12 @@ TEST_CASE("safetensors: we read Python's files, and write the ones that Python h
       CHECK(item(all.scalar) == (std::int64_t{1} << 60) + 1);
 
       io::save(folder / "ours.safetensors", all.listed(), {.metadata = {{"note", "a \"quote\""}}});
-      CHECK(content_of(folder / "ours.safetensors") == content_of(files / "ours.safetensors"));
+      CHECK(bytes_in(folder / "ours.safetensors") == bytes_in(files / "ours.safetensors"));
       const Path indexed = folder / path.filename();
       io::save(indexed / "model.safetensors.index.json", all.listed(), {.max_shard_bytes = 100});
       CHECK(names_in(indexed) == names_in(files / "ours"));
       for (const std::string& name : names_in(indexed))
-        CHECK(content_of(indexed / name) == content_of(files / "ours" / name));
+        CHECK(bytes_in(indexed / name) == bytes_in(files / "ours" / name));
     }
     io::save(folder / "nothing", {});
     io::load(folder / "nothing", {});
@@ -239,9 +239,11 @@ std::int64_t bytes_read() {
 TEST_CASE("safetensors: slices and transposes, of which each rank reads only its part") {
   in_folder(2, [](World& world, const Path& folder) {
     io::save(folder / "packed", {{"qkv", arange<Dense<float, 2>>(world.placement(), {200, 1200})}});
+    // [rearrange]
     io::Reader file(folder / "packed");
-    const io::StoredTensor packed = file.take("qkv").transpose();
+    const io::StoredTensor packed = file.take("qkv").transpose();  // [200, 1200] in the file.
     file.put("k", packed.slice(0, 400, -400).slice(-1, 1));
+    // [rearrange]
     const auto k = zeros<Dense<float, 2, Split<0>>>(world.placement(), {400, 199});
     const std::int64_t before = bytes_read();
     io::load(file, {{"k", k}});
@@ -292,11 +294,12 @@ std::string entry(const std::string& name, const char* dtype, const char* shape,
 }
 
 TEST_CASE("safetensors: a cut-off or malformed file is refused with the reason") {
-  const Folder folder;
+  const TemporaryFolder folder;
   const auto refused = [&](const char* name, const std::string& content, const std::string& reason) {
-    check_refused([&] { (void)io::Reader(written(folder.path / name, content)); }, {folder.path.native(), reason});
+    put_bytes(folder.path / name, content);
+    check_refused([&] { (void)io::Reader(folder.path / name); }, {folder.path.native(), reason});
   };
-  const std::string whole = content_of(files / "ours.safetensors");
+  const std::string whole = bytes_in(files / "ours.safetensors");
   for (std::size_t size = 0; size < whole.size(); size += 7) refused("x", whole.substr(0, size), "cut off");
   refused("x", whole + '\0', "1 bytes follow the last tensor");
   refused("x", std::string(8, '\xff'), "not a safetensors file");
@@ -332,7 +335,7 @@ TEST_CASE("safetensors: a cut-off or malformed file is refused with the reason")
   refused("x", file_of("[]"), "not a JSON object");
   refused("x", file_of(""), "is not JSON");
 
-  written(folder.path / "x", file_of("{" + a + "}", "xy"));
+  put_bytes(folder.path / "x", file_of("{" + a + "}", "xy"));
   refused("i.json", R"({"weight_map":{"a":"../x"}})", "not the name of a file beside it");
   refused("i.json", R"({"weight_map":{"a":{"b":"x"}}})", "not the name of a file beside it");
   refused("i.json", R"({"weight_map":{"a":"x\u0000"}})", "\"a\"");
@@ -346,11 +349,12 @@ TEST_CASE("safetensors: a cut-off or malformed file is refused with the reason")
 }
 
 TEST_CASE("safetensors: what the format allows but we never write is read") {
-  const Folder folder;
+  const TemporaryFolder folder;
   const std::string json =
       text(R"(  {"__metadata__":null,)", entry("f", "F32", "[]", "[3,7]"), ",", entry("e", "F64", "[0]", "[3,3]"), ",",
            entry("nine", "U8", "[1,1,1,1,1,1,1,1,1]", "[2,3]"), ",", entry("b", "BOOL", "[2]", "[0,2]"), "}\n");
-  const io::Reader file(written(folder.path / "x", file_of(json, std::string("\7\0n\0\0\x80\x3f", 7))));
+  put_bytes(folder.path / "x", file_of(json, std::string("\7\0n\0\0\x80\x3f", 7)));
+  const io::Reader file(folder.path / "x");
   CHECK(file["nine"].shape().size() == 9);
   CHECK(item(io::read<Dense<float, 0, Local>>(file["f"])) == 1);
   CHECK(to_vector(io::read<Dense<bool, 1, Local>>(file["b"])) == std::vector{true, false});

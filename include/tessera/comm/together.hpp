@@ -32,9 +32,8 @@ inline std::optional<std::string> failure_of(FunctionRef<void()> work) {
 }
 
 /// If any rank of `group` has a failure, throws the first such rank's on all of them, as "op on rank 1: failure", or as
-/// "op: failure" if all have one. `subject` is a hash of what else the ranks must agree on.
-inline void share_failure(std::string_view op, const Group& group, const std::optional<std::string>& failure,
-                          std::uint64_t subject = 0) {
+/// "op: failure" if all have one.
+inline void share_failure(std::string_view op, const Group& group, const std::optional<std::string>& failure) {
   Communicator& communicator = *current<Communicator>();
   constexpr std::int64_t none = std::numeric_limits<std::int64_t>::max();
   constexpr std::int64_t longest = std::int64_t{1} << 31;
@@ -42,9 +41,8 @@ inline void share_failure(std::string_view op, const Group& group, const std::op
   std::array<std::int64_t, 2> least{none, 0};
   if (failure) least = {static_cast<std::int64_t>(group.self) * longest + std::ssize(*failure) % longest, 1};
   const Segment summary{least.data(), least.data(), 2};
-  Call call{Collective::metadata, op, &elements_of<Cpu, std::int64_t>, {2}, ReduceOp::min};
-  call.layout = subject;
-  communicator.all_reduce(group, call, {&summary, 1});
+  communicator.all_reduce(group, {Collective::metadata, op, &elements_of<Cpu, std::int64_t>, {2}, ReduceOp::min},
+                          {&summary, 1});
   if (least[0] == none) return;
 
   const auto first = static_cast<std::size_t>(least[0] / longest);

@@ -1,0 +1,117 @@
+// Prints the five likeliest classes of each photo, by a ResNet with weights from PyTorch or from finetune.
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstdio>
+#include <exception>
+#include <filesystem>
+#include <fstream>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <tessera/data/loader.hpp>
+#include <tessera/data/read_image.hpp>
+#include <tessera/data/transforms.hpp>
+#include <tessera/io/safetensors.hpp>
+#include <tessera/models/resnet.hpp>
+#include <tessera/tessera.hpp>
+#ifdef WITH_MPI
+#include <tessera/mpi.hpp>
+#endif
+
+#include "photos.hpp"
+
+using namespace tessera;
+
+struct Settings {
+  std::string weights;
+  std::vector<std::string> photos;
+  std::string labels;
+  std::string logits;
+  data::ImagenetEvalOptions view;
+};
+
+/// A data set of the files named.
+struct Photos {
+  std::vector<std::string> files;
+  data::Transform transform;
+
+  [[nodiscard]] std::int64_t size() const { return std::ssize(files); }
+  data::Sample operator[](std::int64_t index) const {
+    return {data::read_image(files[static_cast<std::size_t>(index)], transform), 0};
+  }
+};
+
+std::vector<std::string> class_names(const std::string& labels, std::int64_t classes) {
+  std::vector<std::string> names;
+  std::ifstream file(labels);
+  for (std::string line; std::getline(file, line);) names.push_back(line);
+  while (labels.empty() && std::ssize(names) < classes) names.push_back("class " + std::to_string(names.size()));
+  require(std::ssize(names) == classes, labels, " has ", names.size(), " lines, but the model has ", classes,
+          " classes. Give one name a line");
+  return names;
+}
+
+template <DevicePolicy Device>
+void classify(const World& world, const Settings& settings) {
+  const auto all = world.placement();
+  // [load]
+  const io::Reader weights(settings.weights);
+  const auto [depths, bottleneck] = architecture_of(weights);
+  const std::int64_t classes = weights["fc.weight"].shape().at(0);
+  models::ResNet<Device, float> model(all, depths, bottleneck, {.classes = classes});
+  io::load(weights, model);
+  // [load]
+  model.eval();
+
+  const std::vector<std::string> names = class_names(settings.labels, classes);
+  const std::int64_t shown = std::min<std::int64_t>(5, classes);
+  const Photos photos{settings.photos, data::imagenet_eval(settings.view)};
+  const NoGrad no_grad;
+  auto file = photos.files.begin();
+  std::vector<float> all_logits;
+  for (const auto& batch : data::loader<PhotoBatch<Device>>(photos, all, {.batch = 32})) {
+    const auto logits = to_global<Broadcast>(model(batch.inputs));
+    if (!settings.logits.empty())
+      for (const float logit : to_vector(logits)) all_logits.push_back(logit);
+    const auto top = topk<1>(softmax<1>(logits), shown);
+    const std::vector<float> chances = to_vector(top.values);
+    const std::vector<std::int64_t> labels = to_vector(top.indices);
+    for (std::size_t i = 0; world.rank() == 0 && i < labels.size(); ++i) {
+      if (i % static_cast<std::size_t>(shown) == 0) std::printf("%s\n", file++->c_str());
+      std::printf("  %5.1f%%  %s\n", 100 * chances[i], names[static_cast<std::size_t>(labels[i])].c_str());
+    }
+  }
+  if (settings.logits.empty()) return;
+  using Logits = Tensor<Cpu, float, Contiguous<2>, Broadcast>;
+  io::save(settings.logits, {{"logits", from_values<Logits>(all, {photos.size(), classes}, all_logits)}});
+}
+
+int main(int argc, char** argv) try {
+  Settings settings;
+  std::optional<int> ranks;
+  std::optional<std::int64_t> resize;
+  CLI::App flags("Prints the five likeliest classes of each photo.");
+  flags.option_defaults()->always_capture_default();
+  flags.add_option("weights", settings.weights, "A ResNet's safetensors file, index or folder")->required();
+  flags.add_option("photos", settings.photos, "JPEG or PNG files")->required();
+  flags.add_option("--labels", settings.labels, "Class names, one a line; if left out, labels.txt beside the weights")
+      ->check(CLI::ExistingFile);
+  flags.add_option("--size", settings.view.crop, "Side of the centre crop")->check(CLI::Range(1, 4096));
+  flags.add_option("--resize", resize, "Shorter side before the crop; if left out, 8/7 of --size")
+      ->check(CLI::Range(1, 8192));
+  flags.add_option("--logits", settings.logits, "A safetensors file to write the logits to");
+  flags.add_option("--ranks", ranks, "Ranks as threads; if left out, 1, or those of mpirun")
+      ->check(CLI::Range(1, 4096));
+  CLI11_PARSE(flags, argc, argv);
+
+  settings.view.resize = resize.value_or(settings.view.crop * 8 / 7);
+  const std::filesystem::path beside = io::Reader(settings.weights).path().parent_path() / "labels.txt";
+  if (settings.labels.empty() && exists(beside)) settings.labels = beside;
+  launch({.ranks = ranks}, [&](World& world) { classify<Cpu>(world, settings); });
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "classify: %s\n", error.what());
+  return 1;
+}
