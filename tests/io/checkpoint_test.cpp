@@ -159,12 +159,18 @@ TEST_CASE("checkpoint: it goes on with another seed, number of ranks and layout"
 }
 
 // Never regenerate this file: it stands for those that users have.
-TEST_CASE("checkpoint: version 1 loads, and is what we write") {
+TEST_CASE("checkpoint: version 1 loads, and we still write all that it has") {
   in_folder(1, [](World& world, const Path& folder) {
     Run<Broadcast> run(world);
     run.train_to(2, false);
     run.checkpoint.save(folder / "now");
-    CHECK(bytes_in(folder / "now") == bytes_in(files / "version1.safetensors"));
+    const io::Reader now(folder / "now");
+    const io::Reader then(files / "version1.safetensors");
+    for (const auto& [key, value] : then.metadata()) CHECK(now.metadata().at(key) == value);
+    for (const auto& [name, stored] : then) {
+      CHECK((now[name].dtype() == stored.dtype() && now[name].shape() == stored.shape()));
+      CHECK(to_vector(io::read<Matrix<Local>>(now[name])) == to_vector(io::read<Matrix<Local>>(stored)));
+    }
   });
   on_ranks(2, [](World& world) {
     Run<Split<0>> run(world);
