@@ -77,14 +77,14 @@ struct MapPack : In... {
   TESSERA_HOST_DEVICE void apply(Out* to, const typename In::Pack&... in) const {
     WidePack<Out, Width> results;
     results.lanes[0] = convert<Out>(kernel(widen(in.lanes[0])...));
-    if (Width == 1 || !packed) {
+    if (Width > 1 && packed) {
+      TESSERA_UNROLL
+      for (std::size_t lane = 1; lane < Width; ++lane)
+        results.lanes[lane] = convert<Out>(kernel(widen(in.lanes[lane])...));
+      *reinterpret_cast<WidePack<Out, Width>*>(to) = results;
+    } else {
       *to = results.lanes[0];
-      return;
     }
-    TESSERA_UNROLL
-    for (std::size_t lane = 1; lane < Width; ++lane)
-      results.lanes[lane] = convert<Out>(kernel(widen(in.lanes[lane])...));
-    *reinterpret_cast<WidePack<Out, Width>*>(to) = results;
   }
 };
 
