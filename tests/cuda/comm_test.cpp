@@ -86,6 +86,7 @@ std::vector<Floats> every_collective(int rank, const Placement<1>& placement) {
 
   auto awaited = comm::all_reduce_async(even, placement, ReduceOp::max);
   (void)comm::all_reduce_async(even, placement);
+  note(clone(even));  // In the memory that the dropped handle has given back.
   note(comm::all_reduce(even, placement));
   note(comm::all_reduce(tensor_of<X>(0, {2, 0, 1}), placement, ReduceOp::min));
   if (const auto reduced = comm::reduce(even, placement, root)) note(*reduced);
@@ -499,6 +500,9 @@ TEST_CASE("each tensor takes its own transport and the most regular call, and th
     CHECK(nccl_calls() == "Send Recv ");
     doubles::set_nccl_fault(NcclFault::none);
     CHECK(to_vector(total) == Floats(4, 4));
+    if (world.rank() == 0 || under_mpirun()) return;
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    CHECK(doubles::nccl_communicators() == 2);  // Rank 0's stays for as long as a peer may use it.
   });
 }
 
