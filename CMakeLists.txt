@@ -48,7 +48,9 @@ endif()
 add_library(tessera_cuda INTERFACE)
 add_library(tessera::cuda ALIAS tessera_cuda)
 set_target_properties(tessera_cuda PROPERTIES EXPORT_NAME cuda)
-target_compile_options(tessera_cuda INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+# Thrust's kernels name no least occupancy, and ptxas then spills a few registers to fit one more block.
+target_compile_options(tessera_cuda INTERFACE
+                       "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--minnctapersm=1>")
 target_link_libraries(tessera_cuda INTERFACE tessera::tessera CUDA::cublas tessera_vendor::cudnn tessera_vendor::nccl)
 
 if(TESSERA_BUILD_TESTS AND NOT tessera_cuda_missing)
