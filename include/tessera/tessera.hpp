@@ -11,7 +11,9 @@
 #include <tessera/nn/conv_transpose.hpp>
 #include <tessera/nn/convolution.hpp>
 #include <tessera/nn/dropout.hpp>
+#include <tessera/nn/embedding.hpp>
 #include <tessera/nn/init.hpp>
+#include <tessera/nn/layer_norm.hpp>
 #include <tessera/nn/linear.hpp>
 #include <tessera/nn/module.hpp>
 #include <tessera/nn/strategy.hpp>
@@ -19,6 +21,7 @@
 #include <tessera/ops/activations.hpp>
 #include <tessera/ops/arithmetic.hpp>
 #include <tessera/ops/assign.hpp>
+#include <tessera/ops/attention.hpp>
 #include <tessera/ops/batch_norm.hpp>
 #include <tessera/ops/box_iou.hpp>
 #include <tessera/ops/cast.hpp>
@@ -29,10 +32,13 @@
 #include <tessera/ops/convolution.hpp>
 #include <tessera/ops/cross_entropy.hpp>
 #include <tessera/ops/dropout.hpp>
+#include <tessera/ops/embedding.hpp>
 #include <tessera/ops/extrema.hpp>
 #include <tessera/ops/gather.hpp>
+#include <tessera/ops/gelu.hpp>
 #include <tessera/ops/index_select.hpp>
 #include <tessera/ops/interpolate.hpp>
+#include <tessera/ops/layer_norm.hpp>
 #include <tessera/ops/linear.hpp>
 #include <tessera/ops/matmul.hpp>
 #include <tessera/ops/mse_loss.hpp>

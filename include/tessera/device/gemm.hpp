@@ -14,11 +14,22 @@ struct GemmShape {
   bool transpose_b = false;
 };
 
+/// `count` products of one shape. The matrices of each operand start its stride apart.
+struct GemmBatch {
+  std::int64_t count = 1;
+  std::int64_t stride_a = 0;
+  std::int64_t stride_b = 0;
+  std::int64_t stride_c = 0;
+  bool accumulate = false;  ///< Adds to `c`.
+};
+
 /// Each device defines, for every `FloatDtype` T, with sums in `Wide<T>`:
 ///
 ///     static void run(const GemmShape&, const T* a, const T* b, const T* bias, T* c);
+///     static void run_batched(const GemmShape&, const GemmBatch&, const T* a, const T* b, Out* c);
 ///
-/// `bias` is [n], added to each row, or null. `c` is overwritten.
+/// `bias` is [n], added to each row, or null. `c` is overwritten. `Out` is `Wide<T>`, or `T` for a dense batch that
+/// does not accumulate.
 template <class Device>
 struct Gemm;
 

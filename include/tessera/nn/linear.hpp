@@ -9,6 +9,8 @@ namespace tessera::nn {
 
 struct LinearOptions {
   bool bias = true;
+  /// A split of the weight falls on multiples of this, such as the width of an attention head.
+  std::int64_t split_multiple = 1;
 };
 
 /// `linear` with a learned `weight` [out, in], laid out as `S`, and `bias` [out].
@@ -19,7 +21,7 @@ class Linear : public detail::Weighted<D, T, Contiguous<2>, S> {
  public:
   Linear(const PlacementFor<S>& placement, std::int64_t in_features, std::int64_t out_features,
          const LinearOptions& options = {})
-      : Base(placement, {out_features, in_features}, options.bias) {}
+      : Base(placement, {out_features, in_features}, options.bias, options.split_multiple) {}
 
   template <AnyTensor X>
   OpResult<detail::LinearFor<X, typename Base::Bias>, X, typename Base::Weight, typename Base::Bias> operator()(

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <concepts>
+#include <cstdint>
 #include <optional>
 
 #include <tessera/comm/placement.hpp>
@@ -49,12 +50,25 @@ class Weighted : public nn::Module<D> {
   }
 
  protected:
-  Weighted(const PlacementFor<S>& placement, const Shape<F::axes>& shape, bool with_bias)
-      : weight(zeros<Weight>(placement, shape)) {
+  Weighted(const PlacementFor<S>& placement, const Shape<F::axes>& shape, bool with_bias, std::int64_t multiple = 1)
+      : weight(in_multiples<Weight>(placement, shape, multiple)) {
     weight.set_requires_grad(true);
     const double bound = 1 / std::sqrt(fan(weight, nn::init::Fan::in));
     nn::init::uniform_(weight, {-bound, bound});
-    if (with_bias) nn::init::uniform_(bias.emplace(nn::parameter(zeros<Bias>(placement, {shape[0]}))), {-bound, bound});
+    if (!with_bias) return;
+    bias.emplace(in_multiples<Bias>(placement, {shape[0]}, multiple)).set_requires_grad(true);
+    nn::init::uniform_(*bias, {-bound, bound});
+  }
+
+ private:
+  /// Zeros, with every split at multiples of `multiple`.
+  template <class X>
+  static X in_multiples(const PlacementFor<S>& placement, const Dims& shape, std::int64_t multiple) {
+    Distribution where = spread<X>(placement, shape);
+    check_shape("new tensor", shape);
+    for (const AxisSbp each : where.sbp)
+      if (each.is_split()) where.keep_multiple("split_multiple", each.axis, multiple);
+    return filled<X>(where, 0);
   }
 };
 

@@ -56,6 +56,11 @@ struct GradientOf {
   TESSERA_HOST_DEVICE auto operator()(T... values) const {
     return function.gradient(values...);
   }
+  template <class V, class... In>
+    requires requires(const Fn& f, V& out, const In&... in) { f.gradient_lanes(out, in...); }
+  [[gnu::always_inline]] void lanes(V& out, const In&... in) const {
+    function.gradient_lanes(out, in...);
+  }
 };
 
 template <class Fn, class D, class T, class F>

@@ -12,6 +12,20 @@
 namespace tessera {
 namespace detail {
 
+/// Each slice of `dx` along `axis` is the sum of those of `dy` that `index` took from it.
+template <class D, class T, class F, class Index>
+void sum_selected(Shard<D, T, F>& dx, const Shard<D, T, F>& dy, int axis, const Index& index) {
+  Index order = Index::empty(index.shape());
+  sort_positions(order, index, 0, false);
+  const SortedPicks picks{index.data(), order.data(), {order, 0}};
+  Index starts = Index::empty({dx.shape()[axis] + 1});  // Of each slice's picks in `order`.
+  map_elements(picks, starts, offsets<D>(starts.shape(), {0}), along<D>(0, starts.shape(), Counter{dx.offset()[axis]}));
+  Dims others = dy.strides();
+  const SumPicks<T> kernel{dy.data(), std::exchange(others[axis], 0), picks};
+  map_elements(kernel, dx, offsets<D>(dx.shape(), others), along<D>(axis, dx.shape(), starts.data()),
+               along<D>(axis, dx.shape(), starts.data() + 1));
+}
+
 template <class D, class T, class F, int Axis>
 class IndexSelect {
   using X = Shard<D, T, F>;
@@ -34,16 +48,7 @@ class IndexSelect {
   }
 
   void backward(const OpContext& /*context*/, const X& dy, X& dx, Index& /*none*/) const {
-    Index order = Index::empty(index_.shape());
-    sort_positions(order, index_, 0, false);
-    const SortedPicks picks{index_.data(), order.data(), {order, 0}};
-    Index starts = Index::empty({dx.shape()[Axis] + 1});  // Of each slice's picks in `order`.
-    map_elements(picks, starts, offsets<D>(starts.shape(), {0}),
-                 along<D>(0, starts.shape(), Counter{dx.offset()[Axis]}));
-    Dims others = dy.strides();
-    const SumPicks<T> kernel{dy.data(), std::exchange(others[Axis], 0), picks};
-    map_elements(kernel, dx, offsets<D>(dx.shape(), others), along<D>(Axis, dx.shape(), starts.data()),
-                 along<D>(Axis, dx.shape(), starts.data() + 1));
+    sum_selected(dx, dy, Axis, index_);
   }
 
  private:

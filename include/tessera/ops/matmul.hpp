@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string_view>
 
 #include <tessera/device/cpu/gemm.hpp>
@@ -9,58 +10,78 @@
 namespace tessera {
 namespace detail {
 
-template <class D, class T>
+/// `a` has `N` axes. `b` has as many, or is one matrix for all of `a`.
+template <class D, class T, int N = 2, bool Batched = false>
 class Matmul {
   static_assert(FloatDtype<T>, "matmul needs floating-point tensors. Use cast<float>(x) first.");
-  using Matrix = Shard<D, T, Contiguous<2>>;
+  using A = Shard<D, T, Contiguous<N>>;
+  using B = Shard<D, T, Contiguous<Batched ? N : 2>>;
+  static constexpr int b_rows = B::axes - 2;
 
  public:
   static constexpr std::string_view name = "matmul";
 
   static constexpr Signatures<2> signatures() {
     using sbp::split, sbp::broadcast, sbp::partial_sum;
-    return {{{split(0), broadcast}, split(0)},
-            {{broadcast, split(1)}, split(1)},
-            {{split(1), split(0)}, partial_sum},
-            {{partial_sum, broadcast}, partial_sum},
-            {{broadcast, partial_sum}, partial_sum}};
+    Signatures<2> list;
+    for (int axis = 0; axis < N - 1; ++axis)
+      list.add({split(axis), axis < b_rows ? split(axis) : broadcast}, split(axis));
+    return list.add({broadcast, split(b_rows + 1)}, split(N - 1))
+        .add({split(N - 1), split(b_rows)}, partial_sum)
+        .add({partial_sum, broadcast}, partial_sum)
+        .add({broadcast, partial_sum}, partial_sum);
   }
 
-  [[nodiscard]] Shape<2> shape(const Shape<2>& a, const Shape<2>& b) const {
-    require(a[1] == b[0], "matmul: inner sizes differ: ", a, " x ", b);
-    return {a[0], b[1]};
+  [[nodiscard]] Shape<N> shape(Shape<N> a, const Shape<B::axes>& b) const {
+    require(a[N - 1] == b[b_rows], "matmul: inner sizes differ: ", a, " x ", b);
+    for (int axis = 0; axis < b_rows; ++axis)
+      require(a[axis] == b[axis], "matmul: batch sizes differ: ", a, " x ", b,
+              ". They do not broadcast: give equal ones, or one matrix as the second operand");
+    a[N - 1] = b[b_rows + 1];
+    return a;
   }
 
-  void forward(const OpContext& context, Matrix& y, const Matrix& a, const Matrix& b) {
-    multiply(y, a, false, b, false);
+  void forward(const OpContext& context, A& y, const A& a, const B& b) {
+    for (int axis = 0; axis < N - 1; ++axis) (axis < b_rows ? count_ : m_) *= a.shape()[axis];
+    k_ = b.shape()[b_rows];
+    n_ = b.shape()[b_rows + 1];
+    multiply({m_, n_, k_, false, false}, a.data(), b.data(), y.data());
     if (context.needs_gradient(1)) a_ = a;
     if (context.needs_gradient(0)) b_ = b;
   }
 
-  void backward(const OpContext& /*context*/, const Matrix& dy, Matrix& da, Matrix& db) const {
-    if (da) multiply(da, dy, false, b_, true);
-    if (db) multiply(db, a_, true, dy, false);
+  void backward(const OpContext& /*context*/, const A& dy, A& da, B& db) const {
+    if (da) multiply({m_, k_, n_, false, true}, dy.data(), b_.data(), da.data());
+    if (db) multiply({k_, n_, m_, true, false}, a_.data(), dy.data(), db.data());
   }
 
  private:
-  static void multiply(Matrix& c, const Matrix& a, bool transpose_a, const Matrix& b, bool transpose_b) {
-    const GemmShape shape{c.shape()[0], c.shape()[1], a.shape()[transpose_a ? 0 : 1], transpose_a, transpose_b};
-    Gemm<D>::template run<T>(shape, a.data(), b.data(), nullptr, c.data());
+  void multiply(const GemmShape& shape, const T* a, const T* b, T* c) const {
+    if constexpr (Batched) {
+      Gemm<D>::run_batched(shape, {count_, shape.m * shape.k, shape.k * shape.n, shape.m * shape.n}, a, b, c);
+    } else {
+      Gemm<D>::template run<T>(shape, a, b, nullptr, c);
+    }
   }
 
-  Matrix a_;
-  Matrix b_;
+  std::int64_t count_ = 1;
+  std::int64_t m_ = 1;
+  std::int64_t k_ = 0;
+  std::int64_t n_ = 0;
+  A a_;
+  B b_;
 };
 
-template <class A>
-using MatmulFor = Matmul<typename A::Device, typename A::Dtype>;
+template <class A, class B>
+using MatmulFor =
+    Matmul<typename A::Device, typename A::Dtype, (A::axes > 2 ? A::axes : 2), (A::axes > 2 && B::axes > 2)>;
 
 }  // namespace detail
 
-/// The product of `a` [m, k] and `b` [k, n].
+/// The products of `a` [..., m, k] and `b` [..., k, n], whose leading sizes are equal, or of `a` and one matrix [k, n].
 template <AnyTensor A, AnyTensor B>
-OpResult<detail::MatmulFor<A>, A, B> matmul(const A& a, const B& b) {
-  return apply(detail::MatmulFor<A>{}, a, b);
+OpResult<detail::MatmulFor<A, B>, A, B> matmul(const A& a, const B& b) {
+  return apply(detail::MatmulFor<A, B>{}, a, b);
 }
 
 }  // namespace tessera

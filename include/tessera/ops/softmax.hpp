@@ -3,6 +3,7 @@
 #include <cmath>
 #include <string_view>
 
+#include <tessera/device/cpu/vector_math.hpp>
 #include <tessera/ops/axes.hpp>
 #include <tessera/tensor/op.hpp>
 
@@ -13,6 +14,10 @@ struct ShiftedExp {
   template <class T>
   TESSERA_HOST_DEVICE T operator()(T x, T largest) const {
     return std::exp(x - largest);
+  }
+  template <class V>
+  [[gnu::always_inline]] void lanes(V& out, const V& x, const V& largest) const {
+    exp_nonpositive(out, x - largest);
   }
 };
 
@@ -31,6 +36,15 @@ struct SoftmaxKernels {
     TESSERA_HOST_DEVICE T operator()(T x, T largest, T scale) const {
       return Log ? (x - largest) - scale : std::exp(x - largest) * scale;
     }
+    template <class V>
+    [[gnu::always_inline]] void lanes(V& y, const V& x, const V& largest, const V& scale) const {
+      if constexpr (Log) {
+        y = (x - largest) - scale;
+      } else {
+        exp_nonpositive(y, x - largest);
+        y *= scale;
+      }
+    }
   };
   struct Term {
     template <class T>
@@ -42,6 +56,15 @@ struct SoftmaxKernels {
     template <class T>
     TESSERA_HOST_DEVICE T operator()(T dy, T y, T sum) const {
       return Log ? dy - std::exp(y) * sum : y * (dy - sum);
+    }
+    template <class V>
+    [[gnu::always_inline]] void lanes(V& dx, const V& dy, const V& y, const V& sum) const {
+      if constexpr (Log) {
+        exp_nonpositive(dx, y);
+        dx = dy - dx * sum;
+      } else {
+        dx = y * (dy - sum);
+      }
     }
   };
 };

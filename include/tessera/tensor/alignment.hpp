@@ -17,13 +17,18 @@
 
 namespace tessera::detail {
 
-/// For an op such as `slice` or `cat`, along whose `axis` the operands and the result are shifted against each other.
-/// Either function is set: the result's boundaries follow the first operand's, or the operands' follow a balanced
-/// result.
-struct ShiftedAxis {
+/// What an op demands of the boundaries along one `axis`, if any.
+///
+/// For an op such as `slice` or `cat`, the operands and the result are shifted against each other, and either function
+/// is set: the result's boundaries follow the first operand's, or the operands' follow a balanced result. For one such
+/// as attention, the axis consists of `groups` of equal length, which stay whole.
+struct BoundaryRule {
   int axis = -1;
   const FunctionRef<std::int64_t(std::int64_t)>* result_boundary = nullptr;
   const FunctionRef<std::int64_t(std::size_t, std::int64_t)>* operand_boundary = nullptr;
+  std::int64_t groups = 0;
+
+  [[nodiscard]] bool shifts() const { return axis >= 0 && groups == 0; }
 };
 
 /// An operand of extent 1 where the result is longer is used whole. Its gradient is then a partial sum.
@@ -39,7 +44,7 @@ inline void use_unit_axes_whole(std::span<Layout> operands, const Distribution& 
   }
 }
 
-inline void align_shifted(const ShiftedAxis& shift, std::span<Layout> operands, Distribution& result) {
+inline void align_shifted(const BoundaryRule& shift, std::span<Layout> operands, Distribution& result) {
   if (shift.result_boundary != nullptr) {
     Boundaries cuts = operands[0].distribution.boundaries(shift.axis);
     for (std::int64_t& cut : cuts) cut = (*shift.result_boundary)(cut);
@@ -53,18 +58,19 @@ inline void align_shifted(const ShiftedAxis& shift, std::span<Layout> operands, 
 }
 
 /// Gives all that mesh axis `k` splits matching boundaries. They are those of the first operand that is split that way
-/// already, where they fall on whole units of the shortest axis, and otherwise balanced.
-inline void align_along(int k, std::string_view op, std::span<const VariablePtr> given, std::span<Layout> operands,
-                        Distribution& result) {
+/// already, where they fall on whole units, and otherwise balanced. The units are the `groups`, or if those are 0 the
+/// indices of the shortest axis.
+inline void align_along(int k, std::string_view op, std::int64_t groups, std::span<const VariablePtr> given,
+                        std::span<Layout> operands, Distribution& result) {
   const auto for_each_split = [&](const auto& visit) {
     for (Layout& operand : operands)
       if (operand.distribution.sbp[k].is_split()) visit(operand.distribution, operand.distribution.sbp[k].axis);
     if (result.sbp[k].is_split()) visit(result, result.sbp[k].axis);
   };
 
-  std::int64_t units = 0;
+  std::int64_t units = groups;
   std::int64_t common_extent = -1;
-  bool plain = true;
+  bool plain = groups == 0;
   for_each_split([&](const Distribution& each, int axis) {
     const std::int64_t extent = each.shape[axis];
     if (extent > 0 && (units == 0 || extent < units)) units = extent;
@@ -102,13 +108,14 @@ inline void align_along(int k, std::string_view op, std::span<const VariablePtr>
 }
 
 /// Settles the boundaries of the layouts that the `given` operands will be converted to, and of the result.
-inline void align(std::string_view op, const ShiftedAxis& shift, std::span<const VariablePtr> given,
+inline void align(std::string_view op, const BoundaryRule& rule, std::span<const VariablePtr> given,
                   std::span<Layout> operands, Distribution& result) {
   for (int k = 0; k < result.sbp.mesh_axes; ++k) {
-    if (result.sbp[k].splits(shift.axis)) {
-      align_shifted(shift, operands, result);
+    const bool ruled = result.sbp[k].splits(rule.axis);
+    if (ruled && rule.shifts()) {
+      align_shifted(rule, operands, result);
     } else {
-      align_along(k, op, given, operands, result);
+      align_along(k, op, ruled ? rule.groups : 0, given, operands, result);
     }
   }
 }

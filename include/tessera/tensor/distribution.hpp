@@ -6,10 +6,12 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include <tessera/comm/mesh.hpp>
+#include <tessera/core/error.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/sbp/sbp.hpp>
 
@@ -95,6 +97,16 @@ class Distribution {
     auto changed = custom_ ? std::make_shared<Custom>(*custom_) : std::make_shared<Custom>();
     (*changed)[static_cast<std::size_t>(axis)] = std::move(cuts);
     custom_ = std::move(changed);
+  }
+
+  /// Balances a split of `axis` in whole runs of `multiple` indices.
+  void keep_multiple(std::string_view op, int axis, std::int64_t multiple) {
+    require(multiple > 0 && shape[axis] % multiple == 0, op, ": axis ", axis, " of ", shape,
+            " cannot be cut at multiples of ", multiple, ". Give a positive number that divides ", shape[axis]);
+    if (splitting(axis) == 0) return;
+    Boundaries cuts = balanced_boundaries(splitting(axis), shape[axis] / multiple);
+    for (std::int64_t& cut : cuts) cut *= multiple;
+    set_boundaries(axis, std::move(cuts));
   }
 
   [[nodiscard]] bool same_boundaries(const Distribution& other, int axis) const {

@@ -35,7 +35,8 @@ namespace tessera {
 /// With `static constexpr bool broadcasts = true`, an operand of extent 1 on a split axis is used whole. An op that
 /// shifts indices along an axis that it lets stay split names it `shifted_axis`, and maps boundaries along it with
 /// either `result_boundary(first_operand_boundary)` or `operand_boundary(operand, result_boundary)`. An op that
-/// uses the context's collectives says over which axes, as `reduces_across` or `gathers_across`, for `plan_of`.
+/// uses the context's collectives says over which axes, as `reduces_across` or `gathers_across`, for `plan_of`. An op
+/// that needs whole heads or the like names the result's `grouped_axis`, and says how many `groups(extent)` it has.
 ///
 /// A split parameter that is gathered for forward is gathered again for backward, so keep it as a shard, not a pointer.
 /// An op whose backward reads none spares that with `static constexpr bool saves_weights = false`.
@@ -132,6 +133,9 @@ struct TypedOp {
       const auto function = [&](std::size_t operand, std::int64_t cut) { return op.operand_boundary(operand, cut); };
       const FunctionRef<std::int64_t(std::size_t, std::int64_t)> erased = function;
       return {info, sbps, shape, {Op::shifted_axis, nullptr, &erased}, operands, in_place};
+    } else if constexpr (requires { op.groups(Op::grouped_axis); }) {
+      return {info,     sbps,    shape, {.axis = Op::grouped_axis, .groups = op.groups(shape[Op::grouped_axis])},
+              operands, in_place};
     } else {
       return {info, sbps, shape, {}, operands, in_place};
     }

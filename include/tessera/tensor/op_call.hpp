@@ -86,7 +86,7 @@ inline const std::shared_ptr<const Mesh>& common_mesh(std::string_view op, std::
 class OpCall {
  public:
   /// With `in_place`, the result takes the first operand's memory.
-  [[gnu::noinline]] OpCall(const OpInfo& info, const ChosenSbps& sbps, const Dims& shape, const ShiftedAxis& shift,
+  [[gnu::noinline]] OpCall(const OpInfo& info, const ChosenSbps& sbps, const Dims& shape, const BoundaryRule& rule,
                            std::span<VariablePtr> operands, bool in_place)
       : event_("op", info.name), name_(info.name), operands_(operands) {
     if (const Communicator* communicator = current<Communicator>()) communicator->check_alive();
@@ -97,7 +97,7 @@ class OpCall {
       fail(name_, ": a Local operand meets one on ", *mesh, ", of which this rank holds nothing");
 
     Layout result{info.result_elements, info.result_order, {shape, local ? nullptr : mesh, sbps.result}};
-    bool all_lie_like_result = shift.axis < 0;  // Then there is nothing to align or convert.
+    bool all_lie_like_result = rule.axis < 0;  // Then there is nothing to align or convert.
     for (std::size_t i = 0; i < operands.size(); ++i) {
       const Layout& given = operands[i]->array->layout;
       all_lie_like_result = all_lie_like_result && given.order == info.operand_orders[i] &&
@@ -108,7 +108,7 @@ class OpCall {
       needed_ |= axis_bit(static_cast<int>(i));
     }
     std::vector<Layout> layouts;
-    if (!all_lie_like_result) layouts = aligned_layouts(info, sbps, shift, result.distribution);
+    if (!all_lie_like_result) layouts = aligned_layouts(info, sbps, rule, result.distribution);
 
     if (in_place) claim_first_operand(result);
     for (std::size_t i = 0; i < layouts.size(); ++i) {
@@ -144,7 +144,7 @@ class OpCall {
 
  private:
   /// What the operands must be converted to. It also settles the boundaries of the result.
-  std::vector<Layout> aligned_layouts(const OpInfo& info, const ChosenSbps& sbps, const ShiftedAxis& shift,
+  std::vector<Layout> aligned_layouts(const OpInfo& info, const ChosenSbps& sbps, const BoundaryRule& rule,
                                       Distribution& result) const {
     std::vector<Layout> layouts;
     layouts.reserve(operands_.size());
@@ -153,9 +153,9 @@ class OpCall {
       layouts.push_back({given.elements, info.operand_orders[i], given.distribution.with_sbp(sbps.operands[i])});
     }
     if (info.broadcasts) use_unit_axes_whole(layouts, result);
-    align(name_, shift, operands_, layouts, result);
+    align(name_, rule, operands_, layouts, result);
     for (std::size_t i = 0; i < operands_.size(); ++i)
-      check_conversion_allowed(name_, i, operands_[i]->array->distribution(), layouts[i].distribution, shift.axis >= 0);
+      check_conversion_allowed(name_, i, operands_[i]->array->distribution(), layouts[i].distribution, rule.axis >= 0);
     return layouts;
   }
 

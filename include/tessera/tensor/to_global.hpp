@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+
 #include <tessera/comm/placement.hpp>
 #include <tessera/sbp/sbp.hpp>
 #include <tessera/tensor/autograd.hpp>
@@ -35,6 +37,16 @@ detail::Moved<X, S> to_global(const X& x, const Placement<N>& placement) {
   // Whether `x` lies so already can depend on the number of ranks, which must not decide whether memory is shared.
   if (to.same_as(detail::array_of(x).layout)) return detail::Moved<X, S>(variable_of(clone(x)));
   return detail::Moved<X, S>(detail::convert_variable(variable_of(x), to, "to_global"));
+}
+
+/// The same global tensor, with a split of `Axis` balanced in whole runs of `multiple` indices: 3 heads of 64 on 2
+/// ranks are 128 and 64. It is `x` itself if no boundary has to move. Every rank of the placement calls it.
+template <int Axis, GlobalTensor X>
+X keep_multiple(const X& x, std::int64_t multiple) {
+  static_assert(detail::has_axis(Axis, X::axes), "keep_multiple<Axis> names an axis that this tensor lacks.");
+  detail::Layout to = detail::array_of(x).layout;
+  to.distribution.keep_multiple("keep_multiple", detail::wrap_axis(Axis, X::axes), multiple);
+  return X(detail::convert_variable(variable_of(x), to, "keep_multiple"));
 }
 
 }  // namespace tessera

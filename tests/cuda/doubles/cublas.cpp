@@ -131,11 +131,12 @@ cublasStatus_t cublasGemmEx_64(cublasHandle_t handle, cublasOperation_t transa, 
   const bool tf32 = computeType == CUBLAS_COMPUTE_32F_FAST_TF32;
   const bool types_fit = a.dtype == Dtype::wide ? computeType == CUBLAS_COMPUTE_64F
                                                 : computeType == CUBLAS_COMPUTE_32F || (tf32 && !narrow);
+  const bool result_fits = c.dtype == a.dtype || (narrow && c.dtype == Dtype::single);
   int gpu = -1;
   cudaGetDevice(&gpu);
   const bool valid =
       expect(gpu == handle->gpu, "cublasGemmEx: the handle is of another device") &&
-      expect(a.dtype != Dtype::unknown && b.dtype == a.dtype && c.dtype == a.dtype && types_fit,
+      expect(a.dtype != Dtype::unknown && b.dtype == a.dtype && result_fits && types_fit,
              "cublasGemmEx: the compute type does not go with the dtypes") &&
       expect(!narrow || (handle->math & CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION) != 0,
              "cublasGemmEx: the math mode lets split sums be kept in 16 bits") &&
@@ -152,6 +153,26 @@ cublasStatus_t cublasGemmEx_64(cublasHandle_t handle, cublasOperation_t transa, 
   };
   return enqueue(handle->stream, "cublasGemmEx", work) == cudaSuccess ? CUBLAS_STATUS_SUCCESS
                                                                       : CUBLAS_STATUS_EXECUTION_FAILED;
+}
+
+cublasStatus_t cublasGemmStridedBatchedEx_64(cublasHandle_t handle, cublasOperation_t transa, cublasOperation_t transb,
+                                             int64_t m, int64_t n, int64_t k, const void* alpha, const void* A,
+                                             cudaDataType Atype, int64_t lda, long long strideA, const void* B,
+                                             cudaDataType Btype, int64_t ldb, long long strideB, const void* beta,
+                                             void* C, cudaDataType Ctype, int64_t ldc, long long strideC,
+                                             int64_t batchCount, cublasComputeType_t computeType,
+                                             cublasGemmAlgo_t algo) {
+  using namespace doubles;
+  if (!expect(batchCount >= 0, "cublasGemmStridedBatchedEx: a negative count") ||
+      !expect(batchCount <= 1 || strideC >= ldc * (n - 1) + m, "cublasGemmStridedBatchedEx: the results overlap"))
+    return CUBLAS_STATUS_INVALID_VALUE;
+  cublasStatus_t status = CUBLAS_STATUS_SUCCESS;
+  for (std::int64_t i = 0; i < batchCount && status == CUBLAS_STATUS_SUCCESS; ++i)
+    status = cublasGemmEx_64(
+        handle, transa, transb, m, n, k, alpha, static_cast<const char*>(A) + bytes_of(dtype_of(Atype), i * strideA),
+        Atype, lda, static_cast<const char*>(B) + bytes_of(dtype_of(Btype), i * strideB), Btype, ldb, beta,
+        static_cast<char*>(C) + bytes_of(dtype_of(Ctype), i * strideC), Ctype, ldc, computeType, algo);
+  return status;
 }
 
 // NOLINTEND(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)

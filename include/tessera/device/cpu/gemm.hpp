@@ -34,10 +34,26 @@ struct Gemm<Cpu> {
     });
   }
 
+  template <FloatDtype T, FloatDtype Out>
+  static void run_batched(const GemmShape& shape, const GemmBatch& batch, const T* a, const T* b, Out* c) {
+    if (batch.count == 0) return;
+    const tiled::WideInput<T> wide_a(a, (batch.count - 1) * batch.stride_a + shape.m * shape.k);
+    const tiled::WideInput<T> wide_b(b, (batch.count - 1) * batch.stride_b + shape.k * shape.n);
+    tiled::write_wide(c, batch.count * shape.m * shape.n, [&](Wide<T>* wide_c) {
+      tiled::multiply<ActiveSimd, Wide<T>>(
+          {.a = matrix(wide_a.data(), shape.m, shape.k, shape.transpose_a, batch.stride_a),
+           .b = matrix(wide_b.data(), shape.k, shape.n, shape.transpose_b, batch.stride_b),
+           .c = matrix(wide_c, shape.m, shape.n, false, batch.stride_c),
+           .groups = batch.count,
+           .accumulate = batch.accumulate});
+    });
+  }
+
  private:
   template <class T>
-  static tiled::Matrix<T> matrix(T* data, std::int64_t rows, std::int64_t columns, bool transposed) {
-    return {data, {rows, transposed ? 1 : columns}, {columns, transposed ? rows : 1}};
+  static tiled::Matrix<T> matrix(T* data, std::int64_t rows, std::int64_t columns, bool transposed,
+                                 std::int64_t stride = 0) {
+    return {data, {rows, transposed ? 1 : columns}, {columns, transposed ? rows : 1}, stride};
   }
 };
 

@@ -32,6 +32,24 @@ struct Gemm<Cuda> {
                  "cublasGemmEx");
   }
 
+  template <FloatDtype T, FloatDtype Out>
+  static void run_batched(const GemmShape& shape, const GemmBatch& batch, const T* a, const T* b, Out* c) {
+    const auto [m, n, k, transpose_a, transpose_b] = shape;
+    if (batch.count == 0 || m == 0 || n == 0) return;
+    if (k == 0 && !batch.accumulate)
+      Cuda::map({batch.count, m * n}, Constant<Wide<Out>>{0}, View<Out*>{c, {batch.stride_c, 1}});
+    if (k == 0) return;
+
+    const Wide<T> alpha = 1;
+    const Wide<T> beta = batch.accumulate ? 1 : 0;
+    constexpr cudaDataType dtype = cublas_dtype<T>();
+    check_cublas(cublasGemmStridedBatchedEx_64(Cublas::handle(), operation(transpose_b), operation(transpose_a), n, m,
+                                               k, &alpha, b, dtype, transpose_b ? k : n, batch.stride_b, a, dtype,
+                                               transpose_a ? m : k, batch.stride_a, &beta, c, cublas_dtype<Out>(), n,
+                                               batch.stride_c, batch.count, arithmetic<T>(), CUBLAS_GEMM_DEFAULT),
+                 "cublasGemmStridedBatchedEx");
+  }
+
  private:
   static cublasOperation_t operation(bool transposed) { return transposed ? CUBLAS_OP_T : CUBLAS_OP_N; }
 

@@ -1,0 +1,238 @@
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <utility>
+#include <vector>
+
+#include <tessera/nn/embedding.hpp>
+#include <tessera/nn/layer_norm.hpp>
+#include <tessera/nn/linear.hpp>
+#include <tessera/nn/strategy.hpp>
+#include <tessera/ops/arithmetic.hpp>
+#include <tessera/ops/attention.hpp>
+#include <tessera/ops/cast.hpp>
+#include <tessera/ops/cross_entropy.hpp>
+#include <tessera/ops/dropout.hpp>
+#include <tessera/ops/gelu.hpp>
+#include <tessera/ops/reshape.hpp>
+#include <tessera/tensor/recompute.hpp>
+
+// GPT-2 (Radford et al., 2019), written once for every strategy: a strategy only says how the weights and the batch
+// lie.
+//
+// Under tensor parallelism each pair of layers ends in a partial sum, which `to_global` all-reduces. The gradient of
+// that conversion is an all-reduce too, and nothing else in a block communicates. That is Megatron-LM's scheme.
+
+namespace tessera {
+namespace models {
+
+/// The defaults are those of the smallest GPT-2.
+struct GptOptions {
+  std::int64_t vocabulary = 50257;
+  std::int64_t context = 1024;  ///< The most tokens of a sequence.
+  std::int64_t width = 768;
+  std::int64_t layers = 12;
+  std::int64_t heads = 12;
+  double dropout = 0;  ///< Of the embeddings, the attention weights and each branch of a block, while training.
+  double eps = 1e-5;   ///< Of the layer norms.
+  /// Keep only each block's input, and run the block again in backward.
+  bool recompute = false;
+};
+
+}  // namespace models
+
+namespace detail {
+
+inline const models::GptOptions& checked_gpt_options(const models::GptOptions& options) {
+  const auto& [vocabulary, context, width, layers, heads, dropout, eps, recompute] = options;
+  require(vocabulary > 0 && context > 0 && width > 0 && layers > 0 && heads > 0, "Gpt: the vocabulary is ", vocabulary,
+          ", the context ", context, ", the width ", width, ", the layers ", layers, " and the heads ", heads,
+          ". Give 1 or more for each");
+  require(width % heads == 0, "Gpt: a width of ", width, " does not make ", heads, " equal heads. Give a multiple");
+  require(dropout >= 0 && dropout <= 1, "Gpt: dropout is ", dropout, ". Give a chance from 0 to 1");
+  return options;
+}
+
+/// Whether ranks compute with their own part of a `weight`, which they do where the `batch` is not split.
+constexpr bool is_used_in_parts(const MeshSbp& weight, const MeshSbp& batch) {
+  return (axes_splitting(weight, ~AxisSet{0}) & broadcast_axes(batch)) != 0;
+}
+
+inline constexpr double gpt_std = 0.02;
+
+}  // namespace detail
+
+namespace models {
+
+/// Causal self-attention, then a two-layer perceptron; each reads a layer norm of `x` and adds to it.
+template <DevicePolicy D, FloatDtype T, nn::Strategy S = nn::DataParallel>
+class GptBlock : public nn::Module<D> {
+  using Batch = typename S::Batch;
+  using Norm = nn::LayerNorm<D, T, typename S::Weight>;
+  using Column = nn::Linear<D, T, typename S::Column>;
+  using Row = nn::Linear<D, T, typename S::Row>;
+
+  GptOptions options_;
+
+ public:
+  /// [batch, tokens, width].
+  using Activations = Tensor<D, T, Contiguous<3>, Batch>;
+
+  Norm attention_norm;
+  Column query, key, value;
+  Row attention_output;
+  Norm mlp_norm;
+  Column mlp_input;
+  Row mlp_output;
+
+  GptBlock(const PlacementFor<Batch>& placement, const GptOptions& options)
+      : options_(detail::checked_gpt_options(options)),
+        attention_norm(placement, options.width, {.eps = options.eps}),
+        query(placement, options.width, options.width, whole_heads()),
+        key(placement, options.width, options.width, whole_heads()),
+        value(placement, options.width, options.width, whole_heads()),
+        attention_output(placement, options.width, options.width, whole_heads()),
+        mlp_norm(placement, options.width, {.eps = options.eps}),
+        mlp_input(placement, options.width, 4 * options.width),
+        mlp_output(placement, 4 * options.width, options.width) {
+    for (Column* layer : {&query, &key, &value, &mlp_input}) initialise(*layer, detail::gpt_std);
+    // The branches of all blocks add up.
+    for (Row* layer : {&attention_output, &mlp_output})
+      initialise(*layer, detail::gpt_std / std::sqrt(static_cast<double>(2 * options.layers)));
+  }
+
+  void describe(nn::Members<D>& members) const override {
+    members.child("attention_norm", attention_norm);
+    members.child("query", query);
+    members.child("key", key);
+    members.child("value", value);
+    members.child("attention_output", attention_output);
+    members.child("mlp_norm", mlp_norm);
+    members.child("mlp_input", mlp_input);
+    members.child("mlp_output", mlp_output);
+  }
+
+  Activations operator()(const Activations& x) const {
+    const double p = this->is_training() ? options_.dropout : 0;
+    const Activations mixed = x + dropout(to_global<Batch>(attend(attention_norm(x), p)), p);
+    return mixed + dropout(to_global<Batch>(mlp_output(gelu<GeluForm::tanh>(mlp_input(mlp_norm(mixed))))), p);
+  }
+
+ private:
+  [[nodiscard]] nn::LinearOptions whole_heads() const {
+    const bool splits_heads = detail::is_used_in_parts(S::Column::value, Batch::value);
+    return {.split_multiple = splits_heads ? options_.width / options_.heads : 1};
+  }
+
+  static void initialise(auto& layer, double std) {
+    nn::init::normal_(layer.weight, {.std = std});
+    nn::init::constant_(*layer.bias, 0);
+  }
+
+  [[nodiscard]] auto attend(const Activations& x, double p) const {
+    const auto q = query(x), k = key(x), v = value(x);
+    return attention_output(multi_head_attention(q, k, v, options_.heads, {.dropout_p = p, .is_causal = true}));
+  }
+};
+
+/// The language model. Its output layer is the token embedding's weight. Every rank makes every call.
+template <DevicePolicy D, FloatDtype T, nn::Strategy S = nn::DataParallel>
+class Gpt : public nn::Module<D> {
+  using Batch = typename S::Batch;
+  using Table = nn::Embedding<D, T, typename S::Column>;
+
+  GptOptions options_;
+  nn::StagesFor<S> stages_;
+
+ public:
+  /// [batch, tokens]. Any other SBP or placement is taken too, and converted.
+  using Tokens = Tensor<D, std::int64_t, Contiguous<2>, Batch>;
+  using Activations = typename GptBlock<D, T, S>::Activations;
+  /// [batch, tokens, vocabulary], on the last stage. Under tensor parallelism the vocabulary is split.
+  using Logits = OpResult<detail::LinearFor<Activations>, Activations, typename Table::Weight>;
+  using Loss =
+      Tensor<D, Wide<T>, Contiguous<0>,
+             typename detail::CrossEntropyResult<Reduction::mean, decltype(flatten<0, 1>(std::declval<Logits>())),
+                                                 decltype(flatten(std::declval<Tokens>()))>::Sbp>;
+
+  Table token_embedding;
+  Table position_embedding;
+  std::vector<GptBlock<D, T, S>> blocks;
+  nn::LayerNorm<D, T, typename S::Weight> final_norm;
+
+  /// `stages` may be a placement, or `S::place(world)`.
+  Gpt(const nn::StagesFor<S>& stages, const GptOptions& options)
+      : options_(detail::checked_gpt_options(options)),
+        stages_(stages),
+        token_embedding(stages.ends(), options.vocabulary, options.width),
+        position_embedding(stages.first(), options.context, options.width),
+        final_norm(stages.last(), options.width, {.eps = options.eps}) {
+    for (Table* table : {&token_embedding, &position_embedding})
+      nn::init::normal_(table->weight, {.std = detail::gpt_std});
+    blocks.reserve(static_cast<std::size_t>(options.layers));
+    for (std::int64_t i = 0; i < options.layers; ++i) blocks.emplace_back(stages.of_block(i, options.layers), options);
+  }
+
+  void describe(nn::Members<D>& members) const override {
+    members.child("token_embedding", token_embedding);
+    members.child("position_embedding", position_embedding);
+    members.child("blocks", blocks);
+    members.child("final_norm", final_norm);
+  }
+
+  [[nodiscard]] const GptOptions& options() const { return options_; }
+
+  /// For each position, the logits of the next token.
+  template <GlobalTensor X>
+  Logits operator()(const X& tokens) const {
+    return linear(features(to_stage<Batch>(tokens, stages_.first())), output_weight());
+  }
+
+  /// The mean cross-entropy of `labels` [batch, tokens], which are the next tokens, or -100 for none. Split logits are
+  /// never gathered, and those of a 16-bit model are taken as `float`.
+  template <GlobalTensor X, GlobalTensor L>
+  Loss loss(const X& tokens, const L& labels) const {
+    require(labels.shape() == tokens.shape(), "Gpt::loss: the tokens are ", tokens.shape(), ", but the labels ",
+            labels.shape(), ". Give one label for each token");
+    const auto logits = linear(flatten<0, 1>(features(to_stage<Batch>(tokens, stages_.first()))), output_weight());
+    const auto targets = flatten(to_stage<Batch>(labels, stages_.last()));
+    if constexpr (detail::Narrow<T>) {
+      return cross_entropy(cast<float>(logits), targets);
+    } else {
+      return cross_entropy(logits, targets);
+    }
+  }
+
+ private:
+  [[nodiscard]] typename Table::Weight output_weight() const {
+    return to_stage(token_embedding.weight, stages_.last());
+  }
+
+  /// The positions lie as the tokens do, so both lookups have one layout, and a partial sum of them is reduced once.
+  [[nodiscard]] Activations embed(const Tokens& tokens) const {
+    require(tokens.shape()[1] <= options_.context, "Gpt: the tokens ", tokens.shape(),
+            " are longer than the context of ", options_.context, ". Keep the last ", options_.context,
+            " of each sequence");
+    const Tokens positions = detail::uninitialised<Tokens>("Gpt", detail::array_of(tokens).distribution());
+    ShardOf<Tokens> own(variable_of(positions)->array);
+    detail::copy_into(own, own.positions(axis_set(1)));
+    const auto sum =
+        embedding(tokens, to_stage(token_embedding.weight, stages_.first())) + position_embedding(positions);
+    return dropout(to_global<Batch>(sum), {.p = options_.dropout, .training = this->is_training()});
+  }
+
+  [[nodiscard]] Activations features(const Tokens& tokens) const {
+    Activations x = embed(tokens);
+    for (const GptBlock<D, T, S>& block : blocks) {
+      x = to_stage(x, block.attention_norm.weight.placement());
+      x = options_.recompute ? recompute(std::cref(block), x) : block(x);
+    }
+    return final_norm(x);
+  }
+};
+
+}  // namespace models
+}  // namespace tessera

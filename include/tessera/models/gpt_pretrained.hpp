@@ -1,0 +1,94 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <filesystem>
+#include <nlohmann/json.hpp>
+#include <string>
+
+#include <tessera/io/load.hpp>
+#include <tessera/models/gpt.hpp>
+
+// GPT-2 from a folder in Hugging Face's format: config.json and model.safetensors. Link `tessera::io`.
+
+namespace tessera {
+namespace detail {
+
+/// The file's tensors under `Gpt`'s names and shapes. Its linear weights are [in, out], and its query, key and value
+/// lie side by side in one. Those are parted here, before any rank takes its share, so each share is whole heads of all
+/// three. Names that are not known stay, for the load to report.
+inline io::Reader as_gpt(const io::Reader& file) {
+  static const std::array<io::Rename, 9> renames{{{"transformer.*", "*"},
+                                                  {"wte.*", "token_embedding.*"},
+                                                  {"wpe.*", "position_embedding.*"},
+                                                  {"ln_f.*", "final_norm.*"},
+                                                  {"h.*.ln_1.*", "blocks.*.attention_norm.*"},
+                                                  {"h.*.attn.c_proj.*", "blocks.*.attention_output.*"},
+                                                  {"h.*.ln_2.*", "blocks.*.mlp_norm.*"},
+                                                  {"h.*.mlp.c_fc.*", "blocks.*.mlp_input.*"},
+                                                  {"h.*.mlp.c_proj.*", "blocks.*.mlp_output.*"}}};
+  io::Reader renamed = file;
+  for (const auto& [name, tensor] : file) renamed.take(name);
+  const auto put = [&](const std::string& name, const io::StoredTensor& tensor) {
+    require(!renamed.contains(name), file.path().native(), " has two tensors for ", name);
+    renamed.put(name, tensor);
+  };
+  for (const auto& [stored_name, stored] : file) {
+    std::string name = stored_name;
+    for (const auto& [from, to] : renames) name = rename_by_stars(from, to, name);
+    const io::StoredTensor tensor = match_stars("*.c_*.weight", stored_name) ? stored.transpose() : stored;
+    if (!match_stars("h.*.attn.c_attn.*", name) || tensor.shape().empty() || tensor.shape()[0] % 3 != 0) {
+      put(name, tensor);
+      continue;
+    }
+    const std::int64_t width = tensor.shape()[0] / 3;
+    std::int64_t start = 0;
+    for (const char* part : {"blocks.*.query.*", "blocks.*.key.*", "blocks.*.value.*"}) {
+      put(rename_by_stars("h.*.attn.c_attn.*", part, name), tensor.slice(0, start, start + width));
+      start += width;
+    }
+  }
+  return renamed;
+}
+
+}  // namespace detail
+
+namespace models {
+
+/// The options in `folder`'s config.json. The dropout is its `resid_pdrop`, so call `eval()` on the model to predict.
+inline GptOptions gpt2_options(const std::filesystem::path& folder) {
+  const detail::OpenFile file(folder / "config.json");
+  try {
+    const nlohmann::json config = nlohmann::json::parse(file.read_text(0, file.size()));
+    const auto demand = [&](const char* key, const nlohmann::json& wanted) {
+      require(config.value(key, wanted) == wanted, file.name(), ": ", key, " is ", config.value(key, wanted).dump(),
+              ", but Gpt computes only ", wanted.dump());
+    };
+    demand("model_type", "gpt2");
+    if (config.value("activation_function", "") != "gelu_pytorch_tanh") demand("activation_function", "gelu_new");
+    demand("scale_attn_weights", true);
+    demand("scale_attn_by_inverse_layer_idx", false);
+    return {.vocabulary = config.at("vocab_size"),
+            .context = config.at("n_positions"),
+            .width = config.at("n_embd"),
+            .layers = config.at("n_layer"),
+            .heads = config.at("n_head"),
+            .dropout = config.value("resid_pdrop", 0.1),
+            .eps = config.value("layer_norm_epsilon", 1e-5)};
+  } catch (const nlohmann::json::exception& error) {
+    detail::fail(file.name(), " is not the configuration of a GPT-2: ", error.what());
+  }
+}
+
+/// Fills `model`, in whatever layout it has, as `io::load` does: every rank calls it and reads only its own part, and
+/// after a mismatch nothing has changed. `path` is the folder or its safetensors file.
+template <DevicePolicy D, FloatDtype T, nn::Strategy S>
+void load_gpt2(const std::filesystem::path& path, const Gpt<D, T, S>& model) {
+  io::Tensors tensors(model);
+  tensors.add("lm_head.weight", model.token_embedding.weight);  // Some files repeat it.
+  detail::load_listed([&] { return detail::as_gpt(io::Reader(path)); }, list_of(tensors),
+                      {.skip = {"h.*.attn.bias", "h.*.attn.masked_bias"}});  // The causal mask.
+}
+
+}  // namespace models
+}  // namespace tessera

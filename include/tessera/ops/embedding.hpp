@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include <tessera/ops/index_select.hpp>
+#include <tessera/ops/indexing.hpp>
+#include <tessera/tensor/op.hpp>
+
+namespace tessera {
+namespace detail {
+
+/// `index_select` of rows, for indices with `N` axes. They come first, so that a split batch stays where it is.
+template <class D, class T, int N>
+class Embedding {
+  static_assert(FloatDtype<T>, "embedding needs a floating-point table. Use index_select<0>(table, indices).");
+  using Indices = Shard<D, std::int64_t, Contiguous<N>>;
+  using Table = Shard<D, T, Contiguous<2>>;
+  using Y = Shard<D, T, Contiguous<N + 1>>;
+
+ public:
+  static constexpr std::string_view name = "embedding";
+  static constexpr bool saves_weights = false;
+
+  static constexpr Signatures<2> signatures() {
+    using sbp::split, sbp::broadcast, sbp::partial_sum;
+    Signatures<2> list;
+    for (int axis = 0; axis < N; ++axis) list.add({split(axis), broadcast}, split(axis));
+    return list.add({broadcast, split(1)}, split(N))
+        .add({broadcast, split(0)}, partial_sum)
+        .add({broadcast, partial_sum}, partial_sum);
+  }
+
+  [[nodiscard]] Shape<N + 1> shape(Dims indices, const Shape<2>& table) const {
+    indices.push_back(table[1]);
+    return indices.as_shape<N + 1>();
+  }
+
+  void forward(const OpContext& /*context*/, Y& y, const Indices& indices, const Table& table) {
+    indices_ = reshaped<1>(indices, {indices.size()});
+    check_indices(name, indices, 0, table.global_shape());
+    Table rows = reshaped<2>(y, {indices.size(), table.shape()[1]});
+    pick(rows, table, 0, along<D>(0, rows.shape(), indices.data()));
+  }
+
+  void backward(const OpContext& /*context*/, const Y& dy, Indices& /*none*/, Table& dtable) const {
+    sum_selected(dtable, reshaped<2>(dy, {indices_.size(), dtable.shape()[1]}), 0, indices_);
+  }
+
+ private:
+  template <int Axes, class E, class F>
+  static Shard<D, E, Contiguous<Axes>> reshaped(const Shard<D, E, F>& shard, const Shape<Axes>& shape) {
+    return Shard<D, E, Contiguous<Axes>>(
+        make_array(layout_of<D, E, Contiguous<Axes>>({shape, nullptr, Local::value}), array_ptr_of(shard)->storage));
+  }
+
+  Shard<D, std::int64_t, Contiguous<1>> indices_;
+};
+
+template <class I, class W>
+using EmbeddingFor = Embedding<typename W::Device, typename W::Dtype, I::axes>;
+
+}  // namespace detail
+
+/// The rows of `weight` [count, width] that the `int64_t` `indices` [...] name; returns [..., width]. With `Broadcast`
+/// indices and a split vocabulary, each rank looks up the rows that it holds, and the result is a partial sum.
+template <AnyTensor I, AnyTensor W>
+OpResult<detail::EmbeddingFor<I, W>, I, W> embedding(const I& indices, const W& weight) {
+  return apply(detail::EmbeddingFor<I, W>{}, indices, weight);
+}
+
+}  // namespace tessera

@@ -1,0 +1,112 @@
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <filesystem>
+#include <string>
+
+#include <tessera/models/gpt_pretrained.hpp>
+
+#include "io/folders.hpp"
+#include "support/op_checks.hpp"
+
+namespace tessera::test::models_gpt {
+
+using Path = std::filesystem::path;
+using Model = models::Gpt<Device, float, nn::TensorParallel>;
+using Tokens = Of<2, B, std::int64_t>;
+
+static_assert(Same<Model::Logits, Of<3, S2, float>> && Same<Model::Loss, Of<0, P, float>>);
+
+/// What gpt2.py writes: 2 blocks, and 3 heads of 4.
+const Path tiny = Path(TESSERA_TEST_DIR) / "models" / "gpt2";
+
+double largest_difference(const Values& a, const Values& b) {
+  expect(a.shape == b.shape);
+  double largest = 0;
+  for (std::size_t i = 0; i < a.data.size(); ++i)
+    largest = detail::Combine<ReduceOp::max, double>{}(largest, std::abs(a.data[i] - b.data[i]));
+  return largest;
+}
+
+/// The largest error of the logits against those of `transformers`. It also checks the loss, and any gradients.
+double error_of(const Path& folder, int ranks) {
+  double error = 0;
+  on_ranks(ranks, [&](World& world) {
+    const auto all = world.placement();
+    Model model(all, models::gpt2_options(folder));
+    models::load_gpt2(folder, model);
+    model.eval();
+    const io::Reader expected(folder / "expected.safetensors");
+    const auto tokens = io::read<Tokens>(all, expected["tokens"]);
+    const Values logits = values_of(model(tokens));
+    const Values wanted = values_of(io::read<Of<3, B, float>>(all, expected["logits"]));
+    if (world.rank() == 0) error = largest_difference(logits, wanted);
+
+    const Model::Loss loss = model.loss(tokens, io::read<Tokens>(all, expected["labels"]));
+    expect(compare(values_of(loss), values_of(io::read<Of<0, B, float>>(all, expected["loss"])), 1e-5));
+    if (!exists(folder / "gradients.safetensors")) return;
+    backward(loss);
+    const Model gradients(all, model.options());
+    models::load_gpt2(folder / "gradients.safetensors", gradients);
+    for (const NamedTensor<Device>& each : model.parameters())
+      expect(compare(whole_values(variable_of(each)->node->gradient),
+                     whole_values(variable_of(gradients.parameters()[each.name()])->array), 1e-5));
+  });
+  return error;
+}
+
+TEST_CASE("GPT-2 gives the logits, loss and gradients of transformers, with even, uneven and no heads on a rank") {
+  for (const int ranks : {1, 2, 3, 4}) CHECK(error_of(tiny, ranks) < 1e-4);
+}
+
+TEST_CASE("a pretrained GPT-2 gives the logits of transformers" *
+          doctest::skip(std::getenv("TESSERA_GPT2") == nullptr)) {
+  const double error = error_of(std::getenv("TESSERA_GPT2"), 2);
+  MESSAGE("the largest error is ", error);
+  CHECK(error < 1e-3);
+}
+
+TEST_CASE("a tensor-parallel block all-reduces its activations twice in each direction, and moves nothing else") {
+  on_ranks(2, [](World& world) {
+    const auto all = world.placement();
+    const models::GptBlock<Device, float, nn::TensorParallel> block(all, {.width = 12, .heads = 3, .dropout = 0.1});
+    expect(block.key.weight.local_shape()[0] == (world.rank() == 0 ? 8 : 4));
+    auto x = leaf<Model::Activations>(world, sample({2, 5, 12}));
+    const std::int64_t bytes = x.shape().numel() * 4;
+    const NoImplicitCommunication guard;
+    expect(consists_of(traffic_of(world, [&] { x = block(x); }), 2, Collective::all_reduce, 2 * bytes));
+    expect(consists_of(traffic_of(world, [&] { backward_ones(x); }), 2, Collective::all_reduce, 2 * bytes));
+  });
+}
+
+TEST_CASE("Gpt refuses sizes and files that do not fit") {
+  const auto refuses = [](const std::string& message, std::int64_t layers, std::int64_t heads, std::int64_t tokens) {
+    return fails_with(message, 2, [&](World& world) {
+      const Model model(world.placement(),
+                        {.vocabulary = 11, .context = 8, .width = 12, .layers = layers, .heads = heads});
+      models::load_gpt2(tiny, model);
+      model(zeros<Tokens>(world.placement(), {1, tokens}));
+    });
+  };
+  CHECK(refuses("Gpt: a width of 12 does not make 5 equal heads", 2, 5, 8));
+  CHECK(refuses("the heads 0. Give 1 or more", 2, 0, 8));
+  CHECK(refuses("missing: blocks.2.attention_norm.weight", 3, 3, 8));
+  CHECK(refuses("extra: blocks.1.attention_norm.bias", 1, 3, 8));
+  CHECK(refuses("Gpt: the tokens [1, 9] are longer than the context of 8", 2, 3, 9));
+
+  const io_folders::Folder folder;
+  const auto refuses_config = [&](const std::string& json, const std::string& message) {
+    io_folders::written(folder.path / "config.json", json);
+    io_folders::check_refused([&] { models::gpt2_options(folder.path); }, {"config.json", message});
+  };
+  refuses_config(R"({"model_type": "bert"})", R"(model_type is "bert")");
+  refuses_config(R"({"activation_function": "relu"})", R"(activation_function is "relu")");
+  refuses_config(R"({"n_embd": 12})", "vocab_size");
+  refuses_config("[", "is not the configuration of a GPT-2");
+}
+
+}  // namespace tessera::test::models_gpt
