@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -98,9 +99,9 @@ class GptBlock : public nn::Module<D> {
         mlp_norm(placement, options.width, {.eps = options.eps}),
         mlp_input(placement, options.width, 4 * options.width),
         mlp_output(placement, 4 * options.width, options.width) {
-    for (Column* layer : {&query, &key, &value, &mlp_input}) initialise(*layer, detail::gpt_std);
+    for (Column* layer : std::array{&query, &key, &value, &mlp_input}) initialise(*layer, detail::gpt_std);
     // The branches of all blocks add up.
-    for (Row* layer : {&attention_output, &mlp_output})
+    for (Row* layer : std::array{&attention_output, &mlp_output})
       initialise(*layer, detail::gpt_std / std::sqrt(static_cast<double>(2 * options.layers)));
   }
 
@@ -170,7 +171,7 @@ class Gpt : public nn::Module<D> {
         token_embedding(stages.ends(), options.vocabulary, options.width),
         position_embedding(stages.first(), options.context, options.width),
         final_norm(stages.last(), options.width, {.eps = options.eps}) {
-    for (Table* table : {&token_embedding, &position_embedding})
+    for (Table* table : std::array{&token_embedding, &position_embedding})
       nn::init::normal_(table->weight, {.std = detail::gpt_std});
     blocks.reserve(static_cast<std::size_t>(options.layers));
     for (std::int64_t i = 0; i < options.layers; ++i) blocks.emplace_back(stages.of_block(i, options.layers), options);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <optional>
@@ -80,7 +81,7 @@ class DotProductAttention {
     X for_key = dkey ? dkey : X::empty(key_.shape());
     X for_value = dvalue ? dvalue : X::empty(key_.shape());
     if (is_empty()) {
-      for (X* gradient : {&for_query, &for_key, &for_value}) zero(*gradient);
+      for (X* gradient : std::array{&for_query, &for_key, &for_value}) zero(*gradient);
     } else {
       Attention<D>::template backward<T>(shape_, operands(), dy.data(),
                                          {for_query.data(), for_key.data(), for_value.data()});

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -51,7 +52,7 @@ class Head {
     const Panels straight_keys = pack(straight_, x.key, shape_.keys, false);
     const Panels values = pack(transposed_values_, x.value, shape_.keys, true);
     for (std::int64_t key = 0; key < shape_.keys; ++key)
-      for (T* sums : {dx.key, dx.value}) std::fill_n(sums + key * token_stride_, shape_.depth, T{});
+      for (T* sums : std::array{dx.key, dx.value}) std::fill_n(sums + key * token_stride_, shape_.depth, T{});
     for (std::int64_t first = 0; first < shape_.queries; first += block_rows) {
       const ScoreRows<T> rows = rows_from(first, position, true);
       against_keys(rows, x.query, keys, rows.scores);
