@@ -138,8 +138,11 @@ struct SumChannels {
  private:
   template <int N>
   struct Totals {
-    Pack<double, N> sum{};
-    Pack<double, N> product{};
+    Pack<double, N> sum;
+    Pack<double, N> product;
+
+    // nvcc compiles an implicit constructor for the GPU too, and crashes on these types.
+    [[gnu::always_inline]] Totals() { sum = product = Pack<double, N>{}; }
 
     template <class Op, class Lanes>
     [[gnu::always_inline]] void add(const Op& op, Lanes lanes) {
