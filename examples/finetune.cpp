@@ -79,7 +79,7 @@ std::pair<Subset, Subset> training_and_validation(const std::filesystem::path& r
 }
 
 // [signal]
-std::atomic<int> caught_signal = 0;  // Set by the handler of SIGTERM and SIGINT.
+std::atomic<int> caught_signal = 0;  // Set by the handler of SIGTERM, SIGINT and SIGUSR1.
 
 /// A signal reaches the ranks at different moments, or only some of them. All get the same answer here.
 int agreed_signal(const World& world) {
@@ -238,7 +238,7 @@ int main(int argc, char** argv) try {
   CLI11_PARSE(flags, argc, argv);
 
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
-  for (const int signal : {SIGTERM, SIGINT}) std::signal(signal, [](int caught) { caught_signal = caught; });
+  for (const int signal : {SIGTERM, SIGINT, SIGUSR1}) std::signal(signal, [](int caught) { caught_signal = caught; });
   settings.architecture =
       settings.weights.empty() ? architectures.at(model) : architecture_of(io::Reader(settings.weights));
   const std::pair<Subset, Subset> sets = training_and_validation(settings.photos, settings.size);

@@ -18,6 +18,7 @@
 #include <support/device.hpp>
 #include <tessera/io/checkpoint.hpp>
 #include <tessera/nn/module.hpp>
+#include <tessera/optim/adam.hpp>
 #include <tessera/optim/sgd.hpp>
 #include <tessera/tensor/read.hpp>
 #include <tessera/tensor/to_global.hpp>
@@ -67,6 +68,13 @@ struct Net : nn::Module<Device> {
   Matrix<Broadcast, Half> half;
 };
 
+/// Random, or ones, whose results are exact everywhere.
+template <class X>
+void set_gradient(X& x, bool random) {
+  using G = typename X::Gradient;
+  x.set_grad(random ? rand<G>(x.placement(), x.shape()) : ones<G>(x.placement(), x.shape()));
+}
+
 template <class S>
 struct Run {
   explicit Run(World& world)
@@ -75,16 +83,11 @@ struct Run {
     optimizer.set_schedule([](std::int64_t step) { return std::ldexp(1, -static_cast<int>(step)); });
   }
 
-  /// With random gradients, or with ones, whose results are exact everywhere.
   void train_to(std::int64_t steps, bool random = true) {
-    const auto feed = [&]<class X>(X& x) {
-      using G = typename X::Gradient;
-      x.set_grad(random ? rand<G>(x.placement(), x.shape()) : ones<G>(x.placement(), x.shape()));
-    };
     while (optimizer.steps() < steps) {
-      feed(model.weight);
-      feed(model.half);
-      if (optimizer.steps() >= 3) feed(model.late);
+      set_gradient(model.weight, random);
+      set_gradient(model.half, random);
+      if (optimizer.steps() >= 3) set_gradient(model.late, random);
       optimizer.step();
       optimizer.zero_grad();
       optimizer.options(1).lr /= 2;
@@ -156,6 +159,31 @@ TEST_CASE("checkpoint: it goes on with another seed, number of ranks and layout"
     CHECK(finish(world, run) == expected);
     CHECK(detail::current<detail::RankContext>()->local_draws == 1);
   });
+}
+
+TEST_CASE("checkpoint: split Adam state and master weights go on with other ranks, or whole") {
+  if (under_mpirun()) return;
+  const TemporaryFolder folder;
+  const auto go_on = [&](int ranks, bool split, const char* name, int steps) {
+    on_ranks(ranks, [&](World& world) {
+      Net<Broadcast> model(world);
+      optim::AdamW optimizer(model.parameters(), {.split_state = split});
+      const io::Checkpoint run{{"model", model}, {"optimizer", optimizer}};
+      run.resume(folder.path / name);
+      for (int step = 0; step < steps; ++step) {
+        set_gradient(model.weight, true);
+        set_gradient(model.half, true);
+        optimizer.step();
+      }
+      run.save(folder.path / name);
+    });
+  };
+  go_on(1, false, "unbroken", 6);
+  go_on(3, true, "moved", 2);
+  go_on(2, true, "moved", 2);
+  go_on(1, false, "moved", 2);
+  CHECK(io::Reader(folder.path / "moved").contains("optimizer.state.model.half.master"));
+  CHECK(bytes_in(folder.path / "moved") == bytes_in(folder.path / "unbroken"));
 }
 
 // Never regenerate this file: it stands for those that users have.
