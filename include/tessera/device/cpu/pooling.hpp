@@ -72,7 +72,7 @@ struct Pooling<Cpu> {
         prefetch_beyond(op.x + link.offset);
         const auto wins = (value > best) | (value != value);  // NOLINT(misc-redundant-expression): a test for NaN.
         best = wins ? value : best;
-        winner = wins ? link.tap : winner;
+        winner = wins ? Taps{} + link.tap : winner;  // nvcc wants a vector on both sides.
       }
 
       [[gnu::always_inline]] void finish(const MaxForward& op, std::int64_t at) const {
