@@ -107,10 +107,10 @@ struct AdamRule {
   }
 
   static void check(const Options& options) {
-    for (const double value : {options.lr, options.eps, options.weight_decay})
+    for (const double value : std::array{options.lr, options.eps, options.weight_decay})
       require(value >= 0 && std::isfinite(value), name, ": lr ", options.lr, ", eps ", options.eps,
               " and weight_decay ", options.weight_decay, " must be finite and 0 or more");
-    for (const double beta : {options.beta1, options.beta2})
+    for (const double beta : std::array{options.beta1, options.beta2})
       require(beta >= 0 && beta < 1, name, ": a beta is ", beta, ". Give 0 or more, and below 1");
   }
 
