@@ -64,20 +64,25 @@ void train_like_pytorch(World& world, const std::string& name, double tolerance)
 }
 
 TEST_CASE("three SGD steps match PyTorch's") {
+#ifndef TESSERA_TEST_FEWER_DTYPES
   CHECK_NOTHROW(
       on_ranks(1, [](World& world) { train_like_pytorch<double, Broadcast, Contiguous<4>>(world, "basic", 1e-8); }));
   CHECK_NOTHROW(on_ranks(
       2, [](World& world) { train_like_pytorch<double, Broadcast, Contiguous<4>>(world, "bottleneck", 1e-8); }));
   CHECK_NOTHROW(
       on_ranks(3, [](World& world) { train_like_pytorch<double, Split<0>, ChannelsLast<4>>(world, "basic", 1e-8); }));
+#endif
   CHECK_NOTHROW(
       on_ranks(2, [](World& world) { train_like_pytorch<float, Broadcast, ChannelsLast<4>>(world, "basic", 1e-3); }));
 }
 
-TEST_CASE("training repeats bit for bit") {
+TEST_CASE("training repeats bit for bit" * doctest::skip(on_doubles)) {
   const auto train = [](int ranks) {
     std::vector<float> weights;
     launch({.ranks = ranks, .seed = 3, .threads = 2}, [&](World& world) {
+#ifdef TESSERA_TEST_CUDA
+      Cuda::set_options({.deterministic = true});
+#endif
       const models::ResNet<Device, float> model(world.placement(), {1, 1, 1, 1}, false, {.classes = 4});
       const auto images = randn<Tensor<Device, float, ChannelsLast<4>, Split<0>>>(world.placement(), {4, 3, 64, 64});
       const auto labels = arange<Tensor<Device, std::int64_t, Contiguous<1>, Split<0>>>(world.placement(), {4});
@@ -93,7 +98,7 @@ TEST_CASE("training repeats bit for bit") {
   }
 }
 
-TEST_CASE("the four depths have torchvision's names, shapes and initialisation") {
+TEST_CASE("the four depths have torchvision's names, shapes and initialisation" * doctest::skip(on_doubles)) {
   CHECK_NOTHROW(launch([](World& world) {
     const auto check = [](const std::string& name, const models::ResNet<Device, float>& model) {
       std::string listing;

@@ -234,7 +234,7 @@ TEST_CASE("with per-rank statistics, an empty shard does not dilute a cumulative
   });
 }
 
-TEST_CASE("a ResNet gathers statistics in each of its batch norms, unless told not to") {
+TEST_CASE("a ResNet gathers statistics in each of its batch norms, unless told not to" * doctest::skip(on_doubles)) {
   on_ranks(2, [](World& world) {
     const auto images = randn<LastOf<4, S0, float>>(world.placement(), {4, 3, 8, 8});
     for (const bool sync : {true, false}) {

@@ -6,6 +6,14 @@ foreach(way add_subdirectory find_package fetch_content)
     -DWITH_MPI=${MPI_CXX_FOUND} -P "${CMAKE_CURRENT_SOURCE_DIR}/${way}.cmake")
 endforeach()
 
+if(TESSERA_BUILD_CUDA)
+  list(GET TESSERA_CUDA_ARCHITECTURES 0 architecture)
+  tessera_add_test(
+    packaging/cuda "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" "-DWORK=${CMAKE_CURRENT_BINARY_DIR}/cuda"
+    "-DCOMPILER=${CMAKE_CXX_COMPILER}" "-DGENERATOR=${CMAKE_GENERATOR}" "-DNVCC=${CMAKE_CUDA_COMPILER}"
+    -DARCHITECTURE=${architecture} -P "${CMAKE_CURRENT_SOURCE_DIR}/cuda.cmake")
+endif()
+
 foreach(compiler IN LISTS compilers)
   cmake_path(GET compiler FILENAME name)
   tessera_add_test(

@@ -6,6 +6,7 @@ set(configure "${CMAKE_COMMAND}" -G "${GENERATOR}" "-DCMAKE_CXX_COMPILER=${COMPI
 set(without_zlib -DCMAKE_DISABLE_FIND_PACKAGE_ZLIB=ON)
 set(without_json -DCMAKE_DISABLE_FIND_PACKAGE_nlohmann_json=ON)
 set(without_mpi -DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON)
+set(without_cuda -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON)
 unset(ENV{CXXFLAGS})
 file(REMOVE_RECURSE "${WORK}")
 file(MAKE_DIRECTORY "${WORK}")

@@ -66,14 +66,20 @@ Verdict check_double(const Reference& torch, const std::string& name, Function f
 }
 
 /// `check_double`; then `float` against PyTorch, and the 16-bit types against `float` to within four times their
-/// epsilon, since each rank rounds its own summand of a gradient.
+/// epsilon, since each rank rounds its own summand of a gradient. Quick builds for Cuda try only `Half`, which
+/// is computed in `float`.
 template <AnyTensor... Xs, class Function>
 Verdict check_dtypes(const Reference& torch, const std::string& name, Function function) {
-  const auto in_float = on<InDtype<Xs, float>...>(function);
   Verdict verdict = check_double<Xs...>(torch, name, function);
+#ifdef TESSERA_TEST_FEWER_DTYPES
+  if (verdict)
+    verdict = torch.check_against(name, on<InDtype<Xs, Half>...>(function), on<Xs...>(function), 4 * 0x1p-10);
+#else
+  const auto in_float = on<InDtype<Xs, float>...>(function);
   if (verdict) verdict = torch.check(name, in_float, 1e-5);
   if (verdict) verdict = torch.check_against(name, on<InDtype<Xs, Half>...>(function), in_float, 4 * 0x1p-10);
   if (verdict) verdict = torch.check_against(name, on<InDtype<Xs, BFloat16>...>(function), in_float, 4 * 0x1p-7);
+#endif
   return verdict;
 }
 

@@ -1,0 +1,73 @@
+# The tests that name `Device`, and this folder's own, for Cuda: on the host against the doubles, and by nvcc.
+set(sources ${cuda_sources})
+take_sources(double_sources "^cuda/doubles/")
+set(own_sources ${sources})
+
+set(cuda_definitions TESSERA_TEST_CUDA $<$<NOT:$<BOOL:${TESSERA_CUDA_FULL}>>:TESSERA_TEST_FEWER_DTYPES>)
+set(unit_prologue "#include \"cuda/fixture.hpp\"\n")
+set(needing_gpu "--test-suite-exclude=no gpu")
+
+function(add_doubles_unit name)
+  write_units(doubles_ ${name} ${ARGN})
+  foreach(unit IN LISTS units)
+    tessera_add_program(test_${unit} "${unit_folder}/${unit}.cpp" "${CMAKE_CURRENT_BINARY_DIR}" -Og)
+    target_link_libraries(test_${unit} PRIVATE test_main test_doubles)
+    target_compile_definitions(test_${unit} PRIVATE ${cuda_definitions})
+    foreach(file IN LISTS files_of_${unit})
+      add_file_test(doubles/${file} test_${unit} ${file} ${needing_gpu})
+      if(file MATCHES "^(comm/collectives|tensor/conversion|optim/training|nn/batch_norm)$")
+        add_file_test(doubles/one_gpu/${file} test_${unit} ${file} ${needing_gpu})
+        set_tests_properties(doubles/one_gpu/${file} PROPERTIES ENVIRONMENT TESSERA_DOUBLE_GPUS=1)
+      endif()
+    endforeach()
+  endforeach()
+endfunction()
+
+# `kernels` is QUICK or OPTIMISED. The target `group` builds the unit.
+function(add_gpu_unit name kernels group)
+  write_units(gpu_ ${name} ${ARGN})
+  foreach(unit IN LISTS units)
+    tessera_add_cuda_program(test_${unit} "${unit_folder}/${unit}.cpp" "${CMAKE_CURRENT_BINARY_DIR}" -O0 ${kernels})
+    target_link_libraries(test_${unit} PRIVATE test_main)
+    target_compile_definitions(test_${unit} PRIVATE ${cuda_definitions})
+    # nvcc takes an assignment to a Verdict for a discarded result.
+    target_compile_options(test_${unit} PRIVATE --diag-suppress=2810)
+    add_dependencies(${group} test_${unit})
+    foreach(file IN LISTS files_of_${unit})
+      add_file_test(gpu/${file} test_${unit} ${file} ${needing_gpu})
+      set_tests_properties(gpu/${file} PROPERTIES LABELS gpu SKIP_RETURN_CODE 77)
+      set(gpu_program_of_${file} test_${unit} PARENT_SCOPE)
+    endforeach()
+  endforeach()
+endfunction()
+
+add_custom_target(gpu_op_tests)
+add_custom_target(gpu_network_tests)
+add_custom_target(gpu_tests)
+add_dependencies(gpu_tests gpu_op_tests gpu_network_tests)
+add_gpu_unit(ops QUICK gpu_op_tests ${op_sources})
+add_gpu_unit(networks QUICK gpu_network_tests ${network_sources})
+add_gpu_unit(own OPTIMISED gpu_network_tests ${own_sources})
+
+tessera_add_test(gpu/absent ${gpu_program_of_cuda/device} --no-colors "--test-suite=no gpu")
+set_tests_properties(gpu/absent PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=-1 FAIL_REGULAR_EXPRESSION "assertions: +0 ")
+
+# The doubles learn of accesses from page faults, as x86-64 Linux reports them, and sanitizers want those for themselves.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64"
+   AND NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+  file(GLOB doubles CONFIGURE_DEPENDS doubles/*.cpp)
+  list(FILTER doubles EXCLUDE REGEX "_test\\.cpp$")
+  add_library(test_doubles OBJECT ${doubles})
+  target_compile_options(test_doubles PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O2>)
+  target_compile_definitions(test_doubles PUBLIC TESSERA_TEST_DOUBLES THRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP)
+  target_include_directories(test_doubles PUBLIC .. doubles/shadow)
+  list(TRANSFORM CUDAToolkit_INCLUDE_DIRS APPEND /cccl OUTPUT_VARIABLE thrust)
+  target_include_directories(test_doubles SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${thrust} "${NCCL_INCLUDE_DIR}")
+  # The real cuDNN serves for its descriptors.
+  target_link_libraries(test_doubles PUBLIC tessera::tessera tessera_vendor::cudnn ${CMAKE_DL_LIBS})
+
+  add_doubles_unit(ops ${op_sources})
+  add_doubles_unit(networks ${network_sources} ${own_sources} ${double_sources})
+else()
+  message(WARNING "The tests on the CUDA doubles are left out: they need x86-64 Linux, and no sanitizer.")
+endif()
