@@ -2,6 +2,8 @@ find_package(doctest REQUIRED)
 
 file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_main OBJECT ${support})
+set_target_properties(test_main PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_source_files_properties(support/main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_options(test_main PRIVATE $<$<NOT:$<CONFIG:Debug>>:-Og>)
 target_include_directories(test_main PUBLIC .)
 target_compile_definitions(test_main PUBLIC "TESSERA_TEST_DIR=\"${CMAKE_CURRENT_SOURCE_DIR}\""
