@@ -11,11 +11,17 @@
 
 #ifdef TESSERA_TEST_DOUBLES
 #include <cuda/doubles/runtime.hpp>
+
+#include "support/sweep.hpp"
 #endif
 
 namespace tessera::test {
 
 #ifdef TESSERA_TEST_DOUBLES
+
+#ifdef TESSERA_TEST_QUICK
+inline const auto layouts_on_each_mesh = sweep_limit = 6;
+#endif
 
 /// Runs after the destructors of statics and thread-locals.
 [[gnu::destructor]] inline void check_for_leaks() {

@@ -64,7 +64,7 @@ void train_like_pytorch(World& world, const std::string& name, double tolerance)
 }
 
 TEST_CASE("three SGD steps match PyTorch's") {
-#ifndef TESSERA_TEST_FEWER_DTYPES
+#ifndef TESSERA_TEST_QUICK
   CHECK_NOTHROW(
       on_ranks(1, [](World& world) { train_like_pytorch<double, Broadcast, Contiguous<4>>(world, "basic", 1e-8); }));
   CHECK_NOTHROW(on_ranks(

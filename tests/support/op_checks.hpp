@@ -71,7 +71,7 @@ Verdict check_double(const Reference& torch, const std::string& name, Function f
 template <AnyTensor... Xs, class Function>
 Verdict check_dtypes(const Reference& torch, const std::string& name, Function function) {
   Verdict verdict = check_double<Xs...>(torch, name, function);
-#ifdef TESSERA_TEST_FEWER_DTYPES
+#ifdef TESSERA_TEST_QUICK
   if (verdict)
     verdict = torch.check_against(name, on<InDtype<Xs, Half>...>(function), on<Xs...>(function), 4 * 0x1p-10);
 #else

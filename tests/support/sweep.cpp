@@ -1,5 +1,6 @@
 #include "support/sweep.hpp"
 
+#include <algorithm>
 #include <random>
 
 namespace tessera::test {
@@ -77,7 +78,11 @@ class Sweep {
     return trials;
   }
 
-  void check(const Grid& grid, const std::vector<Trial>& trials) const {
+  void check(const Grid& grid, std::vector<Trial> trials) {
+    if (sweep_limit && trials.size() > *sweep_limit) {
+      std::shuffle(trials.begin(), trials.end(), engine_);
+      trials.resize(*sweep_limit);
+    }
     const std::vector<Outcome> outcomes = run_trials(computation_, grid, trials);
     for (std::size_t i = 0; i < trials.size(); ++i) judge(trials[i], grid, outcomes[i], one_device_);
   }

@@ -3,6 +3,7 @@
 #include <array>
 #include <concepts>
 #include <cstddef>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -37,6 +38,9 @@ detail::VariablePtr apply_below_types(Op op, const Operands&... operands) {
 
 /// `tolerance` is as for `compare`. The default suits `double`.
 Verdict sweep_computation(const Computation& computation, const std::vector<Values>& operands, double tolerance);
+
+/// If set, a sweep tries only this many layouts on each mesh. The CUDA doubles are slow, and set it.
+inline std::optional<std::size_t> sweep_limit;
 
 inline constexpr double sweep_tolerance = 1e-11;
 

@@ -63,13 +63,14 @@ void check_holds(const ArrayPtr& array, const Values& want, const std::string& w
   }
 }
 
-/// Converts forward and backward between all pairs of SBPs.
+/// Converts forward and backward between all pairs of SBPs. The CUDA doubles are slow, and try a sample on meshes.
 template <class F>
 void sweep_pairs(const MeshPtr& source, const MeshPtr& target, const Dims& shape, bool ragged) {
   const Values values = sample(shape, 1), upstream = sample(shape, 2);
   std::mt19937 random(3);
   for (const MeshSbp& from : every_sbp(source->axes(), shape.size())) {
     for (const MeshSbp& to : every_sbp(target->axes(), shape.size())) {
+      if (on_doubles && source->axes() + target->axes() > 2 && random() % (source->axes() > 2 ? 128 : 8) != 0) continue;
       detail::Layout before = detail::layout_of<Device, double, F>({shape, source, from});
       detail::Layout after = before.with({shape, target, to});
       if (ragged) make_ragged(before.distribution, random);
