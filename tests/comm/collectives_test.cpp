@@ -8,6 +8,7 @@
 #include <limits>
 #include <string>
 #include <thread>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -26,6 +27,7 @@ namespace tessera::test::comm_collectives {
 template <class T, class F = Contiguous<1>>
 using Own = Tensor<Device, T, F, Local>;
 using Vector = Own<float>;
+using detail::text;
 using Floats = std::vector<float>;
 
 Vector vector_of(const Floats& values) { return from_values<Vector>({values.size()}, values); }
@@ -327,14 +329,18 @@ TEST_CASE("ranks that disagree all get the error, and can go on") {
     const auto all = world.placement();
     const bool odd = world.rank() == 2;
     const Vector x = vector_of({1, 2});
+    const char* on = std::is_same_v<Device, Cpu> ? "" : " on Cuda";
     CHECK_ERROR((odd ? comm::all_gather(zeros<Own<float, Contiguous<0>>>({}), all).size()
                      : comm::all_gather(zeros<Own<float, Contiguous<2>>>({3, 4}), all).size()),
-                "rank 0 calls metadata of float [?, ?] in comm::all_gather, but rank 2 calls metadata of float [] in");
+                text("rank 0 calls metadata of float [?, ?]", on,
+                     " in comm::all_gather, but rank 2 calls metadata of float []", on, " in")
+                    .c_str());
     CHECK_ERROR((odd ? comm::all_gather(zeros<Own<std::int32_t>>({2}), all).size() : comm::all_gather(x, all).size()),
-                "but rank 2 calls metadata of int32_t [?] in comm::all_gather");
+                text("but rank 2 calls metadata of int32_t [?]", on, " in comm::all_gather").c_str());
     CHECK_ERROR(comm::all_gather<0>(zeros<Planar>({1, odd ? 3 : 2, 1}), all),
                 "rank 0 brings [1, 2, 1] and rank 2 brings [1, 3, 1], but only axis 0 may differ");
-    CHECK_ERROR(comm::broadcast(x, all, odd ? 1 : 0), "but rank 2 calls broadcast of float [2] with root 1");
+    CHECK_ERROR(comm::broadcast(x, all, odd ? 1 : 0),
+                text("but rank 2 calls broadcast of float [2]", on, " with root 1").c_str());
     CHECK_ERROR((odd ? comm::all_reduce(zeros<Interleaved>({2, 2, 2}), all).shape()
                      : comm::all_reduce(zeros<Planar>({2, 2, 2}), all).shape()),
                 "with another format");

@@ -184,9 +184,10 @@ TEST_CASE("data and tensor parallel products send nothing, forward or backward")
 
 TEST_CASE("beside a split batch, a split weight moves and the activations stay") {
   on_ranks(2, [](World& world) {
+    // It is gathered for forward, and again for backward.
     const auto gathers_then_scatters = [&](std::int64_t shard_elements, detail::FunctionRef<void()> step) {
       const Traffic traffic = traffic_of(world, step);
-      return traffic.calls() == 2 && traffic.bytes(Collective::all_gather) == 8 * shard_elements &&
+      return traffic.calls() == 3 && traffic.bytes(Collective::all_gather) == 2 * 8 * shard_elements &&
              traffic.bytes(Collective::reduce_scatter) == 8 * shard_elements;
     };
     expect(gathers_then_scatters(
