@@ -55,6 +55,7 @@ class BoxAxis {
       begin = near > begin ? near : begin;
       end = far < end ? far : end;
     }
+    TESSERA_ROLLED
     for (std::int64_t i = begin; i < end; ++i) {
       const W position = edge + (static_cast<W>(i) + W{0.5}) * bin_ / samples_;
       if (position >= -1 && position <= static_cast<W>(extent_))

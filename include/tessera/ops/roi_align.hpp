@@ -1,19 +1,18 @@
 #pragma once
 
-#include <array>
 #include <cmath>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <type_traits>
-#include <vector>
 
 #include <tessera/device/cpu/roi_align.hpp>
 #include <tessera/device/roi_align.hpp>
 #include <tessera/ops/window.hpp>
+#include <tessera/tensor/findings.hpp>
 #include <tessera/tensor/op.hpp>
-#include <tessera/tensor/read.hpp>
 
 namespace tessera {
 
@@ -30,6 +29,29 @@ struct RoiAlignOptions {
 };
 
 namespace detail {
+
+template <class W, class Coordinate>
+struct NumberIfUnsound {
+  RoiAlignShape shape;
+  const Coordinate* boxes;
+
+  TESSERA_HOST_DEVICE double operator()(std::int64_t number) const {
+    return static_cast<double>(RoiBox<W>::at(boxes, number).is_sound(shape) ? shape.boxes : number);
+  }
+};
+
+/// Puts after `found[0]` the fields of the box that it numbers, if there is one.
+template <class Coordinate>
+struct CopyFoundBox {
+  const Coordinate* boxes;
+  std::int64_t count;
+  double* found;
+
+  TESSERA_HOST_DEVICE void operator()(std::int64_t field) const {
+    const bool is_box = found[0] < static_cast<double>(count);
+    found[1 + field] = is_box ? convert<double>(boxes[5 * static_cast<std::int64_t>(found[0]) + field]) : 0;
+  }
+};
 
 template <class D, class T, bool Last, class Coordinate>
 class RoiAlignOp {
@@ -89,18 +111,19 @@ class RoiAlignOp {
 
  private:
   static void check_boxes(const RoiAlignShape& shape, const Boxes& boxes) {
-    const std::vector<Coordinate> rows = download_shard<D, Coordinate>(*array_ptr_of(boxes));
-    for (std::int64_t k = 0; k < shape.boxes; ++k) {
-      const auto box = RoiBox<W>::at(rows.data(), k);
-      if (!box.is_sound(shape)) refuse(shape, boxes.offset()[0] + k, box);
-    }
-  }
-
-  [[noreturn]] static void refuse(const RoiAlignShape& shape, std::int64_t number, const RoiBox<W>& box) {
-    const std::string fields = list_text(std::array{box.image, box.x1, box.y1, box.x2, box.y2});
-    require(box.has_image(shape), "roi_align: box ", number, " is ", fields, ", but there is no image ", box.image,
-            " among ", shape.images, ". Count whole images from 0");
-    fail("roi_align: box ", number, " is ", fields, ". Give finite coordinates, within 2^31 once scaled");
+    const Findings<D, double, 6> found;
+    const Strided<D, Counter> numbers({shape.boxes}, {Counter{}, {1}});
+    reduce_elements<ReduceOp::min>(NumberIfUnsound<W, Coordinate>{shape, boxes.data()}, found[0], numbers);
+    D::for_each(5, CopyFoundBox<Coordinate>{boxes.data(), shape.boxes, found[0].raw().first});
+    found.check([shape, first = boxes.offset()[0]](const double* numbered) {
+      if (numbered[0] >= static_cast<double>(shape.boxes)) return;
+      const auto box = RoiBox<W>::at(numbered + 1, 0);
+      const std::string which = text("roi_align: box ", first + static_cast<std::int64_t>(numbered[0]), " is ",
+                                     list_text(std::span(numbered + 1, 5)));
+      require(box.has_image(shape), which, ", but there is no image ", box.image, " among ", shape.images,
+              ". Count whole images from 0");
+      fail(which, ". Give finite coordinates, within 2^31 once scaled");
+    });
   }
 
   RoiAlignOptions options_;

@@ -17,6 +17,8 @@ namespace tessera::detail {
 /// large mean or an outlier. Its total is moved, in double, to the channel's first value.
 template <class T, std::size_t Width>
 struct DeviationTerms {
+  static constexpr int in_flight = 4;
+
   const T* x;
   std::int64_t inner;
 
@@ -89,6 +91,7 @@ struct GradientPack {
 template <class T, std::size_t Width>
 struct GradientSumTerms {
   using Loaded = GradientPack<T, Width>;
+  static constexpr int in_flight = 2;
 
   NormalizedGradient<T> g;
   const T* x;

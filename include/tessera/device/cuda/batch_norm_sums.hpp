@@ -60,7 +60,7 @@ struct alignas(16) SumPair {
 /// The first stage: each thread sums a chain of packs of one column, and neighbours read neighbouring packs. Chains
 /// run along `outer`, or along `inner` where that makes them longer. `Terms` has:
 ///
-///     auto load(pack);                      // reads memory and does nothing else, so that loads can overlap
+///     auto load(pack);                      // only reads memory, so that `in_flight` loads can overlap
 ///     auto start(packs, column, pack);      // an empty chain that begins at `pack`
 ///     chain.add(loaded);                    // in `Wide<T>`
 ///     SumPair total(chain, lane, channel);  // in double
@@ -99,12 +99,15 @@ struct SumChains {
     std::int64_t pack = line * packs.inner.value() + inner;
 
     auto chain = terms.start(packs, column, pack);
-    for (; left >= 4; left -= 4, pack += 4 * step) {
-      const std::array loaded{terms.load(pack), terms.load(pack + step), terms.load(pack + 2 * step),
-                              terms.load(pack + 3 * step)};
+    TESSERA_ROLLED
+    for (; left >= Terms::in_flight; left -= Terms::in_flight) {
+      std::array<decltype(terms.load(0)), Terms::in_flight> loaded;
+      TESSERA_UNROLL
+      for (std::size_t i = 0; i < loaded.size(); ++i, pack += step) loaded[i] = terms.load(pack);
       TESSERA_UNROLL
       for (std::size_t i = 0; i < loaded.size(); ++i) chain.add(loaded[i]);
     }
+    TESSERA_ROLLED
     for (; left > 0; --left, pack += step) chain.add(terms.load(pack));
 
     const std::int64_t slot = (outer * inner_threads.value() + inner) * packs.columns.value() + column;

@@ -31,12 +31,14 @@ struct WindowLinks {
                                     const Visit& visit) const {
     if constexpr (Forward) {
       std::int64_t input = target * axis.stride - axis.padding;
+      TESSERA_ROLLED
       for (std::int64_t tap = 0; tap < axis.kernel && input < axis.input; ++tap, input += axis.dilation)
         if (input >= 0) visit(line * axis.input + input, taps * axis.kernel + tap, target);
     } else {
       const std::int64_t padded = target + axis.padding;
       const std::int64_t beyond = padded - (axis.kernel - 1) * axis.dilation;
       std::int64_t output = beyond > 0 ? stride.divide(beyond - 1).quotient + 1 : 0;
+      TESSERA_ROLLED
       for (; output < axis.output && output * axis.stride <= padded; ++output) {
         const Divisor::Result tap = dilation.divide(padded - output * axis.stride);
         if (tap.remainder == 0) visit(line * axis.output + output, taps * axis.kernel + tap.quotient, output);

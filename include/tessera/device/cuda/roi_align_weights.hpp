@@ -3,41 +3,53 @@
 #include <cstdint>
 
 #include <tessera/core/host_device.hpp>
-#include <tessera/core/shape.hpp>
 #include <tessera/device/roi_align.hpp>
 
 // The tables that a GPU makes of RoiAlign's boxes, so that the host never needs to see them.
 
 namespace tessera::detail {
 
+/// The pixels that a bin may read along an axis.
+struct alignas(8) PixelSpan {
+  std::int32_t begin;
+  std::int32_t end;
+
+  [[nodiscard]] TESSERA_HOST_DEVICE bool holds(std::int32_t pixel) const { return pixel >= begin && pixel < end; }
+};
+
 /// What each bin of each box takes from the pixels along one axis.
 template <class W>
 struct BinWeights {
-  std::int64_t bins;
-  std::int64_t extent;
-  Range* spans;  ///< [boxes * bins]: the pixels that a bin may read.
-  W* weights;    ///< [boxes * bins, extent], set within the spans only.
+  std::int32_t bins;
+  std::int32_t extent;
+  PixelSpan* spans;  ///< [boxes * bins]
+  W* weights;        ///< [boxes * bins, extent], set within the spans only.
 
   /// Of bin number `index` of all; 0 for a pixel that it does not read.
-  [[nodiscard]] TESSERA_HOST_DEVICE W weight(std::int64_t index, std::int64_t pixel) const {
-    const Range span = spans[index];
-    return pixel >= span.begin && pixel < span.end ? weights[index * extent + pixel] : 0;
+  [[nodiscard]] TESSERA_HOST_DEVICE W weight(std::int64_t index, std::int32_t pixel) const {
+    const PixelSpan span = spans[index];
+    return span.holds(pixel) ? weights[index * extent + pixel] : 0;
   }
 
   [[nodiscard]] TESSERA_HOST_DEVICE bool box_reads(std::int64_t box, std::int64_t pixel) const {
     bool reads = false;
-    for (std::int64_t bin = 0; bin < bins; ++bin) reads |= weight(box * bins + bin, pixel) != 0;
+    for (std::int32_t bin = 0; bin < bins; ++bin) {
+      const PixelSpan span = spans[box * bins + bin];
+      reads |= span.holds(static_cast<std::int32_t>(pixel));
+    }
     return reads;
   }
 
   TESSERA_HOST_DEVICE void fill(std::int64_t index, const BoxAxis<W>& axis) const {
-    Range span{extent, 0};
-    axis.for_each_tap(index % bins, [&](std::int64_t pixel, W /*weight*/) {
+    PixelSpan span{extent, 0};
+    axis.for_each_tap(index % bins, [&](std::int64_t tap, W /*weight*/) {
+      const auto pixel = static_cast<std::int32_t>(tap);
       span = {pixel < span.begin ? pixel : span.begin, pixel < span.end ? span.end : pixel + 1};
     });
     spans[index] = span;
     W* own = weights + index * extent;
-    for (std::int64_t pixel = span.begin; pixel < span.end; ++pixel) own[pixel] = 0;
+    TESSERA_ROLLED
+    for (std::int32_t pixel = span.begin; pixel < span.end; ++pixel) own[pixel] = 0;
     axis.for_each_tap(index % bins, [&](std::int64_t pixel, W share) { own[pixel] += share; });
   }
 };
@@ -69,7 +81,7 @@ struct WeighBins {
   }
 };
 
-/// Sets of boxes, 32 to a word: for each row of each image and then for each column, those that read it.
+/// Sets of boxes, 32 to a word: for each row of each image and then for each column, those that may read it.
 template <class W>
 struct MarkReaders {
   RoiAlignShape shape;
@@ -82,6 +94,7 @@ struct MarkReaders {
     const std::int64_t first = thread % words * 32;
     const std::int64_t image = line / shape.height;
     std::uint32_t marks = 0;
+    TESSERA_ROLLED
     for (std::int64_t box = first; box < first + 32 && box < shape.boxes; ++box) {
       const bool reads = image < shape.images
                              ? tables.images[box] == image && tables.rows.box_reads(box, line - image * shape.height)
