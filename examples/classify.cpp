@@ -21,6 +21,7 @@
 #include <tessera/mpi.hpp>
 #endif
 
+#include "device.hpp"
 #include "photos.hpp"
 
 using namespace tessera;
@@ -105,12 +106,13 @@ int main(int argc, char** argv) try {
   flags.add_option("--logits", settings.logits, "A safetensors file to write the logits to");
   flags.add_option("--ranks", ranks, "Ranks as threads; if left out, 1, or those of mpirun")
       ->check(CLI::Range(1, 4096));
+  add_device_flag(flags, argv);
   CLI11_PARSE(flags, argc, argv);
 
   settings.view.resize = resize.value_or(settings.view.crop * 8 / 7);
   const std::filesystem::path beside = io::Reader(settings.weights).path().parent_path() / "labels.txt";
   if (settings.labels.empty() && exists(beside)) settings.labels = beside;
-  launch({.ranks = ranks}, [&](World& world) { classify<Cpu>(world, settings); });
+  launch({.ranks = ranks}, [&](World& world) { classify<Device>(world, settings); });
 } catch (const std::exception& error) {
   std::fprintf(stderr, "classify: %s\n", error.what());
   return 1;

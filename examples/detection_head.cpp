@@ -1,5 +1,6 @@
 // A detection head that classifies rough boxes and tightens them. Each rank has an image of its own size and its own
 // number of boxes, at times none, so the data is Local. Only the weights are global.
+#include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cstdint>
 #include <cstdio>
@@ -9,11 +10,13 @@
 
 #include <tessera/tessera.hpp>
 
+#include "device.hpp"
+
 using namespace tessera;
 
-using Image = Tensor<Cpu, float, ChannelsLast<4>, Local>;
-using Rows = Tensor<Cpu, float, Contiguous<2>, Local>;
-using Labels = Tensor<Cpu, std::int64_t, Contiguous<1>, Local>;
+using Image = Tensor<Device, float, ChannelsLast<4>, Local>;
+using Rows = Tensor<Device, float, Contiguous<2>, Local>;
+using Labels = Tensor<Device, std::int64_t, Contiguous<1>, Local>;
 
 constexpr int classes = 3;
 constexpr int cell = 24;  // Objects stand side by side, each in a square of this size.
@@ -54,9 +57,9 @@ Scene make_scene(std::mt19937& random) {
           from_values<Labels>({labels.size()}, labels)};
 }
 
-struct Head : nn::Module<Cpu> {
-  nn::Conv2d<Cpu, float> backbone;
-  nn::Linear<Cpu, float> hidden, classifier, regressor;
+struct Head : nn::Module<Device> {
+  nn::Conv2d<Device, float> backbone;
+  nn::Linear<Device, float> hidden, classifier, regressor;
 
   explicit Head(const Placement<1>& all)
       : backbone(all, classes, 8, 3, {.padding = 3, .dilation = 3}),
@@ -64,7 +67,7 @@ struct Head : nn::Module<Cpu> {
         classifier(all, 64, classes),
         regressor(all, 64, 4) {}
 
-  void describe(nn::Members<Cpu>& members) const override {
+  void describe(nn::Members<Device>& members) const override {
     members.child("backbone", backbone);
     members.child("hidden", hidden);
     members.child("classifier", classifier);
@@ -86,7 +89,11 @@ auto mean_over_ranks(const X& values, const Placement<1>& all) {
   return sum(joined) / static_cast<float>(std::max<std::int64_t>(joined.shape()[0], 1));
 }
 
-int main() {
+int main(int argc, char** argv) try {
+  CLI::App app("Trains a detection head on generated scenes, on 3 ranks. Fails if under 90% of detections are right.");
+  add_device_flag(app, argv);
+  CLI11_PARSE(app, argc, argv);
+
   double precision = 0;
   launch({.ranks = 3}, [&](World& world) {
     const auto all = world.placement();
@@ -114,10 +121,13 @@ int main() {
       const auto named = index_select<0>(eq(squeeze<1>(labels), scene.labels), kept);
       for (const bool hit : to_vector(logical_and(named, squeeze<1>(ious) >= 0.8F))) hits.push_back(hit ? 1 : 0);
     }
-    const auto own = from_values<Tensor<Cpu, float, Contiguous<1>, Local>>({hits.size()}, hits);
+    const auto own = from_values<Tensor<Device, float, Contiguous<1>, Local>>({hits.size()}, hits);
     const float share = item(to_global<Broadcast>(mean_over_ranks(own, all)));
     if (world.rank() == 0) precision = share;
   });
   std::printf("%.1f%% of detections have the right class and an IoU of 0.8 or more\n", 100 * precision);
   return precision >= 0.9 ? 0 : 1;
+} catch (const Error& error) {
+  std::fprintf(stderr, "detection_head: %s\n", error.what());
+  return 1;
 }

@@ -19,18 +19,19 @@
 #include <tessera/mpi.hpp>  // Under mpirun, each process is a rank.
 #endif
 
+#include "device.hpp"
 #include "progress.hpp"
 
 using namespace tessera;
 
-using Images = Tensor<Cpu, float, ChannelsLast<4>, Split<0>>;
-using Labels = Tensor<Cpu, std::int64_t, Contiguous<1>, Split<0>>;
+using Images = Tensor<Device, float, ChannelsLast<4>, Split<0>>;
+using Labels = Tensor<Device, std::int64_t, Contiguous<1>, Split<0>>;
 
-struct ResNet8 : nn::Module<Cpu> {
-  nn::Conv2d<Cpu, float> conv;
-  nn::BatchNorm<Cpu, float> norm;
-  std::vector<models::ResidualBlock<Cpu, float>> blocks;
-  nn::Linear<Cpu, float> classifier;
+struct ResNet8 : nn::Module<Device> {
+  nn::Conv2d<Device, float> conv;
+  nn::BatchNorm<Device, float> norm;
+  std::vector<models::ResidualBlock<Device, float>> blocks;
+  nn::Linear<Device, float> classifier;
 
   explicit ResNet8(const Placement<1>& all)
       : conv(all, 1, 16, 3, {.padding = 1, .bias = false}),
@@ -38,7 +39,7 @@ struct ResNet8 : nn::Module<Cpu> {
         blocks{{all, 16, 16}, {all, 16, 32, {.stride = 2}}, {all, 32, 64, {.stride = 2}}},
         classifier(all, 64, 10) {}
 
-  void describe(nn::Members<Cpu>& members) const override {
+  void describe(nn::Members<Device>& members) const override {
     members.child("conv", conv);
     members.child("norm", norm);
     members.child("blocks", blocks);
@@ -144,6 +145,7 @@ int main(int argc, char** argv) try {
       ->check(CLI::Range(1, 100000))
       ->capture_default_str();
   flags.add_option("--data", folder, "Folder with the four *-ubyte.gz files")->capture_default_str();
+  add_device_flag(flags, argv);
   CLI11_PARSE(flags, argc, argv);
 
   const Dataset training_set(folder + "/train-images-idx3-ubyte.gz", folder + "/train-labels-idx1-ubyte.gz");

@@ -26,6 +26,7 @@
 #endif
 
 #include "csv_log.hpp"
+#include "device.hpp"
 #include "photos.hpp"
 #include "progress.hpp"
 
@@ -235,6 +236,7 @@ int main(int argc, char** argv) try {
   flags.add_option("--seed", seed, "Decides the new weights, the order and the augmentation");
   flags.add_option("--ranks", ranks, "Ranks as threads; if left out, 1, or those of mpirun")
       ->check(CLI::Range(1, 4096));
+  add_device_flag(flags, argv);
   CLI11_PARSE(flags, argc, argv);
 
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
@@ -244,7 +246,7 @@ int main(int argc, char** argv) try {
   const std::pair<Subset, Subset> sets = training_and_validation(settings.photos, settings.size);
   std::atomic<int> stopped_by = 0;
   launch({.ranks = ranks, .seed = seed},
-         [&](World& world) { stopped_by = Job<Cpu>(world, settings, sets.first, sets.second).run(); });
+         [&](World& world) { stopped_by = Job<Device>(world, settings, sets.first, sets.second).run(); });
   return stopped_by == 0 ? 0 : 128 + stopped_by;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "finetune: %s\n", error.what());

@@ -12,12 +12,13 @@
 
 #include <tessera/tessera.hpp>
 
+#include "device.hpp"
 #include "unet3d.hpp"
 
 using namespace tessera;
 using unet3d::UNet, unet3d::Volumes;
 
-using Labels = Tensor<Cpu, std::int64_t, Contiguous<4>, Split<0>>;
+using Labels = Tensor<Device, std::int64_t, Contiguous<4>, Split<0>>;
 
 constexpr int side = 24;
 constexpr std::int64_t background = 0, ball = 1, cube = 2;
@@ -62,7 +63,7 @@ double dice_score(UNet& model, const Placement<1>& all, std::mt19937& random) {
   return overlap[ball] / total[ball] + overlap[cube] / total[cube];
 }
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   int ranks = 2;
   int steps = 100;
   CLI::App app("Trains a 3-D U-Net on generated shapes, one volume a rank. Fails if its Dice score is below 0.8.");
@@ -70,6 +71,7 @@ int main(int argc, char** argv) {
       ->check(CLI::PositiveNumber)
       ->capture_default_str();
   app.add_option("--steps", steps, "Training steps")->check(CLI::Range(10, 1'000'000))->capture_default_str();
+  add_device_flag(app, argv);
   CLI11_PARSE(app, argc, argv);
 
   double dice = 0;
@@ -91,4 +93,7 @@ int main(int argc, char** argv) {
   });
   std::printf("Dice score on new volumes: %.3f\n", dice);
   return dice >= 0.8 ? 0 : 1;
+} catch (const Error& error) {
+  std::fprintf(stderr, "unet3d: %s\n", error.what());
+  return 1;
 }

@@ -4,22 +4,24 @@
 
 #include <tessera/tessera.hpp>
 
+#include "device.hpp"
+
 /// A small 3-D U-Net that sorts the voxels of grey volumes into three classes.
 namespace unet3d {
 
 using namespace tessera;
 
-using Volumes = Tensor<Cpu, float, ChannelsLast<5>, Split<0>>;
+using Volumes = Tensor<Device, float, ChannelsLast<5>, Split<0>>;
 
 /// A convolution, batch norm and a ReLU.
-struct Layer : nn::Module<Cpu> {
-  nn::Conv3d<Cpu, float> conv;
-  nn::SyncBatchNorm<Cpu, float> norm;
+struct Layer : nn::Module<Device> {
+  nn::Conv3d<Device, float> conv;
+  nn::SyncBatchNorm<Device, float> norm;
 
   Layer(const Placement<1>& all, int in, int out)
       : conv(all, in, out, 3, {.padding = 1, .bias = false}), norm(all, out) {}
 
-  void describe(nn::Members<Cpu>& members) const override {
+  void describe(nn::Members<Device>& members) const override {
     members.child("conv", conv);
     members.child("norm", norm);
   }
@@ -27,11 +29,11 @@ struct Layer : nn::Module<Cpu> {
   Volumes operator()(const Volumes& x) const { return norm.relu(conv(x)); }
 };
 
-struct UNet : nn::Module<Cpu> {
+struct UNet : nn::Module<Device> {
   std::vector<Layer> down;
-  std::vector<nn::ConvTranspose3d<Cpu, float>> widen;
+  std::vector<nn::ConvTranspose3d<Device, float>> widen;
   std::vector<Layer> up;
-  nn::Conv3d<Cpu, float> classifier;
+  nn::Conv3d<Device, float> classifier;
 
   explicit UNet(const Placement<1>& all)
       : down{{all, 1, 8}, {all, 8, 16}, {all, 16, 32}},
@@ -39,7 +41,7 @@ struct UNet : nn::Module<Cpu> {
         up{{all, 32, 16}, {all, 16, 8}},
         classifier(all, 8, 3, 1) {}
 
-  void describe(nn::Members<Cpu>& members) const override {
+  void describe(nn::Members<Device>& members) const override {
     members.child("down", down);
     members.child("widen", widen);
     members.child("up", up);

@@ -1,4 +1,4 @@
-// Batch norm, RoiAlign and trunc_normal_ on two cores. operators.py times the same work in PyTorch.
+// Batch norm, RoiAlign and trunc_normal_ on two cores or a GPU. operators.py times the same work in PyTorch.
 // Prints "case<TAB>median milliseconds".
 #include <CLI/CLI.hpp>
 #include <cstdio>
@@ -12,19 +12,20 @@
 #include <tessera/ops/roi_align.hpp>
 #include <tessera/tensor/backward.hpp>
 
+#include "../device.hpp"
 #include "timing.hpp"
 
 using namespace tessera;
 
 template <class Format, class Sbp>
-using Floats = Tensor<Cpu, float, Format, Sbp>;
+using Floats = Tensor<Device, float, Format, Sbp>;
 using Job = std::function<void()>;
 
 /// Forward and backward of [2, 32, 64, 64, 64].
 template <class Format>
 Job batch_norm_job(const Placement<1>& all) {
   using X = Floats<Format, Split<0>>;
-  return [norm = nn::BatchNorm<Cpu, float>(all, 32), x = nn::parameter(rand<X>(all, {2, 32, 64, 64, 64})),
+  return [norm = nn::BatchNorm<Device, float>(all, 32), x = nn::parameter(rand<X>(all, {2, 32, 64, 64, 64})),
           dy = rand<X>(all, {2, 32, 64, 64, 64})]() mutable {
     backward(norm(x), dy);
     x.zero_grad();
@@ -60,19 +61,31 @@ Job trunc_normal_job(const Placement<1>& all) {
   return [x = zeros<Floats<Contiguous<1>, Split<0>>>(all, {1 << 24})]() mutable { nn::init::trunc_normal_(x); };
 }
 
-int main(int argc, char** argv) {
+/// The yardstick for batch norm: as many values, read once and written once.
+Job copy_job(const Placement<1>& all) {
+  using X = Floats<Contiguous<1>, Split<0>>;
+  return [to = zeros<X>(all, {1 << 24}), from = rand<X>(all, {1 << 24})]() mutable { copy_(to, from); };
+}
+
+int main(int argc, char** argv) try {
   int rounds = 21;
   std::string only;
-  CLI::App app("Times batch norm, RoiAlign and trunc_normal_ on two cores.");
+  CLI::App app("Times batch norm, RoiAlign and trunc_normal_ on two cores or a GPU.");
   app.add_option("--rounds", rounds, "Timed runs of each case")->check(CLI::PositiveNumber)->capture_default_str();
   app.add_option("--only", only, "Run the cases whose names contain this");
+  add_device_flag(app, argv);
   CLI11_PARSE(app, argc, argv);
 
   const auto time = [&](const std::string& name, int ranks, Job (*make_job)(const Placement<1>&)) {
     if (name.find(only) == std::string::npos) return;
     launch({.ranks = ranks, .threads = 2 / ranks}, [&](World& world) {
-      const double seconds = benchmark::median_seconds({make_job(world.placement())}, rounds)[0];
-      if (world.rank() == 0) std::printf("%s\t%.2f\n", name.c_str(), 1e3 * seconds);
+      constexpr int repeats = on_gpu ? 20 : 1;  // So that waiting for a GPU hardly counts.
+      const Job repeated = [job = make_job(world.placement())] {
+        for (int i = 0; i < repeats; ++i) job();
+        Device::synchronize();
+      };
+      const double seconds = benchmark::median_seconds({repeated}, rounds)[0] / repeats;
+      if (world.rank() == 0) std::printf("%s\t%.4f\n", name.c_str(), 1e3 * seconds);
     });
   };
   time("batch_norm/channels_last", 1, batch_norm_job<ChannelsLast<5>>);
@@ -81,4 +94,8 @@ int main(int argc, char** argv) {
   time("roi_align/channels_last", 1, roi_align_job<ChannelsLast<4>>);
   time("roi_align/contiguous", 1, roi_align_job<Contiguous<4>>);
   time("trunc_normal", 1, trunc_normal_job);
+  if (on_gpu) time("copy", 1, copy_job);
+} catch (const Error& error) {
+  std::fprintf(stderr, "operators: %s\n", error.what());
+  return 1;
 }

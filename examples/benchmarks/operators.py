@@ -1,4 +1,4 @@
-"""PyTorch's times for the work of operators.cpp, on two threads. Prints "case<TAB>median milliseconds".
+"""PyTorch's times for the work of operators.cpp, on two threads or a GPU. Prints "case<TAB>median milliseconds".
 
 PyTorch is fastest when freed memory is reused, as Tessera's is. With glibc, run this with
 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4000000000.
@@ -38,14 +38,22 @@ def trunc_normal_job():
     return lambda: torch.nn.init.trunc_normal_(x)
 
 
-def median_milliseconds(job, rounds):
-    job()
+def copy_job():
+    to, source = torch.zeros(1 << 24), torch.rand(1 << 24)
+    return lambda: to.copy_(source)
+
+
+def median_milliseconds(job, rounds, on_gpu):
+    repeats = 20 if on_gpu else 1
     samples = []
-    for _ in range(rounds):
+    for _ in range(rounds + 1):
         start = time.perf_counter()
-        job()
+        for _ in range(repeats):
+            job()
+        if on_gpu:
+            torch.cuda.synchronize()
         samples.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(samples)
+    return 1e3 * statistics.median(samples[1:]) / repeats
 
 
 CASES = {
@@ -60,8 +68,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=21, help="timed runs of each case")
     parser.add_argument("--only", default="", help="run the cases whose names contain this")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     arguments = parser.parse_args()
+    on_gpu = arguments.device == "cuda"
+    if on_gpu:
+        CASES["copy"] = copy_job
     torch.set_num_threads(2)
     for name, make_job in CASES.items():
         if arguments.only in name:
-            print(f"{name}\t{median_milliseconds(make_job(), arguments.rounds):.2f}", flush=True)
+            with torch.device(arguments.device):
+                job = make_job()
+            print(f"{name}\t{median_milliseconds(job, arguments.rounds, on_gpu):.4f}", flush=True)

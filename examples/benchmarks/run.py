@@ -22,6 +22,7 @@ NO_PEER = """PyTorch was not found, so only Tessera is timed. To get it:
 and pass --python DIR/bin/python."""
 
 GFLOP_AN_IMAGE = 24.3  # A ResNet-50 training step.
+ONEFLOW_RATIOS = {16: 1.33, 8: 1.41, 4: 1.91, 2: 1.78, 1: 1.68}  # Its published lead over PyTorch on a GPU, by batch.
 
 STOCK = {name: value for name, value in os.environ.items() if not name.startswith(("OPENBLAS_", "MALLOC_"))}
 # glibc keeps its pages, and takes huge ones as our pool does.
@@ -63,6 +64,8 @@ def check_same_losses(ours, theirs, case):
 class Benchmarks:
     """Each section is a method that prints its table and returns its figures."""
 
+    suffix = ""  # Of our programs' names.
+
     def __init__(self, args):
         self.args = args
         self.programs = args.build / "bin" / "benchmarks"
@@ -85,7 +88,7 @@ class Benchmarks:
             "pytorch": self.torch,
         }
 
-    def step_times(self, ranks, batch, flags=(), stock=True):
+    def step_times(self, ranks, batch, flags=(), stock=True, exact=True):
         """One case. All sides stay up and take turns, of which three warm up and check the losses."""
         flags = ["--ranks", str(ranks), "--batch", str(batch), *flags]
         workers = {}
@@ -98,7 +101,7 @@ class Benchmarks:
                 workers[side].step()
 
             def start_ours(side, extra):
-                workers[side] = Worker([[self.programs / "training", *flags, *state, *extra]])
+                workers[side] = Worker([[self.programs / f"training{self.suffix}", *flags, *state, *extra]])
                 workers[side].step()
 
             def take_turns(count):
@@ -118,7 +121,8 @@ class Benchmarks:
                     start_ours("synchronised", ["--sync-batch-norm"])
                 take_turns(2)
                 for side in workers.keys() & {"best", "stock", "compiled"}:
-                    check_same_losses(workers["tessera"].losses, workers[side].losses, flags)
+                    if exact:
+                        check_same_losses(workers["tessera"].losses, workers[side].losses, flags)
                 take_turns(self.args.rounds)
             finally:
                 for worker in workers.values():
@@ -164,7 +168,7 @@ class Benchmarks:
         return rows
 
     def beside_pytorch(self, program, *flags, peer=True):
-        sides = {"tessera": ([self.programs / program, *flags], None)}
+        sides = {"tessera": ([self.programs / f"{program}{self.suffix}", *flags], None)}
         if self.torch and peer:
             sides["best"] = ([self.args.python, HERE / f"{program}.py", *flags], BEST)
         rows = timed_cases(sides, min(self.args.rounds, 3))
@@ -215,15 +219,50 @@ class Benchmarks:
         return rows
 
 
+class GpuBenchmarks(Benchmarks):
+    """The sections of `--device cuda`."""
+
+    suffix = "_cuda"
+
+    def machine(self):
+        gpus = output_of("nvidia-smi", "--query-gpu=name", "--format=csv,noheader").splitlines()
+        return {"gpus": ", ".join(gpus), **super().machine()}
+
+    def training(self):
+        """Both sides are timed with TF32, as PyTorch convolves by default. Its rounding would hide a wrong loss, so the
+        losses are first compared without it."""
+        self.step_times(1, 4, ["--device", "cuda"], stock=False)
+        peers = ["best", "stock", *(["compiled"] if self.args.compile else [])]
+        print_row("ResNet-50 step, ms", "Tessera", "synchronised", *(f"PyTorch, {side}" for side in peers), "target")
+        rows = []
+        for ranks in self.args.ranks:
+            for batch in self.args.batches:
+                rows.append(row := self.step_times(ranks, batch, ["--device", "cuda", "--tf32"], exact=False))
+                target = f"{ONEFLOW_RATIOS[batch]}x" if batch in ONEFLOW_RATIOS else "-"
+                print_row(f"{ranks} x batch {batch}", *(cell(row, side) for side in ["tessera", "synchronised", *peers]), target)
+        return rows
+
+    def operators(self):
+        """Batch norm makes 3 passes over its tensor forward and 5 backward, where a copy makes 2."""
+        rows = self.beside_pytorch("operators", "--device", "cuda")
+        copy = min(side["ms"] for side in rows["copy"].values())
+        for name in ["batch_norm/channels_last", "batch_norm/contiguous"]:
+            rows[name]["share_of_copy"] = share = 4 * copy / rows[name]["tessera"]["ms"]
+            print(f"{name} runs at {share:.0%} of the faster copy's bandwidth. The target is 80%.")
+        return rows
+
+
+GPU_SECTIONS = ["training", "operators"]
 SECTIONS = ["gemm", "fashion_mnist", "training", "models", "operators", "dispatch", "all_reduce", "loader"]
 
 
 def main():
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--python", default=sys.executable, help="a Python that has PyTorch and torchvision")
-    parser.add_argument("--rounds", type=int, choices=range(1, 1000), metavar="N", default=5, help="timed turns a side")
-    parser.add_argument("--ranks", type=int, nargs="+", choices=[1, 2], default=[1, 2])
+    parser.add_argument("--rounds", type=int, choices=range(1, 1000), metavar="N", help="timed turns a side: 5, or 30 on a GPU")
+    parser.add_argument("--ranks", type=int, nargs="+", choices=[1, 2], help="both; on GPUs, which need one a rank, 1")
     parser.add_argument("--batches", type=int, nargs="+", choices=range(1, 65), metavar="N",
                         default=[1, 2, 4, 8, 16], help="images a rank")
     parser.add_argument("--compile", action="store_true", help="also time ResNet-50 under torch.compile")
@@ -231,7 +270,14 @@ def main():
     parser.add_argument("--build", type=pathlib.Path, required=True, help=argparse.SUPPRESS)
     args = parser.parse_args()
 
-    benchmarks = Benchmarks(args)
+    on_gpu = args.device == "cuda"
+    args.only = args.only or (GPU_SECTIONS if on_gpu else SECTIONS)
+    args.rounds = args.rounds or (30 if on_gpu else 5)
+    args.ranks = args.ranks or ([1] if on_gpu else [1, 2])
+    if on_gpu and not set(args.only) <= set(GPU_SECTIONS):
+        parser.error(f"with --device cuda, the sections are {' and '.join(GPU_SECTIONS)}")
+
+    benchmarks = (GpuBenchmarks if on_gpu else Benchmarks)(args)
     figures = args.build / "benchmark.json"  # Sections that are not run keep their last results.
     results = {**(json.loads(figures.read_text()) if figures.exists() else {}), "machine": benchmarks.machine()}
     caption = ", ".join(f"{name}: {value}" for name, value in results["machine"].items() if value)
@@ -240,9 +286,9 @@ def main():
         print()
         results[section] = getattr(benchmarks, section)()
         figures.write_text(json.dumps(results, indent=2) + "\n")
-    if "training" in args.only:
+    if "training" in args.only and not on_gpu:
         (args.build / "resnet50.svg").write_text(chart.draw(results["training"], caption))
-    print(f"\nThe figures are in {figures}, and the training chart beside it.")
+    print(f"\nThe figures are in {figures}{'' if on_gpu else ', and the training chart beside it'}.")
 
 
 main()

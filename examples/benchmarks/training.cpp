@@ -15,14 +15,15 @@
 #include <tessera/models/resnet.hpp>
 #include <tessera/tessera.hpp>
 
+#include "../device.hpp"
 #include "../unet3d.hpp"
 
 using namespace tessera;
 
 namespace {
 
-using Images = Tensor<Cpu, float, ChannelsLast<4>, Split<0>>;
-using Labels = Tensor<Cpu, std::int64_t, Contiguous<1>, Split<0>>;
+using Images = Tensor<Device, float, ChannelsLast<4>, Split<0>>;
+using Labels = Tensor<Device, std::int64_t, Contiguous<1>, Split<0>>;
 
 struct Settings {
   std::string model = "resnet50";
@@ -31,18 +32,19 @@ struct Settings {
   int size = 224;
   bool sync_batch_norm = false;
   bool inference = false;
+  bool tf32 = false;
   std::string state;
   std::string trace;
 };
 
-models::ResNet<Cpu, float> make_resnet(const Placement<1>& all, const Settings& settings) {
+models::ResNet<Device, float> make_resnet(const Placement<1>& all, const Settings& settings) {
   models::ResNetOptions options{.sync_batch_norm = settings.sync_batch_norm};
-  if (settings.model == "resnet18") return models::resnet18<Cpu, float>(all, options);
+  if (settings.model == "resnet18") return models::resnet18<Device, float>(all, options);
   if (settings.model == "resnext50_32x4d") {
     options.groups = 32;
     options.width_per_group = 4;
   }
-  return models::resnet50<Cpu, float>(all, options);
+  return models::resnet50<Device, float>(all, options);
 }
 
 template <AnyTensor X>
@@ -55,18 +57,18 @@ void read_into(std::ifstream& file, X x) {
 
 /// The file holds the parameters in order and then the images, as raw floats.
 template <AnyTensor Inputs>
-void load_state(const std::string& path, const nn::Module<Cpu>& model, const Inputs& images) {
+void load_state(const std::string& path, const nn::Module<Device>& model, const Inputs& images) {
   using Filter = WithSbp<Inputs, Broadcast>;
-  using Matrix = Tensor<Cpu, float, Contiguous<2>, Broadcast>;
+  using Matrix = Tensor<Device, float, Contiguous<2>, Broadcast>;
   std::ifstream file(path, std::ios::binary);
   const NoGrad no_grad;
-  for (const NamedTensor<Cpu>& each : model.parameters()) {
+  for (const NamedTensor<Device>& each : model.parameters()) {
     if (each.is<Filter>()) {
       read_into(file, each.as<Filter>());
     } else if (each.is<Matrix>()) {
       read_into(file, each.as<Matrix>());
     } else {
-      read_into(file, each.as<Tensor<Cpu, float, Contiguous<1>, Broadcast>>());
+      read_into(file, each.as<Tensor<Device, float, Contiguous<1>, Broadcast>>());
     }
   }
   read_into(file, images);
@@ -94,6 +96,7 @@ void serve(World& world, const Settings& settings, auto model, const AnyTensor a
     const auto loss = cross_entropy(model(images), labels);
     if (!settings.inference) optimizer.minimize(loss);
     const float value = item(to_global<Broadcast>(loss));
+    Device::synchronize();
     const std::chrono::duration<double, std::milli> took = std::chrono::steady_clock::now() - start;
     rusage usage{};
     getrusage(RUSAGE_SELF, &usage);
@@ -104,6 +107,9 @@ void serve(World& world, const Settings& settings, auto model, const AnyTensor a
 }
 
 void run_rank(World& world, const Settings& settings) {
+#ifdef WITH_CUDA
+  Cuda::set_options({.tf32 = settings.tf32, .benchmark = true});
+#endif
   const auto all = world.placement();
   const int batch = settings.batch * settings.ranks;
   const int size = settings.size;
@@ -118,7 +124,7 @@ void run_rank(World& world, const Settings& settings) {
 
 }  // namespace
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   Settings settings;
   CLI::App flags("Takes one timed step for each line on standard input: try `seq 5 | training`.");
   flags.option_defaults()->always_capture_default();
@@ -131,6 +137,11 @@ int main(int argc, char** argv) {
   flags.add_flag("--inference", settings.inference);
   flags.add_option("--state", settings.state, "Weights and images that training.py has written");
   flags.add_option("--trace", settings.trace, "Write a timeline to this file");
+  flags.add_flag("--tf32", settings.tf32, "Let a GPU multiply floats on its tensor cores");
+  add_device_flag(flags, argv);
   CLI11_PARSE(flags, argc, argv);
   launch({.ranks = settings.ranks}, [&](World& world) { run_rank(world, settings); });
+} catch (const Error& error) {
+  std::fprintf(stderr, "training: %s\n", error.what());
+  return 1;
 }

@@ -44,11 +44,14 @@ parser.add_argument("--rank", type=int, default=0)
 parser.add_argument("--batch", type=int, default=16, help="images a rank")
 parser.add_argument("--size", type=int, default=224)
 parser.add_argument("--inference", action="store_true")
-parser.add_argument("--best", action="store_true", help="channels_last and fused SGD")
+parser.add_argument("--best", action="store_true", help="channels_last, fused SGD and cudnn.benchmark")
 parser.add_argument("--compile", action="store_true", help="torch.compile the model")
 parser.add_argument("--state", help="write the weights and images to this file")
 parser.add_argument("--rendezvous", help="a fresh file through which the ranks find each other")
+parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+parser.add_argument("--tf32", action="store_true", help="let a GPU multiply floats on its tensor cores")
 args = parser.parse_args()
+on_gpu = args.device == "cuda"
 
 torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // args.ranks))
 torch.manual_seed(0)
@@ -62,13 +65,19 @@ if args.state and args.rank == 0:
 images = images.chunk(args.ranks)[args.rank].clone()
 labels = (images > 0).squeeze(1).long() if volumes else torch.arange(args.batch) + args.batch * args.rank
 
+if on_gpu:
+    torch.cuda.set_device(args.rank)
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = args.tf32
+    torch.backends.cudnn.benchmark = args.best
+    model, images, labels = model.cuda(), images.cuda(), labels.cuda()
 if args.best:
     memory_format = torch.channels_last_3d if volumes else torch.channels_last
     model = model.to(memory_format=memory_format)
     images = images.to(memory_format=memory_format)
 if args.ranks > 1:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", init_method=f"file://{args.rendezvous}", rank=args.rank, world_size=args.ranks)
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    backend = "nccl" if on_gpu else "gloo"
+    dist.init_process_group(backend, init_method=f"file://{args.rendezvous}", rank=args.rank, world_size=args.ranks)
     model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=args.best, broadcast_buffers=not args.best)
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, fused=args.best or None)
 if args.compile:
@@ -89,6 +98,8 @@ for _ in sys.stdin:
     loss = loss.detach().clone()
     if args.ranks > 1:
         dist.all_reduce(loss)
+    if on_gpu:
+        torch.cuda.synchronize()
     took = time.perf_counter() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
     print(f"{took * 1e3:.3f} {loss.item() / args.ranks:.6f} {peak}", flush=True)
