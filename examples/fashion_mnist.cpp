@@ -153,9 +153,7 @@ int main(int argc, char** argv) try {
   launch({.ranks = ranks, .seed = 1}, [&](World& world) {
     ResNet8 model(world.placement());
     train(world, model, training_set, epochs, batch_size);
-    // [save]
     io::save(saved, model);
-    // [save]
     if (world.rank() == 0) std::printf("saved the weights to %s\n", saved.c_str());
     const double share = accuracy(world, model, test_set);
     if (world.rank() == 0) std::printf("test accuracy: %.1f%%\n", 100 * share);

@@ -97,7 +97,7 @@ class LoadPlan {
         source = claimed.mapped();
         steps_.push_back({source, layout, &array});
       } else {
-        ties_.push_back({claimed.mapped(), steps_.size() - 1});
+        ties_.emplace_back(claimed.mapped(), steps_.size() - 1);
       }
     }
     return found;
