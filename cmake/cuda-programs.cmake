@@ -11,7 +11,7 @@ set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 enable_language(CUDA)
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 
-option(TESSERA_CUDA_FULL "Optimise every kernel, and test every op in every dtype. It takes nvcc an hour of one core" OFF)
+option(TESSERA_CUDA_FULL "Optimise every kernel, and test every op in every dtype. Slow to build" OFF)
 
 # One PTX serves all architectures, so that the front end runs once. It is kept too, for later GPUs.
 list(GET TESSERA_CUDA_ARCHITECTURES 0 oldest)
@@ -24,7 +24,7 @@ if(TESSERA_BUILD_TESTS)
 endif()
 
 # As `tessera_add_program`, but by nvcc; `optimization` is for the host code. A last argument QUICK leaves the kernels
-# unoptimised, unless TESSERA_CUDA_FULL is on: they then compile five times as fast, but spill.
+# unoptimised, unless TESSERA_CUDA_FULL is on: they then compile far faster, but spill.
 function(tessera_add_cuda_program target source directory optimization)
   cmake_path(GET source STEM name)
   cmake_path(ABSOLUTE_PATH source)
