@@ -35,7 +35,7 @@ void serve(World& world, const Settings& settings) {
   const auto tokens = random_tokens(), labels = random_tokens();
   if (!settings.state.empty()) io::load(settings.state, {{"", model}, {"tokens", tokens}, {"labels", labels}});
   optim::AdamW optimizer(model.parameters(), {.lr = 1e-4});
-  benchmark::serve_steps(world, settings.trace, [&] {
+  benchmark::serve_steps<Cpu>(world, settings.trace, [&] {
     const auto loss = model.loss(tokens, labels);
     optimizer.minimize(loss);
     return loss;

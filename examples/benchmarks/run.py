@@ -88,51 +88,78 @@ class Benchmarks:
             "pytorch": self.torch,
         }
 
-    def step_times(self, ranks, batch, flags=(), stock=True, exact=True):
-        """One case. All sides stay up and take turns, of which three warm up and check the losses."""
-        flags = ["--ranks", str(ranks), "--batch", str(batch), *flags]
+    def take_turns(self, sides, check):
+        """Starts `sides`, {name: (its ranks' commands, environment)}, in order. All stay up and take turns, of which
+        three warm up and give the losses for `check(ours, a peer's)`."""
         workers = {}
-        with tempfile.TemporaryDirectory() as folder:
-            state = ["--state", f"{folder}/state"] if self.torch else []
-
-            def start_peer(side, extra, env):
-                command = [self.args.python, HERE / "training.py", *flags, *extra, "--rendezvous", f"{folder}/{side}"]
-                workers[side] = Worker([[*command, "--rank", str(rank)] for rank in range(ranks)], env)
+        try:
+            for side, (commands, env) in sides.items():
+                workers[side] = Worker(commands, env)
                 workers[side].step()
-
-            def start_ours(side, extra):
-                workers[side] = Worker([[self.programs / f"training{self.suffix}", *flags, *state, *extra]])
-                workers[side].step()
-
-            def take_turns(count):
-                for _ in range(count):
-                    for worker in workers.values():
-                        worker.step()
-
-            try:
-                if self.torch:
-                    start_peer("best", ["--best", *state], BEST)
-                if self.torch and self.args.compile and stock:
-                    start_peer("compiled", ["--best", "--compile"], BEST)
-                if self.torch and stock:
-                    start_peer("stock", [], STOCK)
-                start_ours("tessera", [])
-                if ranks > 1:
-                    start_ours("synchronised", ["--sync-batch-norm"])
-                take_turns(2)
-                for side in workers.keys() & {"best", "stock", "compiled"}:
-                    if exact:
-                        check_same_losses(workers["tessera"].losses, workers[side].losses, flags)
-                take_turns(self.args.rounds)
-            finally:
+            for turn in range(2 + self.args.rounds):
+                if turn == 2:
+                    for side in workers.keys() & {"best", "stock", "compiled"}:
+                        check(workers["tessera"].losses, workers[side].losses)
                 for worker in workers.values():
-                    worker.close()
-
-        row = {"ranks": ranks, "batch": batch, "images": ranks * batch}
+                    worker.step()
+        finally:
+            for worker in workers.values():
+                worker.close()
+        row = {}
         for side, each in workers.items():
             memory = {"peak_mb": each.peaks[-1], "growth_mb": each.peaks[-1] - each.peaks[2]}
             row[side] = {**summary(each.times[3:]), **memory, "losses": each.losses[:2]}
         return with_ratios(row)
+
+    def peer_ranks(self, script, ranks, flags, rendezvous):
+        command = [self.args.python, HERE / script, *flags, "--rendezvous", rendezvous]
+        return [[*command, "--rank", str(rank)] for rank in range(ranks)]
+
+    def step_times(self, ranks, batch, flags=(), stock=True, exact=True):
+        """One case of the training program."""
+        flags = ["--ranks", str(ranks), "--batch", str(batch), *flags]
+        with tempfile.TemporaryDirectory() as folder:
+            state = ["--state", f"{folder}/state"] if self.torch else []
+            peers = {"best": (["--best", *state], BEST)}
+            if self.args.compile and stock:
+                peers["compiled"] = (["--best", "--compile"], BEST)
+            if stock:
+                peers["stock"] = ([], STOCK)
+            sides = {
+                side: (self.peer_ranks("training.py", ranks, [*flags, *extra], f"{folder}/{side}"), env)
+                for side, (extra, env) in peers.items() if self.torch
+            }
+            ours = [self.programs / f"training{self.suffix}", *flags, *state]
+            sides["tessera"] = ([ours], None)
+            if ranks > 1:
+                sides["synchronised"] = ([[*ours, "--sync-batch-norm"]], None)
+            row = self.take_turns(sides, lambda *losses: exact and check_same_losses(*losses, flags))
+        return {"ranks": ranks, "batch": batch, "images": ranks * batch, **row}
+
+    def gpt(self):
+        def check(ours, theirs):
+            if not all(abs(a - b) <= 1e-4 for a, b in zip(ours, theirs)):
+                sys.exit(f"From the same weights, our GPT's losses are {ours} and PyTorch's {theirs}.")
+
+        peers = ["best", *(["compiled"] if self.args.compile else [])]
+        print_row("GPT step, ms", "Tessera", *(f"PyTorch, {side}" for side in peers))
+        cases = {"1 rank": (1, "data"), "2 ranks, ZeRO-3 and FSDP": (2, "zero3"), "2 ranks, tensor parallel": (2, "tensor")}
+        rows = {}
+        for name, (ranks, strategy) in cases.items():
+            if ranks not in self.args.ranks:
+                continue
+            flags = ["--ranks", str(ranks), "--strategy", strategy]
+            with tempfile.TemporaryDirectory() as folder:
+                state = ["--state", f"{folder}/state"] if self.torch else []
+                extra = {"best": state, "compiled": ["--compile"]}
+                sides = {
+                    side: (self.peer_ranks("gpt.py", ranks, [*flags, *extra[side]], f"{folder}/{side}"), BEST)
+                    for side in peers if self.torch
+                }
+                sides["tessera"] = ([[self.programs / "gpt", *flags, *state]], None)
+                rows[name] = row = self.take_turns(sides, check)
+            print_row(name, *(cell(row, side) for side in ["tessera", *peers]))
+        return rows
 
     def training(self):
         peak = float(output_of(self.programs / "gemm", "--size", "256").splitlines()[-1].split()[-2])
@@ -253,7 +280,7 @@ class GpuBenchmarks(Benchmarks):
 
 
 GPU_SECTIONS = ["training", "operators"]
-SECTIONS = ["gemm", "fashion_mnist", "training", "models", "operators", "dispatch", "all_reduce", "loader"]
+SECTIONS = ["gemm", "fashion_mnist", "training", "models", "gpt", "operators", "dispatch", "all_reduce", "loader"]
 
 
 def main():
@@ -265,7 +292,7 @@ def main():
     parser.add_argument("--ranks", type=int, nargs="+", choices=[1, 2], help="both; on GPUs, which need one a rank, 1")
     parser.add_argument("--batches", type=int, nargs="+", choices=range(1, 65), metavar="N",
                         default=[1, 2, 4, 8, 16], help="images a rank")
-    parser.add_argument("--compile", action="store_true", help="also time ResNet-50 under torch.compile")
+    parser.add_argument("--compile", action="store_true", help="also time ResNet-50 and the GPT under torch.compile")
     parser.add_argument("--photos", type=pathlib.Path, help="a folder of class folders, for the loader")
     parser.add_argument("--build", type=pathlib.Path, required=True, help=argparse.SUPPRESS)
     args = parser.parse_args()

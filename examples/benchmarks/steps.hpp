@@ -22,12 +22,14 @@ inline bool asked_for_step(const tessera::World& world) {
 
 /// For each line on standard input, calls `step()`, which returns a loss, and prints its milliseconds, the loss and the
 /// peak resident memory in MB. A timeline goes to `trace`, unless that is empty.
+template <tessera::DevicePolicy D>
 void serve_steps(const tessera::World& world, const std::string& trace, const auto& step) {
   std::optional<tessera::Timeline> timeline;
   if (!trace.empty()) timeline.emplace(world);
   while (asked_for_step(world)) {
     const auto start = std::chrono::steady_clock::now();
     const float loss = item(tessera::to_global<tessera::Broadcast>(step()));
+    D::synchronize();
     const std::chrono::duration<double, std::milli> took = std::chrono::steady_clock::now() - start;
     rusage usage{};
     getrusage(RUSAGE_SELF, &usage);

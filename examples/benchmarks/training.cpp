@@ -1,14 +1,9 @@
 // Our side of the training benchmark. For each line on standard input it takes one step, and prints its milliseconds,
 // the loss and the peak resident memory in MB. run.py takes turns between this and training.py.
-#include <sys/resource.h>
-
 #include <CLI/CLI.hpp>
-#include <chrono>
 #include <cstdint>
 #include <cstdio>
 #include <fstream>
-#include <iostream>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,6 +12,7 @@
 
 #include "../device.hpp"
 #include "../unet3d.hpp"
+#include "steps.hpp"
 
 using namespace tessera;
 
@@ -74,13 +70,6 @@ void load_state(const std::string& path, const nn::Module<Device>& model, const 
   read_into(file, images);
 }
 
-/// Rank 0 reads; the others learn whether there was a line.
-bool asked_for_step(const World& world) {
-  std::string line;
-  const bool asked = world.rank() == 0 && std::getline(std::cin, line);
-  return item(to_global<Broadcast>(full<Tensor<Cpu, float, Contiguous<0>, Local>>({}, asked), world.placement())) != 0;
-}
-
 /// `labels_of(images)` gives the targets.
 void serve(World& world, const Settings& settings, auto model, const AnyTensor auto& images, const auto& labels_of) {
   if (!settings.state.empty()) load_state(settings.state, model, images);
@@ -89,21 +78,11 @@ void serve(World& world, const Settings& settings, auto model, const AnyTensor a
   model.train(!settings.inference);
   if (settings.inference) model.freeze();
 
-  std::optional<Timeline> timeline;
-  if (!settings.trace.empty()) timeline.emplace(world);
-  while (asked_for_step(world)) {
-    const auto start = std::chrono::steady_clock::now();
+  benchmark::serve_steps<Device>(world, settings.trace, [&] {
     const auto loss = cross_entropy(model(images), labels);
     if (!settings.inference) optimizer.minimize(loss);
-    const float value = item(to_global<Broadcast>(loss));
-    Device::synchronize();
-    const std::chrono::duration<double, std::milli> took = std::chrono::steady_clock::now() - start;
-    rusage usage{};
-    getrusage(RUSAGE_SELF, &usage);
-    if (world.rank() == 0) std::printf("%.3f %.6f %ld\n", took.count(), value, usage.ru_maxrss / 1024);
-    std::fflush(stdout);
-  }
-  if (timeline) timeline->save(settings.trace);
+    return loss;
+  });
 }
 
 void run_rank(World& world, const Settings& settings) {
