@@ -3,8 +3,11 @@
 
 #include <array>
 #include <cmath>
+#include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <tessera/tessera.hpp>
@@ -177,6 +180,55 @@ TEST_CASE("a gradient stays right when more is added after a step") {
     optimizer.step();
     expect(item(w) == -7);
   }));
+}
+
+TEST_CASE("minimize gives the bits of backward and step, however a large weight is used") {
+  CHECK_NOTHROW(on_ranks(1, [](World& world) {
+    const auto all = world.placement();
+    const auto x = randn<Matrix<Broadcast>>(all, {3, 128});
+    const auto start = randn<Matrix<Broadcast>>(all, {128, 128}) / 16;
+    for (const std::string use : {"twice", "detached", "recomputed", "clipped"}) {
+      const auto trained = [&](bool at_once) {
+        const auto v = nn::parameter(start), w = nn::parameter(start);
+        optim::Sgd optimizer({v, w}, {.lr = 0.1, .momentum = 0.9});
+        if (use == "clipped") optimizer.set_max_grad_norm(1e-3);
+        const auto detached = [&](const Matrix<Broadcast>& in) { return matmul(in, detach(w)); };
+        for (int step = 0; step < 3; ++step) {
+          auto y = matmul(x, v);
+          y = use == "recomputed" ? recompute(detached, y) : (use == "detached" ? detached(y) : matmul(y, w));
+          const auto loss = sum(tanh(matmul(y, w)));
+          if (at_once) {
+            optimizer.minimize(loss);
+          } else {
+            backward(loss);
+            optimizer.step();
+            optimizer.zero_grad();
+          }
+        }
+        return std::pair(to_vector(v), to_vector(w));
+      };
+      require(trained(true) == trained(false), "the weights differ when one is used ", use);
+    }
+  }));
+}
+
+TEST_CASE("minimize on one Cpu rank holds one large gradient at a time") {
+  if constexpr (std::same_as<Device, Cpu>) {
+    const auto peak = [](bool at_once) {
+      std::size_t bytes = 0;
+      on_ranks(1, [&](World& world) {
+        const auto square = [&] { return nn::parameter(zeros<Matrix<Broadcast>>(world.placement(), {256, 256})); };
+        const std::array w{square(), square(), square(), square()};
+        optim::Sgd optimizer({w[0], w[1], w[2], w[3]}, {.lr = 0.1});
+        auto y = ones<Matrix<Broadcast>>(world.placement(), {1, 256});
+        for (const auto& each : w) y = matmul(y, each);
+        at_once ? optimizer.minimize(sum(y)) : backward(sum(y));
+        bytes = world.memory().peak;
+      });
+      return bytes;
+    };
+    CHECK(peak(false) - peak(true) == sizeof(double) * 3 * 256 * 256);
+  }
 }
 
 TEST_CASE("unused and frozen layers stay untouched, and one that a single rank uses stays equal on all") {

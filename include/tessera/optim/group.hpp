@@ -36,6 +36,7 @@ class ParameterGroup {
 
   [[nodiscard]] const Parameters<D>& parameters() const { return parameters_; }
   [[nodiscard]] std::int64_t size() const { return std::ssize(slots_); }
+  [[nodiscard]] const Variable& parameter(std::int64_t i) const { return *variable_of(parameters_.begin()[i]); }
 
   [[nodiscard]] bool splits_state() const {
     require(options.split_state == splits_state_, Rule::name,
@@ -89,7 +90,6 @@ class ParameterGroup {
   };
 
   static bool has_master(const Array& values) { return values.elements().size < sizeof(float); }
-  [[nodiscard]] const Variable& parameter(std::int64_t i) const { return *variable_of(parameters_.begin()[i]); }
 
   Parameters<D> parameters_;
   std::vector<Slot> slots_;

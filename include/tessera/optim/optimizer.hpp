@@ -12,6 +12,7 @@
 #include <tessera/core/event.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/nn/parameters.hpp>
+#include <tessera/optim/early_updates.hpp>
 #include <tessera/optim/gradient_factor.hpp>
 #include <tessera/optim/gradients.hpp>
 #include <tessera/optim/group.hpp>
@@ -102,8 +103,8 @@ class Optimizer {
     seeded_ = false;
   }
 
-  /// `backward(loss)`, `step()`, `zero_grad()`. On GPUs it is faster than those three calls: gradients are reduced
-  /// while backward still runs.
+  /// `backward(loss)`, `step()`, `zero_grad()`. It is faster than those three calls: while backward still runs, GPUs
+  /// reduce gradients and a lone `Cpu` rank updates parameters. So if backward throws, some may have taken the step.
   template <AnyTensor Loss>
   void minimize(const Loss& loss) {
     step_after(variable_of(loss)->node.get(), [&] { backward(loss); });
@@ -158,13 +159,26 @@ class Optimizer {
     return Loss(batches.mean_loss());
   }
 
+  /// None where a factor depends on all the gradients.
+  EarlyUpdates early_updates(const Node* loss) {
+    EarlyUpdates early(loss);
+    if (loss == nullptr || factor_.is_needed()) return early;
+    for (std::size_t g = 0; g < groups_.size(); ++g) {
+      Group& group = groups_[g];
+      for (std::int64_t i = 0; i < group.size() && !group.splits_state(); ++i)
+        if (EarlyUpdates::suits(group.parameter(i)))
+          early.add(group.parameter(i), [&group, i, rate = lr(g)] { group.update(rate, nullptr, {i, i + 1}); });
+    }
+    return early;
+  }
+
   /// `differentiate` runs the backward from `loss`, which is null if there is none.
   void step_after(const Node* loss, FunctionRef<void()> differentiate) {
     std::vector<const Variable*> whole;
     std::vector<const Variable*> split;
     for (const Group& group : groups_) collect_trainable(group.parameters(), group.splits_state() ? split : whole);
     if constexpr (std::same_as<D, Cpu>) {
-      differentiate();  // No core is idle meanwhile.
+      early_updates(loss).run(differentiate);  // No core is idle, so nothing is gained by reducing meanwhile.
     } else {
       GradientOverlap(loss, whole).run(differentiate);
     }

@@ -4,16 +4,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <limits>
 #include <map>
 #include <memory>
 #include <span>
-#include <string_view>
 #include <utility>
 #include <vector>
 
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/function_ref.hpp>
+#include <tessera/optim/backward_order.hpp>
 #include <tessera/optim/gradients.hpp>
 #include <tessera/tensor/autograd.hpp>
 
@@ -27,52 +26,6 @@ namespace tessera::detail {
 
 /// Buckets grow from this size, so that the links are busy early. A smaller model is reduced by the step.
 inline std::size_t first_bucket_bytes = std::size_t{1} << 20U;
-
-/// The nodes that a backward will run, known beforehand.
-class BackwardOrder {
- public:
-  static constexpr std::int64_t unreached = std::numeric_limits<std::int64_t>::max();
-
-  explicit BackwardOrder(const Node* root) {
-    std::map<std::uint64_t, const Node*, std::greater<>> queue;
-    if (root != nullptr && !root->is_leaf()) queue[root->sequence] = root;
-    while (!queue.empty()) {
-      for (const NodePtr& operand : nodes_.emplace_back(queue.extract(queue.begin()).mapped())->operands) {
-        if (!operand) continue;
-        if (operand->is_leaf()) {
-          complete_after_[operand.get()] = size();
-        } else {
-          queue[operand->sequence] = operand.get();
-        }
-      }
-    }
-    for (auto node = nodes_.rbegin(); node != nodes_.rend(); ++node) {
-      const auto op = static_cast<std::int64_t>(std::hash<std::string_view>{}((*node)->op));
-      tails_.push_back(hash_combine(tails_.back(), op));
-    }
-  }
-
-  [[nodiscard]] std::int64_t size() const { return std::ssize(nodes_); }
-
-  /// The node that is next when `left` of them, 1 or more, are left.
-  [[nodiscard]] const Node* next(std::int64_t left) const { return *(nodes_.end() - left); }
-
-  /// The nodes that are left when a leaf has had its last gradient, or `unreached`.
-  [[nodiscard]] std::int64_t left_after(const Node& leaf) const {
-    const auto found = complete_after_.find(&leaf);
-    return found != complete_after_.end() ? size() - found->second : unreached;
-  }
-
-  /// A hash of the last `left` ops.
-  [[nodiscard]] std::int64_t tail(std::int64_t left) const {
-    return static_cast<std::int64_t>(tails_[static_cast<std::size_t>(left)]);
-  }
-
- private:
-  std::vector<const Node*> nodes_;
-  std::map<const Node*, std::int64_t> complete_after_;
-  std::vector<std::uint64_t> tails_{0};
-};
 
 /// Plans the buckets with the other ranks, on the host, and starts each when its gradients are complete. A rank that
 /// steps without a backward takes part with a null `loss`, and then nothing starts early.
