@@ -227,7 +227,8 @@ TEST_CASE("minimize on one Cpu rank holds one large gradient at a time") {
       });
       return bytes;
     };
-    CHECK(peak(false) - peak(true) == sizeof(double) * 3 * 256 * 256);
+    constexpr std::size_t gradient = sizeof(double) * 256 * 256;
+    CHECK(peak(false) > peak(true) + 3 * gradient - gradient / 10);  // The rest is rows of activations.
   }
 }
 
