@@ -70,12 +70,13 @@ class Benchmarks:
         self.args = args
         self.programs = args.build / "bin" / "benchmarks"
         probe = [args.python, "-c", "import torch, torchvision; print(torch.__version__, torchvision.__version__, sep=' with torchvision ')"]
+        probe[-1] += f"; torch.zeros(1, device='{args.device}')"
         found = subprocess.run(probe, capture_output=True, text=True) if shutil.which(args.python) else None
         self.torch = found.stdout.strip() if found and found.returncode == 0 else None
         if not self.torch and args.python != sys.executable:
-            sys.exit(f"{args.python} cannot import torch and torchvision.\n{found.stderr if found else ''}")
+            sys.exit(f"{args.python} cannot use torch and torchvision on the device {args.device}.\n{found.stderr if found else ''}")
         if not self.torch:
-            print(NO_PEER)
+            print(NO_PEER if args.device == "cpu" else "PyTorch with CUDA was not found, so only Tessera is timed.")
 
     def machine(self):
         cpuinfo = pathlib.Path("/proc/cpuinfo")
