@@ -154,15 +154,14 @@ class CudaRuntime final : public DeviceRuntime {
 
   /// Every wait of the host goes through here, so that a failure elsewhere in the job ends it.
   void wait_until(FunctionRef<bool()> ready) {
-    using namespace std::chrono_literals;
     const auto start = std::chrono::steady_clock::now();
     while (!ready()) {
       if (rank_ != nullptr) rank_->check_alive();
       for (const auto& check : watchers_) check();
-      if (std::chrono::steady_clock::now() - start < 10ms) {
+      if (std::chrono::steady_clock::now() - start < std::chrono::milliseconds(10)) {
         std::this_thread::yield();
       } else {
-        std::this_thread::sleep_for(50us);
+        std::this_thread::sleep_for(std::chrono::microseconds(50));
       }
     }
   }
