@@ -210,20 +210,21 @@ TEST_CASE("transforms give the levels of Pillow, torchvision and timm, with each
   const detail::InstructionSet best = detail::instruction_set();
   for (const detail::InstructionSet set : {detail::InstructionSet::baseline, best}) {
     detail::instruction_set() = set;
-    check_each("bilinear/", 0, [&](auto name) { return apply(data::resize(size_named(name)), photo); });
+    check_each("bilinear/", 0, [&](const auto& name) { return apply(data::resize(size_named(name)), photo); });
     check_each("bicubic/", 0,
-               [&](auto name) { return apply(data::resize(size_named(name), Interpolation::bicubic), photo); });
+               [&](const auto& name) { return apply(data::resize(size_named(name), Interpolation::bicubic), photo); });
     data::RandAugmentOptions one{.layers = 1, .magnitude = 7, .magnitude_std = 2, .probability = 0.999};
-    const auto augment = [&](auto name) { return apply(data::rand_augment(one), small, std::stoi(name)); };
+    const auto augment = [&](const auto& name) { return apply(data::rand_augment(one), small, std::stoi(name)); };
     check_each("rand_augment/", 1, augment);
     one.interpolation = Interpolation::bilinear;
     check_each("bilinear_rotation/", 1, augment);
-    check_each("swin_train/", 1,
-               [&](auto name) { return levels_of(apply(data::swin_train({.size = 18}), photo, std::stoi(name))); });
+    check_each("swin_train/", 1, [&](const auto& name) {
+      return levels_of(apply(data::swin_train({.size = 18}), photo, std::stoi(name)));
+    });
   }
-  check_each("center_crop/", 0, [&](auto name) { return apply(data::center_crop(size_named(name)), photo); });
+  check_each("center_crop/", 0, [&](const auto& name) { return apply(data::center_crop(size_named(name)), photo); });
   check_each("color_jitter/", 1,
-             [&](auto name) { return apply(data::color_jitter({0.4, 0.5, 1.2, 0.3}), small, std::stoi(name)); });
+             [&](const auto& name) { return apply(data::color_jitter({0.4, 0.5, 1.2, 0.3}), small, std::stoi(name)); });
   CHECK(distance(apply(data::color_jitter({}), small), small) == 0);
   CHECK(distance(apply(data::resize(9), photo), reference("shorter_side")) == 0);
   CHECK(distance(apply(data::resize({40, 7}, Interpolation::bicubic), tall), reference("tall_bicubic")) == 0);

@@ -125,8 +125,11 @@ struct WarpPixels {
   [[gnu::always_inline]] static void run(data::Image* image, Affine map, data::Pixel fill) {
     const data::Image source = bordered(*image);
     const auto [height, width] = image->size();
-    const Words outside = Words{} + std::bit_cast<std::int32_t>(fill);
-    Quad quad{{}, source.stride(), {}, {}};
+    // nvcc's front end aborts on shorter ways to start these vectors.
+    const auto word = std::bit_cast<std::int32_t>(fill);
+    const Words outside{word, word, word, word};
+    Quad quad;
+    quad.stride = source.stride();
     for (std::int64_t row = 0; row < height; ++row) {
       const double y = static_cast<double>(row) + 0.5;
       data::Pixel* to = image->row(row);
@@ -134,13 +137,13 @@ struct WarpPixels {
       for (std::int64_t column = 0; column < width; column += 4, x += 4) {
         quad.across = map.xx * x + map.xy * y + map.x0;
         quad.down = map.yx * x + map.yy * y + map.y0;
-        Words inside = ~Words{}, pixels = outside;
+        Words inside{-1, -1, -1, -1}, pixels = outside;
         const Words left = locate(quad.across, width, inside), top = locate(quad.down, height, inside);
         if ((inside[0] | inside[1] | inside[2] | inside[3]) != 0) {
           const auto corner = [&](int i) { return source.row(top[i]) + left[i]; };
           quad.corners = {corner(0), corner(1), corner(2), corner(3)};
-          pixels =
-              inside ? quad.template channel<0>() | quad.template channel<8>() | quad.template channel<16>() : outside;
+          const Words sampled = quad.template channel<0>() | quad.template channel<8>() | quad.template channel<16>();
+          pixels = (sampled & inside) | (outside & ~inside);
         }
         store(words(to + column), pixels);
       }

@@ -33,8 +33,8 @@ struct ResizeFilter {
     const double reach = (cubic ? 2 : 1) * stretch;
     const auto centre_of = [&](std::int64_t i) { return (static_cast<double>(i) + 0.5) * step; };
     const auto window_of = [&](std::int64_t i) {
-      return Range{std::max<std::int64_t>(static_cast<std::int64_t>(centre_of(i) - reach + 0.5), 0),
-                   std::min(static_cast<std::int64_t>(centre_of(i) + reach + 0.5), inputs)};
+      return Range{std::max<std::int64_t>(std::llround(centre_of(i) - reach), 0),
+                   std::min<std::int64_t>(std::llround(centre_of(i) + reach), inputs)};
     };
     taps = 1;
     for (std::int64_t i = 0; i < outputs; ++i) taps = std::max(taps, window_of(i).size());

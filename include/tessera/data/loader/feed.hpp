@@ -131,10 +131,17 @@ class Feed {
     const Feed* feed;
     std::int64_t start;  ///< The batch's position in the epoch.
     Distribution rows;
-    Box mine = rows.own_box();
-    std::unique_ptr<Share> share = feed->source_.make_share(tasks());
-    std::mutex mutex{};
-    Faults faults{};
+    Box mine;
+    std::unique_ptr<Share> share;
+    std::mutex mutex;
+    Faults faults;
+
+    Job(const Feed& owner, std::int64_t position)
+        : feed(&owner),
+          start(position),
+          rows({owner.batch_at(position)}, owner.rows_.mesh, owner.rows_.sbp),
+          mine(rows.own_box()),
+          share(owner.source_.make_share(tasks())) {}
 
     [[nodiscard]] std::int64_t tasks() const { return mine.shape[0]; }
 
@@ -173,7 +180,7 @@ class Feed {
     const std::int64_t share = std::max<std::int64_t>(plan_.batch / rows_.mesh->size_along(rows_.splitting(0)), 1);
     const std::int64_t depth = std::max<std::int64_t>(options_.prefetch, *options_.workers / share);
     for (; ahead_->size() < depth && batch_at(queued_) > 0; queued_ += batch_at(queued_))
-      ahead_->push(std::unique_ptr<Job>(new Job{this, queued_, {{batch_at(queued_)}, rows_.mesh, rows_.sbp}}));
+      ahead_->push(std::make_unique<Job>(*this, queued_));
   }
 
   Delivery take() {
