@@ -37,9 +37,11 @@ double error_of(const Path& folder, int ranks) {
   double error = 0;
   on_ranks(ranks, [&](World& world) {
     const auto all = world.placement();
-    Model model(all, models::gpt2_options(folder));
+    // [load]
+    models::Gpt<Device, float, nn::TensorParallel> model(all, models::gpt2_options(folder));
     models::load_gpt2(folder, model);
     model.eval();
+    // [load]
     const io::Reader expected(folder / "expected.safetensors");
     const auto tokens = io::read<Tokens>(all, expected["tokens"]);
     const Values logits = values_of(model(tokens));
