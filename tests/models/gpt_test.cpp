@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 #include <string>
 
 #include <tessera/models/gpt_pretrained.hpp>
@@ -100,9 +101,9 @@ TEST_CASE("Gpt refuses sizes and files that do not fit") {
   CHECK(refuses("extra: blocks.1.attention_norm.bias", 1, 3, 8));
   CHECK(refuses("Gpt: the tokens [1, 9] are longer than the context of 8", 2, 3, 9));
 
-  const io_folders::Folder folder;
+  const TemporaryFolder folder;
   const auto refuses_config = [&](const std::string& json, const std::string& message) {
-    io_folders::written(folder.path / "config.json", json);
+    std::ofstream(folder.path / "config.json") << json;
     io_folders::check_refused([&] { models::gpt2_options(folder.path); }, {"config.json", message});
   };
   refuses_config(R"({"model_type": "bert"})", R"(model_type is "bert")");
