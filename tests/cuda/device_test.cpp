@@ -139,13 +139,13 @@ TEST_CASE("a divisor is exact up to the largest index") {
   }
 }
 
-/// Lines too long for one thread, with many equal values.
+/// Along lines with many equal values.
 template <class D>
-std::vector<std::vector<float>> pick_along_long_lines(Long k) {
+std::vector<std::vector<float>> pick_along_lines(Long length, Long k) {
   using X = Own<D, 3>;
-  std::vector<float> values(2 * 77 * 3);
-  for (std::size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(i * i % 41);
-  auto x = from_values<X>({2, 77, 3}, values);
+  std::vector<float> values(static_cast<std::size_t>(2 * length * 3));
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(static_cast<Long>(i * i) % length);
+  auto x = from_values<X>({2, length, 3}, values);
   x.set_requires_grad(true);
   const auto best = topk<1>(x, k, {.largest = k % 2 == 0});
   const auto repeated = cast<Long>(detach(x));
@@ -157,9 +157,11 @@ std::vector<std::vector<float>> pick_along_long_lines(Long k) {
   return {to_vector(cast<float>(best.indices)), to_vector(gathered), to_vector(selected), to_vector(x.grad())};
 }
 
-TEST_CASE("topk and the gradients of picks sort long lines in parallel") {
+TEST_CASE("topk and the gradients of picks sort their lines in parallel") {
   on_one_rank([] {
-    for (const Long k : {1, 6, 33, 77}) CHECK(pick_along_long_lines<Cuda>(k) == pick_along_long_lines<Cpu>(k));
+    for (const Long length : {1, 2, 16, 77})
+      for (const Long k : {1L, (length + 1) / 2, length})
+        CHECK(pick_along_lines<Cuda>(length, k) == pick_along_lines<Cpu>(length, k));
   });
 }
 

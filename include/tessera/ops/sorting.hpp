@@ -1,7 +1,7 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <utility>
 
 #include <tessera/ops/indexing.hpp>
@@ -105,16 +105,19 @@ void sort_positions(Shard<D, std::int64_t, F>& y, const Shard<D, T, F>& x, int a
   if (y.size() == 0) return;
   const Lines from(x, axis);
   const Lines to(y, axis);
-  if (from.length <= D::longest_loop)
-    return D::for_each(from.count, BestOfLine<T>{x.data(), from, y.data(), to, largest}, from.length);
-  const Scratch<D, std::int64_t> buffers(2 * x.size());
-  std::int64_t* next = buffers.data();
-  std::int64_t* spare = next + x.size();
-  for (std::int64_t run = 1; run < from.length; run *= 2, std::swap(next, spare)) {
-    const bool last = 2 * run >= from.length;
-    const MergeRuns<T> pass{
-        x.data(), from, run > 1 ? spare : nullptr, last ? y.data() : next, last ? to : from, largest, to.length, run};
-    D::for_each(from.count * pass.calls_per_line(), pass);
+  if constexpr (D::longest_loop == std::numeric_limits<std::int64_t>::max()) {
+    D::for_each(from.count, BestOfLine<T>{x.data(), from, y.data(), to, largest}, from.length);
+  } else {
+    const Scratch<D, std::int64_t> buffers(2 * x.size());
+    std::int64_t* next = buffers.data();
+    std::int64_t* spare = next + x.size();
+    for (std::int64_t run = 1;; run *= 2, std::swap(next, spare)) {
+      const bool last = 2 * run >= from.length;
+      const MergeRuns<T> pass{
+          x.data(), from, run > 1 ? spare : nullptr, last ? y.data() : next, last ? to : from, largest, to.length, run};
+      D::for_each(from.count * pass.calls_per_line(), pass);
+      if (last) return;
+    }
   }
 }
 
