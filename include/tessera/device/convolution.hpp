@@ -22,6 +22,8 @@ struct ConvolutionShape {
   Window window{};
   bool channels_last = true;  ///< If not, all three are row-major with the channels second.
 
+  // Spelt out: nvcc leaves the implicit one undefined.
+  friend constexpr bool operator==(const ConvolutionShape&, const ConvolutionShape&) = default;
   friend constexpr auto operator<=>(const ConvolutionShape&, const ConvolutionShape&) = default;
 };
 

@@ -15,6 +15,8 @@ struct WindowAxis {
   std::int64_t padding = 0;
   std::int64_t dilation = 1;
 
+  // Spelt out: nvcc leaves the implicit one undefined.
+  friend constexpr bool operator==(const WindowAxis&, const WindowAxis&) = default;
   friend constexpr auto operator<=>(const WindowAxis&, const WindowAxis&) = default;
 };
 
