@@ -341,7 +341,7 @@ TEST_CASE("thrust vectors are copied in logical order, or shared by from_blob") 
     // [thrust]
     using Image = Tensor<Cuda, float, ChannelsLast<3>, Local>;
     thrust::device_vector<float> pixels = to_device_vector(from_values<Image>({2, 3, 2}, values));
-    const Image copy = from_device_vector<Image>({2, 3, 2}, pixels);
+    const auto copy = from_device_vector<Image>({2, 3, 2}, pixels);
     auto shared = from_blob<Tensor<Cuda, float, Contiguous<1>, Local>>(thrust::raw_pointer_cast(pixels.data()), {12});
     // [thrust]
     CHECK(to_vector(shared) == values);

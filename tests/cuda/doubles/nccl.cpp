@@ -21,6 +21,7 @@
 #include <utility>
 
 #include <tessera/core/dtype.hpp>
+#include <tessera/core/error.hpp>
 
 #include "nccl_mail.hpp"
 #include "runtime.hpp"
@@ -208,9 +209,9 @@ void announce(Operation& call) {
     std::string words = "count " + std::to_string(call.count) + " of type " + std::to_string(call.type);
     if (collective) {
       const std::string thread = communicator.seats[peer].substr(communicator.seats[peer].find(' '));
-      words = call.function + (" with " + words) + ", op " + std::to_string(call.op) + " and root " +
-              std::to_string(call.other) + ", at place " + std::to_string(caller().collectives_with[thread]++) +
-              " in the order over all communicators";
+      words += tessera::detail::text(" in ", call.function, ", op ", static_cast<int>(call.op), " and root ",
+                                     call.other, ", at place ", caller().collectives_with[thread]++,
+                                     " in the order over all communicators");
     }
     communicator.mail.post(peer, subject_of(call, "-call", false), call.told[peer] = words);
   }

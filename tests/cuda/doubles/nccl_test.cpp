@@ -138,7 +138,8 @@ TEST_CASE("the NCCL double: buffers, streams and calls in progress") {
           cudaStreamDestroy(r.stream);
         }).violations != "");
   CHECK(run([](const Rank& r) {
-          for (int i = 0; i < 2; ++i) ncclAllReduce(r.data, r.data, 1, ncclFloat32, ncclSum, r.comms[0], r.stream);
+          ncclAllReduce(r.data, r.data, 1, ncclFloat32, ncclSum, r.comms[0], r.stream);
+          ncclAllReduce(r.data, r.data, 1, ncclFloat32, ncclSum, r.comms[0], r.stream);
         }).violations == Contains("still in progress"));
   CHECK(run([](const Rank& r) {
           ncclGroupStart();
