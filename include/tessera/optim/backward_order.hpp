@@ -32,8 +32,8 @@ class BackwardOrder {
         }
       }
     }
-    for (auto node = nodes_.rbegin(); node != nodes_.rend(); ++node) {
-      const auto op = static_cast<std::int64_t>(std::hash<std::string_view>{}((*node)->op));
+    for (std::int64_t left = 1; left <= size(); ++left) {
+      const auto op = static_cast<std::int64_t>(std::hash<std::string_view>{}(next(left)->op));
       tails_.push_back(hash_combine(tails_.back(), op));
     }
   }
