@@ -18,8 +18,9 @@ list(GET TESSERA_CUDA_ARCHITECTURES 0 oldest)
 list(TRANSFORM TESSERA_CUDA_ARCHITECTURES PREPEND sm_ OUTPUT_VARIABLE machines)
 list(JOIN machines "," machines)
 set(tessera_nvcc_flags "--generate-code=arch=compute_${oldest},code=[compute_${oldest},${machines}]")
-if(TESSERA_BUILD_TESTS)
-  # Register spills, and calls of host functions from device code, are among these warnings.
+if(TESSERA_BUILD_TESTS AND NOT TESSERA_CUDA_FULL)
+  # Register spills, and calls of host functions from device code, are among these warnings. A full build only prints
+  # them: it is there to run on a GPU, and has kernels that CI never compiles.
   list(APPEND tessera_nvcc_flags --Werror=all-warnings)
 endif()
 
