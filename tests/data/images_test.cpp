@@ -290,6 +290,8 @@ TEST_CASE("a folder as people keep it") {
   fs::create_directory_symlink("../elsewhere", train / "b");
   fs::create_directory_symlink("..", train / "a/2019/up");
   fs::create_directory_symlink("..", train / "c/root");
+  fs::create_directory_symlink("../..", train / "c/project");  // It holds the validation set.
+  fs::create_directory(train / "lost+found");
   fs::create_symlink("../a/2.JPG", train / "c/link.jpg");
   fs::create_symlink("nowhere", train / "c/dangling.jpg");
 

@@ -42,8 +42,8 @@ struct FolderListing {
     for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
          entry.increment(error)) {
       std::string name = entry->path().filename().string();
-      // The last two hold what macOS archives and Synology disks keep beside each photo.
-      if (name.starts_with('.') || name == "__MACOSX" || name == "@eaDir") continue;
+      // macOS archives and Synology disks keep something beside each photo, and the top of an ext4 disk has the last.
+      if (name.starts_with('.') || name == "__MACOSX" || name == "@eaDir" || name == "lost+found") continue;
       std::error_code dangling;
       if (entry->is_directory(dangling)) {
         folders.push_back(std::move(name));
@@ -57,13 +57,21 @@ struct FolderListing {
   }
 };
 
-/// Adds the images in and below `folder`, by folder. Links are followed, except to a folder in `above`.
+inline std::filesystem::path real_folder(const std::filesystem::path& folder) {
+  std::error_code error;
+  std::filesystem::path real = std::filesystem::canonical(folder, error);
+  require(!error, "ImageFolder: cannot list ", folder.string(), ": ", error.message());
+  return real;
+}
+
+/// Adds the images in and below `folder`, by folder. Links are followed, except to one of the real folders `above`, or
+/// to a folder that holds one.
 inline void find_images(const std::filesystem::path& folder, std::vector<std::filesystem::path> above,
                         std::map<std::string, std::vector<std::string>>& found) {
-  std::error_code error;
+  const std::filesystem::path real = real_folder(folder);
   for (const std::filesystem::path& ancestor : above)
-    if (std::filesystem::equivalent(folder, ancestor, error)) return;
-  above.push_back(folder);
+    if (std::mismatch(real.begin(), real.end(), ancestor.begin(), ancestor.end()).first == real.end()) return;
+  above.push_back(real);
   FolderListing listing(folder);
   found[folder.string()] = std::move(listing.images);
   for (const std::string& name : listing.folders) find_images(folder / name, above, found);
@@ -93,7 +101,7 @@ class ImageFolder {
 
     for (const std::string& name : top.folders) {
       std::map<std::string, std::vector<std::string>> found;
-      detail::find_images(root / name, {root}, found);
+      detail::find_images(root / name, {detail::real_folder(root)}, found);
       for (auto& [folder, images] : found) {
         if (images.empty()) continue;
         require(labels.contains(name), "ImageFolder: ", root.string(), " has images of \"", name,
