@@ -41,7 +41,7 @@ def batch_of(file):
     name = file.relative_to(ROOT)
     if name.suffix == ".hpp":
         kind = "headers"
-    elif name.stem.endswith("_test"):
+    elif name.stem.endswith("_test") or (name.parts[1] == "support" and name.stem != "main"):
         kind = "op tests" if name.parts[1] == "ops" else "tests"
     elif is_program(file):
         kind = f"programs in {name.parts[0]}"
