@@ -2,7 +2,7 @@ find_package(CLI11 REQUIRED)
 
 # Plain -O2, as a user would build them: the kernels choose their instruction set at run time.
 file(GLOB examples CONFIGURE_DEPENDS *.cpp)
-set(jobs fashion_mnist classify finetune)  # These need data, and run under mpirun too.
+set(jobs fashion_mnist classify finetune gpt)  # These need data, and run under mpirun too.
 foreach(source IN LISTS examples)
   cmake_path(GET source STEM name)
   set(optimization -O2)
@@ -24,6 +24,8 @@ endforeach()
 if(TESSERA_BUILD_TESTS)
   tessera_add_test(examples/finetune "${TESSERA_PYTHON}" "${PROJECT_SOURCE_DIR}/tests/examples/finetune.py"
                    $<TARGET_FILE:example_finetune> $<TARGET_FILE:example_classify>)
+  tessera_add_test(examples/gpt "${TESSERA_PYTHON}" "${PROJECT_SOURCE_DIR}/tests/examples/gpt.py"
+                   $<TARGET_FILE:example_gpt>)
 endif()
 
 add_custom_target(benchmarks)
