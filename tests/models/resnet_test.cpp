@@ -2,6 +2,7 @@
 #include <zlib.h>
 
 #include <cmath>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -34,7 +35,7 @@ void set_hashed(X weight, std::int64_t salt) {
 }
 
 template <class T, class WeightSbp, class F>
-void train_like_pytorch(World& world, const std::string& name, double tolerance) {
+void train_like_pytorch(World& world, const std::string& name, double tolerance, bool split_state = false) {
   const auto all = world.placement();
   models::ResNet<Device, T, WeightSbp> model(all, {2, 1, 1, 1}, name == "bottleneck", {.classes = 5});
   using Filter = decltype(model.conv1.weight);
@@ -46,7 +47,8 @@ void train_like_pytorch(World& world, const std::string& name, double tolerance)
 
   const auto images = hashed<Tensor<Device, T, F, Split<0>>>(all, {5, 3, 40, 33}, 99, 1);
   const auto labels = from_values<Tensor<Device, std::int64_t, Contiguous<1>, Split<0>>>(all, {5}, {3, 1, 4, 1, 0});
-  optim::Sgd optimizer(model.parameters(), {.lr = 1e-3, .momentum = 0.9, .weight_decay = 0.01});
+  optim::Sgd optimizer(model.parameters(),
+                       {.lr = 1e-3, .momentum = 0.9, .weight_decay = 0.01, .split_state = split_state});
   Values losses{{3}, {}};
   std::size_t memory = 0;
   for (int step = 0; step < 3; ++step) {
@@ -56,6 +58,11 @@ void train_like_pytorch(World& world, const std::string& name, double tolerance)
     expect(step == 0 || memory_of(world).in_use == memory);
     memory = memory_of(world).in_use;
   }
+  // What stays between steps is the weights and their momentum, and ZeRO divides one or both.
+  const double part = 1.0 / world.size();
+  const double copies = std::same_as<WeightSbp, Split<0>> ? 2 * part : 1 + (split_state ? part : 1);
+  const double held = static_cast<double>(memory) / sizeof(T) / static_cast<double>(model.parameters().numel());
+  expect(std::abs(held - copies) < 0.05);
   expect(compare(losses, torch()[name + ".losses"], tolerance));
   expect(compare(values_of(model.bn1.bias), torch()[name + ".bn1.bias"], tolerance));
   expect(compare(values_of(model.bn1.running_var), torch()[name + ".bn1.running_var"], tolerance));
@@ -63,7 +70,7 @@ void train_like_pytorch(World& world, const std::string& name, double tolerance)
   expect(compare(values_of(model(images)), torch()[name + ".eval"], tolerance));
 }
 
-TEST_CASE("three SGD steps match PyTorch's") {
+TEST_CASE("three SGD steps match PyTorch's, under ZeRO-1 and ZeRO-3 too") {
 #ifndef TESSERA_TEST_QUICK
   CHECK_NOTHROW(
       on_ranks(1, [](World& world) { train_like_pytorch<double, Broadcast, Contiguous<4>>(world, "basic", 1e-8); }));
@@ -71,6 +78,8 @@ TEST_CASE("three SGD steps match PyTorch's") {
       2, [](World& world) { train_like_pytorch<double, Broadcast, Contiguous<4>>(world, "bottleneck", 1e-8); }));
   CHECK_NOTHROW(
       on_ranks(3, [](World& world) { train_like_pytorch<double, Split<0>, ChannelsLast<4>>(world, "basic", 1e-8); }));
+  CHECK_NOTHROW(on_ranks(
+      3, [](World& world) { train_like_pytorch<double, Broadcast, Contiguous<4>>(world, "basic", 1e-8, true); }));
 #endif
   CHECK_NOTHROW(
       on_ranks(2, [](World& world) { train_like_pytorch<float, Broadcast, ChannelsLast<4>>(world, "basic", 1e-3); }));

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <tessera/models/gpt.hpp>
+#include <tessera/optim/adam.hpp>
+
+#include "support/device.hpp"
+#include "support/values.hpp"
+
+// A GPT in training, with its strategy erased, so that tests sweep the strategies at run time.
+
+namespace tessera::test {
+
+struct RunSettings {
+  models::GptOptions model;
+  std::int64_t rows = 1;  ///< Of a micro-batch.
+  int micro_batches = 1;
+};
+
+struct TrainingRun {
+  std::shared_ptr<nn::Module<Device>> model;
+  std::shared_ptr<optim::AdamW<Device>> optimizer;
+  std::function<detail::ArrayPtr()> step;  ///< Returns the loss.
+
+  [[nodiscard]] double step_and_read() const { return whole_values(step()).data[0]; }
+};
+
+/// It learns that each token is one more than the one before.
+template <nn::Strategy S, class T = float>
+TrainingRun gpt_run(const World& world, const nn::StagesFor<S>& stages, const RunSettings& settings,
+                    bool split_state = S::split_state) {
+  const auto model = std::make_shared<models::Gpt<Device, T, S>>(stages, settings.model);
+  const auto optimizer = std::make_shared<optim::AdamW<Device>>(
+      model->parameters(), optim::AdamWOptions{.lr = 0.01, .split_state = split_state});
+  optimizer->set_max_grad_norm(0.5);
+  const auto loss_of = [=, all = world.placement()](int micro_batch) {
+    const auto last = static_cast<int>(settings.model.vocabulary - 1);
+    Values values = integers({settings.rows, settings.model.context}, 0, last, 100 * optimizer->steps() + micro_batch);
+    const auto tokens = make_tensor<Matrix<Broadcast, std::int64_t>>(all, values);
+    for (double& each : values.data) each = each == last ? 0 : each + 1;
+    return model->loss(tokens, make_tensor<Matrix<Broadcast, std::int64_t>>(all, values));
+  };
+  return {model, optimizer,
+          [=] { return variable_of(optimizer->minimize(stages, settings.micro_batches, loss_of))->array; }};
+}
+
+inline std::vector<std::string> strategies_for(int ranks) {
+  std::vector<std::string> names{"data", "zero1", "zero3", "tensor", "pipeline"};
+  if (ranks % 2 == 0) names.emplace_back("hybrid");
+  return names;
+}
+
+/// Three of the strategies have the same layouts, so one instantiation serves them.
+inline TrainingRun gpt_run(const std::string& strategy, const World& world, const RunSettings& settings) {
+  if (strategy == "zero3") return gpt_run<nn::Zero3>(world, nn::Zero3::place(world), settings);
+  if (strategy == "tensor") return gpt_run<nn::TensorParallel>(world, nn::TensorParallel::place(world), settings);
+  if (strategy == "hybrid") return gpt_run<nn::Hybrid<>>(world, nn::Hybrid<>::place(world), settings);
+  return gpt_run<nn::DataParallel>(world, strategy == "pipeline" ? nn::Pipeline::place(world) : world.placement(),
+                                   settings, strategy == "zero1" && nn::Zero1::split_state);
+}
+
+}  // namespace tessera::test
