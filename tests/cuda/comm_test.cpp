@@ -24,6 +24,7 @@
 
 #ifdef TESSERA_TEST_DOUBLES
 #include <cuda/doubles/nccl.hpp>
+#include <cuda/doubles/numbers.hpp>
 #include <cuda/doubles/runtime.hpp>
 #endif
 
@@ -524,6 +525,24 @@ TEST_CASE_FIXTURE(SmallBuckets, "buckets are in NCCL's stream while backward's k
     CHECK(started == 4);
     CHECK(doubles::nccl_log().size() == 5);
     for (const auto& weight : chain.weights) CHECK(to_vector(weight) == Floats(Chain<Cuda>::width, -2));
+  });
+}
+
+TEST_CASE("a convolution that ranks repeat takes an engine that repeats, so replicas cannot drift apart") {
+  on_ranks(2, [](World& world) {
+    using Whole = On<Cuda, ChannelsLast<4>, Broadcast>;
+    const auto all = world.placement();
+    const auto weight = nn::parameter(ones<Whole>(all, {2, 2, 1, 1}));
+    const auto engines_for = [&](const auto& x) {
+      const auto transposed = conv_transpose2d(x, weight);
+      const std::string first = doubles::cudnn_log().last_engine;
+      const auto y = conv2d(x, weight);
+      backward(y, ones<typename decltype(y)::Gradient>(all, y.shape()));
+      return first + " " + doubles::cudnn_log().last_engine;
+    };
+    CHECK(engines_for(ones<On<Cuda, ChannelsLast<4>, Split<0>>>(all, {2, 2, 3, 3})) == "atomic atomic");
+    Cuda::set_options({.benchmark = true});
+    CHECK(engines_for(ones<Whole>(all, {2, 2, 3, 3})) == "roomy roomy");
   });
 }
 

@@ -21,6 +21,7 @@ struct ConvolutionShape {
   std::int64_t groups = 1;
   Window window{};
   bool channels_last = true;  ///< If not, all three are row-major with the channels second.
+  bool replicated = false;    ///< Other ranks make the same call, and all must get the same bits.
 
   // Spelt out: nvcc leaves the implicit one undefined.
   friend constexpr bool operator==(const ConvolutionShape&, const ConvolutionShape&) = default;

@@ -66,7 +66,8 @@ class ConvTranspose {
               x.shape()[1],
               options_.groups,
               window(x.shape(), weight.shape()),
-              std::same_as<F, ChannelsLast<N + 2>>};
+              std::same_as<F, ChannelsLast<N + 2>>,
+              has_replicas(array_ptr_of(y)->distribution())};
     Kernels::template backward_input<T>(shape_, x.data(), weight.data(), y.data());
     if (context.is_first_summand())
       (map_elements(Combine<ReduceOp::sum, Wide<T>>{}, y, y, bias.view().unsqueeze(first_axes(N + 2) & ~axis_bit(1))),

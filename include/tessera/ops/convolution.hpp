@@ -81,7 +81,8 @@ class Conv {
               filters.shape()[0],
               groups_,
               window(x.shape(), weight.shape()),
-              std::same_as<F, ChannelsLast<N + 2>>};
+              std::same_as<F, ChannelsLast<N + 2>>,
+              has_replicas(array_ptr_of(y)->distribution())};
     const auto convolve = [&](X& out, const Bias&... offsets) {
       Kernels::template forward<T>(shape_, x.data(), filters.data(), bias_to_add<T>(context, offsets...), out.data());
     };

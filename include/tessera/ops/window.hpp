@@ -12,6 +12,7 @@
 #include <tessera/core/format.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/window.hpp>
+#include <tessera/tensor/distribution.hpp>
 
 namespace tessera {
 
@@ -85,6 +86,11 @@ struct Sliding {
     return shape.as_shape<N + 2>();
   }
 };
+
+/// Whether several ranks hold the same part of a result, or of its gradient.
+inline bool has_replicas(const Distribution& result) {
+  return result.mesh && result.mesh->size_along(broadcast_axes(result.sbp) | partial_axes(result.sbp)) > 1;
+}
 
 }  // namespace detail
 }  // namespace tessera

@@ -59,13 +59,14 @@ struct CudnnConvolution {
       return static_cast<std::int64_t>(address & ~(address - 1));
     };
     const auto& options = cuda_runtime().options();
+    const bool repeats = options.deterministic || shape.replicated;
     return {direction,
             shape,
             dtype,
             {alignment(0), alignment(1), alignment(2)},
             options.tf32,
-            options.deterministic,
-            options.benchmark && !options.deterministic};
+            repeats,
+            options.benchmark && !repeats};
   }
 
   void run_in_parts(const ConvolutionShape& shape, const ConvolutionOperands& operands, std::int64_t parts) const {
