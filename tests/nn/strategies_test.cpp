@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -122,7 +123,11 @@ TEST_CASE("a checkpoint from any strategy resumes under any other") {
 
 #ifdef TESSERA_TEST_DOUBLES
 TEST_CASE("under no strategy does the host wait for the GPU in a step, and overlap changes no result") {
-  CHECK_NOTHROW(on_ranks(2, [](World& world) {
+  CHECK_NOTHROW(on_ranks({1, 2}, [](World& world) {
+    // The doubles take two glances at a running collective for a wait, so among ranks we count the runtime's waits.
+    const auto polls = std::make_shared<std::int64_t>();
+    detail::cuda_runtime().watch([polls] { ++*polls; });
+    const auto waits = [&] { return *polls + (world.size() == 1 ? doubles::counts().host_waits : 0); };
     RunSettings settings = wide;
     settings.model.layers = settings.micro_batches = 2;
     settings.model.recompute = true;
@@ -132,10 +137,11 @@ TEST_CASE("under no strategy does the host wait for the GPU in a step, and overl
       const TrainingRun run = gpt_run(strategy, world, settings);
       run.optimizer->set_loss_scaling();
       run.step();
-      const auto before = doubles::counts().host_waits;
+      const auto before = waits();
       const detail::ArrayPtr loss = run.step();
-      require(doubles::counts().host_waits == before, strategy, " waits");
+      require(waits() == before, strategy, " waits");
       const Values values = whole_values(loss);
+      expect(run.optimizer->skipped_steps() == 0 && waits() > before);
       expect(compare(values, first ? *first : first.emplace(values), 1e-4));
     }
   }));
