@@ -47,7 +47,7 @@ struct GptOptions {
 
 namespace detail {
 
-inline const models::GptOptions& checked_gpt_options(const models::GptOptions& options) {
+inline models::GptOptions checked_gpt_options(const models::GptOptions& options) {
   const auto& [vocabulary, context, width, layers, heads, dropout, eps, recompute] = options;
   require(vocabulary > 0 && context > 0 && width > 0 && layers > 0 && heads > 0, "Gpt: the vocabulary is ", vocabulary,
           ", the context ", context, ", the width ", width, ", the layers ", layers, " and the heads ", heads,
@@ -217,7 +217,7 @@ class Gpt : public nn::Module<D> {
     require(tokens.shape()[1] <= options_.context, "Gpt: the tokens ", tokens.shape(),
             " are longer than the context of ", options_.context, ". Keep the last ", options_.context,
             " of each sequence");
-    const Tokens positions = detail::uninitialised<Tokens>("Gpt", detail::array_of(tokens).distribution());
+    const auto positions = detail::uninitialised<Tokens>("Gpt", detail::array_of(tokens).distribution());
     ShardOf<Tokens> own(variable_of(positions)->array);
     detail::copy_into(own, own.positions(axis_set(1)));
     const auto sum =
