@@ -145,9 +145,12 @@ TEST_CASE("a timeline holds each rank's ops, backward passes and collectives") {
   CHECK(json.ends_with("\n]}\n"));
   CHECK(occurrences(json, ",\n{") + 1 == occurrences(json, "\"ph\""));
   CHECK(occurrences(json, "relu") == 0);
-  for (const char* event : {R"("op", "name": "matmul")", R"("backward", "name": "sum")",
-                            R"("collective", "name": "all_gather")", R"("collective", "name": "reduce_scatter")"})
+  for (const char* event :
+       {R"("op", "name": "matmul")", R"("backward", "name": "sum")", R"("collective", "name": "reduce_scatter")"})
     for (int rank = 0; rank < 3; ++rank) CHECK(occurrences(json, detail::text(event, ", \"pid\": ", rank)) == 1);
+  // A split parameter is gathered for forward, and again for backward.
+  for (int rank = 0; rank < 3; ++rank)
+    CHECK(occurrences(json, detail::text(R"("collective", "name": "all_gather", "pid": )", rank)) == 2);
   CHECK(fails_with("cannot write /no/such/folder/trace.json", 2,
                    [](World& world) { Timeline(world).save("/no/such/folder/trace.json"); }));
 }
