@@ -43,8 +43,8 @@ def batch_of(file):
         kind = "headers"
     elif name.stem.endswith("_test") or (name.parts[1] == "support" and name.stem != "main"):
         kind = "op tests" if name.parts[1] == "ops" else "tests"
-    elif is_program(file):
-        kind = f"programs in {name.parts[0]}"
+    elif name.parts[0] == "examples" and is_program(file):
+        kind = "examples"
     else:
         kind = str(name)
     return f"{kind}, for Cuda" if needs_cuda(file) else kind
