@@ -16,11 +16,13 @@ take_sources(cuda_sources "^cuda/")
 take_sources(op_sources "^ops/")
 take_sources(network_sources "^(tensor|nn|optim|models)/|^comm/collectives")
 take_sources(kernel_sources "^device/")
+take_sources(launch_sources "^comm/launch")
 
 # Kernels are tested as users build them. Elsewhere -Og compiles nearly as fast as -O0, and runs far faster.
 add_cpu_unit(ops -Og ${op_sources})
 add_cpu_unit(networks -Og ${network_sources})
 add_cpu_unit(kernels -O2 ${kernel_sources})
+add_cpu_unit(without_mpi -O0 ${launch_sources})  # The other units may link MPI.
 add_cpu_unit(rest -Og ${sources})
 
 # Whole programs that fix the public names.

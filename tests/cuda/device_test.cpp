@@ -330,7 +330,8 @@ TEST_CASE("a full GPU gets its cache back, and a launch leaves nothing behind") 
     take(90);
     CHECK(Cuda::memory().reserved == 90 << 20);
   });
-  CHECK_THROWS_WITH_AS(on_one_rank([&] { std::array{take(60), take(60)}; }), Contains("Use a smaller batch"), Error);
+  CHECK_THROWS_WITH_AS(on_one_rank([&] { static_cast<void>(std::array{take(60), take(60)}); }),
+                       Contains("Use a smaller batch"), Error);
   CHECK(doubles::resources() == before);
 }
 

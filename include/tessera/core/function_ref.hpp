@@ -16,7 +16,7 @@ class FunctionRef<Result(Args...)> {
   template <class F>
     requires(!std::same_as<F, FunctionRef> && std::is_invocable_r_v<Result, const F&, Args...>)
   FunctionRef(const F& function)
-      : function_(&function), call_([](const void* erased, Args... args) -> Result {
+      : function_(static_cast<const void*>(&function)), call_([](const void* erased, Args... args) -> Result {
           return (*static_cast<const F*>(erased))(std::forward<Args>(args)...);
         }) {}
 
