@@ -33,7 +33,8 @@ else()
     foreach(ranks IN LISTS ARGN)
       tessera_add_test(${name}/mpirun/${ranks} ${mpirun} ${ranks} $<TARGET_FILE:${target}> --no-colors --no-intro
                        "--source-file=*/${file}*.cpp")
-      set_tests_properties(${name}/mpirun/${ranks} PROPERTIES FAIL_REGULAR_EXPRESSION "assertions: +0 ")
+      # Beside a test that never yields, ranks that do would take many times as long.
+      set_tests_properties(${name}/mpirun/${ranks} PROPERTIES FAIL_REGULAR_EXPRESSION "assertions: +0 " RUN_SERIAL ON)
     endforeach()
   endfunction()
 

@@ -92,8 +92,8 @@ struct Record {
   template <class T>
   [[nodiscard]] std::vector<T> all(Name name) const {
     const auto found = values.find(name);
-    std::vector<T> copy(found != values.end() ? found->second.size() / sizeof(T)
-                                              : 0);  // NOLINT(bugprone-sizeof-expression)
+    // NOLINTNEXTLINE(bugprone-sizeof-expression): some attributes are pointers.
+    std::vector<T> copy(found != values.end() ? found->second.size() / sizeof(T) : 0);
     if (!copy.empty()) std::memcpy(static_cast<void*>(copy.data()), found->second.data(), found->second.size());
     return copy;
   }
