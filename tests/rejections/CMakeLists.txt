@@ -1,4 +1,5 @@
-# Misuse must fail to compile, with its sentence as the first error. Each file here holds cases of the form
+# Misuse must fail to compile, with its sentence as the first error and under 30 lines in all. Each file here holds
+# cases of the form
 #
 #     #if CASE == 3  // expect: the sentence
 #     ...
@@ -39,7 +40,8 @@ foreach(compiler id IN ZIP_LISTS compilers compiler_ids)
 
   # The harness itself must object to each of these.
   set(case 0)
-  foreach(objection "Case 1 compiled" "The first error of case 2" "The first error of case 3" "Case 4 has no")
+  foreach(objection "Case 1 compiled" "The first error of case 2" "The first error of case 3" "Case 4 has no"
+                    "Case 5 prints")
     math(EXPR case "${case} + 1")
     set(test rejections/harness/${case}/${id})
     tessera_add_test(${test} ${check} "-DSOURCE=${CMAKE_CURRENT_SOURCE_DIR}/harness/faulty.cpp" -DCASE=${case} ${script})

@@ -16,3 +16,14 @@ static_assert(undeclared, "This is only quoted.");
 #if CASE == 4
 static_assert(false, "Nothing is expected.");
 #endif
+
+#if CASE == 5  // expect: This has a long tail.
+static_assert(false, "This has a long tail.");
+template <int N>
+struct Tail : Tail<N - 1> {
+  static_assert(N < 0, "A follow-on error.");
+};
+template <>
+struct Tail<0> {};
+Tail<10> tail;
+#endif
