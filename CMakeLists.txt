@@ -12,6 +12,8 @@ target_compile_features(tessera INTERFACE cxx_std_20)
 target_include_directories(tessera INTERFACE "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_libraries(tessera INTERFACE Threads::Threads)
 
+include(cmake/tessera-kernels.cmake)
+
 # Without its libraries a target still exists and installs; only a program that links it fails to configure.
 include(cmake/tessera-data-libraries.cmake)
 if(tessera_data_missing)

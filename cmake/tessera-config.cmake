@@ -1,6 +1,6 @@
 # find_package(tessera) gives tessera::tessera. The component `data` adds tessera::data, which needs zlib,
 # libjpeg-turbo and libpng; `mpi` adds tessera::mpi, which needs MPI; and `cuda` adds tessera::cuda, which needs the
-# CUDA Toolkit, cuDNN and NCCL. `io` adds tessera::io, which needs nlohmann_json.
+# CUDA Toolkit, cuDNN and NCCL. `io` adds tessera::io, which needs nlohmann_json, and `kernels` adds tessera::kernels.
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
 include("${CMAKE_CURRENT_LIST_DIR}/tessera-targets.cmake")
@@ -37,8 +37,12 @@ foreach(_tessera_component IN LISTS tessera_FIND_COMPONENTS)
       include("${CMAKE_CURRENT_LIST_DIR}/tessera-cuda-targets.cmake")
       set(tessera_cuda_FOUND TRUE)
     endif()
+  elseif(_tessera_component STREQUAL "kernels")
+    include("${CMAKE_CURRENT_LIST_DIR}/tessera-kernels.cmake")
+    set(tessera_kernels_FOUND TRUE)
   else()
-    set(_tessera_reason "Tessera has no component \"${_tessera_component}\". Its components are: cuda, data, io, mpi.")
+    set(_tessera_reason
+        "Tessera has no component \"${_tessera_component}\". Its components are: cuda, data, io, kernels, mpi.")
   endif()
   if(tessera_FIND_REQUIRED_${_tessera_component} AND NOT tessera_${_tessera_component}_FOUND)
     set(tessera_FOUND FALSE)

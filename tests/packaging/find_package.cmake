@@ -16,6 +16,18 @@ file(RENAME "${WORK}/installed" "${WORK}/moved elsewhere")
 set(moved "-DCMAKE_PREFIX_PATH=${WORK}/moved elsewhere")
 consume(relocated core "${moved}" ${without_zlib} ${without_json} ${without_mpi} ${without_cuda})
 
+# In a Debug build the kernels are optimised, and a file that links them compiles none.
+run(${configure} -S "${consumer}" -B debug "${moved}" -DCOMPONENTS=kernels -DCMAKE_BUILD_TYPE=Debug
+    -DCMAKE_EXPORT_COMPILE_COMMANDS=ON)
+run("${CMAKE_COMMAND}" --build debug --target kernels --parallel 1)
+run("${WORK}/debug/kernels")
+file(STRINGS "${WORK}/debug/compile_commands.json" optimised REGEX " -O2 ")
+execute_process(COMMAND nm --demangle "${WORK}/debug/CMakeFiles/kernels.dir/kernels/with.cpp.o" OUTPUT_VARIABLE symbols
+                COMMAND_ERROR_IS_FATAL ANY)
+if(NOT optimised MATCHES "^[^;]*tessera-kernels[^;]*$" OR symbols MATCHES "tiled::" OR NOT symbols MATCHES " U [^\n]*Gemm<")
+  message(FATAL_ERROR "Wanted the kernels in tessera::kernels alone, and only that at -O2: ${optimised}")
+endif()
+
 set(again ${configure} -S "${consumer}" "${moved}")
 run_to_failure("tessera::data needs zlib" ${again} -B no_zlib -DCOMPONENTS=data ${without_zlib})
 run_to_failure("tessera::io needs nlohmann_json" ${again} -B no_json -DCOMPONENTS=io ${without_json})

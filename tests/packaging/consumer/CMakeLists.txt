@@ -31,6 +31,13 @@ if(COMPONENTS STREQUAL "io")
   target_link_libraries(io PRIVATE tessera::io)
 endif()
 
+if(COMPONENTS STREQUAL "kernels")
+  add_library(without OBJECT kernels/without.cpp)
+  target_link_libraries(without PRIVATE tessera::tessera)
+  add_executable(kernels kernels/with.cpp $<TARGET_OBJECTS:without>)
+  target_link_libraries(kernels PRIVATE tessera::kernels)
+endif()
+
 # The linker keeps the first copy that it meets of each symbol that the two files share.
 if(COMPONENTS STREQUAL "cuda")
   enable_language(CUDA)

@@ -8,6 +8,7 @@
 #include <tessera/core/dtype.hpp>
 #include <tessera/device/attention.hpp>
 #include <tessera/device/cpu/attention/head.hpp>
+#include <tessera/device/cpu/compile_once.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/device/cpu/gemm/widened.hpp>
 
@@ -17,32 +18,11 @@ namespace tessera::detail {
 template <>
 struct Attention<Cpu> {
   template <FloatDtype T>
-  static void forward(const AttentionShape& shape, const AttentionOperands<const T>& x, T* y) {
-    const WideOperands<T> wide(shape, x);
-    tiled::write_wide(y, size(shape, shape.queries), [&](Wide<T>* wide_y) {
-      for_each_head<Wide<T>>(shape, [&](attention::Head<Wide<T>>& head, const Start& at) {
-        head.forward(at.in(wide.operands()), wide_y + at.query, at.position);
-      });
-    });
-  }
+  static void forward(const AttentionShape& shape, const AttentionOperands<const T>& x, T* y);
 
   template <FloatDtype T>
   static void backward(const AttentionShape& shape, const AttentionOperands<const T>& x, const T* dy,
-                       const AttentionOperands<T>& dx) {
-    using W = Wide<T>;
-    const WideOperands<T> wide(shape, x);
-    const tiled::WideInput<T> wide_dy(dy, size(shape, shape.queries));
-    tiled::write_wide(dx.query, size(shape, shape.queries), [&](W* dquery) {
-      tiled::write_wide(dx.key, size(shape, shape.keys), [&](W* dkey) {
-        tiled::write_wide(dx.value, size(shape, shape.keys), [&](W* dvalue) {
-          const AttentionOperands<W> gradients{dquery, dkey, dvalue};
-          for_each_head<W>(shape, [&](attention::Head<W>& head, const Start& at) {
-            head.backward(at.in(wide.operands()), wide_dy.data() + at.query, at.in(gradients), at.position);
-          });
-        });
-      });
-    });
-  }
+                       const AttentionOperands<T>& dx);
 
  private:
   static std::int64_t size(const AttentionShape& shape, std::int64_t tokens) {
@@ -86,5 +66,36 @@ struct Attention<Cpu> {
     });
   }
 };
+
+template <FloatDtype T>
+void Attention<Cpu>::forward(const AttentionShape& shape, const AttentionOperands<const T>& x, T* y) {
+  const WideOperands<T> wide(shape, x);
+  tiled::write_wide(y, size(shape, shape.queries), [&](Wide<T>* wide_y) {
+    for_each_head<Wide<T>>(shape, [&](attention::Head<Wide<T>>& head, const Start& at) {
+      head.forward(at.in(wide.operands()), wide_y + at.query, at.position);
+    });
+  });
+}
+
+template <FloatDtype T>
+void Attention<Cpu>::backward(const AttentionShape& shape, const AttentionOperands<const T>& x, const T* dy,
+                              const AttentionOperands<T>& dx) {
+  using W = Wide<T>;
+  const WideOperands<T> wide(shape, x);
+  const tiled::WideInput<T> wide_dy(dy, size(shape, shape.queries));
+  tiled::write_wide(dx.query, size(shape, shape.queries), [&](W* dquery) {
+    tiled::write_wide(dx.key, size(shape, shape.keys), [&](W* dkey) {
+      tiled::write_wide(dx.value, size(shape, shape.keys), [&](W* dvalue) {
+        const AttentionOperands<W> gradients{dquery, dkey, dvalue};
+        for_each_head<W>(shape, [&](attention::Head<W>& head, const Start& at) {
+          head.backward(at.in(wide.operands()), wide_dy.data() + at.query, at.in(gradients), at.position);
+        });
+      });
+    });
+  });
+}
+
+TESSERA_COMPILE_ONCE(Attention<Cpu>::forward)
+TESSERA_COMPILE_ONCE(Attention<Cpu>::backward)
 
 }  // namespace tessera::detail

@@ -8,6 +8,7 @@
 #include <tessera/core/dtype.hpp>
 #include <tessera/device/batch_norm.hpp>
 #include <tessera/device/cpu/channel_loops.hpp>
+#include <tessera/device/cpu/compile_once.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/device/cpu/pack.hpp>
 #include <tessera/device/storage.hpp>
@@ -17,53 +18,20 @@ namespace tessera::detail {
 /// Each pass is one sweep over memory. Sums run in double.
 template <>
 struct BatchNorm<Cpu> {
-  /// Sums deviations from a pivot that lies among the channel's values, so no digits are lost to a large mean. The
-  /// pivot is the median of three values, which a lone outlier cannot drag away.
   template <FloatDtype T>
-  static void moments(const ChannelShape& shape, const T* x, double* mean, double* squares) {
-    const std::int64_t count = shape.outer * shape.inner;
-    if (count == 0 || shape.channels == 0) {
-      std::fill_n(mean, shape.channels, 0.0);
-      std::fill_n(squares, shape.channels, 0.0);
-      return;
-    }
-    const auto sample = [&](std::int64_t i) {
-      return x + i / shape.inner * shape.channels * shape.inner + i % shape.inner;
-    };
-    const T* first = sample(0);
-    const T* middle = sample(count / 2);
-    const T* last = sample(count - 1);
-    const Scratch<Cpu, Wide<T>> pivots(shape.channels);
-    for (std::int64_t c = 0; c < shape.channels; ++c) {
-      const Wide<T> a = widen(first[c * shape.inner]);
-      const Wide<T> b = widen(last[c * shape.inner]);
-      pivots.data()[c] = std::max(std::min(a, b), std::min(std::max(a, b), widen(middle[c * shape.inner])));
-    }
-    sum_channels<Wide<T>>(shape, Deviations<T>{x, pivots.data()}, mean, squares);
-    for (std::int64_t c = 0; c < shape.channels; ++c) {
-      const double offset = mean[c] / static_cast<double>(count);
-      squares[c] = std::max(squares[c] - offset * mean[c], 0.0);
-      mean[c] = pivots.data()[c] + offset;
-    }
-  }
+  static void moments(const ChannelShape& shape, const T* x, double* mean, double* squares);
 
   template <FloatDtype T>
   static void normalize(const ChannelShape& shape, const T* x, ChannelAffine<T> affine, const T* residual, bool relu,
-                        T* y) {
-    map_channels<Wide<T>>(shape, Normalize<T>{x, affine, residual, relu, y});
-  }
+                        T* y);
 
   template <FloatDtype T>
   static void gradient_sums(const ChannelShape& shape, NormalizedGradient<T> g, const T* x, const Wide<T>* center,
-                            double* sum, double* centered_sum) {
-    sum_channels<Wide<T>>(shape, GradientTerms<T>{g, x, center}, sum, centered_sum);
-  }
+                            double* sum, double* centered_sum);
 
   template <FloatDtype T>
   static void input_gradient(const ChannelShape& shape, NormalizedGradient<T> g, const T* x, const Wide<T>* gain,
-                             ChannelAffine<T> correction, T* dx, T* dresidual) {
-    map_channels<Wide<T>>(shape, InputGradient<T>{g, x, gain, correction, dx, dresidual});
-  }
+                             ChannelAffine<T> correction, T* dx, T* dresidual);
 
  private:
   template <class Lanes, class V, class T>
@@ -176,5 +144,58 @@ struct BatchNorm<Cpu> {
     }
   };
 };
+
+/// Sums deviations from a pivot that lies among the channel's values, so no digits are lost to a large mean. The
+/// pivot is the median of three values, which a lone outlier cannot drag away.
+template <FloatDtype T>
+void BatchNorm<Cpu>::moments(const ChannelShape& shape, const T* x, double* mean, double* squares) {
+  const std::int64_t count = shape.outer * shape.inner;
+  if (count == 0 || shape.channels == 0) {
+    std::fill_n(mean, shape.channels, 0.0);
+    std::fill_n(squares, shape.channels, 0.0);
+    return;
+  }
+  const auto sample = [&](std::int64_t i) {
+    return x + i / shape.inner * shape.channels * shape.inner + i % shape.inner;
+  };
+  const T* first = sample(0);
+  const T* middle = sample(count / 2);
+  const T* last = sample(count - 1);
+  const Scratch<Cpu, Wide<T>> pivots(shape.channels);
+  for (std::int64_t c = 0; c < shape.channels; ++c) {
+    const Wide<T> a = widen(first[c * shape.inner]);
+    const Wide<T> b = widen(last[c * shape.inner]);
+    pivots.data()[c] = std::max(std::min(a, b), std::min(std::max(a, b), widen(middle[c * shape.inner])));
+  }
+  sum_channels<Wide<T>>(shape, Deviations<T>{x, pivots.data()}, mean, squares);
+  for (std::int64_t c = 0; c < shape.channels; ++c) {
+    const double offset = mean[c] / static_cast<double>(count);
+    squares[c] = std::max(squares[c] - offset * mean[c], 0.0);
+    mean[c] = pivots.data()[c] + offset;
+  }
+}
+
+template <FloatDtype T>
+void BatchNorm<Cpu>::normalize(const ChannelShape& shape, const T* x, ChannelAffine<T> affine, const T* residual,
+                               bool relu, T* y) {
+  map_channels<Wide<T>>(shape, Normalize<T>{x, affine, residual, relu, y});
+}
+
+template <FloatDtype T>
+void BatchNorm<Cpu>::gradient_sums(const ChannelShape& shape, NormalizedGradient<T> g, const T* x,
+                                   const Wide<T>* center, double* sum, double* centered_sum) {
+  sum_channels<Wide<T>>(shape, GradientTerms<T>{g, x, center}, sum, centered_sum);
+}
+
+template <FloatDtype T>
+void BatchNorm<Cpu>::input_gradient(const ChannelShape& shape, NormalizedGradient<T> g, const T* x, const Wide<T>* gain,
+                                    ChannelAffine<T> correction, T* dx, T* dresidual) {
+  map_channels<Wide<T>>(shape, InputGradient<T>{g, x, gain, correction, dx, dresidual});
+}
+
+TESSERA_COMPILE_ONCE(BatchNorm<Cpu>::moments)
+TESSERA_COMPILE_ONCE(BatchNorm<Cpu>::normalize)
+TESSERA_COMPILE_ONCE(BatchNorm<Cpu>::gradient_sums)
+TESSERA_COMPILE_ONCE(BatchNorm<Cpu>::input_gradient)
 
 }  // namespace tessera::detail

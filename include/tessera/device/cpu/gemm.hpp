@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include <tessera/core/dtype.hpp>
+#include <tessera/device/cpu/compile_once.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/device/cpu/gemm/multiply.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
@@ -16,38 +17,10 @@ namespace tessera::detail {
 template <>
 struct Gemm<Cpu> {
   template <FloatDtype T, class Simd = ActiveSimd>
-  static void run(const GemmShape& shape, const T* a, const T* b, const T* bias, T* c) {
-    const tiled::WideInput<T> wide_a(a, shape.m * shape.k);
-    const tiled::WideInput<T> wide_b(b, shape.k * shape.n);
-    const tiled::WideInput<T> wide_bias(bias, shape.n);
-    tiled::write_wide(c, shape.m * shape.n, [&](Wide<T>* wide_c) {
-      const tiled::Product<Wide<T>> product{.a = matrix(wide_a.data(), shape.m, shape.k, shape.transpose_a),
-                                            .b = matrix(wide_b.data(), shape.k, shape.n, shape.transpose_b),
-                                            .c = matrix(wide_c, shape.m, shape.n, false),
-                                            .bias = wide_bias.data()};
-      // For a linear layer on a small batch, packing the weights would take longer than using them.
-      if (shape.transpose_b && shape.m > tiled::quad && shape.m <= 32 && shape.m < std::min(shape.n, shape.k)) {
-        tiled::multiply_transposed(product, tiled::multiply<Simd, Wide<T>>);
-      } else {
-        tiled::multiply<Simd>(product);
-      }
-    });
-  }
+  static void run(const GemmShape& shape, const T* a, const T* b, const T* bias, T* c);
 
-  template <FloatDtype T, FloatDtype Out>
-  static void run_batched(const GemmShape& shape, const GemmBatch& batch, const T* a, const T* b, Out* c) {
-    if (batch.count == 0) return;
-    const tiled::WideInput<T> wide_a(a, (batch.count - 1) * batch.stride_a + shape.m * shape.k);
-    const tiled::WideInput<T> wide_b(b, (batch.count - 1) * batch.stride_b + shape.k * shape.n);
-    tiled::write_wide(c, batch.count * shape.m * shape.n, [&](Wide<T>* wide_c) {
-      tiled::multiply<ActiveSimd, Wide<T>>(
-          {.a = matrix(wide_a.data(), shape.m, shape.k, shape.transpose_a, batch.stride_a),
-           .b = matrix(wide_b.data(), shape.k, shape.n, shape.transpose_b, batch.stride_b),
-           .c = matrix(wide_c, shape.m, shape.n, false, batch.stride_c),
-           .groups = batch.count,
-           .accumulate = batch.accumulate});
-    });
-  }
+  template <FloatDtype T, FloatDtype Out = T>
+  static void run_batched(const GemmShape& shape, const GemmBatch& batch, const T* a, const T* b, Out* c);
 
  private:
   template <class T>
@@ -56,5 +29,42 @@ struct Gemm<Cpu> {
     return {data, {rows, transposed ? 1 : columns}, {columns, transposed ? rows : 1}, stride};
   }
 };
+
+template <FloatDtype T, class Simd>
+void Gemm<Cpu>::run(const GemmShape& shape, const T* a, const T* b, const T* bias, T* c) {
+  const tiled::WideInput<T> wide_a(a, shape.m * shape.k);
+  const tiled::WideInput<T> wide_b(b, shape.k * shape.n);
+  const tiled::WideInput<T> wide_bias(bias, shape.n);
+  tiled::write_wide(c, shape.m * shape.n, [&](Wide<T>* wide_c) {
+    const tiled::Product<Wide<T>> product{.a = matrix(wide_a.data(), shape.m, shape.k, shape.transpose_a),
+                                          .b = matrix(wide_b.data(), shape.k, shape.n, shape.transpose_b),
+                                          .c = matrix(wide_c, shape.m, shape.n, false),
+                                          .bias = wide_bias.data()};
+    // For a linear layer on a small batch, packing the weights would take longer than using them.
+    if (shape.transpose_b && shape.m > tiled::quad && shape.m <= 32 && shape.m < std::min(shape.n, shape.k)) {
+      tiled::multiply_transposed(product, tiled::multiply<Simd, Wide<T>>);
+    } else {
+      tiled::multiply<Simd>(product);
+    }
+  });
+}
+
+template <FloatDtype T, FloatDtype Out>
+void Gemm<Cpu>::run_batched(const GemmShape& shape, const GemmBatch& batch, const T* a, const T* b, Out* c) {
+  if (batch.count == 0) return;
+  const tiled::WideInput<T> wide_a(a, (batch.count - 1) * batch.stride_a + shape.m * shape.k);
+  const tiled::WideInput<T> wide_b(b, (batch.count - 1) * batch.stride_b + shape.k * shape.n);
+  tiled::write_wide(c, batch.count * shape.m * shape.n, [&](Wide<T>* wide_c) {
+    tiled::multiply<ActiveSimd, Wide<T>>(
+        {.a = matrix(wide_a.data(), shape.m, shape.k, shape.transpose_a, batch.stride_a),
+         .b = matrix(wide_b.data(), shape.k, shape.n, shape.transpose_b, batch.stride_b),
+         .c = matrix(wide_c, shape.m, shape.n, false, batch.stride_c),
+         .groups = batch.count,
+         .accumulate = batch.accumulate});
+  });
+}
+
+TESSERA_COMPILE_ONCE(Gemm<Cpu>::run)
+TESSERA_COMPILE_ONCE(Gemm<Cpu>::run_batched)
 
 }  // namespace tessera::detail

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include <tessera/core/dtype.hpp>
+#include <tessera/device/cpu/compile_once.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/device/cpu/pack.hpp>
 #include <tessera/device/cpu/pooling_loops.hpp>
@@ -17,24 +18,16 @@ namespace tessera::detail {
 template <>
 struct Pooling<Cpu> {
   template <FloatDtype T>
-  static void max_forward(const PoolingShape& shape, const T* x, T* y, std::int32_t* taps) {
-    gather_windows<Wide<T>>(shape, PoolingDirection::forward, MaxForward<T>{x, y, taps});
-  }
+  static void max_forward(const PoolingShape& shape, const T* x, T* y, std::int32_t* taps);
 
   template <FloatDtype T>
-  static void max_backward(const PoolingShape& shape, const T* dy, const std::int32_t* taps, T* dx) {
-    gather_windows<Wide<T>>(shape, PoolingDirection::backward, MaxBackward<T>{dy, taps, dx});
-  }
+  static void max_backward(const PoolingShape& shape, const T* dy, const std::int32_t* taps, T* dx);
 
   template <FloatDtype T>
-  static void average_forward(const PoolingShape& shape, const T* x, T* y) {
-    gather_windows<Wide<T>>(shape, PoolingDirection::forward, AverageForward<T>{x, y});
-  }
+  static void average_forward(const PoolingShape& shape, const T* x, T* y);
 
   template <FloatDtype T>
-  static void average_backward(const PoolingShape& shape, const T* dy, T* dx) {
-    gather_windows<Wide<T>>(shape, PoolingDirection::backward, AverageBackward<T>{dy, dx});
-  }
+  static void average_backward(const PoolingShape& shape, const T* dy, T* dx);
 
  private:
   /// Windows hop back and forth within a page, which the hardware's prefetcher does not follow. The address is formed
@@ -162,5 +155,30 @@ struct Pooling<Cpu> {
     };
   };
 };
+
+template <FloatDtype T>
+void Pooling<Cpu>::max_forward(const PoolingShape& shape, const T* x, T* y, std::int32_t* taps) {
+  gather_windows<Wide<T>>(shape, PoolingDirection::forward, MaxForward<T>{x, y, taps});
+}
+
+template <FloatDtype T>
+void Pooling<Cpu>::max_backward(const PoolingShape& shape, const T* dy, const std::int32_t* taps, T* dx) {
+  gather_windows<Wide<T>>(shape, PoolingDirection::backward, MaxBackward<T>{dy, taps, dx});
+}
+
+template <FloatDtype T>
+void Pooling<Cpu>::average_forward(const PoolingShape& shape, const T* x, T* y) {
+  gather_windows<Wide<T>>(shape, PoolingDirection::forward, AverageForward<T>{x, y});
+}
+
+template <FloatDtype T>
+void Pooling<Cpu>::average_backward(const PoolingShape& shape, const T* dy, T* dx) {
+  gather_windows<Wide<T>>(shape, PoolingDirection::backward, AverageBackward<T>{dy, dx});
+}
+
+TESSERA_COMPILE_ONCE(Pooling<Cpu>::max_forward)
+TESSERA_COMPILE_ONCE(Pooling<Cpu>::max_backward)
+TESSERA_COMPILE_ONCE(Pooling<Cpu>::average_forward)
+TESSERA_COMPILE_ONCE(Pooling<Cpu>::average_backward)
 
 }  // namespace tessera::detail

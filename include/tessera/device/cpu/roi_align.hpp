@@ -6,6 +6,7 @@
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/shape.hpp>
+#include <tessera/device/cpu/compile_once.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/device/cpu/pack.hpp>
 #include <tessera/device/cpu/runtime.hpp>
@@ -41,14 +42,10 @@ struct RoiAlign<Cpu> {
   };
 
   template <FloatDtype T>
-  static void forward(const Plan<Wide<T>>& plan, const T* x, T* y) {
-    with_channels_last(pool_rows<T>, plan, x, features(plan), y, pooled(plan));
-  }
+  static void forward(const Plan<Wide<T>>& plan, const T* x, T* y);
 
   template <FloatDtype T>
-  static void backward(const Plan<Wide<T>>& plan, const T* dy, T* dx) {
-    with_channels_last(spread_rows<T>, plan, dy, pooled(plan), dx, features(plan));
-  }
+  static void backward(const Plan<Wide<T>>& plan, const T* dy, T* dx);
 
  private:
   struct Images {
@@ -211,5 +208,18 @@ struct RoiAlign<Cpu> {
     }
   };
 };
+
+template <FloatDtype T>
+void RoiAlign<Cpu>::forward(const Plan<Wide<T>>& plan, const T* x, T* y) {
+  with_channels_last(pool_rows<T>, plan, x, features(plan), y, pooled(plan));
+}
+
+template <FloatDtype T>
+void RoiAlign<Cpu>::backward(const Plan<Wide<T>>& plan, const T* dy, T* dx) {
+  with_channels_last(spread_rows<T>, plan, dy, pooled(plan), dx, features(plan));
+}
+
+TESSERA_COMPILE_ONCE(RoiAlign<Cpu>::forward)
+TESSERA_COMPILE_ONCE(RoiAlign<Cpu>::backward)
 
 }  // namespace tessera::detail

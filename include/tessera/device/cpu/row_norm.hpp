@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include <tessera/device/cpu/compile_once.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/device/cpu/pack.hpp>
 #include <tessera/device/cpu/rows.hpp>
@@ -14,29 +15,10 @@ namespace tessera::detail {
 template <>
 struct RowNorm<Cpu> {
   template <FloatDtype T>
-  static void forward(const NormedRows<T>& norm, const T* bias, double eps, T* y) {
-    parallel_for(norm.rows, ceil_div(1 << 14, norm.width + 1),
-                 [&](Range rows) { run_streaming<Forward>(norm, rows, bias, static_cast<Wide<T>>(eps), y); });
-  }
+  static void forward(const NormedRows<T>& norm, const T* bias, double eps, T* y);
 
   template <FloatDtype T>
-  static void backward(const NormedRows<T>& norm, const T* dy, T* dx, T* dweight, T* dbias) {
-    using W = Wide<T>;
-    const std::int64_t blocks = ceil_div(norm.rows, block_rows);
-    const Scratch<Cpu, W> sums(blocks * 2 * norm.width);
-    parallel_for(blocks, ceil_div(1 << 14, block_rows * norm.width + 1), [&](Range mine) {
-      for (std::int64_t block = mine.begin; block < mine.end; ++block) {
-        const Range rows{block * block_rows, std::min((block + 1) * block_rows, norm.rows)};
-        run_streaming<Backward>(norm, rows, dy, dx, sums.data() + block * 2 * norm.width);
-      }
-    });
-    const auto add_blocks = [&](T* total, const W* first) {
-      Cpu::reduce<ReduceOp::sum>({blocks, norm.width}, Identity{}, View<T*>{total, {0, 1}}, norm.width,
-                                 View<const W*>{first, {2 * norm.width, 1}});
-    };
-    if (dweight) add_blocks(dweight, sums.data());
-    if (dbias) add_blocks(dbias, sums.data() + (blocks > 0 ? norm.width : 0));
-  }
+  static void backward(const NormedRows<T>& norm, const T* dy, T* dx, T* dweight, T* dbias);
 
  private:
   /// So many rows add to one pair of sums for the weight and the bias, however many threads there are.
@@ -99,5 +81,33 @@ struct RowNorm<Cpu> {
     }
   };
 };
+
+template <FloatDtype T>
+void RowNorm<Cpu>::forward(const NormedRows<T>& norm, const T* bias, double eps, T* y) {
+  parallel_for(norm.rows, ceil_div(1 << 14, norm.width + 1),
+               [&](Range rows) { run_streaming<Forward>(norm, rows, bias, static_cast<Wide<T>>(eps), y); });
+}
+
+template <FloatDtype T>
+void RowNorm<Cpu>::backward(const NormedRows<T>& norm, const T* dy, T* dx, T* dweight, T* dbias) {
+  using W = Wide<T>;
+  const std::int64_t blocks = ceil_div(norm.rows, block_rows);
+  const Scratch<Cpu, W> sums(blocks * 2 * norm.width);
+  parallel_for(blocks, ceil_div(1 << 14, block_rows * norm.width + 1), [&](Range mine) {
+    for (std::int64_t block = mine.begin; block < mine.end; ++block) {
+      const Range rows{block * block_rows, std::min((block + 1) * block_rows, norm.rows)};
+      run_streaming<Backward>(norm, rows, dy, dx, sums.data() + block * 2 * norm.width);
+    }
+  });
+  const auto add_blocks = [&](T* total, const W* first) {
+    Cpu::reduce<ReduceOp::sum>({blocks, norm.width}, Identity{}, View<T*>{total, {0, 1}}, norm.width,
+                               View<const W*>{first, {2 * norm.width, 1}});
+  };
+  if (dweight) add_blocks(dweight, sums.data());
+  if (dbias) add_blocks(dbias, sums.data() + (blocks > 0 ? norm.width : 0));
+}
+
+TESSERA_COMPILE_ONCE(RowNorm<Cpu>::forward)
+TESSERA_COMPILE_ONCE(RowNorm<Cpu>::backward)
 
 }  // namespace tessera::detail

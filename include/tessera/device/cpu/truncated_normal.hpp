@@ -8,6 +8,7 @@
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/philox.hpp>
+#include <tessera/device/cpu/compile_once.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/device/cpu/loop_nest.hpp>
 #include <tessera/device/cpu/pack.hpp>
@@ -24,25 +25,7 @@ template <>
 struct TruncatedNormalSampler<Cpu> {
   template <FloatDtype T>
   static void fill(const Dims& shape, const View<T*>& out, const View<Counter>& positions, RandomDraw draw,
-                   const TruncatedNormal& normal, Wide<T> least, Wide<T> greatest) {
-    using W = Wide<T>;
-    const auto keep_within = [=](W value) { return std::min(std::max(value, least), greatest); };
-    const auto fill_row = [&](const LoopNest::Offsets& at, const LoopNest::Offsets& steps, std::int64_t length) {
-      const std::int64_t step = std::max<std::int64_t>(steps[1], 1);
-      Block<W> block;
-      for (std::int64_t done = 0; done < length;) {
-        const std::int64_t position = positions.first[at[1] + done * step];
-        const std::int64_t skipped = position % 2;
-        const std::int64_t count = std::min(length - done, ceil_div(std::ssize(block.bits) - skipped, step));
-        draw_bits(block.bits, draw, position - skipped);
-        block.compute(normal, {skipped, skipped + count * step}, step);
-        map_row(keep_within, count, RowOperand<T*>{out.first + at[0] + done * steps[0], steps[0]},
-                RowOperand<W*>{block.values.data() + skipped, step});
-        done += count;
-      }
-    };
-    LoopNest(shape, {&out.strides, &positions.strides}, 1).run(fill_row);
-  }
+                   const TruncatedNormal& normal, Wide<T> least, Wide<T> greatest);
 
  private:
   template <class W>
@@ -78,5 +61,30 @@ struct TruncatedNormalSampler<Cpu> {
     }
   };
 };
+
+template <FloatDtype T>
+void TruncatedNormalSampler<Cpu>::fill(const Dims& shape, const View<T*>& out, const View<Counter>& positions,
+                                       RandomDraw draw, const TruncatedNormal& normal, Wide<T> least,
+                                       Wide<T> greatest) {
+  using W = Wide<T>;
+  const auto keep_within = [=](W value) { return std::min(std::max(value, least), greatest); };
+  const auto fill_row = [&](const LoopNest::Offsets& at, const LoopNest::Offsets& steps, std::int64_t length) {
+    const std::int64_t step = std::max<std::int64_t>(steps[1], 1);
+    Block<W> block;
+    for (std::int64_t done = 0; done < length;) {
+      const std::int64_t position = positions.first[at[1] + done * step];
+      const std::int64_t skipped = position % 2;
+      const std::int64_t count = std::min(length - done, ceil_div(std::ssize(block.bits) - skipped, step));
+      draw_bits(block.bits, draw, position - skipped);
+      block.compute(normal, {skipped, skipped + count * step}, step);
+      map_row(keep_within, count, RowOperand<T*>{out.first + at[0] + done * steps[0], steps[0]},
+              RowOperand<W*>{block.values.data() + skipped, step});
+      done += count;
+    }
+  };
+  LoopNest(shape, {&out.strides, &positions.strides}, 1).run(fill_row);
+}
+
+TESSERA_COMPILE_ONCE(TruncatedNormalSampler<Cpu>::fill)
 
 }  // namespace tessera::detail

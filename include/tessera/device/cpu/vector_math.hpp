@@ -21,7 +21,8 @@ template <class V, class... Coefficients>
 template <class V>
 [[gnu::always_inline]] inline void exp_nonpositive(V& y, const V& x) {
   if constexpr (sizeof(x[0]) == sizeof(double)) {
-    for (std::size_t lane = 0; lane < sizeof(V) / sizeof(double); ++lane) y[lane] = std::exp(x[lane]);
+    y = x;
+    for (std::size_t lane = 0; lane < sizeof(V) / sizeof(double); ++lane) y[lane] = std::exp(y[lane]);
   } else {
     // x = n log(2) + rest. A sum with 1.5 * 2^23 has n in its low bits; log(2) comes in two parts, the first exact.
     using Bits = Vector<std::uint32_t, sizeof(V)>;
