@@ -6,6 +6,9 @@
 
 #include <tessera/core/host_device.hpp>
 
+// A GPU converts in one instruction, with the same results but for a NaN's bits. These are what the intrinsics of
+// <cuda_fp16.h> and <cuda_bf16.h> expand to, without the cost of those headers.
+
 namespace tessera {
 
 /// IEEE 754 binary16. It is storage only: arithmetic happens in `float`, and results round to nearest, ties to even.
@@ -17,6 +20,13 @@ class Half {
   TESSERA_HOST_DEVICE constexpr Half(T value) : bits_(encode(static_cast<float>(value))) {}
 
   TESSERA_HOST_DEVICE constexpr operator float() const {
+#ifdef __CUDA_ARCH__
+    if (!std::is_constant_evaluated()) {
+      float value = 0;
+      asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits_));
+      return value;
+    }
+#endif
     const std::uint32_t sign = (bits_ & 0x8000U) << 16U;
     const std::uint32_t magnitude = bits_ & 0x7fffU;
     if (magnitude >= 0x7c00U) return std::bit_cast<float>(sign | 0x7f800000U | (magnitude << 13U));
@@ -28,6 +38,13 @@ class Half {
   static constexpr std::uint32_t rebias = (127U - 15U) << 23U;
 
   TESSERA_HOST_DEVICE static constexpr std::uint16_t encode(float value) {
+#ifdef __CUDA_ARCH__
+    if (!std::is_constant_evaluated()) {
+      std::uint16_t rounded = 0;
+      asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded) : "f"(value));
+      return rounded;
+    }
+#endif
     const auto bits = std::bit_cast<std::uint32_t>(value);
     const std::uint32_t magnitude = bits & 0x7fffffffU;
     std::uint32_t half = 0;
@@ -60,6 +77,13 @@ class BFloat16 {
 
  private:
   TESSERA_HOST_DEVICE static constexpr std::uint16_t encode(float value) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+    if (!std::is_constant_evaluated()) {
+      std::uint16_t rounded = 0;
+      asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded) : "f"(value));
+      return rounded;
+    }
+#endif
     const auto bits = std::bit_cast<std::uint32_t>(value);
     if ((bits & 0x7fffffffU) > 0x7f800000U) return 0x7fc0U;
     return static_cast<std::uint16_t>((bits + 0x7fffU + ((bits >> 16U) & 1U)) >> 16U);
