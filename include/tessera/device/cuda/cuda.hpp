@@ -29,9 +29,6 @@ namespace tessera {
 /// The calling rank's NVIDIA GPU. Kernels are queued on the rank's stream, and the host waits only when it reads a
 /// result. See `DevicePolicy`.
 struct Cuda {
-  static constexpr std::string_view name = "Cuda";
-  static constexpr std::int64_t longest_loop = 32;
-
   /// The GPU's number. The ranks of a machine take its GPUs in turn.
   static int gpu() { return detail::cuda_runtime().gpu(); }
 
@@ -41,7 +38,10 @@ struct Cuda {
     require(used == gpu, "Cuda::use_gpu: this rank is on GPU ", used, " already. Call it before any other use of Cuda");
   }
 
+  /// The calling rank's options. Each rank has its own.
   static CudaOptions options() { return detail::cuda_runtime().options(); }
+
+  /// Replaces all of the calling rank's options, for the ops that it starts from now on.
   static void set_options(const CudaOptions& options) { detail::cuda_runtime().options() = options; }
 
   /// The stream that the rank's kernels go to. Work that you queue on it may use the rank's tensors.
@@ -58,6 +58,11 @@ struct Cuda {
     synchronize();
     detail::cuda_runtime().memory()->trim();
   }
+
+  ///@{
+  /// Serves ops, as `DevicePolicy` describes. Programs have no need of it.
+  static constexpr std::string_view name = "Cuda";
+  static constexpr std::int64_t longest_loop = 32;
 
   static std::shared_ptr<detail::Allocator> allocator() { return detail::cuda_runtime().memory(); }
 
@@ -96,6 +101,7 @@ struct Cuda {
                      const detail::View<In>&... in) {
     detail::gpu_reduce<Op>(std::index_sequence_for<In...>{}, shape, kernel, out, outputs, in...);
   }
+  ///@}
 };
 
 static_assert(DevicePolicy<Cuda>);
@@ -104,6 +110,7 @@ static_assert(DevicePolicy<Cuda>);
 /// precede its later work, so tensors cross the scope's edges freely. The host does not wait.
 class [[nodiscard]] CudaStreamScope {
  public:
+  /// `stream` stays yours, and must outlive the scope.
   explicit CudaStreamScope(cudaStream_t stream) { runtime_.switch_stream(stream); }
   CudaStreamScope(const CudaStreamScope&) = delete;
   CudaStreamScope& operator=(const CudaStreamScope&) = delete;
