@@ -59,6 +59,7 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_6
   file(GLOB doubles CONFIGURE_DEPENDS doubles/*.cpp)
   list(FILTER doubles EXCLUDE REGEX "_test\\.cpp$")
   add_library(test_doubles OBJECT ${doubles})
+  set_target_properties(test_doubles PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_compile_options(test_doubles PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O2>)
   target_compile_definitions(test_doubles PUBLIC TESSERA_TEST_DOUBLES THRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP)
   target_include_directories(test_doubles PUBLIC .. doubles/shadow)

@@ -16,6 +16,7 @@
 #include <utility>
 #include <vector>
 
+#include <cuda/doubles/cudnn.hpp>
 #include <cuda/doubles/cudnn_convolution.hpp>
 #include <cuda/doubles/numbers.hpp>
 #include <cuda/doubles/runtime.hpp>
@@ -31,6 +32,8 @@ namespace {
 
 using Name = cudnnBackendAttributeName_t;
 using Type = cudnnBackendAttributeType_t;
+
+thread_local int failing_heuristics = 0;
 
 /// Calls the library's own `Function`.
 template <auto Function, class... Arguments>
@@ -276,6 +279,8 @@ CudnnLog& cudnn_log() {
   return log;
 }
 
+void fail_cudnn_heuristics(int times) { failing_heuristics = times; }
+
 }  // namespace doubles
 
 // NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
@@ -339,6 +344,10 @@ cudnnStatus_t cudnnBackendFinalize(cudnnBackendDescriptor_t descriptor) {
   const cudnnStatus_t status =
       is_plan ? CUDNN_STATUS_SUCCESS : doubles::real<cudnnBackendFinalize>(__func__, descriptor);
   if (status != CUDNN_STATUS_SUCCESS || !record) return status;
+  if (record->kind == CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR && doubles::failing_heuristics > 0) {
+    --doubles::failing_heuristics;
+    return CUDNN_STATUS_INTERNAL_ERROR;
+  }
   if (!doubles::finalize(*record)) return CUDNN_STATUS_BAD_PARAM;
   record->finalized = !is_plan || record->engine.builds;
   return record->finalized ? status : CUDNN_STATUS_NOT_SUPPORTED;

@@ -7,16 +7,15 @@
 #include <array>
 #include <cmath>
 #include <cstdint>
-#include <functional>
 #include <string>
 #include <utility>
 
+#include <cuda/doubles/expect_caught.hpp>
 #include <cuda/doubles/runtime.hpp>
 
 namespace tessera::test::runtime_double {
 
-using doctest::Contains;
-using doubles::violations_of;
+using doubles::expect_caught, doubles::violations_of;
 
 constexpr int count = 64;
 constexpr std::size_t bytes = count * sizeof(float);
@@ -77,10 +76,6 @@ struct Bench {
     return host.back();
   }
 };
-
-void expect_caught(const char* message, const std::function<void()>& mistake) {
-  CHECK(violations_of(mistake).c_str() == Contains(message));
-}
 
 TEST_CASE_FIXTURE(Bench, "host code cannot touch device memory, nor kernels host memory") {
   expect_caught("host code reads device memory", [&] { host[0] = a[0]; });

@@ -5,7 +5,6 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <string>
 
 #include <tessera/core/half.hpp>
 
@@ -44,14 +43,5 @@ inline double rounded(double value, int bits) {
 inline bool is_aligned(const void* address, std::size_t bytes) {
   return reinterpret_cast<std::uintptr_t>(address) % bytes == 0;
 }
-
-/// What the calling thread has had cuDNN do.
-struct CudnnLog {
-  int graphs = 0;
-  int executions = 0;
-  std::string last_engine;
-};
-
-CudnnLog& cudnn_log();
 
 }  // namespace doubles

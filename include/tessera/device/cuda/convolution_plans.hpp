@@ -12,6 +12,7 @@
 #include <string>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include <tessera/core/error.hpp>
 #include <tessera/device/cuda/convolution_graph.hpp>
@@ -60,7 +61,7 @@ class ConvolutionPlans {
     int timed = 0;
     std::exception_ptr out_of_memory;
     for (const cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
-      for (const CudnnDescriptor& engine : graph.engines(mode)) {
+      for (const CudnnDescriptor& engine : engines(graph, mode)) {
         if (!graph.allows(engine)) continue;
         Plan plan{graph, engine};
         if (!accepted(build(plan)) || (best && plan.workspace_bytes > most_timed_workspace)) continue;
@@ -84,6 +85,17 @@ class ConvolutionPlans {
     }
     if (out_of_memory) std::rethrow_exception(out_of_memory);
     return std::nullopt;
+  }
+
+  /// None if this mode of the heuristics fails, since the next may still work.
+  std::vector<CudnnDescriptor> engines(const ConvolutionGraph& graph, cudnnBackendHeurMode_t mode) {
+    try {
+      return graph.engines(mode);
+    } catch (const Error& error) {
+      refusal_ = error.what();
+      forget_cuda_error();
+      return {};
+    }
   }
 
   bool accepted(cudnnStatus_t status) {

@@ -1,0 +1,95 @@
+// The Cuda device's batch norm kernels, against plain loops.
+
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <vector>
+
+#include <tessera/device/cuda/batch_norm.hpp>
+
+#include "cuda/buffers.hpp"
+
+namespace tessera::test::cuda_batch_norm {
+
+using namespace cuda_buffers;
+
+/// Every pass of batch norm over `values`, whose sums must be exact in T's `Wide`.
+template <class T>
+void check_batch_norm(const detail::ChannelShape& shape, Index shift, bool fused) {
+  using Kernels = detail::BatchNorm<Cuda>;
+  using W = Wide<T>;
+  INFO(shape.outer, " x ", shape.channels, " x ", shape.inner, ", shift ", shift, ", fused ", fused);
+  const Index channels = shape.channels, count = shape.outer * shape.inner, size = count * channels;
+  const Doubles x = sixteenths(size, 1), other = sixteenths(size, 2), dy = sixteenths(size, 3);
+  const Doubles center = sixteenths(channels, 4), scale = sixteenths(channels, 5), offset = sixteenths(channels, 6);
+  Doubles mean(channels), squares(channels), sum(channels), centered(channels), y(size), g(size), dx(size);
+  for (Index i = 0; i < size; ++i) mean[i / shape.inner % channels] += x[i] / static_cast<double>(count);
+  for (Index i = 0; i < size; ++i) {
+    const Index c = i / shape.inner % channels;
+    const double affine = (x[i] - center[c]) * scale[c] + offset[c];
+    y[i] = fused ? std::max(affine + other[i], 0.0) : affine;
+    g[i] = fused && y[i] <= 0 ? 0 : dy[i];
+    dx[i] = g[i] * offset[c] + affine;
+    squares[c] += (x[i] - mean[c]) * (x[i] - mean[c]);
+    sum[c] += g[i];
+    centered[c] += g[i] * (x[i] - center[c]);
+  }
+
+  const Buffer<T> on_x(x, shift), on_other(other), on_dy(dy), on_y(size), on_dx(size), on_g(size);
+  const Buffer<W> on_center(center), on_scale(scale), on_offset(offset);
+  const Buffer<double> first(channels), second(channels);
+  const detail::ChannelAffine<T> affine{on_center.data(), on_scale.data(), on_offset.data()};
+  const detail::NormalizedGradient<T> gradient{on_dy.data(), fused ? on_y.data() : nullptr};
+  Kernels::moments<T>(shape, on_x.data(), first.data(), second.data());
+  CHECK(first.faults(mean, 1e-12) + second.faults(squares, 1e-10) == 0);
+  Kernels::normalize<T>(shape, on_x.data(), affine, fused ? on_other.data() : nullptr, fused, on_y.data());
+  CHECK(on_y.faults(y) == 0);
+  Kernels::gradient_sums<T>(shape, gradient, on_x.data(), on_center.data(), first.data(), second.data());
+  CHECK(first.faults(sum) + second.faults(centered) == 0);
+  Kernels::input_gradient<T>(shape, gradient, on_x.data(), on_offset.data(), affine, on_dx.data(),
+                             fused ? on_g.data() : nullptr);
+  CHECK(on_dx.faults(dx) + (fused ? on_g.faults(g) : 0) == 0);
+}
+
+TEST_CASE_TEMPLATE("batch norm's passes equal plain loops, in packs and without", T, float, Half) {
+  const Gpu gpu;
+  const std::vector<detail::ChannelShape> shapes{{37, 16, 1}, {37, 6, 1}, {17001, 1, 1}, {1100, 8, 1},
+                                                 {19, 3, 8},  {3, 5, 49}, {2, 3, 2216},  {1, 2, 1031},
+                                                 {1, 8, 1},   {0, 3, 4},  {4, 0, 1},     {2, 3, 0}};
+  for (const detail::ChannelShape& shape : shapes)
+    for (const bool fused : {false, true}) check_batch_norm<T>(shape, 0, fused);
+  check_batch_norm<T>(shapes[0], 1, true);
+}
+
+TEST_CASE_FIXTURE(Gpu, "moments keep their digits far from zero, and after an outlier") {
+  constexpr Index count = 20000;
+  for (const double first : {10000.0, -3e6}) {
+    Doubles x = sixteenths(count, 1);
+    for (double& value : x) value = 10000 + value / 64;
+    x[0] = first;
+    double mean = 0, squares = 0;
+    for (const double value : x) mean += value / count;
+    for (const double value : x) squares += (value - mean) * (value - mean);
+    const Buffer<float> on_x(x);
+    const Buffer<double> moments(2);
+    for (const detail::ChannelShape& shape : {detail::ChannelShape{count, 1, 1}, {1, 1, count}}) {
+      detail::BatchNorm<Cuda>::moments<float>(shape, on_x.data(), moments.data(), moments.data() + 1);
+      CHECK(moments.faults({mean, squares}, 2e-6) == 0);
+    }
+  }
+}
+
+TEST_CASE_FIXTURE(Gpu, "batch norm's chains are short, and neighbouring threads read neighbouring packs") {
+  for (const detail::ChannelShape& shape : {detail::ChannelShape{2 * 64 * 64 * 64, 32, 1},
+                                            {2, 32, 64 * 64 * 64},
+                                            {256, 64, 112 * 112},
+                                            {1, 1, Index{1} << 34}}) {
+    const detail::SumChains<detail::DeviationTerms<float, 4>, 4> chains({}, shape);
+    const Index threads = chains.shares() * chains.packs.columns.value();
+    CHECK(threads >= 1 << 17);
+    CHECK(chains.packs.size() <= 256 * threads);
+    CHECK((chains.along_outer || chains.inner_threads.value() % 32 == 0));
+  }
+}
+
+}  // namespace tessera::test::cuda_batch_norm
