@@ -62,9 +62,13 @@ class MpiConnection {
 
 namespace mpi {
 
+class Attachment;
+inline Attachment attach(MPI_Comm comm, const LaunchOptions& options = {});
+
 /// A `World` over a communicator of the program's. While it lives, the thread that made it is a rank.
 class [[nodiscard]] Attachment : detail::MpiConnection, public World {
- public:
+  friend Attachment attach(MPI_Comm comm, const LaunchOptions& options);
+
   Attachment(MPI_Comm comm, const LaunchOptions& options)
       : MpiConnection(comm, options), World(*transport, seat.context, seat.threads, seat.spin) {}
 };
@@ -75,7 +79,7 @@ class [[nodiscard]] Attachment : detail::MpiConnection, public World {
 ///     auto world = mpi::attach(MPI_COMM_WORLD);
 ///     auto x = from_blob<Tensor<Cpu, double, Contiguous<1>, Local>>(field.data(), {field.size()});
 ///     comm::all_reduce_(x, world.placement());
-inline Attachment attach(MPI_Comm comm, const LaunchOptions& options = {}) { return {comm, options}; }
+inline Attachment attach(MPI_Comm comm, const LaunchOptions& options) { return {comm, options}; }
 
 }  // namespace mpi
 }  // namespace tessera

@@ -29,6 +29,7 @@ void hang() { std::this_thread::sleep_for(std::chrono::hours(1)); }
 void stray(std::string_view fault, const World& world) {
   const auto all = world.placement();
   if (fault == "throws") throw std::runtime_error("disk full");
+  if (fault == "out_of_memory") (void)ones<Vector>({std::int64_t{1} << 50});
   if (fault == "killed") std::raise(SIGKILL);
   if (fault == "exits") std::exit(EXIT_SUCCESS);
   if (fault == "never_arrives") hang();

@@ -1,4 +1,6 @@
 #include <doctest/doctest.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -7,6 +9,7 @@
 #include <cstdlib>
 #include <ctime>
 #include <exception>
+#include <fstream>
 #include <limits>
 #include <optional>
 #include <random>
@@ -82,6 +85,54 @@ TEST_CASE("the error of a launch names the rank and holds the original exception
   };
   CHECK_THROWS_AS(rethrow_cause(), std::out_of_range);
   CHECK_THROWS_WITH_AS(launch([](World&) { throw 7; }), "unknown exception (rank 0 of 1)", Error);
+}
+
+rlim_t mapped_bytes() {
+  rlim_t pages = 0;
+  std::ifstream("/proc/self/statm") >> pages;
+  return pages * static_cast<rlim_t>(sysconf(_SC_PAGESIZE));
+}
+
+/// As under `ulimit -v`, while it lives: the process may map `spare` bytes more.
+class AddressLimit {
+ public:
+  explicit AddressLimit(rlim_t spare) {
+    REQUIRE(getrlimit(RLIMIT_AS, &before_) == 0);
+    const rlimit lower{mapped_bytes() + spare, before_.rlim_max};
+    REQUIRE(setrlimit(RLIMIT_AS, &lower) == 0);
+  }
+  ~AddressLimit() { setrlimit(RLIMIT_AS, &before_); }
+
+  /// A sanitizer maps terabytes, and ends the process when it is refused more.
+  static bool works() { return mapped_bytes() > 0 && mapped_bytes() < rlim_t{1} << 40U; }
+
+ private:
+  rlimit before_{};
+};
+
+TEST_CASE("under a limit on memory, one rank's excess is an error for all" * doctest::skip(!AddressLimit::works())) {
+  const auto on_rank_one = [](auto excess) {
+    launch({.ranks = 3, .threads = 1}, [&](World& world) {
+      if (world.rank() == 1) excess();
+      comm::barrier(world.placement());
+    });
+  };
+  const auto hoard_tensors = [] {
+    for (std::vector<Vector> kept;;) kept.push_back(zeros<Vector>({1 << 22}));
+  };
+  std::vector<char> buffer;
+  const auto grow_buffer = [&] { buffer.reserve(1U << 30U); };
+  const Contains remedy("Use a smaller batch, or split the tensor over more machines (rank 1 of 3)");
+
+  const AddressLimit limit(1U << 28U);
+  CHECK_THROWS_WITH_AS(on_rank_one(hoard_tensors), remedy, Error);
+  CHECK_THROWS_WITH_AS(on_rank_one(grow_buffer), remedy, Error);
+  launch([&](World& world) {
+    CHECK_THROWS_AS(hoard_tensors(), Error);
+    CHECK(world.memory().in_use == 0);
+    CHECK(item(ones<Vector>({1})) == 1);
+  });
+  CHECK_THROWS_WITH_AS(launch({.threads = 5000}, nothing), Contains("cannot start 5000 threads"), Error);
 }
 
 TEST_CASE("a time-out fails the launch even if the rank that waited swallows it") {

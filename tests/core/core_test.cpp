@@ -67,8 +67,11 @@ TEST_CASE("Philox4x32-10 gives the known answers of its authors") {
 
 TEST_CASE("an error is made of its parts") {
   CHECK_THROWS_WITH_AS(require(false, "op: ", Shape<2>{1, 2}, " ", 0.5, " ", 7U), "op: [1, 2] 0.5 7", Error);
-  CHECK_THROWS_WITH_AS(check_shape("op", {2, -1}), "op: negative extent in shape [2, -1]", Error);
+  CHECK_THROWS_WITH_AS(check_shape("op", {2, -1}), doctest::Contains("op: negative extent in shape [2, -1]. Check"),
+                       Error);
   CHECK_THROWS_WITH_AS(check_shape("op", {1LL << 32, 1LL << 32}), doctest::Contains("too many elements"), Error);
+  CHECK_THROWS_WITH_AS((void)Shape<2>(1LL << 32, 1LL << 32).numel(), doctest::Contains("too many elements"), Error);
+  CHECK(text(-1, " ", ~0ULL, " ", true, " ", list_text(Dims{})) == "-1 18446744073709551615 1 []");
 }
 
 }  // namespace tessera::test::core_core

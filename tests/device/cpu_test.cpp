@@ -1,19 +1,26 @@
 #include <doctest/doctest.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <list>
 #include <memory>
 #include <numeric>
 #include <random>
 #include <stdexcept>
+#include <string>
 #include <vector>
 
 #include <tessera/core/format.hpp>
 #include <tessera/device/cpu/cpu.hpp>
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" __attribute__((weak)) int __asan_address_is_poisoned(const volatile void* addr);
 
 namespace tessera::test::device_cpu {
 
@@ -129,8 +136,42 @@ TEST_CASE("the memory pool hands out aligned blocks that do not overlap, and mer
 }
 
 TEST_CASE("running out of memory is an error") {
-  CHECK_THROWS_WITH_AS(Storage(std::make_shared<MemoryPool>(), std::size_t{1} << 60),
-                       doctest::Contains("out of memory"), Error);
+  const auto pool = std::make_shared<MemoryPool>();
+  for (const std::size_t bytes : {memory_headroom() + (std::size_t{1} << 30), std::size_t{1} << 60, ~std::size_t{0}})
+    CHECK_THROWS_WITH_AS(Storage(pool, bytes), doctest::Contains("out of memory"), Error);
+  CHECK(pool->use().in_use == 0);
+  CHECK_THROWS_WITH_AS((Scratch<Cpu, double>(std::int64_t{1} << 61)), doctest::Contains("out of memory"), Error);
+}
+
+TEST_CASE("the memory limit is the least of a control group and those above it") {
+  const auto root = std::filesystem::temp_directory_path() / text("tessera_cgroups_", getpid());
+  std::filesystem::create_directories(root / "job/step");
+  std::filesystem::create_directories(root / "memory");
+  std::ofstream(root / "job/step/memory.max") << "max\n";
+  std::ofstream(root / "job/memory.max") << "5000\n";
+  std::ofstream(root / "memory.max") << "9000\n";
+  std::ofstream(root / "memory/memory.limit_in_bytes") << "7000\n";
+  CHECK(cgroup_memory_limit("0::/job/step\n", root.c_str()) == 5000);
+  CHECK(cgroup_memory_limit("0::/\n", root.c_str()) == 9000);
+  CHECK(cgroup_memory_limit("5:cpu:/job\n4:memory:/docker/1f\n0::/job\n", root.c_str()) == 7000);
+  CHECK(cgroup_memory_limit("", root.c_str()) == no_memory_limit);
+  std::filesystem::remove_all(root);
+}
+
+TEST_CASE("AddressSanitizer sees the end of a block, and its release" * doctest::skip(!under_address_sanitizer())) {
+  const auto pool = std::make_shared<MemoryPool>();
+  const auto poisoned = [](const void* block, std::size_t offset) {
+    return __asan_address_is_poisoned(static_cast<const std::byte*>(block) + offset) != 0;
+  };
+  for (const std::size_t bytes : {4U, 4U, 64U, 100U, 1U << 20U}) {
+    const void* block = nullptr;
+    {
+      const Storage first(pool, bytes), second(pool, bytes);
+      block = first.data();
+      CHECK((!poisoned(block, 0) && !poisoned(block, bytes - 1) && poisoned(block, bytes)));
+    }
+    CHECK((poisoned(block, 0) && poisoned(block, bytes - 1)));
+  }
 }
 
 }  // namespace tessera::test::device_cpu

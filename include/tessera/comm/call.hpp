@@ -49,7 +49,7 @@ struct Call {
   }
 
   /// Whether two ranks' calls are parts of one operation.
-  friend bool agree(const Call& a, const Call& b) {
+  [[gnu::noinline]] friend bool agree(const Call& a, const Call& b) {
     if (a.shape.size() != b.shape.size()) return false;
     for (int axis = 0; axis < a.shape.size(); ++axis)
       if (a.shape[axis] != b.shape[axis] && a.shape[axis] != any_extent && b.shape[axis] != any_extent) return false;
@@ -58,7 +58,7 @@ struct Call {
            a.root == b.root;
   }
 
-  friend std::string to_string(const Call& call) {
+  [[gnu::cold]] friend std::string to_string(const Call& call) {
     std::string out(to_string(call.kind));
     if (call.kind == Collective::all_reduce || call.kind == Collective::reduce_scatter ||
         call.kind == Collective::reduce)
@@ -80,13 +80,13 @@ constexpr std::uint64_t hash_combine(std::uint64_t hash, std::int64_t value) {
 }
 
 /// "rank 2" or "ranks [0, 1]".
-inline std::string ranks_text(const std::vector<int>& ranks) {
+[[gnu::noinline]] inline std::string ranks_text(const std::vector<int>& ranks) {
   return ranks.size() == 1 ? text("rank ", ranks[0]) : text("ranks ", list_text(ranks));
 }
 
 inline constexpr const char* same_calls_remedy = ". Every rank must make the same calls in the same order";
 
-inline std::string mismatch_text(int rank, const Call& call, int other_rank, const Call& other) {
+[[gnu::cold]] inline std::string mismatch_text(int rank, const Call& call, int other_rank, const Call& other) {
   Call alike = other;
   alike.layout = call.layout;
   return text(
@@ -97,24 +97,24 @@ inline std::string mismatch_text(int rank, const Call& call, int other_rank, con
       same_calls_remedy);
 }
 
-inline std::string waiting_text(int rank, const std::vector<int>& group, const Call& call) {
+[[gnu::cold]] inline std::string waiting_text(int rank, const std::vector<int>& group, const Call& call) {
   return text("rank ", rank, " waits among ", ranks_text(group), " for ", call);
 }
 
 /// `how` is a verb, such as "returned".
-inline std::string departure_text(int rank, std::string_view how, const std::string& waiting) {
+[[gnu::cold]] inline std::string departure_text(int rank, std::string_view how, const std::string& waiting) {
   return text("rank ", rank, " ", how, " while ", waiting, same_calls_remedy);
 }
 
-inline std::string timeout_text(double seconds, const std::string& waiting, const std::vector<int>& missing,
-                                bool arrived = false) {
+[[gnu::cold]] inline std::string timeout_text(double seconds, const std::string& waiting,
+                                              const std::vector<int>& missing, bool arrived = false) {
   return text("time-out after ", seconds, " s: ", waiting, ", and ", ranks_text(missing),
               arrived ? " started it but has not called Tessera since" : " did not arrive",
               ". If the wait is meant to be that long, raise launch's .timeout");
 }
 
 /// For a process that is about to end without unwinding.
-inline void print_last_words(const std::string& message) {
+[[gnu::cold]] inline void print_last_words(const std::string& message) {
   std::fflush(stdout);
   std::fputs(text("tessera: ", message, "\n").c_str(), stderr);
 }

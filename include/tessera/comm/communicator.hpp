@@ -35,7 +35,7 @@ class Communicator {
   [[nodiscard]] const std::shared_ptr<const Mesh>& world() const { return meshes_.front(); }
   [[nodiscard]] bool owns(const Mesh& mesh) const { return mesh.owner() == id_; }
 
-  void check_alive() const {
+  [[gnu::noinline]] void check_alive() const {
     if (const std::shared_ptr<DeviceTransport> device = device_.lock()) return device->check_alive();
     transport_->check_alive();
   }
@@ -102,7 +102,7 @@ class Communicator {
 
  private:
   /// Null if the call's elements travel by the host's transport.
-  DeviceTransport* device_for(const Call& call) {
+  [[gnu::noinline]] DeviceTransport* device_for(const Call& call) {
     if (device_route.open == nullptr || call.elements->device != device_route.device) return nullptr;
     if (device_.expired()) device_ = device_route.open(*transport_);
     return device_.lock().get();
@@ -117,7 +117,7 @@ class Communicator {
     return ++count;
   }
 
-  void check_ranks(const Dims& shape, const std::vector<int>& ranks) const {
+  [[gnu::cold]] void check_ranks(const Dims& shape, const std::vector<int>& ranks) const {
     check_shape("placement", shape);
     require(!ranks.empty(), "placement: no ranks. Name at least one");
     require(shape.product() == static_cast<std::int64_t>(ranks.size()), "placement: a ", shape, " mesh needs ",
@@ -139,7 +139,7 @@ class Communicator {
 };
 
 /// The calling rank's communicator, which must be the one that made `mesh`.
-inline Communicator& communicator_of(const Mesh& mesh, std::string_view op) {
+[[gnu::noinline]] inline Communicator& communicator_of(const Mesh& mesh, std::string_view op) {
   Communicator* communicator = current<Communicator>();
   require(communicator != nullptr && communicator->owns(mesh), op,
           ": this placement belongs to another rank or to a launch that has ended. Let each rank make its own tensors "

@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <cstdlib>
 #include <exception>
+#include <new>
 #include <optional>
 #include <string>
-#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -18,10 +18,12 @@
 #include <tessera/core/error.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/rank_context.hpp>
-#include <tessera/device/cpu/thread_pool.hpp>
+#include <tessera/device/cpu/cores.hpp>
+#include <tessera/device/cpu/memory_pool.hpp>
 
 namespace tessera {
 
+/// How `launch` runs a job.
 struct LaunchOptions {
   /// How many ranks to run as threads of this process. If left out, each process is one rank: of an MPI job where
   /// `<tessera/mpi.hpp>` is included and `mpirun` or `srun` started the program, and otherwise the only one.
@@ -37,19 +39,21 @@ struct LaunchOptions {
 namespace detail {
 
 /// The exception in flight, as a message that ends in the rank.
-inline std::string failure_message(const RankContext& context) {
+[[gnu::cold]] inline std::string failure_message(const RankContext& context) {
   std::string message = "unknown exception";
   try {
     throw;
+  } catch (const std::bad_alloc&) {
+    message = text("out of memory", out_of_memory_remedy);
   } catch (const std::exception& error) {
     message = error.what();
   } catch (...) {  // NOLINT(bugprone-empty-catch): the default message stands.
   }
   const std::string suffix = rank_suffix(context);
-  return message.ends_with(suffix) ? message : message + suffix;
+  return message.ends_with(suffix) ? message : text(message, suffix);
 }
 
-[[noreturn]] inline void throw_failure(const std::string& message, const std::exception_ptr& cause) {
+[[noreturn, gnu::cold]] inline void throw_failure(const std::string& message, const std::exception_ptr& cause) {
   if (!cause) throw Error(message);
   try {
     std::rethrow_exception(cause);
@@ -70,7 +74,7 @@ inline void refuse_exit_of_a_rank() {
   require(status == 0, "launch: no room for an exit handler");
 }
 
-inline void launch_threads(const LaunchOptions& options, FunctionRef<void(World&)> body) {
+[[gnu::cold]] inline void launch_threads(const LaunchOptions& options, FunctionRef<void(World&)> body) {
   const int ranks = options.ranks.value_or(1);
   refuse_exit_of_a_rank();
   const int cores = available_cores();
@@ -83,7 +87,7 @@ inline void launch_threads(const LaunchOptions& options, FunctionRef<void(World&
         .rank = rank, .ranks = ranks, .local_rank = rank, .seed = options.seed, .timeout = options.timeout};
     try {
       ThreadTransport transport(job);
-      World world(transport, context, threads, spin);
+      World world = make_world(transport, context, threads, spin);
       body(world);
     } catch (...) {
       job.fail(failure_message(context), std::current_exception());
@@ -94,7 +98,7 @@ inline void launch_threads(const LaunchOptions& options, FunctionRef<void(World&
   std::vector<std::thread> started;
   try {
     for (int rank = 0; rank < ranks; ++rank) started.emplace_back(run_rank, rank);
-  } catch (const std::system_error& error) {
+  } catch (const std::exception& error) {
     job.fail(text("launch: cannot start ", ranks, " ranks: ", error.what(), ". Ask for fewer"));
     for (auto rank = static_cast<int>(started.size()); rank < ranks; ++rank) job.finish(rank);
   }
@@ -121,7 +125,8 @@ inline void check_options(const char* op, const LaunchOptions& options) {
           ". Give seconds above 0 and up to 1e9");
 }
 
-inline void launch_erased(const LaunchOptions& options, FunctionRef<void(World&)> body) {
+/// Never inlined: g++ optimises for size whatever surely leads to a cold call, and that must not be the user's code.
+[[gnu::noinline]] inline void launch_erased(const LaunchOptions& options, FunctionRef<void(World&)> body) {
   check_options("launch", options);
   const Launcher launcher = find_launcher();
   if (!launcher.started_several()) return launch_threads(options, body);
@@ -142,6 +147,7 @@ void launch(const LaunchOptions& options, Body&& body) {
   detail::launch_erased(options, [&](World& world) { body(world); });
 }
 
+/// With the default options: one rank, or under `mpirun` one for each process.
 template <std::invocable<World&> Body>
 void launch(Body&& body) {
   launch({}, body);

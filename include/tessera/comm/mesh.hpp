@@ -21,7 +21,7 @@ using Coordinate = std::array<int, max_mesh_axes>;
 /// meshes compare by address.
 class Mesh {
  public:
-  Mesh(const Dims& shape, std::vector<int> ranks, int self, std::uint64_t owner)
+  [[gnu::cold]] Mesh(const Dims& shape, std::vector<int> ranks, int self, std::uint64_t owner)
       : shape_(shape), ranks_(std::move(ranks)), owner_(owner) {
     for (int position = 0; position < size(); ++position) {
       const auto rank = static_cast<std::size_t>(rank_at(position));

@@ -19,12 +19,13 @@ class Placement {
  public:
   static_assert(N >= 1 && N <= max_mesh_axes, "A mesh has 1 to 3 axes. Merge some of them.");
 
-  explicit Placement(std::shared_ptr<const detail::Mesh> mesh) : mesh_(std::move(mesh)) {}
-
+  /// The extent of each mesh axis.
   [[nodiscard]] Shape<N> shape() const { return mesh_->shape().template as_shape<N>(); }
+  /// The number of ranks.
   [[nodiscard]] int size() const { return mesh_->size(); }
   /// In row-major order, which is the order of a split's shards.
   [[nodiscard]] const std::vector<int>& ranks() const { return mesh_->ranks(); }
+  /// Whether `rank`, as the world numbers it, is one of them.
   [[nodiscard]] bool contains(int rank) const { return mesh_->position_of(rank) >= 0; }
 
   /// The ranks at `index` along mesh axis `Axis`: `mesh.slice<0>(1)` is the second row.
@@ -41,9 +42,15 @@ class Placement {
     return Placement<N - 1>(detail::communicator_of(*mesh_, "slice").mesh(rest, std::move(members)));
   }
 
+  /// Whether both have the same ranks in the same grid.
   friend bool operator==(const Placement&, const Placement&) = default;
+  /// Such as "ranks [0, 1, 2, 3] as a [2, 2] mesh".
   friend std::string to_string(const Placement& placement) { return to_string(*placement.mesh_); }
+
+  /// @cond detail
+  explicit Placement(std::shared_ptr<const detail::Mesh> mesh) : mesh_(std::move(mesh)) {}
   friend const std::shared_ptr<const detail::Mesh>& mesh_of(const Placement& placement) { return placement.mesh_; }
+  /// @endcond
 
  private:
   std::shared_ptr<const detail::Mesh> mesh_;

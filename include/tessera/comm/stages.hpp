@@ -16,8 +16,10 @@ namespace tessera {
 template <int N>
 class Stages {
  public:
+  /// No pipeline: all blocks go to `only`.
   Stages(const Placement<N>& only) : stages_{only} {}
 
+  /// Throws if there are none, or if two share a rank.
   explicit Stages(std::vector<Placement<N>> stages) : stages_(std::move(stages)) {
     require(!stages_.empty(), "Stages: no placements. Give at least one");
     for (int stage = 1; stage < size(); ++stage)
@@ -26,12 +28,19 @@ class Stages {
                 ". Give each stage ranks of its own");
   }
 
+  /// The number of stages.
   [[nodiscard]] int size() const { return static_cast<int>(stages_.size()); }
+  ///@{
+  /// The placements in order, for loops.
   [[nodiscard]] auto begin() const { return stages_.begin(); }
   [[nodiscard]] auto end() const { return stages_.end(); }
+  ///@}
+  /// Where the model's input goes.
   [[nodiscard]] const Placement<N>& first() const { return stages_.front(); }
+  /// Where the model's output and the loss are.
   [[nodiscard]] const Placement<N>& last() const { return stages_.back(); }
 
+  /// Throws unless `stage` is from 0 to `size() - 1`.
   const Placement<N>& operator[](int stage) const {
     require(stage >= 0 && stage < size(), "Stages: no stage ", stage, " among ", size());
     return stages_[static_cast<std::size_t>(stage)];

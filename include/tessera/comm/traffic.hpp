@@ -19,10 +19,17 @@ class Communicator;
 /// counts as 2 B (n - 1) / n, the least that any algorithm sends. A group of one rank has no traffic.
 class Traffic {
  public:
+  ///@{
+  /// Of one kind of collective.
   [[nodiscard]] std::int64_t calls(Collective kind) const { return calls_[index(kind)]; }
   [[nodiscard]] std::int64_t bytes(Collective kind) const { return bytes_[index(kind)]; }
+  ///@}
+
+  ///@{
+  /// Of all kinds together.
   [[nodiscard]] std::int64_t calls() const { return total(calls_); }
   [[nodiscard]] std::int64_t bytes() const { return total(bytes_); }
+  ///@}
 
   /// The traffic between two readings.
   friend Traffic operator-(Traffic later, const Traffic& earlier) {

@@ -11,18 +11,26 @@
 #include <tessera/comm/transport.hpp>
 #include <tessera/core/rank_context.hpp>
 #include <tessera/core/shape.hpp>
-#include <tessera/device/cpu/memory_pool.hpp>
 #include <tessera/device/cpu/runtime.hpp>
 #include <tessera/device/rank_devices.hpp>
+#include <tessera/device/storage.hpp>
 
 namespace tessera {
+
+class World;
+
+namespace mpi {
+class Attachment;
+}
+
+namespace detail {
+/// `spin` says whether each of the rank's `threads` has a core to itself.
+inline World make_world(Transport& transport, const RankContext& context, int threads, bool spin);
+}  // namespace detail
 
 /// One rank's view of the job. `launch` hands it to the body; while it lives, its thread is that rank.
 class World {
  public:
-  /// `spin` says whether each of the rank's `threads` has a core to itself.
-  World(detail::Transport& transport, const detail::RankContext& context, int threads, bool spin)
-      : context_(context), cpu_(threads, spin), communicator_(transport, context.rank, context.ranks) {}
   World(const World&) = delete;
   World& operator=(const World&) = delete;
 
@@ -31,7 +39,9 @@ class World {
     if (std::uncaught_exceptions() == exceptions_) devices_.finish();
   }
 
+  /// From 0 to `size() - 1`.
   [[nodiscard]] int rank() const { return context_.rank; }
+  /// The number of ranks in the job.
   [[nodiscard]] int size() const { return context_.ranks; }
   /// The threads that this rank's CPU kernels run on.
   [[nodiscard]] int threads() const { return cpu_.threads().size(); }
@@ -64,6 +74,13 @@ class World {
   [[nodiscard]] MemoryUse memory() const { return cpu_.memory()->use(); }
 
  private:
+  friend World detail::make_world(detail::Transport& transport, const detail::RankContext& context, int threads,
+                                  bool spin);
+  friend class mpi::Attachment;
+
+  World(detail::Transport& transport, const detail::RankContext& context, int threads, bool spin)
+      : context_(context), cpu_(threads, spin), communicator_(transport, context.rank, context.ranks) {}
+
   detail::RankContext context_;
   detail::Current<detail::RankContext> current_context_{context_};
   mutable detail::CpuRuntime cpu_;
@@ -72,5 +89,11 @@ class World {
   detail::RankDevices devices_{[this] { communicator_.check_alive(); }};
   int exceptions_ = std::uncaught_exceptions();
 };
+
+namespace detail {
+inline World make_world(Transport& transport, const RankContext& context, int threads, bool spin) {
+  return World(transport, context, threads, spin);
+}
+}  // namespace detail
 
 }  // namespace tessera

@@ -26,26 +26,33 @@ class Piece {
  public:
   template <class T>
   Piece(const T& value) : value_(static_cast<const void*>(&value)), append_(&append<T>) {}
-  Piece(const char* text)
-      : value_(text), append_([](std::string& out, const void* p) { out += static_cast<const char*>(p); }) {}
+  Piece(const char* text) : value_(text), append_(&append_letters) {}
 
   void append_to(std::string& out) const { append_(out, value_); }
 
  private:
+  static void append_letters(std::string& out, const void* text) { out += static_cast<const char*>(text); }
+
   template <class T>
-  static void append(std::string& out, const void* erased) {
+  [[gnu::cold]] static void append(std::string& out, const void* erased) {
     const T& value = *static_cast<const T*>(erased);
     if constexpr (std::is_convertible_v<const T&, std::string_view>) {
       out += std::string_view(value);
-    } else if constexpr (std::is_integral_v<T>) {
-      out += std::to_string(value);
     } else if constexpr (std::is_floating_point_v<T>) {
-      std::array<char, 32> digits{};
-      std::snprintf(digits.data(), digits.size(), "%g", static_cast<double>(value));
-      out += digits.data();
+      append_number(out, static_cast<double>(value));
+    } else if constexpr (std::is_integral_v<T>) {
+      append_number(out, std::conditional_t<std::is_signed_v<T>, long long, unsigned long long>{value});
     } else {
       out += to_string(value);
     }
+  }
+
+  template <class T>
+  [[gnu::noinline]] static void append_number(std::string& out, T value) {
+    constexpr const char* format = std::is_floating_point_v<T> ? "%g" : std::is_signed_v<T> ? "%lld" : "%llu";
+    std::array<char, 32> digits{};
+    std::snprintf(digits.data(), digits.size(), format, value);
+    out += digits.data();
   }
 
   const void* value_;
@@ -66,20 +73,24 @@ std::string text(const Parts&... parts) {
 
 /// The items of a range, as "[1, 2, 3]".
 template <class Range>
-std::string list_text(const Range& items) {
-  std::string out;
-  for (const auto& item : items) out += text(out.empty() ? "" : ", ", item);
-  return text("[", out, "]");
+[[gnu::noinline]] std::string list_text(const Range& items) {
+  std::string out = "[";
+  for (const auto& item : items) {
+    if (out.size() > 1) out += ", ";
+    Piece(item).append_to(out);
+  }
+  out += "]";
+  return out;
 }
 
 /// " (rank 1 of 4)".
-inline std::string rank_suffix(const RankContext& context) {
+[[gnu::noinline]] inline std::string rank_suffix(const RankContext& context) {
   return text(" (rank ", context.rank, " of ", context.ranks, ")");
 }
 
 [[noreturn, gnu::cold, gnu::noinline]] inline void throw_error(std::initializer_list<Piece> pieces) {
   const RankContext* context = current<RankContext>();
-  throw Error(context != nullptr ? join(pieces) + rank_suffix(*context) : join(pieces));
+  throw Error(context != nullptr ? text(join(pieces), rank_suffix(*context)) : join(pieces));
 }
 
 /// Throws an `Error` made of the parts. Messages read "op: cause: values. Remedy".
@@ -94,7 +105,7 @@ template <class... Parts>
 template <class... Parts>
 constexpr void require(bool holds, const Parts&... parts) {
   if (!holds) [[unlikely]]
-    detail::fail(parts...);
+    detail::throw_error({detail::Piece(parts)...});
 }
 
 }  // namespace tessera

@@ -39,18 +39,26 @@ concept FormatPolicy = requires {
 template <int N>
 struct Contiguous {
   static_assert(N >= 0 && N <= max_axes, "A tensor has at most 8 axes. Flatten some of them.");
+
+  ///@{
+  /// As `FormatPolicy` describes it.
   static constexpr std::string_view name = "Contiguous";
   static constexpr int axes = N;
   static constexpr std::array<int, N> order = detail::order_with_last<N>(N - 1);
+  ///@}
 };
 
 /// Axis 1, the channels, is innermost: NHWC for 4 axes and NDHWC for 5. The fast format for convolutional networks.
 template <int N>
 struct ChannelsLast {
   static_assert(N >= 2 && N <= max_axes, "ChannelsLast needs 2 to 8 axes. Use Contiguous for fewer.");
+
+  ///@{
+  /// As `FormatPolicy` describes it.
   static constexpr std::string_view name = "ChannelsLast";
   static constexpr int axes = N;
   static constexpr std::array<int, N> order = detail::order_with_last<N>(1);
+  ///@}
 };
 
 namespace detail {

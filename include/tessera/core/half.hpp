@@ -15,10 +15,12 @@ namespace tessera {
 class Half {
  public:
   Half() = default;
+  /// Rounds through `float`. What is too large becomes infinite.
   template <class T>
     requires std::is_arithmetic_v<T>
   TESSERA_HOST_DEVICE constexpr Half(T value) : bits_(encode(static_cast<float>(value))) {}
 
+  /// Exact.
   TESSERA_HOST_DEVICE constexpr operator float() const {
 #ifdef __CUDA_ARCH__
     if (!std::is_constant_evaluated()) {
@@ -67,10 +69,12 @@ class Half {
 class BFloat16 {
  public:
   BFloat16() = default;
+  /// Rounds through `float`. What is too large becomes infinite.
   template <class T>
     requires std::is_arithmetic_v<T>
   TESSERA_HOST_DEVICE constexpr BFloat16(T value) : bits_(encode(static_cast<float>(value))) {}
 
+  /// Exact.
   TESSERA_HOST_DEVICE constexpr operator float() const {
     return std::bit_cast<float>(static_cast<std::uint32_t>(bits_) << 16U);
   }

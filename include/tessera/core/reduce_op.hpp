@@ -11,6 +11,7 @@ namespace tessera {
 /// How values are combined, within a shard or across ranks.
 enum class ReduceOp : std::uint8_t { sum, min, max, product, mean };
 
+/// The name of the enumerator, such as "sum".
 constexpr std::string_view to_string(ReduceOp op) {
   switch (op) {
     case ReduceOp::sum: return "sum";

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <string>
+#include <string_view>
 
 #include <tessera/core/error.hpp>
 
@@ -13,6 +14,10 @@ namespace tessera {
 
 /// The most axes that a tensor can have.
 inline constexpr int max_axes = 8;
+
+namespace detail {
+inline constexpr const char* too_many_elements = " has too many elements. Check the sizes that it was computed from";
+}
 
 /// The extents of a tensor with `N` axes, in logical order (N, C, D, H, W) whatever its format.
 template <int N>
@@ -29,21 +34,35 @@ class Shape {
     requires(sizeof...(Extents) == N && N > 0)
   constexpr Shape(Extents... extents) : extents_{static_cast<std::int64_t>(extents)...} {}
 
+  /// From extents that were computed axis by axis.
   constexpr explicit Shape(const std::array<std::int64_t, N>& extents) : extents_(extents) {}
 
+  ///@{
+  /// The extent of `axis`, which counts from the back if negative. Throws if there is no such axis.
   constexpr std::int64_t& operator[](int axis) { return extents_[index(axis)]; }
   constexpr std::int64_t operator[](int axis) const { return extents_[index(axis)]; }
+  ///@}
+
+  ///@{
+  /// The extents in order, for loops and algorithms.
   [[nodiscard]] constexpr auto begin() const { return extents_.begin(); }
   [[nodiscard]] constexpr auto end() const { return extents_.end(); }
+  ///@}
 
-  /// The number of elements.
+  /// The number of elements. Throws if it overflows.
   [[nodiscard]] constexpr std::int64_t numel() const {
     std::int64_t product = 1;
-    for (const std::int64_t extent : extents_) product *= extent;
+    for (const std::int64_t extent : extents_) {
+      const __int128_t wide = __int128_t{product} * extent;
+      product = static_cast<std::int64_t>(wide);
+      require(product == wide, "numel: shape ", *this, detail::too_many_elements);
+    }
     return product;
   }
 
+  /// Whether all extents are equal.
   friend constexpr bool operator==(const Shape&, const Shape&) = default;
+  /// Such as "[2, 3]".
   friend std::string to_string(const Shape& shape) { return detail::list_text(shape); }
 
  private:
@@ -136,13 +155,13 @@ constexpr Range balanced_part(Range whole, std::int64_t parts, std::int64_t inde
 }
 
 /// Refuses negative extents, and sizes whose count of bytes could overflow.
-inline void check_shape(std::string_view op, const Dims& shape) {
+[[gnu::noinline]] inline void check_shape(std::string_view op, const Dims& shape) {
   constexpr std::int64_t most = std::int64_t{1} << 59;
   std::int64_t product = 1;
   for (const std::int64_t extent : shape) {
-    require(extent >= 0, op, ": negative extent in shape ", shape);
+    require(extent >= 0, op, ": negative extent in shape ", shape, ". Check the sizes that it was computed from");
     const bool overflows = __builtin_mul_overflow(product, extent > 0 ? extent : 1, &product);
-    require(!overflows && product <= most, op, ": shape ", shape, " has too many elements");
+    require(!overflows && product <= most, op, ": shape ", shape, too_many_elements);
   }
 }
 

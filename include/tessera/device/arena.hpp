@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <iterator>
 #include <map>
+#include <new>
 #include <set>
 #include <utility>
 
@@ -28,7 +29,7 @@ class Arena {
     return start;
   }
 
-  void give_back(std::byte* start, std::size_t size) {
+  void give_back(std::byte* start, std::size_t size) noexcept {
     if (const auto next = free_.find(start + size); next != free_.end() && !segments_.contains(next->first)) {
       size += next->second;
       remove_free(next);
@@ -40,11 +41,15 @@ class Arena {
         remove_free(previous);
       }
     }
-    add_free(start, size);
+    try {
+      add_free(start, size);
+    } catch (
+        const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): with no memory to list it, the block stays unused.
+    }
   }
 
   /// Forgets each segment that is wholly free, and passes it to `dispose`.
-  void drop_idle_segments(FunctionRef<void(std::byte*, std::size_t)> dispose) {
+  [[gnu::cold]] void drop_idle_segments(FunctionRef<void(std::byte*, std::size_t)> dispose) {
     for (auto segment = segments_.begin(); segment != segments_.end();) {
       const auto [start, size] = *segment;
       const auto block = free_.find(start);
@@ -64,12 +69,12 @@ class Arena {
  private:
   using Blocks = std::map<std::byte*, std::size_t>;
 
-  void add_free(std::byte* start, std::size_t size) {
+  [[gnu::noinline]] void add_free(std::byte* start, std::size_t size) {
     free_.emplace(start, size);
     by_size_.emplace(size, start);
   }
 
-  void remove_free(Blocks::iterator block) {
+  [[gnu::noinline]] void remove_free(Blocks::iterator block) {
     by_size_.erase({block->second, block->first});
     free_.erase(block);
   }

@@ -2,10 +2,20 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <utility>
 
-namespace tessera::detail {
+namespace tessera {
+
+/// The bytes that one rank's tensors and kernels take from its memory pool.
+struct MemoryUse {
+  std::size_t in_use = 0;    ///< What is allocated now, in whole blocks.
+  std::size_t peak = 0;      ///< The largest `in_use` so far.
+  std::size_t reserved = 0;  ///< What the pool holds of the system's memory, in use or not.
+};
+
+namespace detail {
 
 class Storage;
 
@@ -27,13 +37,13 @@ class Allocator {
 /// A block of device memory. It keeps its allocator alive, so a tensor may outlive its `launch`.
 class Storage {
  public:
-  Storage(std::shared_ptr<Allocator> allocator, std::size_t bytes)
+  [[gnu::noinline]] Storage(std::shared_ptr<Allocator> allocator, std::size_t bytes)
       : allocator_(std::move(allocator)), data_(allocator_->allocate(bytes)), bytes_(bytes) {}
   /// Borrows memory that the caller keeps alive.
   explicit Storage(void* data) : data_(data) {}
   Storage(const Storage&) = delete;
   Storage& operator=(const Storage&) = delete;
-  ~Storage() {
+  [[gnu::noinline]] ~Storage() {
     if (allocator_) allocator_->release(data_, bytes_);
   }
 
@@ -69,12 +79,19 @@ class Storage {
 template <class Device, class T>
 class Scratch {
  public:
-  explicit Scratch(std::int64_t count) : storage_(Device::allocator(), static_cast<std::size_t>(count) * sizeof(T)) {}
+  explicit Scratch(std::int64_t count) : storage_(Device::allocator(), bytes(static_cast<std::size_t>(count))) {}
 
   [[nodiscard]] T* data() const { return static_cast<T*>(storage_.data()); }
 
  private:
+  /// A size that would overflow becomes one that no allocator has.
+  static std::size_t bytes(std::size_t count) {
+    constexpr std::size_t most = std::numeric_limits<std::ptrdiff_t>::max();
+    return count <= most / sizeof(T) ? count * sizeof(T) : most;
+  }
+
   Storage storage_;
 };
 
-}  // namespace tessera::detail
+}  // namespace detail
+}  // namespace tessera

@@ -159,7 +159,7 @@ class MpiProcess {
     const MpiRank rank = take_seat(transport, "launch", options);
     state().running = true;
     try {
-      World world(transport, rank.context, rank.threads, rank.spin);
+      World world = make_world(transport, rank.context, rank.threads, rank.spin);
       body(world);
     } catch (...) {
       end_mpi_job(failure_message(rank.context));

@@ -27,10 +27,10 @@ class ThreadJob {
  public:
   using Seconds = std::chrono::duration<double>;
 
-  ThreadJob(int ranks, Seconds timeout, bool spin)
+  [[gnu::cold]] ThreadJob(int ranks, Seconds timeout, bool spin)
       : statuses_(static_cast<std::size_t>(ranks)), running_(ranks), timeout_(timeout), spin_(spin) {}
 
-  std::shared_ptr<Rendezvous> rendezvous(const std::vector<int>& ranks) {
+  [[gnu::cold]] std::shared_ptr<Rendezvous> rendezvous(const std::vector<int>& ranks) {
     const std::scoped_lock lock(mutex_);
     std::shared_ptr<Rendezvous>& known = rendezvous_[ranks];
     if (!known) known = std::make_shared<Rendezvous>(ranks);
@@ -81,17 +81,17 @@ class ThreadJob {
   }
 
   /// Ends the job, unless an earlier failure has.
-  void fail(std::string message, std::exception_ptr cause = nullptr) {
+  [[gnu::cold]] void fail(std::string message, std::exception_ptr cause = nullptr) {
     const std::scoped_lock lock(mutex_);
     fail_locked(std::move(message), std::move(cause));
   }
 
-  void keep(std::shared_ptr<void> resource) {
+  [[gnu::cold]] void keep(std::shared_ptr<void> resource) {
     const std::scoped_lock lock(mutex_);
     kept_.push_back(std::move(resource));
   }
 
-  void finish(int rank) {
+  [[gnu::cold]] void finish(int rank) {
     const std::scoped_lock lock(mutex_);
     status(rank).finished = true;
     for (const Status& each : statuses_) fail_if_deserted(each.wait);
@@ -104,7 +104,7 @@ class ThreadJob {
   }
 
   /// Waits until every rank has finished, or for `grace` past a failure. Returns the ranks that still run.
-  std::vector<int> await_ranks(Seconds grace) {
+  [[gnu::cold]] std::vector<int> await_ranks(Seconds grace) {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return failed_ || running_ == 0; });
     wait_for(changed_, lock, grace, [&] { return running_ == 0; });
@@ -130,7 +130,8 @@ class ThreadJob {
   Status& status(int rank) { return statuses_[static_cast<std::size_t>(rank)]; }
   [[nodiscard]] int ranks() const { return static_cast<int>(statuses_.size()); }
 
-  static bool wait_for(std::condition_variable& signal, Lock& lock, Seconds limit, Condition condition) {
+  [[gnu::noinline]] static bool wait_for(std::condition_variable& signal, Lock& lock, Seconds limit,
+                                         Condition condition) {
     return signal.wait_for(lock, limit, condition);
   }
 
@@ -179,13 +180,13 @@ class ThreadJob {
     wait.place->wake.wait(lock, over);
   }
 
-  void fail_if_deserted(const Wait& wait) {
+  [[gnu::cold]] void fail_if_deserted(const Wait& wait) {
     for (const int peer : wait.missing())
       if (status(peer).finished) return fail_locked(departure_text(peer, "returned", to_string(wait)));
   }
 
   /// Finds the largest set of ranks of which each waits for another. The ranks outside it may still be running.
-  void fail_if_deadlocked() {
+  [[gnu::cold]] void fail_if_deadlocked() {
     std::vector<char> stuck(statuses_.size(), 1);
     for (bool shrunk = true; std::exchange(shrunk, false);) {
       for (std::size_t rank = 0; rank < stuck.size(); ++rank) {
@@ -202,7 +203,7 @@ class ThreadJob {
     if (!waits.empty()) fail_locked(text("deadlock: ", waits, same_calls_remedy));
   }
 
-  void fail_locked(std::string message, std::exception_ptr cause = nullptr) {
+  [[gnu::cold]] void fail_locked(std::string message, std::exception_ptr cause = nullptr) {
     if (failed_) return;
     failure_ = std::move(message);
     cause_ = std::move(cause);

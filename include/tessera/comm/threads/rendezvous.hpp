@@ -41,7 +41,7 @@ struct Rendezvous {
     std::atomic<std::uint64_t> entries = 0;  ///< The collectives that this rank has entered.
   };
 
-  explicit Rendezvous(std::vector<int> members) : ranks(std::move(members)), slots(ranks.size()) {}
+  [[gnu::cold]] explicit Rendezvous(std::vector<int> members) : ranks(std::move(members)), slots(ranks.size()) {}
 
   static constexpr std::uint64_t one_round = std::uint64_t{1} << 32U;
   [[nodiscard]] std::uint64_t round() const { return state.load() / one_round; }
@@ -74,7 +74,7 @@ struct Wait {
     return meeting != nullptr ? meeting->parts[self].call : *place->slots[self].call;
   }
 
-  [[nodiscard]] std::vector<int> missing() const {
+  [[nodiscard, gnu::cold]] std::vector<int> missing() const {
     std::vector<int> found;
     for (std::size_t peer = 0; place != nullptr && peer < place->ranks.size(); ++peer)
       if (meeting != nullptr ? !meeting->parts[peer].present : place->slots[peer].entries < place->slots[self].entries)
@@ -82,7 +82,7 @@ struct Wait {
     return found;
   }
 
-  friend std::string to_string(const Wait& wait) {
+  [[gnu::cold]] friend std::string to_string(const Wait& wait) {
     return waiting_text(wait.place->ranks[wait.self], wait.place->ranks, wait.call());
   }
 };

@@ -24,13 +24,12 @@ namespace tessera {
 
 /// The host. Kernels run on the rank's thread pool, in memory from the rank's pool. See `DevicePolicy`.
 struct Cpu {
+  ///@{
+  /// As `DevicePolicy` describes it. Ops of your own launch kernels through `map_elements` and `reduce_elements`.
   static constexpr std::string_view name = "Cpu";
   static constexpr std::int64_t longest_loop = std::numeric_limits<std::int64_t>::max();
 
-  /// Kernels have finished when their launch returns, so there is nothing to wait for.
-  static void synchronize() {}
-
-  static std::shared_ptr<detail::Allocator> allocator() { return detail::host_memory(); }
+  [[gnu::noinline]] static std::shared_ptr<detail::Allocator> allocator() { return detail::host_memory(); }
 
   template <class T>
   static void upload(const detail::Dims& shape, const detail::View<T*>& to, const detail::View<const T*>& from) {
@@ -59,8 +58,8 @@ struct Cpu {
   }
 
   template <class F, class Out, class... In>
-  static void map(const detail::Dims& shape, const F& kernel, const detail::View<Out*>& out,
-                  const detail::View<In>&... in) {
+  [[gnu::noinline]] static void map(const detail::Dims& shape, const F& kernel, const detail::View<Out*>& out,
+                                    const detail::View<In>&... in) {
     static_assert(sizeof...(In) < Nest::max_operands, "A kernel reads at most 5 operands. Split it in two.");
     Nest(shape, {&out.strides, &in.strides...}, 0)
         .run([&](const Offsets& at, const Offsets& steps, std::int64_t count) {
@@ -92,6 +91,10 @@ struct Cpu {
     };
     run_reduction<Combine, Total>(nest, out.first, outputs, fold);
   }
+  ///@}
+
+  /// Kernels have finished when their launch returns, so there is nothing to wait for.
+  static void synchronize() {}
 
  private:
   using Nest = detail::LoopNest;
@@ -105,8 +108,9 @@ struct Cpu {
 
   /// Parts that feed the same outputs keep totals of their own, which are merged in order.
   template <class Combine, class Total, class Out>
-  static void run_reduction(const Nest& nest, Out* out, std::int64_t outputs,
-                            detail::FunctionRef<void(Total*, const Offsets&, const Offsets&, std::int64_t)> fold) {
+  [[gnu::noinline]] static void run_reduction(
+      const Nest& nest, Out* out, std::int64_t outputs,
+      detail::FunctionRef<void(Total*, const Offsets&, const Offsets&, std::int64_t)> fold) {
     const std::int64_t parts = nest.parts();
     const std::int64_t copies = nest.parts_overlap(parts, 0) ? parts : 1;
     const detail::Scratch<Cpu, Total> scratch(copies * outputs);

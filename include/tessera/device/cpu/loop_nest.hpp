@@ -24,7 +24,8 @@ class LoopNest {
   using Row = FunctionRef<void(const Offsets& offsets, const Offsets& steps, std::int64_t count)>;
 
   /// Loops follow the memory order of operand `leader`.
-  LoopNest(const Dims& shape, std::initializer_list<const Dims*> strides, std::size_t leader) : size_(shape.product()) {
+  [[gnu::noinline]] LoopNest(const Dims& shape, std::initializer_list<const Dims*> strides, std::size_t leader)
+      : size_(shape.product()) {
     for (int axis = shape.size() - 1; axis >= 0; --axis) {
       if (shape[axis] == 1) continue;
       Loop loop{shape[axis], {}};
@@ -42,7 +43,7 @@ class LoopNest {
   }
 
   /// Runs every row, on several threads if there is enough to do.
-  void run(Row row) const {
+  [[gnu::noinline]] void run(Row row) const {
     if (size_ == 0) return;
     const std::int64_t count = parts();
     if (count == 1) {
@@ -53,7 +54,7 @@ class LoopNest {
   }
 
   /// How many threads the work deserves. They share the iterations of one loop.
-  [[nodiscard]] std::int64_t parts() const {
+  [[nodiscard, gnu::noinline]] std::int64_t parts() const {
     const std::int64_t wanted = part_count(size_, grain);
     return wanted == 1 ? 1 : std::min(wanted, loops_[shared_loop(wanted)].extent);
   }
@@ -63,7 +64,7 @@ class LoopNest {
     return parts > 1 && loops_[shared_loop(parts)].steps[operand] == 0;
   }
 
-  void run_part(std::int64_t part, std::int64_t parts, Row row) const {
+  [[gnu::noinline]] void run_part(std::int64_t part, std::int64_t parts, Row row) const {
     if (size_ == 0) return;
     if (parts == 1 && depth_ == 1) return row({}, loops_[0].steps, size_);
     std::array<Range, max_axes> ranges{};

@@ -42,7 +42,7 @@ inline int thread_count() {
 
 /// Calls `body(task, thread)` for each of `tasks`, which threads take as they come free. `thread` is below
 /// `thread_count()` and serves to index scratch memory; for results to repeat, they must not depend on it.
-inline void parallel_tasks(std::int64_t tasks, FunctionRef<void(std::int64_t, int)> body) {
+[[gnu::noinline]] inline void parallel_tasks(std::int64_t tasks, FunctionRef<void(std::int64_t, int)> body) {
   const int threads = thread_count();
   if (tasks <= 1 || threads == 1) {
     for (std::int64_t task = 0; task < tasks; ++task) body(task, 0);
@@ -61,7 +61,7 @@ inline std::int64_t part_count(std::int64_t count, std::int64_t grain) {
 }
 
 /// Calls `body(range)` on balanced parts of [0, count), at most one a thread and none shorter than `grain`.
-inline void parallel_for(std::int64_t count, std::int64_t grain, FunctionRef<void(Range)> body) {
+[[gnu::noinline]] inline void parallel_for(std::int64_t count, std::int64_t grain, FunctionRef<void(Range)> body) {
   if (count <= 0) return;
   const std::int64_t parts = part_count(count, grain);
   if (parts == 1) {

@@ -3,7 +3,6 @@
 #include <atomic>
 #include <cstdint>
 #include <exception>
-#include <system_error>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -32,10 +31,10 @@ bool spin_until(const Ready& ready) {
 class ThreadPool {
  public:
   /// Idle threads poll before they sleep only if `spin`, which is right when each has a core to itself.
-  ThreadPool(int threads, bool spin) : spin_(spin) {
+  [[gnu::noinline]] ThreadPool(int threads, bool spin) : spin_(spin) {
     try {
       for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { work(thread); });
-    } catch (const std::system_error& error) {
+    } catch (const std::exception& error) {
       stop();
       fail("launch: cannot start ", threads, " threads: ", error.what(), ". Ask for fewer");
     }
@@ -48,7 +47,7 @@ class ThreadPool {
   [[nodiscard]] bool busy() const { return job_ != nullptr; }
 
   /// Calls `job(thread)` on every thread and waits for all. The first exception is thrown here.
-  void run(FunctionRef<void(int)> job) {
+  [[gnu::noinline]] void run(FunctionRef<void(int)> job) {
     job_ = &job;
     callers_core_ = spin_ ? current_core() : -1;
     pending_.store(size() - 1);
@@ -89,7 +88,7 @@ class ThreadPool {
   }
 
   /// A round without a job ends the workers.
-  void stop() {
+  [[gnu::noinline]] void stop() {
     start_round();
     for (std::thread& worker : workers_) worker.join();
   }
