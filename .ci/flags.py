@@ -1,0 +1,44 @@
+"""How clang compiles a file of ours without a build."""
+
+import pathlib
+import re
+import shutil
+import subprocess
+
+ROOT = pathlib.Path(__file__).resolve().parent.parent
+NVCC = shutil.which("nvcc")
+MPI_FLAGS = subprocess.run(["mpicxx", "-show"], check=True, stdout=subprocess.PIPE, text=True).stdout.split()
+FLAGS = [
+    "-std=c++20", "-Wall", "-Wextra", "-Werror", f"-I{ROOT}/include", f"-I{ROOT}/tests",
+    f'-DTESSERA_TEST_DIR="{ROOT}/tests"', "-DDOCTEST_CONFIG_SUPER_FAST_ASSERTS",
+    *(f"-isystem{flag[2:]}" for flag in MPI_FLAGS if flag.startswith("-I")),
+]
+
+
+def needs_cuda(file):
+    return re.search(r"cuda|nccl|thrust", str(file.relative_to(ROOT))) is not None
+
+
+def flags_for(file):
+    """CUDA code is checked as it is built for the doubles, on Thrust's host system."""
+    if not needs_cuda(file):
+        return FLAGS
+    toolkit = pathlib.Path(NVCC).resolve().parent.parent / "include"
+    return [*FLAGS, f"-I{ROOT}/tests/cuda/doubles/shadow", f"-isystem{toolkit}", f"-isystem{toolkit}/cccl",
+            "-DTHRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP", "-DTESSERA_TEST_DOUBLES"]
+
+
+def checkable(names):
+    """The files named, less those that need a CUDA toolkit which is not here."""
+    files = [pathlib.Path(name).resolve() for name in names]
+    if NVCC or not any(map(needs_cuda, files)):
+        return files
+    print("dev: there is no nvcc, so the CUDA code is left out of this check")
+    return [file for file in files if not needs_cuda(file)]
+
+
+def passes(name, command):
+    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    if result.returncode != 0:
+        print(f"dev: {name} fails:\n{result.stdout}", flush=True)
+    return result.returncode == 0

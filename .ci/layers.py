@@ -1,0 +1,47 @@
+"""Checks that each header among the files named includes only what its place allows. `./dev lint` calls this."""
+
+import pathlib
+import re
+import sys
+
+LIBRARY = pathlib.Path(__file__).resolve().parent.parent / "include" / "tessera"
+
+# A layer includes only itself and those before it.
+LAYERS = ["core", "sbp", "device", "comm", "tensor", "ops", "inspect", "nn", "optim", "io", "data", "models", "testing"]
+
+# What needs a library beyond the standard's stays apart, so that only those who use it need that library.
+CONFINED = {
+    r"cuda|cublas|cudnn|nccl|thrust/|cub/|tessera/(device/cuda/|comm/nccl/|cuda\.|thrust\.)": r"device/cuda/|comm/nccl/|cuda\.|thrust\.",
+    r"mpi\.h|tessera/(comm/mpi/|mpi\.)": r"comm/mpi/|mpi\.",
+    r"nlohmann/|tessera/io/": r"io/|models/gpt_pretrained\.",
+    r"jpeglib|jerror|png\.h|zlib|tessera/data/": r"data/",
+}
+
+
+def objections(header, text):
+    """What is wrong with the includes in `text`, that of `header`, a path from include/tessera."""
+    layer = header.split("/")[0] if "/" in header else None
+    if layer and layer not in LAYERS:
+        yield f"{layer} is no layer. Add it to .ci/layers.py and docs/architecture.md"
+        return
+    for name in re.findall(r'^\s*#\s*include [<"](.*)[>"]', text, re.MULTILINE):
+        ours = re.match(r"tessera/([^/]*)", name)
+        if ".." in name or (not ours and name.endswith(".hpp") and "/" not in name):
+            yield f"write {name} as <tessera/...>"
+        if layer and ours and ours[1] not in LAYERS[: LAYERS.index(layer) + 1]:
+            yield f"{name} is above the layer {layer}. Move what both need down"
+        for library, homes in CONFINED.items():
+            if re.match(library, name) and not re.match(homes, header):
+                yield f"{name} would make all who include this need an optional library"
+
+
+def main():
+    assert list(objections("sbp/x.hpp", "#include <tessera/tensor/tensor.hpp>"))
+    assert list(objections("tessera.hpp", "#include <tessera/io/load.hpp>"))
+    assert list(objections("ops/x.hpp", "#include <cudnn.h>"))
+    files = [file for file in (pathlib.Path(name).resolve() for name in sys.argv[1:]) if file.is_relative_to(LIBRARY)]
+    found = [f"{file}: {text}" for file in files for text in objections(str(file.relative_to(LIBRARY)), file.read_text())]
+    sys.exit("\n".join(found) or 0)
+
+
+main()

@@ -1,0 +1,66 @@
+"""Runs clang-tidy on the files named. `./dev lint` calls this."""
+
+import concurrent.futures
+import os
+import pathlib
+import re
+import sys
+import tempfile
+
+from flags import ROOT, checkable, flags_for, needs_cuda, passes
+
+
+def is_program(file):
+    """Whether the file has names outside any namespace of its own."""
+    has_main = re.search(r"^int main\(", file.read_text(), re.MULTILINE) is not None
+    return has_main or file.parent.name == "rejections"
+
+
+def batch_of(file):
+    """clang-tidy spends its time in the standard library and in templates that files share, so it takes many at once."""
+    name = file.relative_to(ROOT)
+    if name.parts[0] == "examples" or is_program(file):
+        kind = "programs"
+    elif name.parts[:2] == ("tests", "ops"):
+        kind = "op tests"
+    elif name.suffix == ".hpp" or name.stem.endswith("_test") or (name.parts[1] == "support" and name.stem != "main"):
+        kind = "headers and tests"
+    else:
+        kind = str(name)
+    return f"{kind}, for Cuda" if needs_cuda(file) else kind
+
+
+def joined(files):
+    """One source for `files`. A program goes into a namespace of its own, after the headers that it includes."""
+    lines = []
+    for index, file in enumerate(files):
+        include = f'#include "{file}"  // NOLINT(bugprone-suspicious-include,readability-duplicate-include)'
+        if not is_program(file):
+            lines.append(include)
+            continue
+        for directive in re.findall(r"^#(?:include|if|el|endif).*", file.read_text(), re.MULTILINE):
+            beside = re.sub(r'"(.*)"', lambda path: f'"{file.parent / path[1]}"' if (file.parent / path[1]).exists() else path[0], directive)
+            lines.append(f"{beside}  // NOLINT(readability-duplicate-include)")
+        lines += [f"namespace program_{index} {{", include, "}"]
+    return "\n".join(lines) + "\n"
+
+
+def main():
+    batches = {}
+    for file in checkable(sys.argv[1:]):
+        batches.setdefault(batch_of(file), []).append(file)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        checks = {}
+        for name, batch in sorted(batches.items(), key=lambda item: -len(item[1])):
+            source, flags = batch[0], flags_for(batch[0])
+            if len(batch) > 1 or source.suffix == ".hpp":
+                source = pathlib.Path(scratch, f"batch_{len(checks)}.cpp")
+                source.write_text(joined(batch))
+                flags = [*flags, "-Wno-return-type"] if any(map(is_program, batch)) else flags  # Its `main` is none now.
+            checks[f"clang-tidy on {name}"] = ["clang-tidy-19", "--quiet", f"--config-file={ROOT}/.clang-tidy", source, "--", *flags]
+        with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            sys.exit(0 if all(list(pool.map(passes, checks, checks.values()))) else 1)
+
+
+main()
