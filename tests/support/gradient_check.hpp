@@ -5,7 +5,7 @@
 
 #include "support/trials.hpp"
 
-// Compares backward with central finite differences of forward, through the public functions, on one rank.
+// `testing::check_gradients`, with a `Verdict` for doctest.
 //
 //     using X = Tensor<Device, double, Contiguous<2>, Split<0>>;
 //     using W = Tensor<Device, double, Contiguous<2>, Broadcast>;

@@ -59,12 +59,7 @@ inline Verdict check_large(const Reference& torch, const std::string& name, cons
     for (std::size_t i = 0; i < operands.size(); ++i)
       if (operands[i]->node) check(text(".dx", i), operands[i]->node->gradient);
   };
-  try {
-    launch({.ranks = 2, .threads = 3, .timeout = 60}, run);
-  } catch (const Error& error) {
-    return {error.what()};
-  }
-  return {};
+  return verdict_of([&] { launch({.ranks = 2, .threads = 3, .timeout = 60}, run); });
 }
 
 }  // namespace tessera::test

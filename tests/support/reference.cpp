@@ -82,7 +82,7 @@ Outcome Reference::run(const std::string& name, const Computation& computation, 
   const std::vector<Values> values = operands(name);
   Trial trial = trial_of(computation, values);
   if (contains(name + ".dy")) trial.upstream = &(*this)[name + ".dy"];
-  return run_trials(computation, Grid::for_operands(computation, ranks), {trial})[0];
+  return test::run_trials(computation, Grid::for_operands(computation, ranks), {trial})[0];
 }
 
 }  // namespace tessera::test

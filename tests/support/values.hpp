@@ -12,6 +12,7 @@
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/tensor/creation.hpp>
 #include <tessera/tensor/tensor.hpp>
+#include <tessera/testing/values.hpp>
 
 #include "support/transports.hpp"
 
@@ -24,18 +25,9 @@
 
 namespace tessera::test {
 
-/// A whole tensor of any dtype, in row-major order.
-struct Values {
-  detail::Dims shape;
-  std::vector<double> data;
-};
-
-/// Distinct values between `low` and `high` in seeded order, none of them whole or half. They have few bits, so that
-/// sums of them are exact.
-Values sample(const detail::Dims& shape, std::uint64_t seed = 0, double low = -2, double high = 2);
-
-/// Seeded integers from `low` to `high`, both included.
-Values integers(const detail::Dims& shape, int low, int high, std::uint64_t seed = 0);
+using testing::integers;
+using testing::sample;
+using testing::Values;
 
 /// True if nothing is wrong. `CHECK(verdict)` prints what is.
 struct [[nodiscard]] Verdict {
@@ -51,6 +43,9 @@ Verdict compare(const Values& got, const Values& want, double tolerance = 0);
 /// For rank threads, where doctest's assertions do not belong: throws, which `launch` passes on to the test.
 void expect(const Verdict& verdict, std::source_location where = std::source_location::current());
 void expect(bool holds, std::source_location where = std::source_location::current());
+
+/// The message of the `Error` that `check` throws, if it does.
+Verdict verdict_of(detail::FunctionRef<void()> check);
 
 /// Whether `body` ends in an `Error` whose message contains `message`.
 Verdict fails_with(const std::string& message, int ranks, detail::FunctionRef<void(World&)> body);

@@ -1,0 +1,103 @@
+#pragma once
+
+#include <array>
+#include <concepts>
+#include <cstddef>
+#include <span>
+#include <type_traits>
+#include <utility>
+
+#include <tessera/core/function_ref.hpp>
+#include <tessera/tensor/op.hpp>
+#include <tessera/tensor/tensor.hpp>
+
+// What a check runs: a function of tensors, below the types, so that no layout costs an instantiation.
+
+namespace tessera::detail::checks {
+
+using Variables = std::span<const VariablePtr>;
+
+/// A tensor type as a value.
+struct OperandType {
+  const Elements* elements;
+  const Dims* order;
+  MeshSbp sbp;
+};
+
+/// For a `Tensor` or a `Shard`.
+template <class X>
+constexpr OperandType operand_type(const MeshSbp& sbp) {
+  return {&elements_of<typename X::Device, typename X::Dtype>, &order_of<typename X::Format>, sbp};
+}
+
+/// A borrowed function of tensors.
+struct Computation {
+  std::span<const OperandType> operands;
+  FunctionRef<VariablePtr(Variables)> run;
+};
+
+template <class Function, AnyTensor... Xs>
+struct TypedFunction {
+  static constexpr std::array<OperandType, sizeof...(Xs)> types{operand_type<Xs>(Xs::Sbp::value)...};
+  Function function;
+
+  VariablePtr operator()(Variables operands) const {
+    return [&]<std::size_t... I>(std::index_sequence<I...>) -> VariablePtr {
+      return variable_of(function(Xs(operands[I])...));
+    }(std::index_sequence_for<Xs...>{});
+  }
+  operator Computation() const { return {types, *this}; }
+};
+
+/// `function` on tensors of the types `Xs`, as a `Computation`.
+template <AnyTensor... Xs, class Function>
+TypedFunction<Function, Xs...> on(Function function) {
+  return {function};
+}
+
+/// `apply`, with the signature chosen at run time.
+template <Operation Op, std::same_as<VariablePtr>... Operands>
+VariablePtr apply_below_types(Op op, const Operands&... operands) {
+  static constexpr auto signatures = Op::signatures();
+  const auto choice =
+      choose(signatures, std::array<MeshSbp, sizeof...(Operands)>{operands->array->distribution().sbp...});
+  return Typed<Op>::run(op, {operands...}, {choice.operands, choice.result}, false);
+}
+
+/// An op to be copied for each run, or a function that makes one.
+template <class Source>
+concept OpSource =
+    (Operation<Source> && std::copy_constructible<Source>) || Operation<std::invoke_result_t<const Source&>>;
+
+template <OpSource Source>
+auto fresh_op(const Source& source) {
+  if constexpr (Operation<Source>) {
+    return source;
+  } else {
+    return source();
+  }
+}
+
+template <class Source, class... Shards>
+struct OpFunction {
+  static constexpr std::array<OperandType, sizeof...(Shards)> types{operand_type<Shards>({})...};
+  const Source* source;
+
+  VariablePtr operator()(Variables operands) const {
+    return [&]<std::size_t... I>(std::index_sequence<I...>) {
+      return apply_below_types(fresh_op(*source), operands[I]...);
+    }(std::index_sequence_for<Shards...>{});
+  }
+  operator Computation() const { return {types, *this}; }
+};
+
+template <class Source, class Op, class Y, class... Xs>
+OpFunction<Source, Xs...> op_function(TypedOp<Op, Y, Xs...>);
+
+/// An op on operands of any SBP, `Local` to begin with, as a `Computation`. It borrows `source`.
+template <OpSource Source>
+auto below_types(const Source& source) {
+  return decltype(op_function<Source>(Typed<decltype(fresh_op(source))>{})){&source};
+}
+
+}  // namespace tessera::detail::checks
