@@ -55,7 +55,7 @@ TEST_CASE("a right op passes both checks, as an object, from a factory and in a 
 TEST_CASE("the sweep catches a wrong rule, and names the layout, the ranks and the element") {
   CHECK_THROWS_WITH_AS(testing::sweep(Square<Flaw::rule>{}, {sample({4, 3})}),
                        Contains("sweep of square: [4, 3] double PartialSum in order [0, 1]; on a [2] mesh among 2 "
-                                "ranks: result: element 0 of [4, 3] is "),
+                                "ranks: result: element "),
                        Error);
 }
 

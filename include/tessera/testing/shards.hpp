@@ -35,7 +35,8 @@ inline std::int64_t offset_of(std::int64_t index, const Dims& shape, const Dims&
 
 /// Summand `index` of `count` that add up to `value` exactly. All but the first are small integers.
 inline double summand(double value, std::int64_t index, std::int64_t count, std::uint64_t seed) {
-  std::minstd_rand engine(static_cast<std::uint32_t>(seed >> 16U));
+  // Folded and multiplied, or neighbouring elements would get the same summands.
+  std::minstd_rand engine(static_cast<std::uint32_t>((seed ^ (seed >> 32U)) * 0x9e3779b97f4a7c15U >> 32U));
   for (std::int64_t other = 1; other < count; ++other) {
     const double part = static_cast<double>(engine() % 7) - 3;
     if (other == index) return part;
