@@ -13,13 +13,16 @@
 
 namespace tessera::detail::tiled {
 
+/// Processors with 64-byte registers have larger caches too, and their wide tiles take longer to store.
+constexpr std::int64_t enlarged(std::int64_t size, std::int64_t bytes) { return bytes == 64 ? size * 3 / 2 : size; }
+
 /// Computes a part of a product in blocks that fit the caches. Each thread packs its own blocks of `b`, just before it
 /// uses them, so they never leave its L2 cache and no thread waits for another.
 template <class T, class Simd>
 class Blocking {
  public:
   /// The elements of working memory that `multiply` needs. Twice the block leaves room for gaps between panels.
-  static constexpr std::int64_t workspace() { return a_elements + 2 * cached_elements<T>; }
+  static constexpr std::int64_t workspace() { return a_elements + 2 * enlarged(cached_elements<T>, 64); }
 
   static void multiply(const Product<T>& product, const Part& part, T* workspace) {
     // Narrow groups share cache lines, so all of them take their turn while a few rows are in the cache.
@@ -30,10 +33,12 @@ class Blocking {
   }
 
  private:
+  static constexpr std::int64_t max_depth = enlarged(max_block_depth, 64);
+  static_assert(max_depth <= 4 * Lookahead::slack);
   static constexpr std::int64_t max_rows = 16 * tile_rows;
   static constexpr std::int64_t max_columns = 1024;
   static constexpr std::int64_t unpacked_depth = 16;  // Rows of `b` read side by side, when it is not packed.
-  static constexpr std::int64_t a_elements = max_rows / quad * Panels<T>::stride_for(max_block_depth, quad);
+  static constexpr std::int64_t a_elements = max_rows / quad * Panels<T>::stride_for(max_depth, quad);
 
   Blocking(const Product<T>& product, const Part& part, T* workspace)
       : product_(product),
@@ -45,9 +50,11 @@ class Blocking {
     const std::int64_t width = panel_width<T>(Simd::bytes());
     // Blocks are halved where more must share the cache with them: `a` twice over, or soon the next block.
     const bool few_rows = part.rows.size() <= max_rows;
-    const std::int64_t deepest = packs_b_ ? max_block_depth / (packs_a_ || few_rows ? 2 : 1) : unpacked_depth;
+    const std::int64_t deepest =
+        packs_b_ ? enlarged(max_block_depth, Simd::bytes()) / (packs_a_ || few_rows ? 2 : 1) : unpacked_depth;
     depth_ = piece_length(part.depth.size(), deepest, cache_line<T>);
-    const std::int64_t fitting = std::min(cached_elements<T> / (few_rows ? 2 : 1) / depth_, max_columns);
+    const std::int64_t fitting =
+        std::min(enlarged(cached_elements<T>, Simd::bytes()) / (few_rows ? 2 : 1) / depth_, max_columns);
     columns_ = piece_length(part.columns.size(), fitting / width * width, width);
     a_panels_ = {workspace, quad, Panels<T>::stride_for(depth_, quad)};
     b_panels_ = {workspace + a_elements, width, Panels<T>::stride_for(depth_, width)};
@@ -142,7 +149,7 @@ class Blocking {
   Panels<T> b_panels_;
   Lookahead lookahead_;
   std::array<std::int64_t, max_rows> a_rows_, packed_rows_, c_rows_;
-  std::array<std::int64_t, max_block_depth> a_columns_, packed_columns_, b_rows_;
+  std::array<std::int64_t, max_depth> a_columns_, packed_columns_, b_rows_;
   std::array<std::int64_t, max_columns> b_columns_;
 };
 

@@ -149,7 +149,8 @@ struct MultiplyBlock {
     const T* b = block.b.data;
     std::int64_t column = 0;
     for (; column + width <= block.columns; column += width, b += block.b.stride) {
-      (__builtin_prefetch(c[R] + column + width - 1, 1), ...);
+      for (std::int64_t last = width - 1; last >= 0; last -= cache_line<T>)
+        (__builtin_prefetch(c[R] + column + last, 1), ...);
       Tile<T, Bytes, rows, tile_vectors(Bytes)>(block, a, b, upcoming).finish(block, c, column);
     }
     if constexpr (width > 2 * lanes) {
