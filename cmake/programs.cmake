@@ -19,7 +19,8 @@ function(tessera_add_program target source directory optimization)
   add_executable(${target} "${source}")
   set_target_properties(${target} PROPERTIES OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY "${directory}")
   target_compile_options(${target} PRIVATE $<$<NOT:$<CONFIG:Debug>>:${optimization}>)
-  target_link_libraries(${target} PRIVATE tessera::tessera)
+  # The many programs of a test build share their kernels. Elsewhere, and in tests/packaging, they are header-only.
+  target_link_libraries(${target} PRIVATE $<IF:$<BOOL:${TESSERA_BUILD_TESTS}>,tessera::kernels,tessera::tessera>)
 endfunction()
 
 # The remaining arguments are the test's command.

@@ -6,8 +6,8 @@ set(jobs fashion_mnist classify finetune gpt)  # These need data, and run under 
 foreach(source IN LISTS examples)
   cmake_path(GET source STEM name)
   set(optimization -O2)
-  if(TESSERA_BUILD_TESTS AND name MATCHES "^(fashion_mnist|classify)$")
-    set(optimization -Og)  # The tests give these next to no work.
+  if(TESSERA_BUILD_TESTS)
+    set(optimization -Og)  # Far quicker to build, and tessera::kernels does most of the work.
   endif()
   tessera_add_program(example_${name} "${source}" "${PROJECT_BINARY_DIR}/bin" ${optimization})
   target_link_libraries(example_${name} PRIVATE tessera::data tessera::io CLI11::CLI11)
@@ -22,6 +22,7 @@ foreach(source IN LISTS examples)
   endif()
 endforeach()
 if(TESSERA_BUILD_TESTS)
+  set_tests_properties(examples/getting_started PROPERTIES PASS_REGULAR_EXPRESSION "^9[0-9][0-9] of 1000 right")
   tessera_add_test(examples/finetune "${TESSERA_PYTHON}" "${PROJECT_SOURCE_DIR}/tests/examples/finetune.py"
                    $<TARGET_FILE:example_finetune> $<TARGET_FILE:example_classify>)
   tessera_add_test(examples/gpt "${TESSERA_PYTHON}" "${PROJECT_SOURCE_DIR}/tests/examples/gpt.py"

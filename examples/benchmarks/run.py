@@ -78,14 +78,16 @@ class Benchmarks:
         if not self.torch:
             print(NO_PEER if args.device == "cpu" else "PyTorch with CUDA was not found, so only Tessera is timed.")
 
+    def compiler(self):
+        return re.search(r"CMAKE_CXX_COMPILER:\w+=(.*)", (self.args.build / "CMakeCache.txt").read_text())[1]
+
     def machine(self):
         cpuinfo = pathlib.Path("/proc/cpuinfo")
         name = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-        compiler = re.search(r"CMAKE_CXX_COMPILER:\w+=(.*)", (self.args.build / "CMakeCache.txt").read_text())[1]
         return {
             "processor": name[1] if name else platform.machine(),
             "cores": len(os.sched_getaffinity(0)),
-            "compiler": output_of(compiler, "--version").splitlines()[0],
+            "compiler": output_of(self.compiler(), "--version").splitlines()[0],
             "pytorch": self.torch,
         }
 
@@ -234,6 +236,25 @@ class Benchmarks:
         print(table := output_of(*mpirun, *transports, self.programs / "all_reduce"))
         return table.splitlines()
 
+    def build_time(self):
+        """Compiles each program in turn, header-only and with no cache."""
+        root = HERE.parents[1]
+        programs = {name: [f"-I{root}/include", root / "tests" / "samples" / name] for name in ["basics.cpp", "training.cpp"]}
+        if self.torch:
+            folders = output_of(self.args.python, "-c", "from torch.utils import cpp_extension as e; print(*e.include_paths(), sep='\\n')")
+            programs["three layers in libtorch"] = [*(f"-I{folder}" for folder in folders.splitlines()), HERE / "libtorch.cxx"]
+        times = {name: [] for name in programs}
+        for _ in range(min(self.args.rounds, 3)):
+            for name, arguments in programs.items():
+                start = time.perf_counter()
+                output_of(self.compiler(), "-std=c++20", "-O2", "-c", *arguments, "-o", os.devnull, env={**os.environ, "CCACHE_DISABLE": "1"})
+                times[name].append(1e3 * (time.perf_counter() - start))
+        print_row("Compiling at -O2", "seconds")
+        rows = {name: summary(each) for name, each in times.items()}
+        for name, row in rows.items():
+            print_row(name, f"{row['ms'] / 1e3:.1f} ±{row['spread']:.0%}")
+        return rows
+
     def fashion_mnist(self):
         sides = {"Tessera": ([self.args.build / "bin" / "fashion_mnist", "--ranks", "2"], None)}
         if self.torch:
@@ -281,7 +302,7 @@ class GpuBenchmarks(Benchmarks):
 
 
 GPU_SECTIONS = ["training", "operators"]
-SECTIONS = ["gemm", "fashion_mnist", "training", "models", "gpt", "operators", "dispatch", "all_reduce", "loader"]
+SECTIONS = ["gemm", "fashion_mnist", "training", "models", "gpt", "operators", "dispatch", "all_reduce", "loader", "build_time"]
 
 
 def main():
