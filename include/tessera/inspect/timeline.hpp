@@ -63,7 +63,7 @@ class Timeline {
   static std::string quoted(std::string_view name) {
     std::string out = "\"";
     for (const char letter : name)
-      out += letter == '"' || letter == '\\' || (letter >= 0 && letter < ' ') ? '_' : letter;
+      out += letter == '"' || letter == '\\' || static_cast<unsigned char>(letter) < ' ' ? '_' : letter;
     return out + '"';
   }
 
