@@ -24,11 +24,11 @@ function(add_doubles_unit name)
   endforeach()
 endfunction()
 
-# `kernels` is QUICK or OPTIMISED. The target `group` builds the unit.
-function(add_gpu_unit name kernels group)
+# The target `group` builds the unit.
+function(add_gpu_unit name group)
   write_units(gpu_ ${name} ${ARGN})
   foreach(unit IN LISTS units)
-    tessera_add_cuda_program(test_${unit} "${unit_folder}/${unit}.cpp" "${CMAKE_CURRENT_BINARY_DIR}" -O0 ${kernels})
+    tessera_add_cuda_program(test_${unit} "${unit_folder}/${unit}.cpp" "${CMAKE_CURRENT_BINARY_DIR}" -O0)
     target_link_libraries(test_${unit} PRIVATE test_main)
     target_compile_definitions(test_${unit} PRIVATE ${cuda_definitions})
     # nvcc takes an assignment to a Verdict for a discarded result.
@@ -46,9 +46,8 @@ add_custom_target(gpu_op_tests)
 add_custom_target(gpu_network_tests)
 add_custom_target(gpu_tests)
 add_dependencies(gpu_tests gpu_op_tests gpu_network_tests)
-add_gpu_unit(ops QUICK gpu_op_tests ${op_sources})
-add_gpu_unit(networks QUICK gpu_network_tests ${network_sources})
-add_gpu_unit(own OPTIMISED gpu_network_tests ${own_sources})
+add_gpu_unit(ops gpu_op_tests ${op_sources})
+add_gpu_unit(networks gpu_network_tests ${network_sources} ${own_sources})
 
 tessera_add_test(gpu/absent ${gpu_program_of_cuda/device} --no-colors "--test-suite=no gpu")
 set_tests_properties(gpu/absent PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=-1 FAIL_REGULAR_EXPRESSION "assertions: +0 ")
