@@ -9,7 +9,6 @@
 
 #include <tessera/core/error.hpp>
 #include <tessera/device/arena.hpp>
-#include <tessera/device/cpu/memory_pool.hpp>
 #include <tessera/device/cuda/status.hpp>
 #include <tessera/device/storage.hpp>
 
