@@ -234,6 +234,40 @@ TEST_CASE("changing shared memory through one handle is an error where the other
   }));
 }
 
+TEST_CASE("recompute refuses whatever it read and was then changed in place, and nothing else") {
+  using X = Vector<Broadcast>;
+  const auto changing = [](std::size_t which, bool nested) {
+    return [=](World& world) {
+      std::array tensors{leaf(world, {2}), leaf(world, {3}), detach(leaf(world, {5})), detach(leaf(world, {0}))};
+      const auto inner = [&](const X& x) {
+        tensors[3] += 1;
+        return x * tensors[1] * clone(tensors[2]);
+      };
+      const X y = nested ? recompute([&](const X& x) { return recompute(inner, x); }, tensors[0])
+                         : recompute(inner, tensors[0]);
+      X changed = detach(which < tensors.size() ? tensors[which] : y);
+      const auto loss = sum(y);
+      changed += 1;
+      backward(loss);
+      expect(whole(tensors[0].grad()) == Doubles{15} && whole(tensors[1].grad()) == Doubles{10});
+    };
+  };
+  for (const bool nested : {false, true}) {
+    // The input, a parameter and a constant; then a counter that the function keeps, and the result.
+    for (const std::size_t read : {0U, 1U, 2U})
+      CHECK(fails_with("a tensor that recompute saved has since been changed in place", 2, changing(read, nested)));
+    for (const std::size_t other : {3U, 4U}) CHECK_NOTHROW(on_ranks(2, changing(other, nested)));
+  }
+}
+
+TEST_CASE("from_blob refuses a pointer that is not aligned to its elements") {
+  using Borrowed = Tensor<Cpu, double, Contiguous<1>, Local>;
+  std::array<double, 3> memory{1, 2, 3};
+  CHECK(to_vector(from_blob<Borrowed>(&memory[1], {2})) == Doubles{2, 3});
+  auto* shifted = reinterpret_cast<double*>(reinterpret_cast<char*>(memory.data()) + 4);
+  CHECK(fails_with("not aligned to the 8 bytes", 1, [&](World&) { from_blob<Borrowed>(shifted, {2}); }));
+}
+
 TEST_CASE("rebalancing and making a parameter give new memory, on any number of ranks") {
   CHECK_NOTHROW(on_ranks({1, 2}, [](World& world) {
     const auto x = slice<0>(ones<Vector<Split<0>>>(world.placement(), {4}), 0, 2);

@@ -14,6 +14,7 @@
 #include <tessera/core/event.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/tensor/array.hpp>
+#include <tessera/tensor/read_log.hpp>
 #include <tessera/tensor/redistribute.hpp>
 
 namespace tessera {
@@ -123,6 +124,7 @@ VariablePtr record_unary(std::string_view op, ArrayPtr array, const Variable& op
     void run(ArrayPtr gradient, std::span<ArrayPtr> out) override { out[0] = function(std::move(gradient)); }
     Backward function;
   };
+  ReadLog::note(operand.array->storage);
   if (!operand.is_recorded()) return make_variable(std::move(array));
   operand.check_history(op);
   auto node =

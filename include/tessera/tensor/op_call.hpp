@@ -16,6 +16,7 @@
 #include <tessera/tensor/autograd.hpp>
 #include <tessera/tensor/gathered_weight.hpp>
 #include <tessera/tensor/op_context.hpp>
+#include <tessera/tensor/read_log.hpp>
 
 // All that calling an op involves apart from its own kernels, below the types and compiled once.
 
@@ -99,6 +100,7 @@ class OpCall {
     Layout result{info.result_elements, info.result_order, {shape, local ? nullptr : mesh, sbps.result}};
     bool all_lie_like_result = rule.axis < 0;  // Then there is nothing to align or convert.
     for (std::size_t i = 0; i < operands.size(); ++i) {
+      ReadLog::note(operands[i]->array->storage);
       const Layout& given = operands[i]->array->layout;
       all_lie_like_result = all_lie_like_result && given.order == info.operand_orders[i] &&
                             given.distribution.sbp == sbps.operands[i] && given.distribution == result.distribution;

@@ -15,6 +15,7 @@
 #include <tessera/core/error.hpp>
 #include <tessera/core/rank_context.hpp>
 #include <tessera/tensor/autograd.hpp>
+#include <tessera/tensor/read_log.hpp>
 #include <tessera/tensor/tensor.hpp>
 
 namespace tessera {
@@ -55,7 +56,7 @@ class Recomputation final : public Pullback {
  public:
   static VariablePtr run_forward(std::function<VariablePtr()> call, std::vector<VariablePtr> inputs) {
     auto pullback = std::unique_ptr<Recomputation>(new Recomputation(std::move(call), std::move(inputs)));
-    const RecordedCall first(pullback->call_);
+    const RecordedCall first = pullback->call_first();
     if (first.sources.empty()) return first.result;
     for (const NodePtr& source : first.sources) pullback->sources_.push_back(source->sequence);
     VariablePtr result =
@@ -65,7 +66,7 @@ class Recomputation final : public Pullback {
   }
 
   void run(ArrayPtr gradient, std::span<ArrayPtr> operand_gradients) override {
-    if (input_versions() != versions_) throw SpoiledValue();
+    if (input_versions() != versions_ || reads_.any_changed()) throw SpoiledValue();
     const RecordedCall again = replay();
     require(std::equal(again.sources.begin(), again.sources.end(), sources_.begin(), sources_.end(),
                        [](const NodePtr& source, std::uint64_t sequence) { return source->sequence == sequence; }) &&
@@ -92,6 +93,17 @@ class Recomputation final : public Pullback {
     return sum;
   }
 
+  /// Notes what the call reads, such as parameters. What it writes itself, as batch norm does its count, may change
+  /// again.
+  [[nodiscard]] RecordedCall call_first() {
+    ReadLog* enclosing = current<ReadLog>();
+    const Current<ReadLog> noting(reads_);
+    RecordedCall first(call_);
+    if (enclosing != nullptr) enclosing->append(reads_);
+    reads_.keep_unchanged(*first.result->array->storage);
+    return first;
+  }
+
   /// Under a copy of the first call's context, so that it takes the same draws and the rank's counts stay as they are.
   [[nodiscard]] RecordedCall replay() const {
     RankContext context = context_;
@@ -104,6 +116,7 @@ class Recomputation final : public Pullback {
   std::function<VariablePtr()> call_;
   std::vector<VariablePtr> inputs_;
   std::uint64_t versions_;
+  ReadLog reads_;
   RankContext context_;
   std::vector<std::uint64_t> sources_;
 };
@@ -111,7 +124,8 @@ class Recomputation final : public Pullback {
 }  // namespace detail
 
 /// `function(inputs...)`, without keeping what its ops save: backward calls it again, with the same random numbers.
-/// `function` is copied, and what it refers to must stay as it is until then.
+/// `function` is copied, and what it refers to must stay as it is until then: backward throws if a tensor that it read
+/// has been changed in place.
 template <std::copy_constructible Function, AnyTensor... Xs>
   requires AnyTensor<std::invoke_result_t<const Function&, const Xs&...>>
 std::invoke_result_t<const Function&, const Xs&...> recompute(Function function, const Xs&... inputs) {
