@@ -47,7 +47,7 @@ auto aligning(const RoiAlignOptions& options) {
 
 template <class X>
 detail::VariablePtr align_below_types(Variables x) {
-  using Op = detail::RoiAlignFor<X, Boxes>::Op;
+  using Op = detail::RoiAlignFor<X, Boxes>;
   return apply_below_types(Op({{2, 3}, 1.3}), x[0], detail::make_variable(x[1]->array));
 }
 

@@ -25,6 +25,6 @@ void on_a_mesh(const Features<Nd<Broadcast, Split<0>>>& features, const Boxes<Nd
 }
 #endif
 
-#if CASE == 3  // expect: roi_align needs floating-point features and boxes. Use cast<float>(x) first.
+#if CASE == 3  // expect: roi_align needs floating-point boxes. Use cast<float>(boxes) first.
 void integer_boxes(const Features<Local>& features, const Boxes<Local, int>& boxes) { roi_align(features, boxes); }
 #endif

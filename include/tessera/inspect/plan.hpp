@@ -14,19 +14,27 @@ namespace tessera {
 
 /// One conversion along one mesh axis, or one op's communication inside.
 struct PlanStep {
-  static constexpr int inside = -1;
+  static constexpr int inside = -1;  ///< The `operand` of a step that converts none.
 
-  std::string_view op;
-  int operand = inside;
-  MeshSbp from{};
-  MeshSbp to{};
+  std::string_view op;                       ///< Its name, or "to_global".
+  int operand = inside;                      ///< Which one is converted, from 0.
+  MeshSbp from{};                            ///< Before the step.
+  MeshSbp to{};                              ///< After it.
   Collective collective = Collective::none;  ///< `none` for a slice or a zero fill.
 };
+
+class Plan;
+
+namespace detail {
+constexpr void add_step(Plan& plan, const PlanStep& step);
+}  // namespace detail
 
 /// What the forward pass of an expression converts and sends, in order. It holds for operands on one placement with
 /// matching boundaries: other placements, other boundaries and a split axis of extent 1 add an exchange at run time.
 class Plan {
  public:
+  ///@{
+  /// The steps, in the order that they run.
   [[nodiscard]] constexpr const PlanStep* begin() const { return steps_.data(); }
   [[nodiscard]] constexpr const PlanStep* end() const { return steps_.data() + size_; }
   [[nodiscard]] constexpr std::size_t size() const { return size_; }
@@ -34,19 +42,16 @@ class Plan {
     require(step < size_, "plan: no step ", step, " among ", size_);
     return steps_[step];
   }
+  ///@}
 
-  /// The steps that use a collective.
+  /// How many steps use the collective `kind`.
   [[nodiscard]] constexpr std::size_t count(Collective kind) const {
     std::size_t found = 0;
     for (const PlanStep& step : *this) found += step.collective == kind ? 1 : 0;
     return found;
   }
+  /// Whether any step sends anything.
   [[nodiscard]] constexpr bool communicates() const { return count(Collective::none) < size_; }
-
-  constexpr void add(const PlanStep& step) {
-    require(size_ < steps_.size(), "plan: over ", steps_.size(), " steps. Ask about a part of the expression");
-    steps_[size_++] = step;
-  }
 
   /// A line for each step.
   friend std::string to_string(const Plan& plan) {
@@ -62,24 +67,33 @@ class Plan {
   }
 
  private:
+  /// How `plan_of` fills one in.
+  friend constexpr void detail::add_step(Plan& plan, const PlanStep& step);
+
   std::array<PlanStep, 64> steps_{};
   std::size_t size_ = 0;
 };
 
 namespace detail {
 
+constexpr void add_step(Plan& plan, const PlanStep& step) {
+  require(plan.size_ < plan.steps_.size(), "plan: over ", plan.steps_.size(),
+          " steps. Ask about a part of the expression");
+  plan.steps_[plan.size_++] = step;
+}
+
 constexpr void plan_conversion(Plan& plan, std::string_view op, int operand, MeshSbp from, const MeshSbp& to) {
   if (from.is_local() || to.is_local()) {
-    if (!to.is_local()) plan.add({op, operand, from, to, Collective::metadata});
-    if (broadcast_axes(to) != 0) plan.add({op, operand, from, to, Collective::broadcast});
+    if (!to.is_local()) add_step(plan, {op, operand, from, to, Collective::metadata});
+    if (broadcast_axes(to) != 0) add_step(plan, {op, operand, from, to, Collective::broadcast});
     return;
   }
   const Route route = from.mesh_axes == to.mesh_axes ? find_route(from, to) : Route{};
-  if (!route.found) plan.add({op, operand, from, to, Collective::exchange});
+  if (!route.found) add_step(plan, {op, operand, from, to, Collective::exchange});
   for (const int k : route) {
     MeshSbp next = from;
     next[k] = to[k];
-    plan.add({op, operand, from, next, collective_between(from[k], to[k])});
+    add_step(plan, {op, operand, from, next, collective_between(from[k], to[k])});
     from = next;
   }
 }
@@ -102,7 +116,7 @@ template <class S, class From>
 struct StepsBehind<Traced<S, MovedFrom<From>>> {
   static constexpr void add_to(Plan& plan) {
     StepsBehind<From>::add_to(plan);
-    plan.add({"to_global", 0, From::value, S::value, Collective::exchange});
+    add_step(plan, {"to_global", 0, From::value, S::value, Collective::exchange});
   }
 };
 
@@ -110,12 +124,13 @@ template <class S, class Op, class... Xs>
 struct StepsBehind<Traced<S, Inference<Op, Xs...>>> {
   static constexpr void add_to(Plan& plan) {
     using Call = Inference<Op, Xs...>;
+    if (!Call::accepts()) return;
     (StepsBehind<typename Xs::Sbp>::add_to(plan), ...);
     for (std::size_t i = 0; i < sizeof...(Xs); ++i)
       plan_conversion(plan, Op::name, static_cast<int>(i), Call::given[i], Call::choice.operands[i]);
     const MeshSbp first = Call::choice.operands[0];
     const auto add_if_split = [&](AxisSet axes, Collective kind) {
-      if (axes_splitting(first, axes) != 0) plan.add({Op::name, PlanStep::inside, first, S::value, kind});
+      if (axes_splitting(first, axes) != 0) add_step(plan, {Op::name, PlanStep::inside, first, S::value, kind});
     };
     if constexpr (requires { Op::reduces_across; }) add_if_split(Op::reduces_across, Collective::all_reduce);
     if constexpr (requires { Op::gathers_across; }) add_if_split(Op::gathers_across, Collective::all_gather);

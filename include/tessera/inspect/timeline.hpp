@@ -23,6 +23,7 @@ namespace tessera {
 /// on every rank.
 class Timeline {
  public:
+  /// Starts timing. It does not communicate.
   explicit Timeline(const World& world) : all_(world.placement()), rank_(world.rank()) {}
 
   /// Writes all ranks' events to one file in Chrome's trace format, which Perfetto and chrome://tracing show. Every

@@ -8,8 +8,6 @@
 #include <tessera/ops/elementwise.hpp>
 #include <tessera/tensor/findings.hpp>
 
-// Operands are two tensors of one dtype, which broadcast as in NumPy, or a tensor and a plain number.
-
 namespace tessera {
 namespace detail {
 
@@ -156,6 +154,8 @@ struct Minimum : Function {
 
 }  // namespace detail
 
+///@{
+/// Element by element, on two tensors of one dtype, which broadcast as in NumPy, or on a tensor and a plain number.
 template <class A, class B>
   requires detail::BinaryOperands<A, B>
 detail::BinaryResult<detail::Add, A, B> add(const A& a, const B& b) {
@@ -173,20 +173,24 @@ template <class A, class B>
 detail::BinaryResult<detail::Mul, A, B> mul(const A& a, const B& b) {
   return detail::binary<detail::Mul>(a, b);
 }
+///@}
 
-/// Integers divide as in C++, toward zero.
+/// Takes operands as `add` does. Integers divide as in C++, toward zero, and dividing one by zero is an error.
 template <class A, class B>
   requires detail::BinaryOperands<A, B>
 detail::BinaryResult<detail::Div, A, B> div(const A& a, const B& b) {
   return detail::binary<detail::Div>(a, b);
 }
 
+/// `a` to the power `b`, for floating-point operands that are otherwise as for `add`.
 template <class A, class B>
   requires detail::BinaryOperands<A, B>
 detail::BinaryResult<detail::Pow, A, B> pow(const A& a, const B& b) {
   return detail::binary<detail::Pow>(a, b);
 }
 
+///@{
+/// The larger or the lesser of each pair, for operands as for `add`. Equal ones share the gradient.
 template <class A, class B>
   requires detail::BinaryOperands<A, B>
 detail::BinaryResult<detail::Maximum, A, B> maximum(const A& a, const B& b) {
@@ -198,7 +202,10 @@ template <class A, class B>
 detail::BinaryResult<detail::Minimum, A, B> minimum(const A& a, const B& b) {
   return detail::binary<detail::Minimum>(a, b);
 }
+///@}
 
+///@{
+/// The same as `add`, `sub`, `mul` and `div`.
 template <class A, class B>
   requires detail::BinaryOperands<A, B>
 detail::BinaryResult<detail::Add, A, B> operator+(const A& a, const B& b) {
@@ -222,7 +229,11 @@ template <class A, class B>
 detail::BinaryResult<detail::Div, A, B> operator/(const A& a, const B& b) {
   return detail::binary<detail::Div>(a, b);
 }
+///@}
 
+///@{
+/// In `a`'s own memory, so `b` must broadcast to its shape. It does not compile if it would have to convert `a` or
+/// communicate.
 template <AnyTensor A, class B>
   requires detail::BinaryOperands<A, B>
 A& add_(A& a, const B& b) {
@@ -270,5 +281,6 @@ template <AnyTensor A, class B>
 A& operator/=(A& a, const B& b) {
   return div_(a, b);
 }
+///@}
 
 }  // namespace tessera

@@ -33,6 +33,7 @@ X& copy_(X& x, const Source& source) {
   return detail::binary_<detail::Assign<false>>(x, source);
 }
 
+/// Overwrites every element of `x` with `value`.
 template <AnyTensor X, Number V>
 X& fill_(X& x, V value) {
   return detail::binary_<detail::Assign<true>>(x, value);

@@ -13,6 +13,7 @@
 
 namespace tessera {
 
+/// For `scaled_dot_product_attention` and `multi_head_attention`.
 struct AttentionOptions {
   /// The chance that a weight is dropped. Give 0 when not training.
   double dropout_p = 0;
@@ -28,13 +29,13 @@ namespace detail {
 /// they and the batch may be split. Nothing but the operands is saved.
 template <class D, class T, bool Merged>
 class DotProductAttention {
-  static_assert(FloatDtype<T>, "Attention needs floating-point tensors. Use cast<float>(x) first.");
   static constexpr int axes = Merged ? 3 : 4;
   static constexpr int token_axis = Merged ? 1 : 2;
   using X = Shard<D, T, Contiguous<axes>>;
 
  public:
   static constexpr std::string_view name = Merged ? "multi_head_attention" : "scaled_dot_product_attention";
+  static constexpr bool floating_only = true;
   static constexpr int grouped_axis = Merged ? 2 : 1;
 
   /// `heads` counts only if `Merged`. `local` picks the stream of random numbers.

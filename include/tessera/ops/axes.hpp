@@ -12,32 +12,31 @@
 
 namespace tessera {
 
-/// Pass `keepdim` to a reduction to keep the reduced axes, with extent 1.
+/// The type of `keepdim`.
 struct KeepDim {};
+/// Pass it to a reduction to keep the reduced axes, with extent 1.
 inline constexpr KeepDim keepdim;
 
 namespace detail {
 
 template <int Axis, int Axes>
-struct CheckedAxis {
+constexpr int checked_axis() {
   static_assert(has_axis(Axis, Axes), "This tensor has no such axis. Count from 0, or from -1 for the last one.");
-  static constexpr int value = has_axis(Axis, Axes) ? wrap_axis(Axis, Axes) : 0;
-};
+  return has_axis(Axis, Axes) ? wrap_axis(Axis, Axes) : 0;
+}
 
 /// `Axis` of a tensor with `Axes` axes, counted from the front.
 template <int Axis, int Axes>
-inline constexpr int axis_of = CheckedAxis<Axis, Axes>::value;
-
-template <int Axes, int... Named>
-struct CheckedAxes {
-  static constexpr AxisSet named = (0U | ... | axis_bit(axis_of<Named, Axes>));
-  static_assert(std::popcount(named) == sizeof...(Named), "An axis is named twice. Name each one once.");
-  static constexpr AxisSet value = sizeof...(Named) > 0 ? named : first_axes(Axes);
-};
+inline constexpr int axis_of = checked_axis<Axis, Axes>();
 
 /// The named axes, or all if none is named.
 template <int Axes, int... Named>
-inline constexpr AxisSet axes_or_all = CheckedAxes<Axes, Named...>::value;
+constexpr AxisSet axes_or_all() {
+  constexpr AxisSet named = (0U | ... | axis_bit(checked_axis<Named, Axes>()));
+  static_assert(std::popcount(named) == sizeof...(Named) || !(has_axis(Named, Axes) && ...),
+                "An axis is named twice. Name each one once.");
+  return sizeof...(Named) > 0 ? named : first_axes(Axes);
+}
 
 /// Reducing `Over` of a tensor in format `F`. The result keeps the format if it keeps the axes.
 template <class F, AxisSet Over, bool Keep>
@@ -80,7 +79,7 @@ struct ReducedAxes {
 };
 
 template <class X, bool Keep, int... Named>
-using Reducing = ReducedAxes<typename X::Format, axes_or_all<X::axes, Named...>, Keep>;
+using Reducing = ReducedAxes<typename X::Format, axes_or_all<X::axes, Named...>(), Keep>;
 
 /// Nothing, or `keepdim`.
 template <class... Keep>

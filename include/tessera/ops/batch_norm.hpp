@@ -14,12 +14,13 @@
 
 namespace tessera {
 
+/// For `batch_norm` and `batch_norm_add`.
 struct BatchNormOptions {
   /// Normalise by the batch's statistics and update the running ones. Otherwise normalise by the running ones, if
   /// given.
   bool training = true;
-  double momentum = 0.1;
-  double eps = 1e-5;
+  double momentum = 0.1;  ///< The share of this batch in the new running statistics, from 0 to 1.
+  double eps = 1e-5;      ///< Added to the variance.
   /// Take statistics over the whole global batch. Without it each rank uses its own shard's, as DistributedDataParallel
   /// does: nothing is sent, but results and running statistics then depend on the ranks. `Local` inputs always do that.
   bool sync = true;
@@ -31,10 +32,11 @@ struct BatchNormOptions {
 /// 16-bit inputs.
 template <AnyTensor S>
 struct RunningStatistics {
-  S mean;
-  S var;
+  S mean;  ///< Of each channel.
+  S var;   ///< Of each channel, unbiased.
 };
 
+/// Deduces `S` in `RunningStatistics{mean, var}`.
 template <AnyTensor S>
 RunningStatistics(S, S) -> RunningStatistics<S>;
 
@@ -49,7 +51,6 @@ inline void check_batch_norm_options(const BatchNormOptions& options) {
 /// One collective forward (a gather of each rank's moments) and one backward (a sum of two values a channel).
 template <class D, class T, class F, class... Residual>
 class BatchNormOp {
-  static_assert(FloatDtype<T>, "batch_norm needs floating-point tensors. Use cast<float>(x) first.");
   static_assert(F::axes >= 2, "batch_norm needs at least the axes [N, C]. Use unsqueeze first.");
   using W = Wide<T>;
   using X = Shard<D, T, F>;
@@ -62,13 +63,15 @@ class BatchNormOp {
 
  public:
   static constexpr std::string_view name = "batch_norm";
+  static constexpr bool floating_only = true;
   static constexpr AxisSet gathers_across = first_axes(F::axes);
 
   explicit BatchNormOp(const BatchNormOptions& options) : options_(options) { check_batch_norm_options(options); }
 
   template <class S>
   BatchNormOp(const BatchNormOptions& options, const RunningStatistics<S>& running) : BatchNormOp(options) {
-    static_assert(std::same_as<ShardOf<S>, Running> && is_whole(sbp_of<S>),
+    constexpr bool fits = std::same_as<ShardOf<S>, Running> && is_whole(sbp_of<S>);
+    static_assert(fits,
                   "Running statistics are Broadcast or Local vectors on the input's device, of its dtype or float for "
                   "a 16-bit one. Make them so.");
     from_batch_ = options.training;
@@ -218,6 +221,7 @@ using BatchNormResult = OpResult<BatchNormFor<X, Residual...>, X, W, B, Residual
 
 }  // namespace detail
 
+///@{
 /// Normalises each channel of `x` [N, C, ...] over the other axes, then scales by `weight` [C] and adds `bias` [C]. On
 /// a split batch this is SyncBatchNorm: uneven and empty shards give the one-device result.
 template <AnyTensor X, AnyTensor W, AnyTensor B>
@@ -231,7 +235,9 @@ detail::BatchNormResult<X, W, B> batch_norm(const X& x, const W& weight, const B
                                             const RunningStatistics<S>& running, const BatchNormOptions& options = {}) {
   return apply(detail::BatchNormFor<X>(options, running), x, weight, bias);
 }
+///@}
 
+///@{
 /// `batch_norm(x, ...) + residual` in one pass, before the ReLU if the options ask for one.
 template <AnyTensor X, AnyTensor R, AnyTensor W, AnyTensor B>
 detail::BatchNormResult<X, W, B, R> batch_norm_add(const X& x, const R& residual, const W& weight, const B& bias,
@@ -245,5 +251,6 @@ detail::BatchNormResult<X, W, B, R> batch_norm_add(const X& x, const R& residual
                                                    const BatchNormOptions& options = {}) {
   return apply(detail::BatchNormFor<X, R>(options, running), x, weight, bias, residual);
 }
+///@}
 
 }  // namespace tessera

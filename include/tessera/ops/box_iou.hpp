@@ -76,11 +76,11 @@ struct RowIfNotFinite {
 
 template <class D, class T>
 class BoxIou {
-  static_assert(FloatDtype<T>, "box_iou needs floating-point boxes. Use cast<float>(x) first.");
   using X = Shard<D, T, Contiguous<2>>;
 
  public:
   static constexpr std::string_view name = "box_iou";
+  static constexpr bool floating_only = true;
 
   static constexpr Signatures<2> signatures() {
     using sbp::split, sbp::broadcast;

@@ -105,6 +105,7 @@ X cat(std::vector<X> tensors) {
   return tensors[0];
 }
 
+///@{
 /// Joins tensors of one shape along a new axis, which is `Axis` of the result.
 template <int Axis, AnyTensor X, AnyTensor... Xs>
 OpResult<detail::CatFor<Axis, detail::Unsqueezed<Axis, X>, Xs...>, detail::Unsqueezed<Axis, X>,
@@ -125,5 +126,6 @@ detail::Unsqueezed<Axis, X> stack(const std::vector<X>& tensors) {
   }
   return cat<Axis>(std::move(parts));
 }
+///@}
 
 }  // namespace tessera

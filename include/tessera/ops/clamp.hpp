@@ -10,8 +10,8 @@ namespace tessera {
 
 /// A bound that is left out does not apply.
 struct ClampOptions {
-  std::optional<double> min = std::nullopt;
-  std::optional<double> max = std::nullopt;
+  std::optional<double> min = std::nullopt;  ///< Lesser values become this.
+  std::optional<double> max = std::nullopt;  ///< Greater values become this.
 };
 
 namespace detail {
@@ -38,6 +38,8 @@ using ClampResult = UnaryResult<Clamp<typename X::Dtype>, X>;
 
 }  // namespace detail
 
+///@{
+/// Moves each element into [min, max]. The gradient passes where it was there already, on a bound too.
 template <AnyTensor X>
 detail::ClampResult<X> clamp(const X& x, const ClampOptions& options) {
   return detail::unary(x, detail::Clamp<typename X::Dtype>(options));
@@ -47,7 +49,10 @@ template <AnyTensor X>
 detail::ClampResult<X> clamp(const X& x, double min, double max) {
   return clamp(x, {.min = min, .max = max});
 }
+///@}
 
+///@{
+/// `clamp` in `x`'s own memory.
 template <AnyTensor X>
 X& clamp_(X& x, const ClampOptions& options) {
   using Function = detail::Clamp<typename X::Dtype>;
@@ -58,5 +63,6 @@ template <AnyTensor X>
 X& clamp_(X& x, double min, double max) {
   return clamp_(x, {.min = min, .max = max});
 }
+///@}
 
 }  // namespace tessera

@@ -4,8 +4,6 @@
 
 #include <tessera/ops/elementwise.hpp>
 
-// Operands are as for arithmetic, and results are `bool`. There is no `==`, since C++ expects that to give one `bool`.
-
 namespace tessera {
 namespace detail {
 
@@ -75,6 +73,9 @@ struct LogicalOr : Predicate {
 
 }  // namespace detail
 
+///@{
+/// Compares element by element, and gives a tensor of `bool`. Operands are as for `add`. There is no `==`, since C++
+/// expects that to give one `bool`.
 template <class A, class B>
   requires detail::BinaryOperands<A, B>
 detail::BinaryResult<detail::Eq, A, B> eq(const A& a, const B& b) {
@@ -110,7 +111,10 @@ template <class A, class B>
 detail::BinaryResult<detail::Ge, A, B> ge(const A& a, const B& b) {
   return detail::binary<detail::Ge>(a, b);
 }
+///@}
 
+///@{
+/// Counts all but 0 as true, and gives a tensor of `bool`.
 template <class A, class B>
   requires detail::BinaryOperands<A, B>
 detail::BinaryResult<detail::LogicalAnd, A, B> logical_and(const A& a, const B& b) {
@@ -127,7 +131,10 @@ template <AnyTensor X>
 detail::BinaryResult<detail::Eq, X, int> logical_not(const X& x) {
   return eq(x, 0);
 }
+///@}
 
+///@{
+/// The same as `lt`, `le`, `gt` and `ge`.
 template <class A, class B>
   requires detail::BinaryOperands<A, B>
 detail::BinaryResult<detail::Lt, A, B> operator<(const A& a, const B& b) {
@@ -151,6 +158,7 @@ template <class A, class B>
 detail::BinaryResult<detail::Ge, A, B> operator>=(const A& a, const B& b) {
   return detail::binary<detail::Ge>(a, b);
 }
+///@}
 
 /// Never compiles; it is here to name the remedy.
 template <AnyTensor A, class B>

@@ -17,12 +17,12 @@ namespace tessera {
 /// For `N` spatial axes. All but `output_padding` describe the convolution that is transposed.
 template <int N>
 struct ConvTransposeOptions {
-  PerAxis<N> stride = 1;
-  PerAxis<N> padding = 0;
+  PerAxis<N> stride = 1;   ///< From one window to the next.
+  PerAxis<N> padding = 0;  ///< Zeros on both sides.
   /// Lengthens the result at its far end: with a stride, several sizes convolve to the same one.
   PerAxis<N> output_padding = 0;
-  PerAxis<N> dilation = 1;
-  std::int64_t groups = 1;
+  PerAxis<N> dilation = 1;  ///< From one of the kernel's taps to the next.
+  std::int64_t groups = 1;  ///< Sets of channels that are convolved apart.
 };
 
 namespace detail {
@@ -30,13 +30,13 @@ namespace detail {
 /// A convolution with its forward and its input's gradient swapped.
 template <class D, class T, int N, class F, class... Bias>
 class ConvTranspose {
-  static_assert(FloatDtype<T>, "A convolution needs floating-point tensors. Use cast<float>(x) first.");
   using X = Shard<D, T, F>;
   using Kernels = Convolution<D>;
 
  public:
   static constexpr std::string_view name =
       N == 1 ? "conv_transpose1d" : (N == 2 ? "conv_transpose2d" : "conv_transpose3d");
+  static constexpr bool floating_only = true;
 
   explicit ConvTranspose(const ConvTransposeOptions<N>& options) : options_(options) {}
 
@@ -121,11 +121,12 @@ using ConvTransposeResult = WithFormat<OpResult<ConvTransposeFor<N, X, Bias...>,
 template <int N, class X, class W, class... Bias>
 ConvTransposeResult<N, X, W, Bias...> conv_transpose(const ConvTransposeOptions<N>& options, const X& x,
                                                      const W& weight, const Bias&... bias) {
-  return to_format<typename X::Format>(apply(ConvTransposeFor<N, X, Bias...>(options), x, weight, bias...));
+  return in_format<typename X::Format>(apply(ConvTransposeFor<N, X, Bias...>(options), x, weight, bias...));
 }
 
 }  // namespace detail
 
+///@{
 /// The transposed convolution of `x` [N, C, H, W] with `weight` [C, outputs / groups, height, width], plus `bias`
 /// [outputs]. The result has the format of `x`.
 template <AnyTensor X, AnyTensor W, AnyTensor B>
@@ -138,7 +139,9 @@ detail::ConvTransposeResult<2, X, W> conv_transpose2d(const X& x, const W& weigh
                                                       const ConvTransposeOptions<2>& options = {}) {
   return detail::conv_transpose(options, x, weight);
 }
+///@}
 
+///@{
 /// As `conv_transpose2d`, for `x` [N, C, W].
 template <AnyTensor X, AnyTensor W, AnyTensor B>
 detail::ConvTransposeResult<1, X, W, B> conv_transpose1d(const X& x, const W& weight, const B& bias,
@@ -150,7 +153,9 @@ detail::ConvTransposeResult<1, X, W> conv_transpose1d(const X& x, const W& weigh
                                                       const ConvTransposeOptions<1>& options = {}) {
   return detail::conv_transpose(options, x, weight);
 }
+///@}
 
+///@{
 /// As `conv_transpose2d`, for `x` [N, C, D, H, W].
 template <AnyTensor X, AnyTensor W, AnyTensor B>
 detail::ConvTransposeResult<3, X, W, B> conv_transpose3d(const X& x, const W& weight, const B& bias,
@@ -162,5 +167,6 @@ detail::ConvTransposeResult<3, X, W> conv_transpose3d(const X& x, const W& weigh
                                                       const ConvTransposeOptions<3>& options = {}) {
   return detail::conv_transpose(options, x, weight);
 }
+///@}
 
 }  // namespace tessera

@@ -15,10 +15,10 @@ namespace tessera {
 /// For `N` spatial axes.
 template <int N>
 struct ConvOptions {
-  PerAxis<N> stride = 1;
-  PerAxis<N> padding = 0;
-  PerAxis<N> dilation = 1;
-  std::int64_t groups = 1;
+  PerAxis<N> stride = 1;    ///< From one window to the next.
+  PerAxis<N> padding = 0;   ///< Zeros on both sides.
+  PerAxis<N> dilation = 1;  ///< From one of the kernel's taps to the next.
+  std::int64_t groups = 1;  ///< Sets of channels that are convolved apart.
 };
 
 namespace detail {
@@ -46,12 +46,12 @@ void keep_part_of_whole(S& part, int axis, const Compute& compute) {
 
 template <class D, class T, int N, class F, class... Bias>
 class Conv {
-  static_assert(FloatDtype<T>, "A convolution needs floating-point tensors. Use cast<float>(x) first.");
   using X = Shard<D, T, F>;
   using Kernels = Convolution<D>;
 
  public:
   static constexpr std::string_view name = N == 1 ? "conv1d" : (N == 2 ? "conv2d" : "conv3d");
+  static constexpr bool floating_only = true;
 
   explicit Conv(const ConvOptions<N>& options)
       : sliding_{options.stride, options.padding, options.dilation}, groups_(options.groups) {}
@@ -132,11 +132,12 @@ using ConvResult = WithFormat<OpResult<ConvFor<N, X, Bias...>, X, W, Bias...>, t
 
 template <int N, class X, class W, class... Bias>
 ConvResult<N, X, W, Bias...> conv(const ConvOptions<N>& options, const X& x, const W& weight, const Bias&... bias) {
-  return to_format<typename X::Format>(apply(ConvFor<N, X, Bias...>(options), x, weight, bias...));
+  return in_format<typename X::Format>(apply(ConvFor<N, X, Bias...>(options), x, weight, bias...));
 }
 
 }  // namespace detail
 
+///@{
 /// Convolves `x` [N, C, H, W] with `weight` [outputs, C / groups, height, width] and adds `bias` [outputs]. The result
 /// has the format of `x`. `ChannelsLast` is the fast one: the CPU converts others on the way, and a GPU converts
 /// the weight if its format is not that of `x`.
@@ -148,7 +149,9 @@ template <AnyTensor X, AnyTensor W>
 detail::ConvResult<2, X, W> conv2d(const X& x, const W& weight, const ConvOptions<2>& options = {}) {
   return detail::conv(options, x, weight);
 }
+///@}
 
+///@{
 /// As `conv2d`, for `x` [N, C, W].
 template <AnyTensor X, AnyTensor W, AnyTensor B>
 detail::ConvResult<1, X, W, B> conv1d(const X& x, const W& weight, const B& bias, const ConvOptions<1>& options = {}) {
@@ -158,7 +161,9 @@ template <AnyTensor X, AnyTensor W>
 detail::ConvResult<1, X, W> conv1d(const X& x, const W& weight, const ConvOptions<1>& options = {}) {
   return detail::conv(options, x, weight);
 }
+///@}
 
+///@{
 /// As `conv2d`, for `x` [N, C, D, H, W].
 template <AnyTensor X, AnyTensor W, AnyTensor B>
 detail::ConvResult<3, X, W, B> conv3d(const X& x, const W& weight, const B& bias, const ConvOptions<3>& options = {}) {
@@ -168,5 +173,6 @@ template <AnyTensor X, AnyTensor W>
 detail::ConvResult<3, X, W> conv3d(const X& x, const W& weight, const ConvOptions<3>& options = {}) {
   return detail::conv(options, x, weight);
 }
+///@}
 
 }  // namespace tessera

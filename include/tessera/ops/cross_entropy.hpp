@@ -12,9 +12,11 @@
 
 namespace tessera {
 
+/// For `cross_entropy`.
 struct CrossEntropyOptions {
   /// Samples with this label add nothing, and do not count in a mean.
   std::int64_t ignore_index = -100;
+  /// The share of the target, from 0 to 1, that is spread evenly over all classes.
   double label_smoothing = 0;
 };
 

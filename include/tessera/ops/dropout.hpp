@@ -8,9 +8,10 @@
 
 namespace tessera {
 
+/// For `dropout`.
 struct DropoutOptions {
-  double p = 0.5;  ///< The chance that an element is dropped.
-  bool training = true;
+  double p = 0.5;        ///< The chance that an element is dropped.
+  bool training = true;  ///< Without it nothing is dropped.
 };
 
 namespace detail {
@@ -32,18 +33,16 @@ struct ScaleSurvivors {
 /// The mask depends on positions alone, so every summand of a partial sum gets the same one.
 template <class D, class T, class F>
 class Dropout {
-  static_assert(FloatDtype<T>, "dropout needs a floating-point tensor. Use cast<float>(x) first.");
   using X = Shard<D, T, F>;
   using Mask = Shard<D, bool, F>;
 
  public:
   static constexpr std::string_view name = "dropout";
+  static constexpr bool floating_only = true;
 
   Dropout(RandomDraw draw, double p) : survives_{draw, static_cast<float>(p)}, scale_{p < 1 ? 1 / (1 - p) : 0} {}
 
-  static constexpr Signatures<1> signatures() {
-    return elementwise_signatures<1>({F::axes}).add({sbp::partial_sum}, sbp::partial_sum);
-  }
+  static constexpr Signatures<1> signatures() { return linear_signatures(F::axes); }
 
   [[nodiscard]] Shape<F::axes> shape(const Shape<F::axes>& x) const { return x; }
 
@@ -63,6 +62,7 @@ class Dropout {
 
 }  // namespace detail
 
+///@{
 /// Zeroes elements at random and scales the others by 1 / (1 - p). When not training it returns `x` itself.
 template <AnyTensor X>
 X dropout(const X& x, const DropoutOptions& options = {}) {
@@ -76,5 +76,6 @@ template <AnyTensor X, Number P>
 X dropout(const X& x, P p) {
   return dropout(x, {.p = static_cast<double>(p)});
 }
+///@}
 
 }  // namespace tessera

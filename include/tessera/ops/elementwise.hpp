@@ -47,7 +47,10 @@ struct Predicate : Function {
 };
 
 template <class Fn, class T>
-inline constexpr bool takes_dtype = !Fn::subtracts || !std::same_as<T, bool>;
+constexpr void check_subtraction() {
+  constexpr bool defined = !Fn::subtracts || !std::same_as<T, bool>;
+  static_assert(defined, "bool has no subtraction. Use logical_not(x) or ne(a, b), or cast it first.");
+}
 
 template <class Fn>
 struct GradientOf {
@@ -65,20 +68,17 @@ struct GradientOf {
 
 template <class Fn, class D, class T, class F>
 class Unary {
-  static_assert(FloatDtype<T> || !Fn::floating_only,
-                "This op needs a floating-point tensor. Use cast<float>(x) first.");
-  static_assert(takes_dtype<Fn, T>, "bool has no subtraction. Use logical_not(x) or ne(a, b), or cast it first.");
   using X = Shard<D, T, F>;
   using Y = Shard<D, typename Fn::template Result<T>, F>;
 
  public:
   static constexpr std::string_view name = Fn::name;
+  static constexpr bool floating_only = Fn::floating_only;
 
-  explicit Unary(Fn function = {}) : function_(function) {}
+  explicit Unary(Fn function = {}) : function_(function) { check_subtraction<Fn, T>(); }
 
   static constexpr Signatures<1> signatures() {
-    Signatures<1> list = elementwise_signatures<1>({F::axes});
-    return Fn::linearity != Linearity::none ? list.add({sbp::partial_sum}, sbp::partial_sum) : list;
+    return Fn::linearity != Linearity::none ? linear_signatures(F::axes) : elementwise_signatures<1>({F::axes});
   }
 
   [[nodiscard]] Shape<F::axes> shape(const Shape<F::axes>& x) const { return x; }
@@ -159,15 +159,16 @@ inline constexpr Linearity linearity_for =
 
 template <class Fn, class D, class T, class Fa, class Fb>
 class Binary {
-  static_assert(FloatDtype<T> || !Fn::floating_only, "This op needs floating-point tensors. Use cast<float>(x) first.");
-  static_assert(takes_dtype<Fn, T>, "bool has no subtraction. Use logical_not(x) or ne(a, b), or cast it first.");
   using A = Shard<D, T, Fa>;
   using B = Shard<D, T, Fb>;
   using Y = Shard<D, typename Fn::template Result<T>, typename WidestFormat<Fa, Fb>::Type>;
 
  public:
   static constexpr std::string_view name = Fn::name;
+  static constexpr bool floating_only = Fn::floating_only;
   static constexpr bool broadcasts = true;
+
+  Binary() { check_subtraction<Fn, T>(); }
 
   static constexpr Signatures<2> signatures() {
     using sbp::broadcast, sbp::partial_sum;

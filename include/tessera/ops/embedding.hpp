@@ -13,13 +13,13 @@ namespace detail {
 /// `index_select` of rows, for indices with `N` axes. They come first, so that a split batch stays where it is.
 template <class D, class T, int N>
 class Embedding {
-  static_assert(FloatDtype<T>, "embedding needs a floating-point table. Use index_select<0>(table, indices).");
   using Indices = Shard<D, std::int64_t, Contiguous<N>>;
   using Table = Shard<D, T, Contiguous<2>>;
   using Y = Shard<D, T, Contiguous<N + 1>>;
 
  public:
   static constexpr std::string_view name = "embedding";
+  static constexpr bool floating_only = true;
   static constexpr bool saves_weights = false;
 
   static constexpr Signatures<2> signatures() {

@@ -18,9 +18,9 @@ enum class InterpolateMode : std::uint8_t { nearest, linear };
 /// For `N` spatial axes. Give either `size` or `scale_factor`.
 template <int N>
 struct InterpolateOptions {
-  PerAxis<N> size = 0;
-  PerAxis<N, double> scale_factor = 0;
-  InterpolateMode mode = InterpolateMode::nearest;
+  PerAxis<N> size = 0;                              ///< Of the result.
+  PerAxis<N, double> scale_factor = 0;              ///< Multiplies the extents, which then round down.
+  InterpolateMode mode = InterpolateMode::nearest;  ///< How a value is read between pixels.
   /// Line up the centres of the corner pixels, not their outer edges. For `linear` only.
   bool align_corners = false;
 };
@@ -36,12 +36,12 @@ struct SpatialAxes {
 
 template <class D, class T, class F>
 class Interpolate {
-  static_assert(FloatDtype<T>, "interpolate needs a floating-point tensor. Use cast<float>(x) first.");
   using X = Shard<D, T, F>;
   static constexpr int spatial = SpatialAxes<X>::count;
 
  public:
   static constexpr std::string_view name = "interpolate";
+  static constexpr bool floating_only = true;
 
   explicit Interpolate(const InterpolateOptions<spatial>& options) : options_(options) {
     require((options.size == 0) != (options.scale_factor == 0), "interpolate: size is ", options.size,
@@ -50,7 +50,7 @@ class Interpolate {
             "interpolate: align_corners has no meaning for nearest. Leave it out, or use InterpolateMode::linear");
   }
 
-  static constexpr Signatures<1> signatures() { return resampling_signatures(2); }
+  static constexpr Signatures<1> signatures() { return linear_signatures(2); }
 
   [[nodiscard]] Shape<F::axes> shape(const Shape<F::axes>& x) const {
     Shape<F::axes> y = x;

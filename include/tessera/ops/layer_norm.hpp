@@ -10,8 +10,9 @@
 
 namespace tessera {
 
+/// For `layer_norm` and `rms_norm`.
 struct NormOptions {
-  double eps = 1e-5;
+  double eps = 1e-5;  ///< Added under the square root.
 };
 
 namespace detail {
@@ -19,7 +20,6 @@ namespace detail {
 /// Layer norm, or without `Centered` RMS norm. Every rank needs whole rows.
 template <bool Centered, class D, class T, int N, class... Bias>
 class LayerNorm {
-  static_assert(FloatDtype<T>, "layer_norm and rms_norm need floating-point tensors. Use cast<float>(x) first.");
   static_assert(N >= 1, "layer_norm and rms_norm need an axis of features. Use unsqueeze<0>(x) first.");
   using X = Shard<D, T, Contiguous<N>>;
   using Weight = Shard<D, T, Contiguous<1>>;
@@ -27,6 +27,7 @@ class LayerNorm {
 
  public:
   static constexpr std::string_view name = Centered ? "layer_norm" : "rms_norm";
+  static constexpr bool floating_only = true;
 
   explicit LayerNorm(const NormOptions& options) : eps_(options.eps) {
     require(options.eps >= 0, name, ": eps is ", options.eps, ". Give 0 or more");
@@ -78,6 +79,7 @@ using NormFor = LayerNorm<Centered, typename X::Device, typename X::Dtype, X::ax
 
 }  // namespace detail
 
+///@{
 /// Gives each row of `x` [..., features] mean 0 and variance 1, then multiplies by `weight` and adds `bias` [features].
 template <AnyTensor X, AnyTensor W, AnyTensor B>
 OpResult<detail::NormFor<true, X, B>, X, W, B> layer_norm(const X& x, const W& weight, const B& bias,
@@ -89,6 +91,7 @@ template <AnyTensor X, AnyTensor W>
 OpResult<detail::NormFor<true, X>, X, W> layer_norm(const X& x, const W& weight, const NormOptions& options = {}) {
   return apply(detail::NormFor<true, X>(options), x, weight);
 }
+///@}
 
 /// Divides each row of `x` [..., features] by its root mean square, then multiplies by `weight` [features].
 template <AnyTensor X, AnyTensor W>

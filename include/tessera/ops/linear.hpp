@@ -13,7 +13,6 @@ namespace detail {
 
 template <class D, class T, int N, class... Bias>
 class Linear {
-  static_assert(FloatDtype<T>, "linear needs floating-point tensors. Use cast<float>(x) first.");
   static_assert(N >= 1, "linear needs an axis of features. Use unsqueeze<0>(x) first.");
   using X = Shard<D, T, Contiguous<N>>;
   using Weight = Shard<D, T, Contiguous<2>>;
@@ -21,6 +20,7 @@ class Linear {
 
  public:
   static constexpr std::string_view name = "linear";
+  static constexpr bool floating_only = true;
 
   static constexpr Signatures<2 + sizeof...(Bias)> signatures() {
     using sbp::split, sbp::broadcast, sbp::partial_sum;

@@ -13,13 +13,13 @@ namespace detail {
 /// `a` has `N` axes. `b` has as many, or is one matrix for all of `a`.
 template <class D, class T, int N = 2, bool Batched = false>
 class Matmul {
-  static_assert(FloatDtype<T>, "matmul needs floating-point tensors. Use cast<float>(x) first.");
   using A = Shard<D, T, Contiguous<N>>;
   using B = Shard<D, T, Contiguous<Batched ? N : 2>>;
   static constexpr int b_rows = B::axes - 2;
 
  public:
   static constexpr std::string_view name = "matmul";
+  static constexpr bool floating_only = true;
 
   static constexpr Signatures<2> signatures() {
     using sbp::split, sbp::broadcast, sbp::partial_sum;

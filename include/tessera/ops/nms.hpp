@@ -63,8 +63,8 @@ std::vector<typename X::Dtype> all_values(const X& x) {
 /// `Local` operands and otherwise `Broadcast`. Only the ranks of the placement may call it.
 template <AnyTensor Boxes, AnyTensor Scores>
 detail::KeptBoxes<Boxes> nms(const Boxes& boxes, const Scores& scores, double iou_threshold) {
-  static_assert(Boxes::axes == 2 && Scores::axes == 1 && FloatDtype<typename Boxes::Dtype> &&
-                    FloatDtype<typename Scores::Dtype> && LocalTensor<Boxes> == LocalTensor<Scores>,
+  static_assert(Boxes::axes == 2 && Scores::axes == 1 && detail::is_float_tensor<Boxes> &&
+                    detail::is_float_tensor<Scores> && LocalTensor<Boxes> == LocalTensor<Scores>,
                 "nms takes floating-point boxes [K, 4] and scores [K], both Local or both global. Convert them first.");
   detail::check_corners("nms", boxes.shape());
   require(scores.shape()[0] == boxes.shape()[0], "nms: the boxes are ", boxes.shape(), " but the scores are ",

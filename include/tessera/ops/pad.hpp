@@ -15,9 +15,10 @@ namespace tessera {
 /// Beside 1 2 3, `reflect` puts 3 2 and `replicate` puts 1 1. Both take at most three axes.
 enum class PadMode : std::uint8_t { constant, reflect, replicate };
 
+/// For `pad`.
 struct PadOptions {
-  PadMode mode = PadMode::constant;
-  double value = 0;
+  PadMode mode = PadMode::constant;  ///< Where the new elements come from.
+  double value = 0;                  ///< Of the new elements, for `constant` only.
 };
 
 namespace detail {
@@ -42,7 +43,7 @@ class Pad {
             " axes are too many to reflect or replicate. Pad at most 3 at a time");
   }
 
-  static constexpr Signatures<1> signatures() { return resampling_signatures(first_axis); }
+  static constexpr Signatures<1> signatures() { return linear_signatures(first_axis); }
 
   [[nodiscard]] Shape<F::axes> shape(const Shape<F::axes>& x) const {
     Shape<F::axes> y = x;

@@ -17,20 +17,21 @@ namespace tessera {
 /// For `N` spatial axes.
 template <int N>
 struct MaxPoolOptions {
-  PerAxis<N> kernel_size = 2;
-  PerAxis<N> stride = 0;  ///< 0 means the kernel's size.
-  PerAxis<N> padding = 0;
-  PerAxis<N> dilation = 1;
-  bool ceil_mode = false;
+  PerAxis<N> kernel_size = 2;  ///< The extents of a window.
+  PerAxis<N> stride = 0;       ///< 0 means the kernel's size.
+  PerAxis<N> padding = 0;      ///< On both sides, at most half the kernel.
+  PerAxis<N> dilation = 1;     ///< From one of a window's taps to the next.
+  bool ceil_mode = false;      ///< Keep a last window that reaches past the end.
 };
 
+/// For `N` spatial axes.
 template <int N>
 struct AvgPoolOptions {
-  PerAxis<N> kernel_size = 2;
-  PerAxis<N> stride = 0;  ///< 0 means the kernel's size.
-  PerAxis<N> padding = 0;
-  bool ceil_mode = false;
-  bool count_include_pad = true;
+  PerAxis<N> kernel_size = 2;     ///< The extents of a window.
+  PerAxis<N> stride = 0;          ///< 0 means the kernel's size.
+  PerAxis<N> padding = 0;         ///< On both sides, at most half the kernel.
+  bool ceil_mode = false;         ///< Keep a last window that reaches past the end.
+  bool count_include_pad = true;  ///< Count the padding in the divisor.
 };
 
 namespace detail {
@@ -38,10 +39,9 @@ namespace detail {
 /// What max and average pooling share: the window, and that images and channels are independent.
 template <class D, class T, int N, class F>
 class Pool {
-  static_assert(FloatDtype<T>, "Pooling needs a floating-point tensor. Use cast<float>(x) first.");
-
  public:
   using X = Shard<D, T, F>;
+  static constexpr bool floating_only = true;
 
   static constexpr Signatures<1> signatures() {
     return {{{sbp::split(0)}, sbp::split(0)}, {{sbp::split(1)}, sbp::split(1)}};
@@ -135,7 +135,7 @@ using PoolResult = WithFormat<OpResult<PoolFor<Op, N, X>, X>, typename X::Format
 
 template <template <class, class, int, class> class Op, int N, class X, class Options>
 PoolResult<Op, N, X> pool(const X& x, const Options& options) {
-  return to_format<typename X::Format>(apply(PoolFor<Op, N, X>(options), x));
+  return in_format<typename X::Format>(apply(PoolFor<Op, N, X>(options), x));
 }
 
 template <class X>
@@ -148,6 +148,7 @@ struct Spatial {
 
 }  // namespace detail
 
+///@{
 /// The largest value of each window of `x` [N, C, ...], in the format of `x`.
 template <AnyTensor X>
 detail::PoolResult<detail::MaxPool, 1, X> max_pool1d(const X& x, const MaxPoolOptions<1>& options = {}) {
@@ -161,7 +162,9 @@ template <AnyTensor X>
 detail::PoolResult<detail::MaxPool, 3, X> max_pool3d(const X& x, const MaxPoolOptions<3>& options = {}) {
   return detail::pool<detail::MaxPool, 3>(x, options);
 }
+///@}
 
+///@{
 /// The mean of each window of `x` [N, C, ...], in the format of `x`.
 template <AnyTensor X>
 detail::PoolResult<detail::AvgPool, 1, X> avg_pool1d(const X& x, const AvgPoolOptions<1>& options = {}) {
@@ -175,6 +178,7 @@ template <AnyTensor X>
 detail::PoolResult<detail::AvgPool, 3, X> avg_pool3d(const X& x, const AvgPoolOptions<3>& options = {}) {
   return detail::pool<detail::AvgPool, 3>(x, options);
 }
+///@}
 
 /// The mean over all spatial axes of `x` [N, C, ...]; returns [N, C].
 template <AnyTensor X>

@@ -89,9 +89,4 @@ struct Resampling {
   }
 };
 
-/// The signatures of an op that is linear, and leaves the first `axes` axes alone.
-constexpr Signatures<1> resampling_signatures(int axes) {
-  return elementwise_signatures<1>({axes}).add({sbp::partial_sum}, sbp::partial_sum);
-}
-
 }  // namespace tessera::detail

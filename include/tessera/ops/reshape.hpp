@@ -96,6 +96,7 @@ OpResult<typename detail::Flatten<X, First, Last>::Op, X> flatten(const X& x) {
   return apply(typename detail::Flatten<X, First, Last>::Op(Shape<1>{-1}), x);
 }
 
+///@{
 /// Cuts `Axis` into several, as in `unflatten<1>(x, {4, -1})`. One extent may be -1, for whatever is left.
 template <int Axis, AnyTensor X, int N>
 OpResult<detail::Unflatten<X, Axis, N>, X> unflatten(const X& x, const Shape<N>& extents) {
@@ -107,6 +108,7 @@ OpResult<detail::Unflatten<X, Axis, N>, X> unflatten(
     const X& x, const std::int64_t (&extents)[N]) {  // NOLINT(modernize-avoid-c-arrays): it counts a braced list.
   return unflatten<Axis>(x, Shape<N>(std::to_array(extents)));
 }
+///@}
 
 /// Adds an axis of extent 1, which is `Axis` of the result.
 template <int Axis, AnyTensor X>

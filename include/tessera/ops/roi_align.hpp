@@ -55,8 +55,6 @@ struct CopyFoundBox {
 
 template <class D, class T, bool Last, class Coordinate>
 class RoiAlignOp {
-  static_assert(FloatDtype<T> && FloatDtype<Coordinate>,
-                "roi_align needs floating-point features and boxes. Use cast<float>(x) first.");
   using W = Wide<T>;
   using X = Shard<D, T, std::conditional_t<Last, ChannelsLast<4>, Contiguous<4>>>;
   using Boxes = Shard<D, Coordinate, Contiguous<2>>;
@@ -64,6 +62,7 @@ class RoiAlignOp {
 
  public:
   static constexpr std::string_view name = "roi_align";
+  static constexpr bool floating_only = true;
 
   explicit RoiAlignOp(const RoiAlignOptions& options) : options_(options) {
     require(options.output_size[0] >= 1 && options.output_size[1] >= 1, "roi_align: output_size is ",
@@ -131,15 +130,11 @@ class RoiAlignOp {
 };
 
 template <class X, class Boxes>
-struct RoiAlignFor {
-  static_assert(
-      axes_splitting(sbp_of<X>, axis_bit(0)) == 0,
-      "With features split by batch, a box's image index could be global or the rank's own. Call "
-      "to_global<Broadcast>(features) for global ones, or to_local on features and boxes for the rank's own.");
-  using Op = RoiAlignOp<typename X::Device, typename X::Dtype, std::is_same_v<typename X::Format, ChannelsLast<4>>,
-                        typename Boxes::Dtype>;
-  using Result = WithFormat<OpResult<Op, X, Boxes>, typename X::Format>;
-};
+using RoiAlignFor = RoiAlignOp<typename X::Device, typename X::Dtype,
+                               std::is_same_v<typename X::Format, ChannelsLast<4>>, typename Boxes::Dtype>;
+
+template <class X, class Boxes>
+using RoiAlignResult = WithFormat<OpResult<RoiAlignFor<X, Boxes>, X, Boxes>, typename X::Format>;
 
 }  // namespace detail
 
@@ -148,10 +143,18 @@ struct RoiAlignFor {
 ///
 /// With split boxes every rank adds its own boxes' gradients, so the gradient of `features` is a partial sum.
 template <AnyTensor X, AnyTensor Boxes>
-typename detail::RoiAlignFor<X, Boxes>::Result roi_align(const X& features, const Boxes& boxes,
-                                                         const RoiAlignOptions& options = {}) {
-  return to_format<typename X::Format>(
-      apply(typename detail::RoiAlignFor<X, Boxes>::Op(options), features, detach(boxes)));
+detail::RoiAlignResult<X, Boxes> roi_align(const X& features, const Boxes& boxes, const RoiAlignOptions& options = {}) {
+  static_assert(
+      detail::axes_splitting(detail::sbp_of<X>, detail::axis_bit(0)) == 0,
+      "With features split by batch, a box's image index could be global or the rank's own. Call "
+      "to_global<Broadcast>(features) for global ones, or to_local on features and boxes for the rank's own.");
+  static_assert(detail::is_float_tensor<Boxes>, "roi_align needs floating-point boxes. Use cast<float>(boxes) first.");
+  if constexpr (detail::is_float_tensor<Boxes>) {
+    return detail::in_format<typename X::Format>(
+        apply(detail::RoiAlignFor<X, Boxes>(options), features, detach(boxes)));
+  } else {
+    return detail::RoiAlignResult<X, Boxes>(detail::VariablePtr());
+  }
 }
 
 }  // namespace tessera

@@ -25,9 +25,7 @@ class Slice {
     require(step > 0, "slice: the step is ", step, ". Give 1 or more");
   }
 
-  static constexpr Signatures<1> signatures() {
-    return elementwise_signatures<1>({F::axes}).add({sbp::partial_sum}, sbp::partial_sum);
-  }
+  static constexpr Signatures<1> signatures() { return linear_signatures(F::axes); }
 
   [[nodiscard]] Shape<F::axes> shape(Shape<F::axes> x) const {
     x[Axis] = result_boundary(stop_);

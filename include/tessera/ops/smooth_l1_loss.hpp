@@ -5,11 +5,12 @@
 
 #include <tessera/ops/arithmetic.hpp>
 #include <tessera/ops/elementwise.hpp>
-#include <tessera/ops/mse_loss.hpp>
+#include <tessera/ops/pointwise_loss.hpp>
 #include <tessera/ops/reduction.hpp>
 
 namespace tessera {
 
+/// For `smooth_l1_loss`.
 struct SmoothL1Options {
   /// Where the loss turns from quadratic to linear. With 0 it is the L1 loss.
   double beta = 1;

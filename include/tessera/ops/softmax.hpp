@@ -72,13 +72,13 @@ struct SoftmaxKernels {
 /// Along a split axis the ranks exchange one value a row, and the operand is never gathered.
 template <class D, class T, class F, int Axis, bool Log>
 class Softmax {
-  static_assert(FloatDtype<T>, "softmax needs a floating-point tensor. Use cast<float>(x) first.");
   using X = Shard<D, T, F>;
   using Rows = Shard<D, Wide<T>, F>;
   using Kernels = SoftmaxKernels<Log>;
 
  public:
   static constexpr std::string_view name = Log ? "log_softmax" : "softmax";
+  static constexpr bool floating_only = true;
   static constexpr AxisSet reduces_across = axis_bit(Axis);
 
   static constexpr Signatures<1> signatures() { return elementwise_signatures<1>({F::axes}); }
@@ -117,11 +117,13 @@ using SoftmaxFor = Softmax<typename X::Device, typename X::Dtype, typename X::Fo
 
 }  // namespace detail
 
+/// `exp(x)` over its sum along `Axis`. If that axis is split it stays so, and the ranks exchange two values a row.
 template <int Axis, AnyTensor X>
 OpResult<detail::SoftmaxFor<X, Axis, false>, X> softmax(const X& x) {
   return apply(detail::SoftmaxFor<X, Axis, false>{}, x);
 }
 
+/// The logarithm of `softmax`, accurate even where that underflows.
 template <int Axis, AnyTensor X>
 OpResult<detail::SoftmaxFor<X, Axis, true>, X> log_softmax(const X& x) {
   return apply(detail::SoftmaxFor<X, Axis, true>{}, x);

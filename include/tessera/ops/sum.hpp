@@ -19,12 +19,12 @@ struct Scale {
 /// A sum over a split axis is a partial sum, so it sends nothing. A mean divides by the global count.
 template <class D, class T, class Axes, bool Mean>
 class Sum {
-  static_assert(FloatDtype<T> || !Mean, "mean needs a floating-point tensor. Use cast<float>(x) first.");
   using X = Shard<D, T, typename Axes::From>;
   using Y = Shard<D, std::conditional_t<FloatDtype<T>, T, std::int64_t>, typename Axes::Format>;
 
  public:
   static constexpr std::string_view name = Mean ? "mean" : "sum";
+  static constexpr bool floating_only = Mean;
 
   static constexpr Signatures<1> signatures() {
     return Axes::signatures(sbp::partial_sum).add({sbp::partial_sum}, sbp::partial_sum);

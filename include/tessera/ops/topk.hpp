@@ -12,14 +12,16 @@
 
 namespace tessera {
 
+/// For `topk`.
 struct TopkOptions {
-  bool largest = true;
+  bool largest = true;  ///< Otherwise the least.
 };
 
+/// What `topk` finds, the best first.
 template <AnyTensor X>
 struct Topk {
-  X values;
-  WithDtype<X, std::int64_t> indices;
+  X values;                            ///< Gradients flow through these.
+  WithDtype<X, std::int64_t> indices;  ///< Their global positions along the axis.
 };
 
 namespace detail {

@@ -36,16 +36,21 @@ struct Abs : Function {
   }
 };
 
-struct Sign : Function {
-  static constexpr std::string_view name = "sign";
+/// A function that is constant between its steps.
+template <class Defaults>
+struct Stepwise : Defaults {
   static constexpr Reads reads = Reads::nothing;
-  template <class T>
-  TESSERA_HOST_DEVICE auto operator()(T x) const {
-    return static_cast<int>(x > T{0}) - static_cast<int>(x < T{0});
-  }
   template <class T>
   TESSERA_HOST_DEVICE T gradient(T /*dy*/) const {
     return 0;
+  }
+};
+
+struct Sign : Stepwise<Function> {
+  static constexpr std::string_view name = "sign";
+  template <class T>
+  TESSERA_HOST_DEVICE auto operator()(T x) const {
+    return static_cast<int>(x > T{0}) - static_cast<int>(x < T{0});
   }
 };
 
@@ -173,47 +178,34 @@ struct Erf : FloatFunction {
   }
 };
 
-struct Floor : FloatFunction {
+struct Floor : Stepwise<FloatFunction> {
   static constexpr std::string_view name = "floor";
-  static constexpr Reads reads = Reads::nothing;
   template <class T>
   TESSERA_HOST_DEVICE auto operator()(T x) const {
     return std::floor(x);
   }
-  template <class T>
-  TESSERA_HOST_DEVICE T gradient(T /*dy*/) const {
-    return 0;
-  }
 };
 
-struct Ceil : FloatFunction {
+struct Ceil : Stepwise<FloatFunction> {
   static constexpr std::string_view name = "ceil";
-  static constexpr Reads reads = Reads::nothing;
   template <class T>
   TESSERA_HOST_DEVICE auto operator()(T x) const {
     return std::ceil(x);
   }
-  template <class T>
-  TESSERA_HOST_DEVICE T gradient(T /*dy*/) const {
-    return 0;
-  }
 };
 
-struct Round : FloatFunction {
+struct Round : Stepwise<FloatFunction> {
   static constexpr std::string_view name = "round";
-  static constexpr Reads reads = Reads::nothing;
   template <class T>
   TESSERA_HOST_DEVICE auto operator()(T x) const {
     return std::nearbyint(x);
-  }
-  template <class T>
-  TESSERA_HOST_DEVICE T gradient(T /*dy*/) const {
-    return 0;
   }
 };
 
 }  // namespace detail
 
+///@{
+/// Element by element, for integers too. The gradient of `sign` is 0, and so is that of `abs` at 0.
 template <AnyTensor X>
 detail::UnaryResult<detail::Neg, X> neg(const X& x) {
   return detail::unary<detail::Neg>(x);
@@ -233,7 +225,10 @@ template <AnyTensor X>
 detail::UnaryResult<detail::Square, X> square(const X& x) {
   return detail::unary<detail::Square>(x);
 }
+///@}
 
+///@{
+/// Element by element, for floating-point tensors. `rsqrt` is `1 / sqrt(x)`, and `log1p` is `log(1 + x)`.
 template <AnyTensor X>
 detail::UnaryResult<detail::Sqrt, X> sqrt(const X& x) {
   return detail::unary<detail::Sqrt>(x);
@@ -278,7 +273,10 @@ template <AnyTensor X>
 detail::UnaryResult<detail::Erf, X> erf(const X& x) {
   return detail::unary<detail::Erf>(x);
 }
+///@}
 
+///@{
+/// Rounds down or up, and keeps the floating-point dtype. The gradient is 0.
 template <AnyTensor X>
 detail::UnaryResult<detail::Floor, X> floor(const X& x) {
   return detail::unary<detail::Floor>(x);
@@ -288,6 +286,7 @@ template <AnyTensor X>
 detail::UnaryResult<detail::Ceil, X> ceil(const X& x) {
   return detail::unary<detail::Ceil>(x);
 }
+///@}
 
 /// Halves go to the even neighbour.
 template <AnyTensor X>
@@ -295,6 +294,7 @@ detail::UnaryResult<detail::Round, X> round(const X& x) {
   return detail::unary<detail::Round>(x);
 }
 
+/// The same as `neg`.
 template <AnyTensor X>
 detail::UnaryResult<detail::Neg, X> operator-(const X& x) {
   return neg(x);

@@ -75,6 +75,7 @@ using WhereResult = OpResult<WhereFor<C, A, B>, C, A, B>;
 
 }  // namespace detail
 
+///@{
 /// `a` where the `bool` tensor `condition` holds, and `b` elsewhere. All three broadcast.
 template <AnyTensor C, AnyTensor A, AnyTensor B>
 detail::WhereResult<C, A, B> where(const C& condition, const A& a, const B& b) {
@@ -90,5 +91,6 @@ template <AnyTensor C, Number V, AnyTensor B>
 detail::WhereResult<C, detail::ScalarLike<B>, B> where(const C& condition, V a, const B& b) {
   return where(condition, detail::scalar_like(b, a), b);
 }
+///@}
 
 }  // namespace tessera

@@ -20,6 +20,7 @@ namespace tessera {
 template <int N, class T = std::int64_t>
 class PerAxis {
  public:
+  /// One value, or `N`.
   template <class... Values>
     requires((sizeof...(Values) == 1 || sizeof...(Values) == N) &&
              ((std::integral<Values> || (std::floating_point<Values> && std::floating_point<T>)) && ...))
@@ -27,9 +28,13 @@ class PerAxis {
     if (sizeof...(Values) == 1) values_.fill(values_[0]);
   }
 
+  /// Counts spatial axes from 0.
   constexpr T operator[](int axis) const { return values_[static_cast<std::size_t>(axis)]; }
+  ///@{
+  /// Compares and prints all `N` values, however they were given.
   friend constexpr bool operator==(const PerAxis&, const PerAxis&) = default;
   friend std::string to_string(const PerAxis& option) { return detail::list_text(option.values_); }
+  ///@}
 
  private:
   std::array<T, N> values_;

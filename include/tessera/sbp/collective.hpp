@@ -45,6 +45,7 @@ concept OneAxisSbp = SbpPolicy<S> && S::value.mesh_axes == 1;
 
 }  // namespace detail
 
+/// The enumerator's name, such as "all_reduce".
 constexpr std::string_view to_string(Collective kind) {
   return detail::collective_names[static_cast<std::size_t>(kind)];
 }

@@ -15,42 +15,58 @@ inline constexpr int max_mesh_axes = 3;
 
 /// How a tensor lies along one axis of a mesh, as a value. Ops write their signatures with these.
 struct AxisSbp {
+  /// One for each of `Broadcast`, `Split` and `PartialSum`.
   enum class Kind : std::uint8_t { broadcast, split, partial_sum };
 
-  Kind kind = Kind::broadcast;
-  int axis = 0;  ///< The tensor axis that is split; 0 for the other kinds.
+  Kind kind = Kind::broadcast;  ///< A default `AxisSbp` is `sbp::broadcast`.
+  int axis = 0;                 ///< The tensor axis that is split; 0 for the other kinds.
 
+  ///@{
+  /// Tests `kind`.
   [[nodiscard]] constexpr bool is_split() const { return kind == Kind::split; }
   [[nodiscard]] constexpr bool is_broadcast() const { return kind == Kind::broadcast; }
   [[nodiscard]] constexpr bool is_partial() const { return kind == Kind::partial_sum; }
+  ///@}
+  /// Whether it is a split of that very axis.
   [[nodiscard]] constexpr bool splits(int tensor_axis) const { return is_split() && axis == tensor_axis; }
+  /// Splits of different axes differ.
   friend constexpr bool operator==(const AxisSbp&, const AxisSbp&) = default;
 
+  /// As the policy is written in code, such as `Split<0>`.
   friend std::string to_string(const AxisSbp& sbp) {
     if (sbp.is_split()) return detail::text("Split<", sbp.axis, ">");
     return sbp.is_partial() ? "PartialSum" : "Broadcast";
   }
 };
 
-/// The values of `Split<Axis>`, `Broadcast` and `PartialSum`.
+/// The policies as values, for signatures.
 namespace sbp {
+/// The value of `Split<axis>`.
 constexpr AxisSbp split(int axis) { return {AxisSbp::Kind::split, axis}; }
+/// The value of `Broadcast`.
 inline constexpr AxisSbp broadcast{AxisSbp::Kind::broadcast};
+/// The value of `PartialSum`.
 inline constexpr AxisSbp partial_sum{AxisSbp::Kind::partial_sum};
 }  // namespace sbp
 
 /// An SBP policy as a value: one `AxisSbp` for each mesh axis, and none for `Local`.
 struct MeshSbp {
-  std::array<AxisSbp, max_mesh_axes> along{};
-  int mesh_axes = 0;
+  std::array<AxisSbp, max_mesh_axes> along{};  ///< Outermost first, and `Broadcast` past `mesh_axes`.
+  int mesh_axes = 0;                           ///< How many of them count.
 
+  ///@{
+  /// The entries in use, by mesh axis.
   constexpr AxisSbp& operator[](int mesh_axis) { return along[static_cast<std::size_t>(mesh_axis)]; }
   constexpr AxisSbp operator[](int mesh_axis) const { return along[static_cast<std::size_t>(mesh_axis)]; }
   [[nodiscard]] constexpr const AxisSbp* begin() const { return along.data(); }
   [[nodiscard]] constexpr const AxisSbp* end() const { return along.data() + mesh_axes; }
+  ///@}
+  /// Whether it is the value of `Local`.
   [[nodiscard]] constexpr bool is_local() const { return mesh_axes == 0; }
+  /// Equal if the policies are.
   friend constexpr bool operator==(const MeshSbp&, const MeshSbp&) = default;
 
+  /// As the policy is written in code, such as `Nd<Split<0>, Broadcast>`.
   friend std::string to_string(const MeshSbp& sbp) {
     if (sbp.mesh_axes < 2) return sbp.is_local() ? "Local" : to_string(sbp[0]);
     std::string items;
@@ -62,22 +78,22 @@ struct MeshSbp {
 /// Each rank holds a contiguous range of tensor axis `Axis`, in rank order.
 template <int Axis>
 struct Split {
-  static constexpr MeshSbp value{{sbp::split(Axis)}, 1};
+  static constexpr MeshSbp value{{sbp::split(Axis)}, 1};  ///< For `constexpr` code.
 };
 
 /// Each rank holds the whole tensor.
 struct Broadcast {
-  static constexpr MeshSbp value{{sbp::broadcast}, 1};
+  static constexpr MeshSbp value{{sbp::broadcast}, 1};  ///< For `constexpr` code.
 };
 
 /// Each rank holds a summand of the whole shape; the tensor is their sum.
 struct PartialSum {
-  static constexpr MeshSbp value{{sbp::partial_sum}, 1};
+  static constexpr MeshSbp value{{sbp::partial_sum}, 1};  ///< For `constexpr` code.
 };
 
 /// One rank's own data, unrelated to what other ranks hold. It has no placement.
 struct Local {
-  static constexpr MeshSbp value{};
+  static constexpr MeshSbp value{};  ///< For `constexpr` code.
 };
 
 /// `Split<Axis>`, `Broadcast`, `PartialSum`, an `Nd` of those, or `Local`.
@@ -93,7 +109,7 @@ template <SbpPolicy... Axes>
 struct Nd {
   static_assert(sizeof...(Axes) >= 2 && sizeof...(Axes) <= max_mesh_axes && ((Axes::value.mesh_axes == 1) && ...),
                 "Nd takes two or three of Split, Broadcast and PartialSum. On a 1-d placement, write the one alone.");
-  static constexpr MeshSbp value{{Axes::value[0]...}, sizeof...(Axes)};
+  static constexpr MeshSbp value{{Axes::value[0]...}, sizeof...(Axes)};  ///< For `constexpr` code.
 };
 
 namespace detail {

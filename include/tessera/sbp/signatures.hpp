@@ -16,27 +16,33 @@ namespace tessera {
 /// of them, in which case the boundaries are the same multiples.
 template <std::size_t Arity>
 struct Signature {
-  std::array<AxisSbp, Arity> operands{};
-  AxisSbp result{};
+  std::array<AxisSbp, Arity> operands{};  ///< In the order of `forward`.
+  AxisSbp result{};                       ///< What the ranks' results form together.
 };
 
 /// An op's signatures, in order of preference. All-`Broadcast` is always legal and is not listed.
 template <std::size_t Arity>
 class Signatures {
  public:
+  /// None: every operand is made `Broadcast`.
   constexpr Signatures() = default;
+  /// Each is `{{operands...}, result}`.
   constexpr Signatures(std::initializer_list<Signature<Arity>> list) {
     for (const Signature<Arity>& signature : list) add(signature.operands, signature.result);
   }
 
+  /// Appends one. There is room for twice `max_axes`.
   constexpr Signatures& add(const std::array<AxisSbp, Arity>& operands, AxisSbp result) {
     require(size_ < list_.size(), "an op lists at most ", list_.size(), " signatures");
     list_[size_++] = {operands, result};
     return *this;
   }
 
+  ///@{
+  /// In the order that they were added.
   [[nodiscard]] constexpr const Signature<Arity>* begin() const { return list_.data(); }
   [[nodiscard]] constexpr const Signature<Arity>* end() const { return list_.data() + size_; }
+  ///@}
 
  private:
   std::array<Signature<Arity>, 2 * max_axes> list_{};
@@ -60,6 +66,11 @@ constexpr Signatures<Arity> elementwise_signatures(const std::array<int, Arity>&
 }
 
 namespace detail {
+
+/// For an op on one operand that is linear in it, and keeps a split of any of its first `axes` axes.
+constexpr Signatures<1> linear_signatures(int axes) {
+  return elementwise_signatures<1>({axes}).add({sbp::partial_sum}, sbp::partial_sum);
+}
 
 /// The same signatures for an op with fewer operands, such as one without its bias.
 template <std::size_t Arity, std::size_t Full>

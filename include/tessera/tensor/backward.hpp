@@ -9,6 +9,7 @@
 
 namespace tessera {
 
+/// For `backward`.
 struct BackwardOptions {
   /// Keep what the ops saved, for another backward through the same graph.
   bool retain_graph = false;
@@ -31,9 +32,10 @@ inline void backward_from(const Variable& root, const ArrayPtr& seed, const Back
 /// Adds the gradient of `sum(y * dy)` to every leaf that `y` depends on. `dy` is converted to `y`'s gradient type.
 template <AnyTensor Y, AnyTensor Dy>
 void backward(const Y& y, const Dy& dy, const BackwardOptions& options = {}) {
-  static_assert(std::same_as<typename Y::Device, typename Dy::Device> &&
-                    std::same_as<typename Y::Dtype, typename Dy::Dtype> && Y::axes == Dy::axes &&
-                    LocalTensor<Y> == LocalTensor<Dy>,
+  constexpr bool alike = std::same_as<typename Y::Device, typename Dy::Device> &&
+                         std::same_as<typename Y::Dtype, typename Dy::Dtype> && Y::axes == Dy::axes &&
+                         LocalTensor<Y> == LocalTensor<Dy>;
+  static_assert(alike,
                 "backward(y, dy) needs dy with y's device, dtype and axes, and Local only if y is. Convert dy first.");
   detail::backward_from(*variable_of(y), variable_of(dy)->array, options);
 }
@@ -42,7 +44,9 @@ void backward(const Y& y, const Dy& dy, const BackwardOptions& options = {}) {
 template <AnyTensor Y>
 void backward(const Y& loss, const BackwardOptions& options = {}) {
   static_assert(Y::axes == 0, "backward(y) needs a scalar. Reduce y with sum or mean, or call backward(y, dy).");
-  if constexpr (Y::axes == 0) {
+  static_assert(Y::axes != 0 || detail::is_float_tensor<Y>,
+                "Only floating-point tensors have gradients. Compute the loss in float, with no integer or bool step.");
+  if constexpr (Y::axes == 0 && detail::is_float_tensor<Y>) {
     const auto one = detail::filled<typename Y::Gradient>(detail::array_of(loss).layout.gradient().distribution, 1);
     detail::backward_from(*variable_of(loss), variable_of(one)->array, options);
   }

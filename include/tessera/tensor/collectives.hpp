@@ -38,6 +38,13 @@ std::vector<ArrayPtr> comm_operands(std::string_view op, const std::vector<X>& t
   return arrays;
 }
 
+template <class X>
+const Variable& local_variable(const X& x) {
+  static_assert(is_local_tensor<X>,
+                "Collectives take Local tensors. Convert a global one with to_global<Sbp>(x), or pass to_local(x).");
+  return *variable_of(x);
+}
+
 /// The collective `kind` on `x`, as the function `origin`.
 inline LocalCollective collective_on(Collective kind, std::string_view origin, const Variable& x, const Mesh& mesh,
                                      ReduceOp op = ReduceOp::sum) {
@@ -58,64 +65,66 @@ void barrier(const Placement<N>& placement) {
 
 /// The ranks' tensors combined element by element, in rank order, with the same bits on every rank. 16-bit floats are
 /// combined in `float`. For `bool`, the sum is "any" and the product "all"; the mean of integers rounds toward zero.
-template <LocalTensor X, int N>
+template <AnyTensor X, int N>
 [[nodiscard]] X all_reduce(const X& x, const Placement<N>& placement, ReduceOp op = ReduceOp::sum) {
   const detail::ArrayPtr result = detail::make_array(detail::array_of(x).layout);
-  detail::collective_on(Collective::all_reduce, "comm::all_reduce", *variable_of(x), *mesh_of(placement), op)
+  detail::collective_on(Collective::all_reduce, "comm::all_reduce", detail::local_variable(x), *mesh_of(placement), op)
       .all_reduce(detail::array_of(x), *result);
   return X(detail::make_variable(result));
 }
 
 /// `all_reduce` into `x`'s own memory.
-template <LocalTensor X, int N>
+template <AnyTensor X, int N>
 void all_reduce_(X& x, const Placement<N>& placement, ReduceOp op = ReduceOp::sum) {
-  detail::collective_on(Collective::all_reduce, "comm::all_reduce", *variable_of(x), *mesh_of(placement), op)
+  detail::collective_on(Collective::all_reduce, "comm::all_reduce", detail::local_variable(x), *mesh_of(placement), op)
       .all_reduce(detail::array_of(x), detail::array_of(x));
   detail::array_of(x).storage->mark_written();
 }
 
 /// `all_reduce` with the result on `root` alone.
-template <LocalTensor X, int N>
+template <AnyTensor X, int N>
 [[nodiscard]] std::optional<X> reduce(const X& x, const Placement<N>& placement, int root,
                                       ReduceOp op = ReduceOp::sum) {
   const detail::ArrayPtr result =
-      detail::collective_on(Collective::reduce, "comm::reduce", *variable_of(x), *mesh_of(placement), op)
+      detail::collective_on(Collective::reduce, "comm::reduce", detail::local_variable(x), *mesh_of(placement), op)
           .with_root(root)
           .reduce(detail::array_of(x));
   return result ? std::optional<X>(detail::make_variable(result)) : std::nullopt;
 }
 
 /// This rank's part of `all_reduce`, cut along `Axis` as `Split<Axis>` cuts: 10 over 4 ranks is 3, 3, 2, 2.
-template <int Axis = 0, LocalTensor X, int N>
+template <int Axis = 0, AnyTensor X, int N>
 [[nodiscard]] X reduce_scatter(const X& x, const Placement<N>& placement, ReduceOp op = ReduceOp::sum) {
-  static_assert(detail::has_axis(Axis, X::axes), "reduce_scatter<Axis> names an axis that this tensor lacks.");
+  static_assert(detail::has_axis(Axis, X::axes),
+                "reduce_scatter<Axis> names an axis that this tensor lacks. Count from 0, or from -1 for the last.");
   return X(detail::make_variable(detail::collective_on(Collective::reduce_scatter, "comm::reduce_scatter",
-                                                       *variable_of(x), *mesh_of(placement), op)
+                                                       detail::local_variable(x), *mesh_of(placement), op)
                                      .reduce_scatter(detail::array_of(x), detail::wrap_axis(Axis, X::axes))));
 }
 
 /// Every rank's tensor. Their shapes may differ.
-template <LocalTensor X, int N>
+template <AnyTensor X, int N>
 [[nodiscard]] std::vector<X> all_gather(const X& x, const Placement<N>& placement) {
   auto collective =
-      detail::collective_on(Collective::all_gather, "comm::all_gather", *variable_of(x), *mesh_of(placement));
+      detail::collective_on(Collective::all_gather, "comm::all_gather", detail::local_variable(x), *mesh_of(placement));
   return detail::tensors_of<X>(collective.all_to_all({collective.size(), variable_of(x)->array}));
 }
 
 /// The ranks' tensors joined along `Axis`, where their extents may differ.
-template <int Axis, LocalTensor X, int N>
+template <int Axis, AnyTensor X, int N>
 [[nodiscard]] X all_gather(const X& x, const Placement<N>& placement) {
-  static_assert(detail::has_axis(Axis, X::axes), "all_gather<Axis> names an axis that this tensor lacks.");
-  return X(detail::make_variable(
-      detail::collective_on(Collective::all_gather, "comm::all_gather<Axis>", *variable_of(x), *mesh_of(placement))
-          .all_gather(variable_of(x)->array, detail::wrap_axis(Axis, X::axes))));
+  static_assert(detail::has_axis(Axis, X::axes),
+                "all_gather<Axis> names an axis that this tensor lacks. Count from 0, or from -1 for the last.");
+  return X(detail::make_variable(detail::collective_on(Collective::all_gather, "comm::all_gather<Axis>",
+                                                       detail::local_variable(x), *mesh_of(placement))
+                                     .all_gather(variable_of(x)->array, detail::wrap_axis(Axis, X::axes))));
 }
 
 /// On `root`, every rank's tensor, whose shapes may differ. Elsewhere, an empty list.
-template <LocalTensor X, int N>
+template <AnyTensor X, int N>
 [[nodiscard]] std::vector<X> gather(const X& x, const Placement<N>& placement, int root) {
   return detail::tensors_of<X>(
-      detail::collective_on(Collective::gather, "comm::gather", *variable_of(x), *mesh_of(placement))
+      detail::collective_on(Collective::gather, "comm::gather", detail::local_variable(x), *mesh_of(placement))
           .with_root(root)
           .gather(variable_of(x)->array));
 }
@@ -138,19 +147,19 @@ template <LocalTensor X, int N>
 }
 
 /// A copy of `root`'s tensor. Every rank passes one of the same shape.
-template <LocalTensor X, int N>
+template <AnyTensor X, int N>
 [[nodiscard]] X broadcast(const X& x, const Placement<N>& placement, int root) {
   const detail::ArrayPtr result = detail::make_array(detail::array_of(x).layout);
-  detail::collective_on(Collective::broadcast, "comm::broadcast", *variable_of(x), *mesh_of(placement))
+  detail::collective_on(Collective::broadcast, "comm::broadcast", detail::local_variable(x), *mesh_of(placement))
       .with_root(root)
       .broadcast(detail::array_of(x), *result);
   return X(detail::make_variable(result));
 }
 
 /// `broadcast` into `x`'s own memory.
-template <LocalTensor X, int N>
+template <AnyTensor X, int N>
 void broadcast_(X& x, const Placement<N>& placement, int root) {
-  detail::collective_on(Collective::broadcast, "comm::broadcast", *variable_of(x), *mesh_of(placement))
+  detail::collective_on(Collective::broadcast, "comm::broadcast", detail::local_variable(x), *mesh_of(placement))
       .with_root(root)
       .broadcast(detail::array_of(x), detail::array_of(x));
   detail::array_of(x).storage->mark_written();

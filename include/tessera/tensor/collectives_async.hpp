@@ -75,9 +75,13 @@ template <class X>
   requires(LocalTensor<X> || std::is_void_v<X>)
 class [[nodiscard]] Handle {
  public:
+  /// Made by the functions that start an operation.
   explicit Handle(detail::Started started) : started_(std::move(started)) {}
+  ///@{
+  /// The right to wait moves, and cannot be copied.
   Handle(Handle&&) noexcept = default;
   Handle& operator=(Handle&&) noexcept = default;
+  ///@}
 
   /// Waits for the other ranks to start their parts, and for the data. Call it once.
   X wait() {

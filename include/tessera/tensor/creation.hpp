@@ -131,13 +131,21 @@ Distribution spread(const Placement<N>& placement, const Dims& shape) {
 
 template <class X>
 Distribution unspread(const Dims& shape) {
-  static_assert(LocalTensor<X>, "A global tensor needs a placement. Pass world.placement() as the first argument.");
+  static_assert(is_local_tensor<X>, "A global tensor needs a placement. Pass world.placement() as the first argument.");
   return {shape, nullptr, Local::value};
+}
+
+/// Always true, for the reason that `check_policies` is.
+template <class T>
+constexpr bool check_drawable() {
+  constexpr bool floating = FloatDtype<T>;
+  static_assert(floating, "Random tensors are floating-point. Draw floats, then use cast<T>(x).");
+  return true;
 }
 
 template <class T>
 struct UniformKernel {
-  static_assert(FloatDtype<T>, "Random tensors are floating-point. Draw floats, then use cast<T>(x).");
+  static_assert(check_drawable<T>());
   /// With more digits, values could round up to 1.
   static constexpr unsigned digits = std::same_as<T, Half>       ? 11
                                      : std::same_as<T, BFloat16> ? 8
@@ -151,7 +159,7 @@ struct UniformKernel {
 
 template <class T>
 struct NormalKernel {
-  static_assert(FloatDtype<T>, "Random tensors are floating-point. Draw floats, then use cast<T>(x).");
+  static_assert(check_drawable<T>());
   RandomDraw draw;
   Wide<T> mean = 0;
   Wide<T> std = 1;
@@ -161,11 +169,21 @@ struct NormalKernel {
   }
 };
 
+template <class X, template <class> class Kernel>
+X drawn(std::string_view op, Distribution where) {
+  if constexpr (check_drawable<typename X::Dtype>() && is_float_tensor<X>) {
+    return generated<X>(op, std::move(where), Kernel<typename X::Dtype>{next_draw(is_local_tensor<X>)});
+  } else {
+    return X(VariablePtr());
+  }
+}
+
 template <class Values>
 concept Numbers = requires(const Values& values) { std::ssize(values); } && Number<ValueIn<Values>>;
 
 }  // namespace detail
 
+///@{
 /// A tensor with every element equal to `value`.
 template <AnyTensor X, int N, Number V>
 X full(const Placement<N>& placement, const Shape<X::axes>& shape, V value) {
@@ -175,7 +193,10 @@ template <AnyTensor X, Number V>
 X full(const Shape<X::axes>& shape, V value) {
   return detail::filled<X>(detail::unspread<X>(shape), value);
 }
+///@}
 
+///@{
+/// `full` with the value 0.
 template <AnyTensor X, int N>
 X zeros(const Placement<N>& placement, const Shape<X::axes>& shape) {
   return full<X>(placement, shape, 0);
@@ -184,7 +205,10 @@ template <AnyTensor X>
 X zeros(const Shape<X::axes>& shape) {
   return full<X>(shape, 0);
 }
+///@}
 
+///@{
+/// `full` with the value 1.
 template <AnyTensor X, int N>
 X ones(const Placement<N>& placement, const Shape<X::axes>& shape) {
   return full<X>(placement, shape, 1);
@@ -193,6 +217,7 @@ template <AnyTensor X>
 X ones(const Shape<X::axes>& shape) {
   return full<X>(shape, 1);
 }
+///@}
 
 /// A tensor with the type, placement, shape and boundaries of `x`, and every element equal to `value`.
 template <AnyTensor X, Number V>
@@ -200,6 +225,7 @@ X full_like(const X& x, V value) {
   return detail::filled<X>(detail::array_of(x).distribution(), value);
 }
 
+///@{
 /// 0, 1, 2, ... in row-major order of `shape`.
 template <AnyTensor X, int N>
 X arange(const Placement<N>& placement, const Shape<X::axes>& shape) {
@@ -209,32 +235,34 @@ template <AnyTensor X>
 X arange(const Shape<X::axes>& shape) {
   return detail::generated<X>("arange", detail::unspread<X>(shape), detail::Identity{});
 }
+///@}
 
+///@{
 /// Uniform on [0, 1). A global tensor depends on the seed and on how many were drawn before it, and on nothing else.
 /// `Local` ones come from a stream for each rank.
 template <AnyTensor X, int N>
 X rand(const Placement<N>& placement, const Shape<X::axes>& shape) {
-  return detail::generated<X>("rand", detail::spread<X>(placement, shape),
-                              detail::UniformKernel<typename X::Dtype>{detail::next_draw(false)});
+  return detail::drawn<X, detail::UniformKernel>("rand", detail::spread<X>(placement, shape));
 }
 template <AnyTensor X>
 X rand(const Shape<X::axes>& shape) {
-  return detail::generated<X>("rand", detail::unspread<X>(shape),
-                              detail::UniformKernel<typename X::Dtype>{detail::next_draw(true)});
+  return detail::drawn<X, detail::UniformKernel>("rand", detail::unspread<X>(shape));
 }
+///@}
 
+///@{
 /// Standard normal, drawn as for `rand`.
 template <AnyTensor X, int N>
 X randn(const Placement<N>& placement, const Shape<X::axes>& shape) {
-  return detail::generated<X>("randn", detail::spread<X>(placement, shape),
-                              detail::NormalKernel<typename X::Dtype>{detail::next_draw(false)});
+  return detail::drawn<X, detail::NormalKernel>("randn", detail::spread<X>(placement, shape));
 }
 template <AnyTensor X>
 X randn(const Shape<X::axes>& shape) {
-  return detail::generated<X>("randn", detail::unspread<X>(shape),
-                              detail::NormalKernel<typename X::Dtype>{detail::next_draw(true)});
+  return detail::drawn<X, detail::NormalKernel>("randn", detail::unspread<X>(shape));
 }
+///@}
 
+///@{
 /// A tensor of the given host values, in row-major order of the logical axes whatever the format. Each rank passes the
 /// whole tensor and copies its own shard of it.
 template <AnyTensor X, int N, detail::Numbers Values = std::initializer_list<typename X::Dtype>>
@@ -245,5 +273,6 @@ template <AnyTensor X, detail::Numbers Values = std::initializer_list<typename X
 X from_values(const Shape<X::axes>& shape, const Values& values) {
   return detail::uploaded<X>(detail::unspread<X>(shape), values);
 }
+///@}
 
 }  // namespace tessera

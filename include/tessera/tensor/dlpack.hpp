@@ -24,6 +24,7 @@ concept DlpackTensor = requires(M managed) {
   managed.deleter(&managed);
 };
 
+/// For `to_dlpack` and `from_dlpack`.
 struct DlpackOptions {
   /// On `Cuda`, the `cudaStream_t` on which the other library uses the memory, by default the legacy default stream.
   /// It is ordered with the rank's kernels when the loan begins and ends, without a wait, and must live that long.
@@ -86,7 +87,7 @@ ArrayPtr copy_of_foreign(const Layout& layout, const std::byte* first, const Dim
 ///     DLManagedTensorVersioned* lent = to_dlpack<DLManagedTensorVersioned>(x);
 template <DlpackTensor M, AnyTensor X>
 [[nodiscard]] M* to_dlpack(const X& x, const DlpackOptions& options = {}) {
-  static_assert(LocalTensor<X>, "DLPack describes one rank's data. Call to_local(x) first.");
+  static_assert(detail::is_local_tensor<X>, "DLPack describes one rank's data. Call to_local(x) first.");
   using Foreign = detail::ForeignMemory<typename X::Device>;
   using Export = detail::DlpackExport<M>;
   require(!variable_of(x)->is_recorded(), "to_dlpack: gradients cannot follow. Pass detach(x)");
@@ -118,7 +119,8 @@ template <DlpackTensor M, AnyTensor X>
 /// The memory is shared if it is dense in `X`'s format, aligned to its elements and not read-only.
 template <AnyTensor X, DlpackTensor M>
 [[nodiscard]] X from_dlpack(M* managed, const DlpackOptions& options = {}) {
-  static_assert(LocalTensor<X>, "DLPack describes one rank's data. Ask for a Local tensor, then call to_global.");
+  static_assert(detail::is_local_tensor<X>,
+                "DLPack describes one rank's data. Ask for a Local tensor, then call to_global.");
   using D = X::Device;
   using T = X::Dtype;
   require(managed != nullptr, "from_dlpack: a null pointer");

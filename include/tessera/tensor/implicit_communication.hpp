@@ -10,6 +10,7 @@
 
 namespace tessera {
 
+/// What a `NoImplicitCommunication` lets through.
 struct NoImplicitCommunicationOptions {
   /// Let ops reduce across a split inside, as batch norm, softmax, max and a mean loss do.
   bool allow_reductions = false;
@@ -19,6 +20,7 @@ struct NoImplicitCommunicationOptions {
 /// throws on any number of ranks, one too. `to_global`, `comm::` and optimizers are explicit, and go ahead.
 class [[nodiscard]] NoImplicitCommunication {
  public:
+  /// Guards nest, and the innermost decides.
   explicit NoImplicitCommunication(const NoImplicitCommunicationOptions& options = {}) : options_(options) {}
 
  private:

@@ -19,6 +19,7 @@
 
 namespace tessera {
 
+/// For `to_global` of a `Local` tensor.
 struct ToGlobalOptions {
   /// Along broadcast mesh axes, give every rank the first rank's data. Without it, the copies must be equal already.
   bool sync_data = true;

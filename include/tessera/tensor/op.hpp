@@ -38,14 +38,16 @@ namespace tessera {
 /// uses the context's collectives says over which axes, as `reduces_across` or `gathers_across`, for `plan_of`. An op
 /// that needs whole heads or the like names the result's `grouped_axis`, and says how many `groups(extent)` it has.
 ///
+/// With `static constexpr bool floating_only = true`, a call whose result would not be floating-point is refused.
+///
 /// A split parameter that is gathered for forward is gathered again for backward, so keep it as a shard, not a pointer.
 /// An op whose backward reads none spares that with `static constexpr bool saves_weights = false`.
 template <class Op>
-concept Operation = std::movable<Op> && requires {
+concept Operation = requires {
   { Op::name } -> std::convertible_to<std::string_view>;
   Op::signatures();
   &Op::forward;
-};
+} && std::movable<Op>;
 
 namespace detail {
 
@@ -72,6 +74,9 @@ class TypedPullback final : public OpPullback {
 
 template <class Op>
 concept Broadcasts = Op::broadcasts;
+
+template <class Op>
+concept FloatingOnly = Op::floating_only;
 
 template <class Op>
 concept SavesNoWeights = !Op::saves_weights;
@@ -182,22 +187,42 @@ struct Inference {
   static constexpr std::array<MeshSbp, sizeof...(Xs)> given{sbp_of<Xs>...};
 
   static_assert(Shards::arity == sizeof...(Xs), "This op takes another number of operands. See its forward.");
-  static_assert(Shards::template takes_devices<Xs...>,
-                "The operands are on different devices. Make them all on one device.");
-  static_assert(Shards::template takes_dtypes<Xs...>,
-                "An operand has the wrong dtype, and dtypes never mix silently. Convert it with cast<T>(x); labels and "
-                "indices are std::int64_t.");
-  static_assert(Shards::template takes_axes<Xs...>,
-                "An operand has the wrong number of axes for this op. Reshape it with flatten or unflatten.");
-  static_assert(local_mixes_well(given),
-                "A Local tensor mixes only with Broadcast ones. Use to_local(x) or to_global<Sbp>(x, placement).");
-  static_assert(meshes_agree(given),
-                "The operands are on meshes with different numbers of axes. Move one with to_global<Sbp>(x, mesh).");
 
   static constexpr Choice<sizeof...(Xs)> choice = choose(Op::signatures(), given);
   using Result =
       Tensor<typename Shards::Result::Device, typename Shards::Result::Dtype, typename Shards::Result::Format,
              TracedLike<PolicyOf<encode(choice.result)>, Inference, typename Xs::Sbp...>>;
+
+  /// Fails to compile at the first mistake. An assertion of the class itself would make clang discard the class, and
+  /// bury the sentence under what follows from that.
+  static constexpr bool accepts() {
+    constexpr bool devices = Shards::template takes_devices<Xs...>;
+    constexpr bool floating = !FloatingOnly<Op> || FloatDtype<typename Shards::Result::Dtype>;
+    constexpr bool dtypes = Shards::template takes_dtypes<Xs...>;
+    constexpr bool axes = Shards::template takes_axes<Xs...>;
+    constexpr bool mixes = local_mixes_well(given);
+    constexpr bool meshes = meshes_agree(given);
+    if constexpr (!devices) {
+      static_assert(devices, "The operands are on different devices. Move one with to_device<D>(x).");
+    } else if constexpr (!floating) {
+      static_assert(floating, "This op needs a floating-point tensor. Use cast<float>(x) first.");
+    } else if constexpr (!dtypes) {
+      static_assert(dtypes,
+                    "An operand has the wrong dtype, and dtypes never mix silently. Convert it with cast<T>(x); labels "
+                    "and indices are std::int64_t.");
+    } else if constexpr (!axes) {
+      static_assert(axes,
+                    "An operand has the wrong number of axes for this op. Reshape it with unsqueeze, squeeze, flatten "
+                    "or unflatten.");
+    } else if constexpr (!mixes) {
+      static_assert(mixes,
+                    "A Local tensor mixes only with Broadcast ones. Use to_local(x) or to_global<Sbp>(x, placement).");
+    } else {
+      static_assert(
+          meshes, "The operands are on meshes with different numbers of axes. Move one with to_global<Sbp>(x, mesh).");
+    }
+    return devices && floating && dtypes && axes && mixes && meshes;
+  }
 
   static constexpr bool communicates() {
     for (std::size_t i = 0; i < given.size(); ++i)
@@ -219,18 +244,26 @@ using OpResult = typename detail::Inference<Op, Xs...>::Result;
 /// Runs an op: converts the operands to the signature that the compiler chose, calls forward, and records backward.
 template <Operation Op, AnyTensor... Xs>
 OpResult<Op, Xs...> apply(Op op, const Xs&... operands) {
-  return OpResult<Op, Xs...>(detail::Inference<Op, Xs...>::run(op, false, operands...));
+  using Inferred = detail::Inference<Op, Xs...>;
+  if constexpr (Inferred::accepts()) {
+    return OpResult<Op, Xs...>(Inferred::run(op, false, operands...));
+  } else {
+    return OpResult<Op, Xs...>(detail::VariablePtr());
+  }
 }
 
 /// Runs an elementwise op with `x` as its first operand and its result.
 template <Operation Op, AnyTensor X, AnyTensor... Xs>
 X& apply_(Op op, X& x, const Xs&... others) {
   using Inferred = detail::Inference<Op, X, Xs...>;
-  static_assert(std::same_as<typename Inferred::Result, X> && Inferred::choice.operands[0] == detail::sbp_of<X> &&
-                    !Inferred::communicates(),
-                "An in-place op never converts, and this one would have to. Use the op without the underscore, or "
-                "call to_global first.");
-  Inferred::run(op, true, x, others...);
+  if constexpr (Inferred::accepts()) {
+    constexpr bool converts_nothing = std::same_as<typename Inferred::Result, X> &&
+                                      Inferred::choice.operands[0] == detail::sbp_of<X> && !Inferred::communicates();
+    static_assert(converts_nothing,
+                  "An in-place op never converts, and this one would have to. Use the op without the underscore, or "
+                  "call to_global first.");
+    if constexpr (converts_nothing) Inferred::run(op, true, x, others...);
+  }
   return x;
 }
 

@@ -25,11 +25,13 @@ constexpr unsigned axis_set(Axes... axes) {
 /// alone, and all of those ranks must make the call, even with an empty shard.
 class OpContext {
  public:
+  /// Made by `apply`, not by an op.
   OpContext(std::string_view op, const detail::Distribution& first_operand, const MeshSbp& result, unsigned needed)
       : op_(op), mesh_(first_operand.mesh.get()), operand_(first_operand.sbp), result_(result), needed_(needed) {}
 
   /// Whether backward will ask for an operand's gradient, so that forward need save only what that takes.
   [[nodiscard]] bool needs_gradient(int operand) const { return detail::contains(needed_, operand); }
+  /// Whether it will ask for any operand's.
   [[nodiscard]] bool needs_gradient() const { return needed_ != 0; }
 
   /// False if the result is a partial sum and another rank holds its first summand: a constant is added only there.

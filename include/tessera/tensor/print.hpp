@@ -73,6 +73,8 @@ std::string to_string(const X& x) {
   });
 }
 
+///@{
+/// Writes what `to_string` gives.
 template <class Traits, AnyTensor X>
 std::basic_ostream<char, Traits>& operator<<(std::basic_ostream<char, Traits>& out, const X& x) {
   return out << to_string(x);
@@ -87,5 +89,6 @@ template <class Traits, int N>
 std::basic_ostream<char, Traits>& operator<<(std::basic_ostream<char, Traits>& out, const Shape<N>& shape) {
   return out << to_string(shape);
 }
+///@}
 
 }  // namespace tessera

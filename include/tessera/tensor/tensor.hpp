@@ -26,56 +26,95 @@ struct OnDevice {};
 
 }  // namespace detail::tag
 
+namespace detail {
+
+/// Fails to compile if the policies do not go together. It is true even then, because clang discards a class whose own
+/// assertion fails, and reports every use of it.
+template <class T, class F, class S>
+constexpr bool check_policies() {
+  static_assert(fits_axes(S::value, F::axes),
+                "Split<k> names an axis that this tensor lacks. Choose k from 0 up to its number of axes, less one.");
+  constexpr bool can_be_held = Summable<T> || partial_axes(S::value) == 0;
+  static_assert(can_be_held, "bool and uint8_t have no partial sums. Use cast<std::int64_t>(x) first.");
+  return true;
+}
+
+// Conditions for `static_assert`. Of a concept that fails there, compilers print every part.
+template <class X>
+inline constexpr bool is_float_tensor = FloatDtype<typename X::Dtype>;
+template <class X>
+inline constexpr bool is_local_tensor = X::Sbp::value.is_local();
+template <class From, class To>
+inline constexpr bool converts_by_itself = false;
+
+}  // namespace detail
+
 /// A shared handle to a tensor on device `D`, with elements `T` in memory format `F`, spread over its placement as `S`
 /// says. Copies of the handle see the same elements and the same gradient.
 template <DevicePolicy D, DtypePolicy T, FormatPolicy F, SbpPolicy S>
 class Tensor : public detail::tag::OnDevice<D> {
-  static_assert(detail::fits_axes(S::value, F::axes),
-                "Split<k> names an axis that this tensor lacks. Choose k from 0 up to its number of axes, less one.");
-  static_assert(detail::Summable<T> || detail::partial_axes(S::value) == 0,
-                "bool and uint8_t have no partial sums. Use cast<std::int64_t>(x) first.");
+  static_assert(detail::check_policies<T, F, S>());
 
  public:
+  ///@{
+  /// The four policies.
   using Device = D;
   using Dtype = T;
   using Format = F;
   using Sbp = S;
-  using Gradient = Tensor<D, T, F, GradientSbp<S>>;
-  static constexpr int axes = F::axes;
+  ///@}
+  using Gradient = Tensor<D, T, F, GradientSbp<S>>;  ///< What `grad()` gives.
+  static constexpr int axes = F::axes;               ///< The number of axes.
 
+  /// For the library. Make tensors with `zeros`, `from_values` and the like.
   explicit Tensor(detail::VariablePtr variable) : variable_(std::move(variable)) {}
-  // No moves: a handle is never empty.
+  ///@{
+  /// Copies the handle, and `clone` the elements. There are no moves, so a handle is never empty.
   Tensor(const Tensor&) = default;
   Tensor& operator=(const Tensor&) = default;
+  ///@}
   ~Tensor() = default;
 
+  /// Never compiles; it is here to name the remedy.
   template <class D2, class T2, class F2, class S2>
-  Tensor& operator=(const Tensor<D2, T2, F2, S2>& /*other*/) {
-    static_assert(std::is_same_v<Tensor, Tensor<D2, T2, F2, S2>>,
-                  "Assignment never converts a tensor. Use to_global<Sbp>(x), cast<T>(x) or to_format<F>(x) first.");
-    return *this;
+  Tensor(const Tensor<D2, T2, F2, S2>& /*other*/) {
+    static_assert(detail::converts_by_itself<Tensor<D2, T2, F2, S2>, Tensor>,
+                  "A tensor never converts to another type by itself. Use to_global<Sbp>(x), cast<T>(x), "
+                  "to_format<F>(x) or to_device<D>(x) first.");
+  }
+
+  /// Never compiles; it is here to name the remedy.
+  explicit operator bool() const {
+    static_assert(detail::converts_by_itself<Tensor, bool>,
+                  "A tensor is not a condition. Read its value with item(x), and test that.");
+    return false;
   }
 
   /// The global shape, which every rank knows.
   [[nodiscard]] Shape<axes> shape() const { return array().shape().template as_shape<axes>(); }
-  /// The shape of this rank's shard, and where in the global tensor it starts.
+  /// The shape of this rank's shard.
   [[nodiscard]] Shape<axes> local_shape() const { return array().box.shape.template as_shape<axes>(); }
+  /// Where in the global tensor this rank's shard starts.
   [[nodiscard]] Shape<axes> local_offset() const { return array().box.offset.template as_shape<axes>(); }
 
+  /// The ranks that hold it, as a `Placement` with an axis for each entry of the SBP.
   [[nodiscard]] auto placement() const
     requires GlobalSbp<S>
   {
     return PlacementFor<S>(array().distribution().mesh);
   }
 
+  /// Whether it is a leaf that collects gradients, or was computed from one outside `NoGrad`.
   [[nodiscard]] bool requires_grad() const { return variable_->node != nullptr; }
 
   /// Makes this a leaf that collects gradients, or freezes it and drops its gradient.
   void set_requires_grad(bool wanted) {
-    static_assert(FloatDtype<T>, "Only floating-point tensors have gradients. Use cast<float>(x) first.");
+    static_assert(detail::is_float_tensor<Tensor>,
+                  "Only floating-point tensors have gradients. Use cast<float>(x) first.");
     detail::set_requires_grad(*variable_, wanted);
   }
 
+  /// Whether `grad()` has anything to give.
   [[nodiscard]] bool has_grad() const { return requires_grad() && variable_->node->gradient != nullptr; }
 
   /// A copy of the gradient that this leaf has collected. It does not communicate.
@@ -94,10 +133,12 @@ class Tensor : public detail::tag::OnDevice<D> {
     leaf("set_grad").gradient = detail::copy_of(*detail::convert_array(given, array().layout.gradient(), "set_grad"));
   }
 
+  /// Frees this leaf's gradient, as PyTorch's `set_to_none` does.
   void zero_grad() {
     if (requires_grad()) variable_->node->gradient = nullptr;
   }
 
+  /// For the library: the tensor below the types.
   friend const detail::VariablePtr& variable_of(const Tensor& tensor) { return tensor.variable_; }
 
  private:
@@ -127,17 +168,21 @@ inline constexpr bool is_tensor<Tensor<D, T, F, S>> = true;
 template <class X>
 concept AnyTensor = detail::is_tensor<std::remove_cv_t<X>>;
 
+/// A tensor with a placement.
 template <class X>
 concept GlobalTensor = AnyTensor<X> && GlobalSbp<typename X::Sbp>;
 
+/// A tensor whose SBP is `Local`.
 template <class X>
 concept LocalTensor = AnyTensor<X> && !GlobalSbp<typename X::Sbp>;
 
-/// `X` with one policy replaced.
+/// `X` with another dtype.
 template <AnyTensor X, DtypePolicy T>
 using WithDtype = Tensor<typename X::Device, T, typename X::Format, typename X::Sbp>;
+/// `X` in another format.
 template <AnyTensor X, FormatPolicy F>
 using WithFormat = Tensor<typename X::Device, typename X::Dtype, F, typename X::Sbp>;
+/// `X` under another SBP.
 template <AnyTensor X, SbpPolicy S>
 using WithSbp = Tensor<typename X::Device, typename X::Dtype, typename X::Format,
                        detail::TracedLike<S, detail::ConvertedFrom<typename X::Sbp>, typename X::Sbp>>;
@@ -151,6 +196,14 @@ const Array& array_of(const X& tensor) {
 
 template <class X>
 inline constexpr MeshSbp sbp_of = X::Sbp::value;
+
+/// `to_format` for an op's result, where the op has reported a wrong number of axes already.
+template <class F, class X>
+WithFormat<X, F> in_format(const X& x) {
+  const Layout& from = array_of(x).layout;
+  return WithFormat<X, F>(
+      convert_variable(variable_of(x), {from.elements, &order_of<F>, from.distribution}, "to_format"));
+}
 
 }  // namespace detail
 
@@ -170,9 +223,7 @@ X clone(const X& x) {
 template <FormatPolicy F, AnyTensor X>
 WithFormat<X, F> to_format(const X& x) {
   static_assert(F::axes == X::axes, "to_format keeps the number of axes. Use flatten or unflatten to change it.");
-  const detail::Layout& from = detail::array_of(x).layout;
-  return WithFormat<X, F>(
-      detail::convert_variable(variable_of(x), {from.elements, &detail::order_of<F>, from.distribution}, "to_format"));
+  return detail::in_format<F>(x);
 }
 
 }  // namespace tessera

@@ -34,8 +34,8 @@ WithDevice<X, D> to_device(const X& x) {
   if constexpr (std::same_as<D, From>) {
     return x;
   } else {
-    static_assert(std::same_as<D, Cpu> || std::same_as<From, Cpu>,
-                  "to_device copies to or from the host. Call to_device<Cpu>(x) first.");
+    constexpr bool one_is_host = std::same_as<D, Cpu> || std::same_as<From, Cpu>;
+    static_assert(one_is_host, "to_device copies to or from the host. Call to_device<Cpu>(x) first.");
     return WithDevice<X, D>(
         detail::record_unary("to_device", detail::copy_to_device(detail::array_of(x), detail::elements_of<D, T>),
                              *variable_of(x), [](const detail::ArrayPtr& gradient) {

@@ -20,9 +20,11 @@ using Moved = Tensor<typename X::Device, typename X::Dtype, typename X::Format,
 /// The same global tensor under SBP `S`; `x` itself if that is its SBP already. Every rank of the placement calls it.
 template <SbpPolicy S, AnyTensor X>
 WithSbp<X, S> to_global(const X& x) {
-  static_assert(GlobalTensor<X>, "A Local tensor has no placement. Call to_global<Sbp>(x, world.placement()).");
-  static_assert(GlobalSbp<S>, "to_global gives a global tensor. Call to_local(x) for this rank's shard.");
-  static_assert(!GlobalTensor<X> || !GlobalSbp<S> || S::value.mesh_axes == detail::sbp_of<X>.mesh_axes,
+  static_assert(!detail::is_local_tensor<X>,
+                "A Local tensor has no placement. Call to_global<Sbp>(x, world.placement()).");
+  static_assert(!S::value.is_local(), "to_global gives a global tensor. Call to_local(x) for this rank's shard.");
+  constexpr bool fits = !GlobalTensor<X> || !GlobalSbp<S> || S::value.mesh_axes == detail::sbp_of<X>.mesh_axes;
+  static_assert(fits,
                 "The SBP does not fit this tensor's mesh. Give one of Split, Broadcast and PartialSum for each mesh "
                 "axis, or pass another placement.");
   return WithSbp<X, S>(
@@ -43,7 +45,8 @@ detail::Moved<X, S> to_global(const X& x, const Placement<N>& placement) {
 /// ranks are 128 and 64. It is `x` itself if no boundary has to move. Every rank of the placement calls it.
 template <int Axis, GlobalTensor X>
 X keep_multiple(const X& x, std::int64_t multiple) {
-  static_assert(detail::has_axis(Axis, X::axes), "keep_multiple<Axis> names an axis that this tensor lacks.");
+  static_assert(detail::has_axis(Axis, X::axes),
+                "keep_multiple<Axis> names an axis that this tensor lacks. Count from 0, or from -1 for the last.");
   detail::Layout to = detail::array_of(x).layout;
   to.distribution.keep_multiple("keep_multiple", detail::wrap_axis(Axis, X::axes), multiple);
   return X(detail::convert_variable(variable_of(x), to, "keep_multiple"));
