@@ -1,0 +1,256 @@
+// Prints docs/signatures.md from the ops' own rules. Calls stand only inside `decltype`, so no kernel is compiled.
+#include <cstdint>
+#include <cstdio>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include <tessera/tessera.hpp>
+
+namespace tessera::test::docs_signatures {
+
+template <int Axes, class T = float>
+using Operand = decltype(placeholder<Tensor<Cpu, T, Contiguous<Axes>, Broadcast>>());
+
+extern const Operand<1> row, bias, gain;
+extern const Operand<2> x, y, weight, logits, boxes;
+extern const Operand<3> batch, signals, taps, tokens;
+extern const Operand<4> images, filters, heads;
+extern const Operand<5> volumes, cubes;
+extern const Operand<2, bool> condition;
+extern const Operand<1, std::int64_t> index, labels;
+extern const Operand<2, std::int64_t> indices, counts;
+
+/// The last op behind a traced tensor.
+template <class D, class T, class F, class S, class Op, class... Xs>
+detail::Inference<Op, Xs...> last_op(const Tensor<D, T, F, detail::Traced<S, detail::Inference<Op, Xs...>>>&);
+
+std::string short_name(AxisSbp sbp) {
+  if (sbp.is_split()) return detail::text("S", sbp.axis);
+  return sbp.is_partial() ? "P" : "B";
+}
+
+/// The axes of the first operand across whose split the op itself communicates.
+template <class Op>
+unsigned communicating_axes() {
+  unsigned axes = 0;
+  if constexpr (requires { Op::reduces_across; }) axes |= Op::reduces_across;
+  if constexpr (requires { Op::gathers_across; }) axes |= Op::gathers_across;
+  if constexpr (requires { &Op::operand_boundary; }) axes |= axis_set(Op::shifted_axis);
+  return axes;
+}
+
+/// The cells that follow the call.
+template <class Op, class... Xs>
+std::string cells_of(detail::Inference<Op, Xs...> /*call*/) {
+  std::string axes;
+  ((axes += detail::text(axes.empty() ? "" : ", ", Xs::axes)), ...);
+  std::string rules;
+  for (const auto& [operands, result] : Op::signatures()) {
+    std::string given;
+    for (const AxisSbp each : operands) given += detail::text(given.empty() ? "" : ",", short_name(each));
+    const bool inside = operands[0].is_split() && detail::contains(communicating_axes<Op>(), operands[0].axis);
+    rules += detail::text(" `", given, "→", short_name(result), "`", inside ? "†" : "");
+  }
+  return detail::text(axes, " |", rules);
+}
+
+/// Prints a table, in which neighbouring calls with the same rule share a row.
+class Table {
+ public:
+  explicit Table(const char* title) { std::printf("\n## %s\n\n| Call | Axes | Signatures |\n|---|---|---|\n", title); }
+  Table(const Table&) = delete;
+  Table& operator=(const Table&) = delete;
+  ~Table() { end_row(); }
+
+  void add(std::string_view call, std::string cells) {
+    if (cells != cells_) end_row();
+    calls_ += detail::text(calls_.empty() ? "`" : ", `", call, "`");
+    cells_ = std::move(cells);
+  }
+
+ private:
+  void end_row() {
+    if (!calls_.empty()) std::printf("| %s | %s |\n", calls_.c_str(), cells_.c_str());
+    calls_.clear();
+  }
+
+  std::string calls_;
+  std::string cells_;
+};
+
+#define ROW(...) table.add(#__VA_ARGS__, cells_of(decltype(last_op(__VA_ARGS__)){}))
+
+/// For a function whose return type is its operand's, and so names no op.
+template <class Op>
+std::string unary_cells() {
+  return cells_of(detail::Inference<Op, Operand<2>>{});
+}
+
+void elementwise() {
+  Table table("Element by element");
+  ROW(add(x, y));
+  ROW(sub(x, y));
+  ROW(add(x, row));
+  ROW(mul(x, y));
+  ROW(div(x, y));
+  ROW(div(counts, counts));
+  ROW(pow(x, y));
+  ROW(maximum(x, y));
+  ROW(minimum(x, y));
+  ROW(eq(x, y));
+  ROW(ne(x, y));
+  ROW(lt(x, y));
+  ROW(le(x, y));
+  ROW(gt(x, y));
+  ROW(ge(x, y));
+  ROW(logical_and(x, y));
+  ROW(logical_or(x, y));
+  ROW(where(condition, x, y));
+  ROW(add(x, 1));
+  ROW(mul(x, 2));
+  ROW(div(x, 2));
+  ROW(neg(x));
+  ROW(cast<double>(x));
+  table.add("dropout(x)", unary_cells<detail::Dropout<Cpu, float, Contiguous<2>>>());
+  ROW(div(2, x));
+  ROW(cast<Half>(x));
+  ROW(cast<int>(x));
+  ROW(logical_not(x));
+  ROW(clamp(x, 0, 1));
+  ROW(abs(x));
+  ROW(sign(x));
+  ROW(square(x));
+  ROW(sqrt(x));
+  ROW(rsqrt(x));
+  ROW(reciprocal(x));
+  ROW(exp(x));
+  ROW(log(x));
+  ROW(log1p(x));
+  ROW(sin(x));
+  ROW(cos(x));
+  ROW(erf(x));
+  ROW(floor(x));
+  ROW(ceil(x));
+  ROW(round(x));
+  ROW(relu(x));
+  ROW(leaky_relu(x));
+  ROW(sigmoid(x));
+  ROW(tanh(x));
+  ROW(gelu(x));
+  ROW(silu(x));
+}
+
+void reductions() {
+  Table table("Reductions and losses");
+  ROW(sum(x));
+  ROW(mean(x));
+  ROW(sum<0>(x));
+  ROW(mean<0>(x));
+  ROW(sum<0>(x, keepdim));
+  ROW(max<0>(x));
+  ROW(min<0>(x));
+  ROW(argmax<0>(x));
+  ROW(argmin<0>(x));
+  ROW(softmax<1>(x));
+  ROW(log_softmax<1>(x));
+  ROW(cross_entropy(logits, labels));
+  ROW(cross_entropy<Reduction::sum>(logits, labels));
+  ROW(cross_entropy<Reduction::none>(logits, labels));
+}
+
+void shapes() {
+  Table table("Shapes and indexing");
+  ROW(flatten<1>(batch));
+  ROW(squeeze<0>(batch));
+  ROW(unflatten<0>(x, {4, -1}));
+  ROW(unsqueeze<0>(x));
+  ROW(transpose(x));
+  ROW(pad(x, {1, 1}));
+  table.add("slice<0>(x, 1)", unary_cells<detail::Slice<Cpu, float, Contiguous<2>, 0>>());
+  ROW(cat<0>(x, y));
+  ROW(index_select<0>(x, index));
+  ROW(gather<1>(x, indices));
+  ROW(topk<1>(x, 5).indices);
+  ROW(embedding(indices, weight));
+}
+
+void layers() {
+  Table table("Products, norms and attention");
+  ROW(matmul(x, y));
+  ROW(matmul(batch, y));
+  ROW(matmul(batch, batch));
+  ROW(linear(x, weight, bias));
+  ROW(linear(batch, weight, bias));
+  ROW(layer_norm(tokens, gain, bias));
+  ROW(rms_norm(tokens, gain));
+  ROW(scaled_dot_product_attention(heads, heads, heads));
+  ROW(multi_head_attention(tokens, tokens, tokens, 8));
+}
+
+void vision() {
+  Table table("Images and boxes");
+  ROW(conv1d(signals, taps, bias));
+  ROW(conv2d(images, filters, bias));
+  ROW(conv3d(volumes, cubes, bias));
+  ROW(conv_transpose1d(signals, taps, bias));
+  ROW(conv_transpose2d(images, filters, bias));
+  ROW(conv_transpose3d(volumes, cubes, bias));
+  ROW(max_pool1d(signals));
+  ROW(max_pool2d(images));
+  ROW(max_pool3d(volumes));
+  ROW(avg_pool1d(signals));
+  ROW(avg_pool2d(images));
+  ROW(avg_pool3d(volumes));
+  ROW(interpolate(images, {.size = 8}));
+  ROW(global_avg_pool(images));
+  ROW(global_max_pool(images));
+  ROW(batch_norm(images, gain, bias));
+  ROW(batch_norm_add(images, images, gain, bias));
+  ROW(roi_align(images, boxes));
+  ROW(box_iou(boxes, boxes));
+}
+
+constexpr const char* introduction = R"(# Signatures
+
+<!-- Printed by tests/docs/signatures.cpp. Edit that, and not this page. -->
+
+A signature is a layout of the operands in which an op runs on each rank's shards as they are, and the layout of its result.
+`S0,B→S0` says that `Split<0>` and `Broadcast` operands give `Split<0>`; `P` is `PartialSum`. Operands in other layouts are
+[converted to one of them](ops.md#how-layouts-are-inferred), for each mesh axis on its own. These tables are printed from the
+`constexpr` rules that the compiler uses.
+
+- Every op also runs with all operands `B`, which gives `B`.
+- "Axes" are those of the tensor operands in the call shown. Other numbers of axes follow the same pattern.
+- † The op itself communicates in this layout: a few values a row or channel, or for `cat` the parts that change rank.
+- Without its bias, an op has the same signatures less that operand.
+)";
+
+constexpr const char* other_ops = R"(
+## Ops without a rule of their own
+
+| Op | Follows |
+|---|---|
+| `+ - * /`, `< <= > >=` | `add`, `sub`, `mul`, `div`, `neg`; `lt`, `le`, `gt`, `ge` |
+| `add_`, `sub_`, `mul_`, `div_`, `relu_`, `clamp_` | The op without the underscore, where the first operand keeps its layout and nothing is sent |
+| `copy_`, `fill_` | `add_` |
+| `stack` | `unsqueeze`, then `cat` |
+| `mse_loss`, `smooth_l1_loss` | `sub`, a function like `square`, then `mean` or `sum` |
+| `nms` | Makes both operands `B`, and gives `B` |
+
+`cross_entropy` starts with `log_softmax<1>`, and the tables give the step after that. `batch_norm_add` has its residual as
+the last operand. `roi_align` refuses features that are `S0`.
+)";
+
+}  // namespace tessera::test::docs_signatures
+
+int main() {
+  using namespace tessera::test::docs_signatures;
+  std::fputs(introduction, stdout);
+  elementwise();
+  reductions();
+  shapes();
+  layers();
+  vision();
+  std::fputs(other_ops, stdout);
+}
