@@ -122,7 +122,7 @@ class Communicator {
     require(!ranks.empty(), "placement: no ranks. Name at least one");
     require(shape.product() == static_cast<std::int64_t>(ranks.size()), "placement: a ", shape, " mesh needs ",
             shape.product(), " ranks, but there are ", ranks.size());
-    std::vector<char> seen(static_cast<std::size_t>(ranks_));
+    std::vector<int> seen(static_cast<std::size_t>(ranks_));
     for (const int rank : ranks) {
       require(rank >= 0 && rank < ranks_, "placement: no rank ", rank, " in a world of ", ranks_);
       require(std::exchange(seen[static_cast<std::size_t>(rank)], 1) == 0, "placement: rank ", rank, " is named twice");

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <ctime>
 #include <string_view>
 #include <vector>
 
@@ -39,7 +39,9 @@ class ScopedEvent {
 
  private:
   [[gnu::noinline]] static std::int64_t now() {
-    return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+    std::timespec time{};
+    std::timespec_get(&time, TIME_UTC);
+    return std::int64_t{time.tv_sec} * 1'000'000'000 + time.tv_nsec;
   }
 
   [[gnu::noinline]] void open(std::string_view category, std::string_view name) {

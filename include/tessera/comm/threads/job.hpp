@@ -2,12 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
-#include <condition_variable>
+#include <condition_variable>  // With the durations that it waits for. All of <chrono> is slow to compile.
 #include <cstddef>
 #include <cstdint>
 #include <exception>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -32,9 +30,10 @@ class ThreadJob {
 
   [[gnu::cold]] std::shared_ptr<Rendezvous> rendezvous(const std::vector<int>& ranks) {
     const std::scoped_lock lock(mutex_);
-    std::shared_ptr<Rendezvous>& known = rendezvous_[ranks];
-    if (!known) known = std::make_shared<Rendezvous>(ranks);
-    return known;
+    std::vector<std::shared_ptr<Rendezvous>>& places = status(ranks.front()).places;
+    for (const auto& known : places)
+      if (known->ranks == ranks) return known;
+    return places.emplace_back(std::make_shared<Rendezvous>(ranks));
   }
 
   /// Waits for the whole group to arrive. Either all its ranks return, or none does and the job has failed.
@@ -96,10 +95,11 @@ class ThreadJob {
     status(rank).finished = true;
     for (const Status& each : statuses_) fail_if_deserted(each.wait);
     if (--running_ > 0) return;
-    for (const auto& [members, place] : rendezvous_)
-      for (const auto& open : place->open)
-        for (std::size_t self = 0; !open.empty() && self < members.size(); ++self)
-          if (open.front()->parts[self].present) fail_if_deserted({place.get(), self, open.front().get()});
+    for (const Status& each : statuses_)
+      for (const auto& place : each.places)
+        for (const auto& open : place->open)
+          for (std::size_t self = 0; !open.empty() && self < place->ranks.size(); ++self)
+            if (open.front()->parts[self].present) fail_if_deserted({place.get(), self, open.front().get()});
     changed_.notify_all();
   }
 
@@ -124,7 +124,8 @@ class ThreadJob {
 
   struct Status {
     bool finished = false;
-    Wait wait;  ///< Empty unless the rank sleeps.
+    Wait wait;                                        ///< Empty unless the rank sleeps.
+    std::vector<std::shared_ptr<Rendezvous>> places;  ///< Of the groups in which it is first.
   };
 
   Status& status(int rank) { return statuses_[static_cast<std::size_t>(rank)]; }
@@ -187,7 +188,7 @@ class ThreadJob {
 
   /// Finds the largest set of ranks of which each waits for another. The ranks outside it may still be running.
   [[gnu::cold]] void fail_if_deadlocked() {
-    std::vector<char> stuck(statuses_.size(), 1);
+    std::vector<int> stuck(statuses_.size(), 1);
     for (bool shrunk = true; std::exchange(shrunk, false);) {
       for (std::size_t rank = 0; rank < stuck.size(); ++rank) {
         if (stuck[rank] == 0) continue;
@@ -208,13 +209,13 @@ class ThreadJob {
     failure_ = std::move(message);
     cause_ = std::move(cause);
     failed_ = true;
-    for (const auto& [members, place] : rendezvous_) place->wake.notify_all();
+    for (const Status& each : statuses_)
+      for (const auto& place : each.places) place->wake.notify_all();
     changed_.notify_all();
   }
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::map<std::vector<int>, std::shared_ptr<Rendezvous>> rendezvous_;
   std::vector<Status> statuses_;
   std::vector<std::shared_ptr<void>> kept_;
   int running_;
