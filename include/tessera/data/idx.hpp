@@ -16,8 +16,8 @@ namespace tessera::data {
 
 /// The contents of an IDX file, with `values` in row-major order.
 struct IdxArray {
-  std::vector<std::int64_t> shape;
-  std::vector<std::uint8_t> values;
+  std::vector<std::int64_t> shape;   ///< Outermost axis first.
+  std::vector<std::uint8_t> values;  ///< As many as the product of `shape`.
 };
 
 /// Reads an IDX file of `uint8_t`, the format of MNIST and Fashion-MNIST, plain or gzipped whatever its name. A file

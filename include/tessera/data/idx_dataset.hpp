@@ -18,6 +18,7 @@ namespace tessera::data {
 /// A data set of grey images and their labels, from two IDX files such as MNIST's. It holds both in memory.
 class IdxDataset {
  public:
+  /// The files hold [images, height, width] and [images], plain or gzipped.
   IdxDataset(const std::filesystem::path& images, const std::filesystem::path& labels, Transform transform = {})
       : images_(read_idx(images)), labels_(read_idx(labels)), transform_(std::move(transform)) {
     require(images_.shape.size() == 3 && images_.shape[1] > 0 && images_.shape[2] > 0, "IdxDataset: ", images.string(),
@@ -28,12 +29,15 @@ class IdxDataset {
             images.string());
   }
 
+  /// The number of images.
   [[nodiscard]] std::int64_t size() const { return images_.shape[0]; }
+  /// Without making the image.
   [[nodiscard]] std::int64_t label(std::int64_t index) const {
     detail::check_sample_index("IdxDataset", index, size());
     return labels_.values[static_cast<std::size_t>(index)];
   }
 
+  /// A transformed image of one channel, and its label.
   Sample read(std::int64_t index, Random& random) const {
     Sample sample{Image({images_.shape[1], images_.shape[2]}, 1), label(index)};
     const std::uint8_t* next = images_.values.data() + index * images_.shape[1] * images_.shape[2];

@@ -17,14 +17,18 @@ namespace tessera::data {
 /// Red, green, blue and a byte that means nothing. In a grey image the first three are equal.
 using Pixel = std::array<std::uint8_t, 4>;
 
+/// Of an image, in pixels.
 struct Size {
-  std::int64_t height = 0;
-  std::int64_t width = 0;
+  std::int64_t height = 0;  ///< Rows.
+  std::int64_t width = 0;   ///< Columns.
 
+  /// Both sides are equal.
   friend bool operator==(const Size&, const Size&) = default;
+  /// As in "375 x 500", the height first.
   friend std::string to_string(const Size& size) { return detail::text(size.height, " x ", size.width); }
 };
 
+/// Pillow's filters of these names.
 enum class Interpolation : std::uint8_t { bilinear, bicubic };
 
 }  // namespace tessera::data
@@ -77,20 +81,29 @@ class Image {
                   sizeof(Pixel));
   }
 
+  ///@{
+  /// In pixels.
   [[nodiscard]] Size size() const { return size_; }
   [[nodiscard]] std::int64_t height() const { return size_.height; }
   [[nodiscard]] std::int64_t width() const { return size_.width; }
+  ///@}
+  /// 1 or 3. A pixel has four bytes either way.
   [[nodiscard]] int channels() const { return channels_; }
   /// The pixels from the start of one row to that of the next.
   [[nodiscard]] std::int64_t stride() const { return detail::round_up(size_.width, detail::pixel_block); }
 
+  ///@{
+  /// The `width()` pixels of row `y`, counted from the top. It is not checked.
   [[nodiscard]] Pixel* row(std::int64_t y) { return reinterpret_cast<Pixel*>(bytes_.data()) + y * stride(); }
   [[nodiscard]] const Pixel* row(std::int64_t y) const {
     return reinterpret_cast<const Pixel*>(bytes_.data()) + y * stride();
   }
+  ///@}
 
+  /// \cond
   friend detail::Finish& finish_of(Image& image) { return image.finish_; }
   friend const detail::Finish& finish_of(const Image& image) { return image.finish_; }
+  /// \endcond
 
  private:
   Size size_;
@@ -101,8 +114,8 @@ class Image {
 
 /// What `ImageFolder` and `IdxDataset` hold.
 struct Sample {
-  Image input;
-  std::int64_t label = 0;
+  Image input;             ///< After the transform.
+  std::int64_t label = 0;  ///< The class, counted from 0.
 };
 
 }  // namespace tessera::data

@@ -81,16 +81,18 @@ inline void find_images(const std::filesystem::path& folder, std::vector<std::fi
 
 namespace tessera::data {
 
+/// For `ImageFolder`.
 struct ImageFolderOptions {
   /// The names of labels 0, 1, ...; by default the folders' names, sorted. Give a validation set `training.classes()`,
   /// and its labels agree even if it lacks a class.
   std::vector<std::string> classes{};
-  DecodeOptions decode{};
+  DecodeOptions decode{};  ///< Passed to `read_image`.
 };
 
 /// A data set of the images in and below root/CLASS/, in torchvision's order. It lists them once, when it is made.
 class ImageFolder {
  public:
+  /// It opens no image yet. A folder without any is an error.
   explicit ImageFolder(const std::filesystem::path& root, Transform transform = {}, ImageFolderOptions options = {})
       : transform_(std::move(transform)), options_(std::move(options)) {
     const detail::FolderListing top(root);
@@ -114,13 +116,19 @@ class ImageFolder {
             " has no images in class folders. Put each class in a folder of its own, as in cats/1.jpg");
   }
 
+  /// The number of images.
   [[nodiscard]] std::int64_t size() const { return std::ssize(files_); }
+  /// The names of labels 0, 1, ...
   [[nodiscard]] const std::vector<std::string>& classes() const { return options_.classes; }
+  ///@{
+  /// Of sample `index`, without opening its file.
   [[nodiscard]] std::int64_t label(std::int64_t index) const { return folders_[file(index).folder].label; }
   [[nodiscard]] std::filesystem::path path(std::int64_t index) const {
     return std::filesystem::path(folders_[file(index).folder].path) / file(index).name;
   }
+  ///@}
 
+  /// Decodes and transforms an image. A broken one is a `BadSample`.
   Sample read(std::int64_t index, Random& random) const {
     return {read_image(path(index), transform_, random, options_.decode), label(index)};
   }

@@ -30,12 +30,13 @@ namespace tessera::data {
 template <class B>
 class Loader {
  public:
+  /// An input iterator that owns the batch in hand, and frees it before it takes the next.
   class Iterator {
    public:
+    ///@{
+    /// As `std::input_iterator` requires.
     using value_type = B;
     using difference_type = std::ptrdiff_t;
-
-    explicit Iterator(detail::Feed& feed) : feed_(&feed) { ++*this; }
 
     B& operator*() const { return *batch_; }
     B* operator->() const { return batch_.get(); }
@@ -47,16 +48,24 @@ class Loader {
         batch_ = std::make_unique<B>(static_cast<detail::ShareOf<B>&>(*delivery->share).finish(*delivery));
       return *this;
     }
+    ///@}
 
    private:
+    friend Loader;
+
+    explicit Iterator(detail::Feed& feed) : feed_(&feed) { ++*this; }
+
     detail::Feed* feed_;
     std::unique_ptr<B> batch_;
   };
 
+  /// \cond
   explicit Loader(std::unique_ptr<detail::Feed> feed) : feed_(std::move(feed)) {}
+  /// \endcond
 
   /// Takes the next batch.
   Iterator begin() { return Iterator(*feed_); }
+  /// The end of the epoch.
   [[nodiscard]] std::default_sentinel_t end() const { return {}; }
 
   /// The batches in a whole epoch.
@@ -64,7 +73,7 @@ class Loader {
   /// Counts from 0.
   [[nodiscard]] std::int64_t epoch() const { return feed_->plan().epoch; }
   /// What `.skip_bad` has left out so far, each sample once. It is the same on every rank.
-  [[nodiscard]] const std::vector<Skipped>& skipped() const { return feed_->skipped(); }
+  [[nodiscard]] const std::vector<SkippedSample>& skipped() const { return feed_->skipped(); }
 
   /// The position, which is past the batch in hand. It does not depend on ranks or workers.
   [[nodiscard]] std::map<std::string, std::int64_t> state_dict() const {

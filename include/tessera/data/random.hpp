@@ -11,12 +11,13 @@
 
 namespace tessera::data {
 
-/// The random numbers of one sample in one epoch. The distributions of <random> accept it too, but their results differ
-/// between standard libraries.
+/// The random numbers of one sample in one epoch. The distributions of `<random>` accept it too, but their results
+/// differ between standard libraries.
 class Random {
  public:
-  using result_type = std::uint64_t;
+  using result_type = std::uint64_t;  ///< All its bits are random.
 
+  /// The same three numbers give the same draws, on any rank.
   explicit Random(std::uint64_t seed = 0, std::int64_t epoch = 0, std::int64_t sample = 0) {
     // The complement keeps these numbers apart from those of random tensors, which have the same seed.
     const detail::PhiloxBlock key =
@@ -24,13 +25,18 @@ class Random {
     draw_ = {key.low, key.high};
   }
 
+  ///@{
+  /// As `std::uniform_random_bit_generator` requires.
   static constexpr result_type min() { return 0; }
   static constexpr result_type max() { return std::numeric_limits<result_type>::max(); }
   result_type operator()() { return draw_.bits(next_++); }
+  ///@}
 
   /// Uniform on [low, high).
   double uniform(double low = 0, double high = 1) { return low + (high - low) * draw_.uniform<double>(next_++); }
+  /// Normally distributed.
   double normal(double mean = 0, double std = 1) { return mean + std * draw_.normal<double>(next_++); }
+  /// True with that probability.
   bool chance(double probability) { return uniform() < probability; }
 
   /// One of 0, 1, ..., count - 1.

@@ -55,12 +55,17 @@ class Transform {
     requires(!std::same_as<F, Transform> && std::is_void_v<std::invoke_result_t<const F&, Image&, Random&>>)
   Transform(F change) : steps_{{"a transform", std::move(change)}} {}
 
+  /// \cond
   explicit Transform(detail::TransformStep step) : steps_{std::move(step)} {}
+  /// \endcond
 
+  /// Applies all its steps in order.
   void operator()(Image& image, Random& random) const { detail::apply_steps(steps_, image, random); }
 
+  /// \cond
   friend std::span<const detail::TransformStep> steps_of(const Transform& transform) { return transform.steps_; }
   friend Transform compose(const std::vector<Transform>& transforms);
+  /// \endcond
 
  private:
   std::vector<detail::TransformStep> steps_;
@@ -75,8 +80,8 @@ inline Transform compose(const std::vector<Transform>& transforms) {
 
 /// The range of a random factor.
 struct Interval {
-  double low = 0;
-  double high = 0;
+  double low = 0;   ///< The least value.
+  double high = 0;  ///< The greatest.
 };
 
 }  // namespace tessera::data

@@ -12,11 +12,12 @@
 
 namespace tessera::data {
 
+/// The defaults are torchvision's.
 struct ImagenetEvalOptions {
   std::int64_t resize = 256;  ///< The shorter side.
-  std::int64_t crop = 224;
-  Interpolation interpolation =
-      Interpolation::bilinear;  ///< torchvision's weights expect this; most of timm's, bicubic.
+  std::int64_t crop = 224;    ///< The side of the central square.
+  /// torchvision's weights expect bilinear, and most of timm's bicubic.
+  Interpolation interpolation = Interpolation::bilinear;
 };
 
 /// Resize, centre crop, normalise.
@@ -24,8 +25,9 @@ inline Transform imagenet_eval(const ImagenetEvalOptions& options = {}) {
   return compose({resize(options.resize, options.interpolation), center_crop(options.crop), normalize()});
 }
 
+/// For `swin_train`.
 struct SwinTrainOptions {
-  std::int64_t size = 224;
+  std::int64_t size = 224;  ///< The side of the square result.
 };
 
 /// timm's training transform with bicubic resizing, `rand-m9-mstd0.5-inc1` and pixel erasing at 0.25. As there,

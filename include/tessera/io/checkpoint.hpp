@@ -142,8 +142,10 @@ namespace io {
 ///     run.save(path);
 class Checkpoint {
  public:
+  /// One `{"name", part}`.
   class Item {
    public:
+    /// It refers to `part`, which must outlive the checkpoint.
     template <class Part>
     Item(const std::string& name, Part&& part) {
       constexpr bool known = requires { detail::run_part(name, part); };
@@ -159,10 +161,12 @@ class Checkpoint {
     detail::RunPart part_;
   };
 
+  /// Nothing is read or written yet.
   Checkpoint(std::initializer_list<Item> items) {
     for (const Item& item : items) add(item);
   }
 
+  /// One more part: `run.add({"best", best})`.
   void add(const Item& item) { parts_.push_back(item.part_); }
 
   /// As `io::save`. Call it between steps: gradients are not saved. Numbers and strings are rank 0's.

@@ -22,8 +22,8 @@ namespace io {
 
 /// Turns each name in the file that matches `from` into `to`, whose stars stand for what those of `from` matched.
 struct Rename {
-  std::string from;
-  std::string to;
+  std::string from;  ///< Such as `"module.*"`.
+  std::string to;    ///< With no more stars than `from`.
 };
 
 /// In these patterns `*` stands for any run of characters, dots too.
@@ -168,8 +168,8 @@ class LoadPlan {
   io::LoadOptions options_;
   std::map<std::string, const StoredView*> unclaimed_;
   std::vector<Step> steps_;
-  std::vector<std::pair<const StoredView*, std::size_t>>
-      ties_;  // Another name's view, and the step that it must equal.
+  // Another name's view, and the step that it must equal.
+  std::vector<std::pair<const StoredView*, std::size_t>> ties_;
   std::string missing_;
   std::string extra_;
   std::string unfit_;
@@ -201,6 +201,7 @@ inline void load(const std::filesystem::path& path, const Tensors& tensors, cons
   detail::load_listed([&] { return Reader(path); }, list_of(tensors), options);
 }
 
+/// The same from a reader, whose tensors may have been rearranged.
 inline void load(const Reader& file, const Tensors& tensors, const LoadOptions& options = {}) {
   detail::load_listed([&] { return file; }, list_of(tensors), options);
 }

@@ -39,14 +39,19 @@ class Reader {
 
   /// The file or the index.
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  /// The texts of the file, or of all files of an index.
   [[nodiscard]] const Metadata& metadata() const { return metadata_; }
 
+  ///@{
   /// Pairs of a name and a `StoredTensor`, in order of name.
   [[nodiscard]] auto begin() const { return tensors_.begin(); }
   [[nodiscard]] auto end() const { return tensors_.end(); }
   [[nodiscard]] std::size_t size() const { return tensors_.size(); }
+  ///@}
+  /// Whether a tensor is listed under `name`.
   [[nodiscard]] bool contains(const std::string& name) const { return tensors_.contains(name); }
 
+  /// An unknown name is an error.
   [[nodiscard]] StoredTensor operator[](const std::string& name) const {
     require(contains(name), path_.native(), ": none of its ", size(), " tensors is named \"", name,
             "\". Iterate over the reader to see the names");

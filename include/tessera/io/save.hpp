@@ -20,8 +20,9 @@
 namespace tessera {
 namespace io {
 
+/// For `save` and `Checkpoint::save`.
 struct SaveOptions {
-  Metadata metadata{};
+  Metadata metadata{};  ///< UTF-8 texts, which `Reader::metadata` returns.
   /// For a path that ends in .json: the bytes of tensors in each file, unless one alone has more. If left out, 5 GB.
   std::optional<std::int64_t> max_shard_bytes = std::nullopt;
 };

@@ -22,12 +22,16 @@ namespace io {
 /// A tensor in a file, or a slice or transpose of one. It reads nothing until it is loaded, and keeps its file open.
 class StoredTensor {
  public:
+  /// \cond
   explicit StoredTensor(detail::StoredView view) : view_(std::move(view)) {}
+  /// \endcond
 
+  /// After any slices and transposes.
   [[nodiscard]] const std::vector<std::int64_t>& shape() const { return view_.shape; }
   /// As safetensors spells it: "F32", "BF16", "I64".
   [[nodiscard]] std::string_view dtype() const { return view_.dtype->name; }
 
+  /// With two axes swapped. Negative ones count from the end.
   [[nodiscard]] StoredTensor transpose(int a = 0, int b = 1) const {
     const std::size_t first = checked("transpose", a);
     const std::size_t second = checked("transpose", b);
@@ -50,7 +54,9 @@ class StoredTensor {
     return StoredTensor(std::move(part));
   }
 
+  /// \cond
   friend const detail::StoredView& view_of(const StoredTensor& tensor) { return tensor.view_; }
+  /// \endcond
 
  private:
   [[nodiscard]] std::size_t checked(std::string_view op, int axis) const {
@@ -94,6 +100,7 @@ X read(const Placement<N>& placement, const StoredTensor& stored) {
   const detail::StoredView& view = view_of(stored);
   return detail::read_stored<X>(view, detail::spread<X>(placement, detail::stored_shape(view, X::axes)));
 }
+/// The same for a `Local` tensor, which is all of `stored`.
 template <AnyTensor X>
 X read(const StoredTensor& stored) {
   const detail::StoredView& view = view_of(stored);

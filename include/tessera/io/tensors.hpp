@@ -66,8 +66,10 @@ namespace io {
 /// `{{"encoder", encoder}, {"scale", scale}}`. They may differ in device, dtype, format, SBP and placement.
 class Tensors {
  public:
+  /// One `{"name", holder}`.
   class Item {
    public:
+    /// `holder` is a tensor, a module or `Parameters`.
     template <detail::HoldsTensors Holder>
     Item(const std::string& name, const Holder& holder) {
       detail::list_tensors(list_, name, holder);
@@ -79,9 +81,11 @@ class Tensors {
   };
 
   Tensors() = default;
+  /// As `add` for each.
   Tensors(std::initializer_list<Item> items) {
     for (const Item& item : items) list_.insert(list_.end(), item.list_.begin(), item.list_.end());
   }
+  /// A module or `Parameters`, under their own names.
   template <detail::HoldsTensors Holder>
   Tensors(const Holder& holder) {
     add("", holder);
@@ -93,7 +97,9 @@ class Tensors {
     detail::list_tensors(list_, name, holder);
   }
 
+  /// \cond
   friend const std::vector<detail::NamedVariable>& list_of(const Tensors& tensors) { return tensors.list_; }
+  /// \endcond
 
  private:
   std::vector<detail::NamedVariable> list_;

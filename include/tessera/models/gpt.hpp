@@ -32,11 +32,11 @@ namespace models {
 
 /// The defaults are those of the smallest GPT-2.
 struct GptOptions {
-  std::int64_t vocabulary = 50257;
-  std::int64_t context = 1024;  ///< The most tokens of a sequence.
-  std::int64_t width = 768;
-  std::int64_t layers = 12;
-  std::int64_t heads = 12;
+  std::int64_t vocabulary = 50257;  ///< Tokens are numbered from 0 up to this.
+  std::int64_t context = 1024;      ///< The most tokens of a sequence.
+  std::int64_t width = 768;         ///< The features of a token: a multiple of the heads.
+  std::int64_t layers = 12;         ///< Blocks: at least one for each stage.
+  std::int64_t heads = 12;          ///< Of attention, in each block.
   double dropout = 0;  ///< Of the embeddings, the attention weights and each branch of a block, while training.
   double eps = 1e-5;   ///< Of the layer norms.
   /// Keep only each block's input, and run the block again in backward.
@@ -70,7 +70,7 @@ namespace models {
 
 /// Causal self-attention, then a two-layer perceptron; each reads a layer norm of `x` and adds to it.
 template <DevicePolicy D, FloatDtype T, nn::Strategy S = nn::DataParallel>
-class GptBlock : public nn::Module<D> {
+class GptBlock : public nn::ParallelModule<D, S> {
   using Batch = typename S::Batch;
   using Norm = nn::LayerNorm<D, T, typename S::Weight>;
   using Column = nn::Linear<D, T, typename S::Column>;
@@ -82,13 +82,16 @@ class GptBlock : public nn::Module<D> {
   /// [batch, tokens, width].
   using Activations = Tensor<D, T, Contiguous<3>, Batch>;
 
-  Norm attention_norm;
-  Column query, key, value;
-  Row attention_output;
-  Norm mlp_norm;
-  Column mlp_input;
-  Row mlp_output;
+  Norm attention_norm;   ///< GPT-2's `ln_1`.
+  Column query;          ///< The first third of `attn.c_attn`.
+  Column key;            ///< The second.
+  Column value;          ///< The third.
+  Row attention_output;  ///< `attn.c_proj`.
+  Norm mlp_norm;         ///< `ln_2`.
+  Column mlp_input;      ///< `mlp.c_fc`, to four times the width.
+  Row mlp_output;        ///< `mlp.c_proj`.
 
+  /// With GPT-2's initial weights, whose scale depends on `options.layers`.
   GptBlock(const PlacementFor<Batch>& placement, const GptOptions& options)
       : options_(detail::checked_gpt_options(options)),
         attention_norm(placement, options.width, {.eps = options.eps}),
@@ -116,6 +119,7 @@ class GptBlock : public nn::Module<D> {
     members.child("mlp_output", mlp_output);
   }
 
+  /// `x` lies on this block's placement.
   Activations operator()(const Activations& x) const {
     const double p = this->is_training() ? options_.dropout : 0;
     const Activations mixed = x + dropout(to_global<Batch>(attend(attention_norm(x), p)), p);
@@ -141,7 +145,7 @@ class GptBlock : public nn::Module<D> {
 
 /// The language model. Its output layer is the token embedding's weight. Every rank makes every call.
 template <DevicePolicy D, FloatDtype T, nn::Strategy S = nn::DataParallel>
-class Gpt : public nn::Module<D> {
+class Gpt : public nn::ParallelModule<D, S> {
   using Batch = typename S::Batch;
   using Table = nn::Embedding<D, T, typename S::Column>;
 
@@ -149,25 +153,28 @@ class Gpt : public nn::Module<D> {
   nn::StagesFor<S> stages_;
 
  public:
-  /// [batch, tokens]. Any other SBP or placement is taken too, and converted.
+  /// [batch, tokens]. Other global SBPs are converted. In a pipeline, tokens lie on the first stage and labels on the
+  /// last, or both are `Broadcast` on all ranks.
   using Tokens = Tensor<D, std::int64_t, Contiguous<2>, Batch>;
+  /// [batch, tokens, width].
   using Activations = typename GptBlock<D, T, S>::Activations;
   /// [batch, tokens, vocabulary], on the last stage. Under tensor parallelism the vocabulary is split.
   using Logits = OpResult<detail::LinearFor<Activations>, Activations, typename Table::Weight>;
+  /// A scalar on the last stage. Read it with `item(to_global<Broadcast>(loss, all))`.
   using Loss =
       Tensor<D, Wide<T>, Contiguous<0>,
              typename detail::CrossEntropyResult<Reduction::mean, decltype(flatten<0, 1>(std::declval<Logits>())),
                                                  decltype(flatten(std::declval<Tokens>()))>::Sbp>;
 
-  Table token_embedding;
-  Table position_embedding;
-  std::vector<GptBlock<D, T, S>> blocks;
-  nn::LayerNorm<D, T, typename S::Weight> final_norm;
+  Table token_embedding;                               ///< GPT-2's `wte`, on the first and the last stage.
+  Table position_embedding;                            ///< `wpe`, on the first stage.
+  std::vector<GptBlock<D, T, S>> blocks;               ///< `h`, dealt to the stages in order.
+  nn::LayerNorm<D, T, typename S::Weight> final_norm;  ///< `ln_f`, on the last stage.
 
   /// `stages` may be a placement, or `S::place(world)`.
   Gpt(const nn::StagesFor<S>& stages, const GptOptions& options)
       : options_(detail::checked_gpt_options(options)),
-        stages_(stages),
+        stages_(checked(stages)),
         token_embedding(stages.ends(), options.vocabulary, options.width),
         position_embedding(stages.first(), options.context, options.width),
         final_norm(stages.last(), options.width, {.eps = options.eps}) {
@@ -184,6 +191,7 @@ class Gpt : public nn::Module<D> {
     members.child("final_norm", final_norm);
   }
 
+  /// Those that it was made with.
   [[nodiscard]] const GptOptions& options() const { return options_; }
 
   /// For each position, the logits of the next token.
@@ -208,6 +216,14 @@ class Gpt : public nn::Module<D> {
   }
 
  private:
+  static nn::StagesFor<S> checked(const nn::StagesFor<S>& stages) {
+    constexpr MeshSbp column = S::Column::value;
+    require(stages.size() == 1 || detail::is_whole(column), "Gpt: the first and the last of ", stages.size(),
+            " stages share the token embedding, so it cannot be ", column,
+            ". Give one stage, or a strategy whose Column is Broadcast, such as nn::Pipeline");
+    return stages;
+  }
+
   [[nodiscard]] typename Table::Weight output_weight() const {
     return to_stage(token_embedding.weight, stages_.last());
   }

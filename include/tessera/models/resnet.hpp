@@ -32,12 +32,13 @@ nn::Conv2d<D, T, S> resnet_conv(const PlacementFor<S>& placement, std::int64_t i
 
 namespace models {
 
+/// The defaults give a BasicBlock that keeps the size of the image.
 struct ResidualBlockOptions {
-  std::int64_t stride = 1;
+  std::int64_t stride = 1;  ///< Of the first 3x3 convolution and the shortcut.
   /// With 0, two 3x3 convolutions. Otherwise a bottleneck: 1x1 down to this many channels, 3x3, and 1x1 up.
   std::int64_t bottleneck = 0;
-  std::int64_t groups = 1;  ///< Of the first 3x3 convolution.
-  bool sync_batch_norm = true;
+  std::int64_t groups = 1;      ///< Of the first 3x3 convolution.
+  bool sync_batch_norm = true;  ///< See `nn::BatchNormOptions::sync`.
   /// Start the last batch norm's weight at 0, so that the block starts as its shortcut.
   bool zero_init_residual = false;
 };
@@ -46,14 +47,16 @@ struct ResidualBlockOptions {
 template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 class ResidualBlock : public nn::Module<D> {
  public:
+  /// A convolution and its batch norm.
   struct Layer {
-    nn::Conv2d<D, T, S> conv;
-    nn::BatchNorm<D, T, detail::PerOutput<S>> norm;
+    nn::Conv2d<D, T, S> conv;                        ///< It has no bias.
+    nn::BatchNorm<D, T, detail::PerOutput<S>> norm;  ///< Split where the convolution's outputs are.
   };
 
-  std::vector<Layer> layers;
-  std::optional<Layer> downsample;
+  std::vector<Layer> layers;        ///< Two or three, named conv1, bn1, conv2 and so on.
+  std::optional<Layer> downsample;  ///< The shortcut, unless that is the identity.
 
+  /// With torchvision's initial weights.
   ResidualBlock(const PlacementFor<S>& placement, std::int64_t in_channels, std::int64_t out_channels,
                 const ResidualBlockOptions& options = {}) {
     const auto layer = [&](std::int64_t in, std::int64_t out, std::int64_t kernel, std::int64_t stride,
@@ -93,25 +96,26 @@ class ResidualBlock : public nn::Module<D> {
   }
 };
 
+/// With torchvision's defaults.
 struct ResNetOptions {
-  std::int64_t classes = 1000;
+  std::int64_t classes = 1000;  ///< The outputs of `fc`.
   /// Without it, each rank normalises by its own statistics, as DistributedDataParallel does.
   bool sync_batch_norm = true;
-  std::int64_t in_channels = 3;
+  std::int64_t in_channels = 3;  ///< Of the images.
   /// For ResNeXt and Wide ResNet; bottleneck networks only.
   std::int64_t groups = 1;
-  std::int64_t width_per_group = 64;
-  bool zero_init_residual = false;
+  std::int64_t width_per_group = 64;  ///< The channels of a group in the first stage's bottlenecks.
+  bool zero_init_residual = false;    ///< Start each block as its shortcut.
 };
 
 /// Maps images [N, in_channels, H, W] to logits [N, classes]. Convolution and classifier weights are laid out as `S`.
 template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 class ResNet : public nn::Module<D> {
  public:
-  nn::Conv2d<D, T, S> conv1;
-  nn::BatchNorm<D, T, detail::PerOutput<S>> bn1;
-  std::array<std::vector<ResidualBlock<D, T, S>>, 4> layers;
-  nn::Linear<D, T, S> fc;
+  nn::Conv2d<D, T, S> conv1;                                  ///< 7x7, with stride 2.
+  nn::BatchNorm<D, T, detail::PerOutput<S>> bn1;              ///< Follows `conv1`.
+  std::array<std::vector<ResidualBlock<D, T, S>>, 4> layers;  ///< The stages, named layer1 to layer4.
+  nn::Linear<D, T, S> fc;                                     ///< The classifier.
 
   /// `depths` are the blocks in each of the four stages.
   ResNet(const PlacementFor<S>& placement, const std::array<int, 4>& depths, bool bottleneck,
@@ -156,12 +160,15 @@ class ResNet : public nn::Module<D> {
     return x;
   }
 
+  /// Images in any format are taken; `ChannelsLast<4>` needs no conversion.
   template <AnyTensor X>
   auto operator()(const X& images) const {
     return fc(global_avg_pool(features(images)));
   }
 };
 
+///@{
+/// torchvision's network of that name, with random weights. `io::load` reads trained ones.
 template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 ResNet<D, T, S> resnet18(const PlacementFor<S>& placement, const ResNetOptions& options = {}) {
   return {placement, {2, 2, 2, 2}, false, options};
@@ -181,6 +188,7 @@ template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 ResNet<D, T, S> resnet101(const PlacementFor<S>& placement, const ResNetOptions& options = {}) {
   return {placement, {3, 4, 23, 3}, true, options};
 }
+///@}
 
 }  // namespace models
 }  // namespace tessera

@@ -12,8 +12,9 @@
 
 namespace tessera::nn {
 
+/// With PyTorch's defaults.
 struct BatchNormOptions {
-  double eps = 1e-5;
+  double eps = 1e-5;  ///< Added to the variance.
   /// `std::nullopt` makes the running statistics a plain average of all batches.
   std::optional<double> momentum = 0.1;
   /// Learn a weight and a bias.
@@ -34,21 +35,22 @@ class BatchNorm : public Module<D> {
   using Everywhere = detail::Replicated<S::value.mesh_axes>;
 
  public:
-  using Vector = Tensor<D, T, Contiguous<1>, S>;
-  using Statistic = Tensor<D, Wide<T>, Contiguous<1>, Everywhere>;
-  using Count = Tensor<D, std::int64_t, Contiguous<0>, Everywhere>;
+  using Weight = Tensor<D, T, Contiguous<1>, S>;                     ///< [num_features].
+  using Statistic = Tensor<D, Wide<T>, Contiguous<1>, Everywhere>;   ///< [num_features], whole on every rank.
+  using Count = Tensor<D, std::int64_t, Contiguous<0>, Everywhere>;  ///< Whole on every rank.
 
-  Vector weight;
-  Vector bias;
-  Statistic running_mean;
-  Statistic running_var;
-  Count num_batches_tracked;
+  Weight weight;              ///< Starts as ones.
+  Weight bias;                ///< Starts as zeros.
+  Statistic running_mean;     ///< Starts as zeros.
+  Statistic running_var;      ///< Unbiased; starts as ones.
+  Count num_batches_tracked;  ///< Empty batches do not count.
 
-  BatchNorm(const PlacementFor<S>& placement, std::int64_t channels, const BatchNormOptions& options = {})
-      : weight(ones<Vector>(placement, {channels})),
-        bias(zeros<Vector>(placement, {channels})),
-        running_mean(zeros<Statistic>(placement, {channels})),
-        running_var(ones<Statistic>(placement, {channels})),
+  /// For inputs with `num_features` channels.
+  BatchNorm(const PlacementFor<S>& placement, std::int64_t num_features, const BatchNormOptions& options = {})
+      : weight(ones<Weight>(placement, {num_features})),
+        bias(zeros<Weight>(placement, {num_features})),
+        running_mean(zeros<Statistic>(placement, {num_features})),
+        running_var(ones<Statistic>(placement, {num_features})),
         num_batches_tracked(zeros<Count>(placement, {})),
         options_(options) {
     require(!options.frozen || options.track_running_stats,
@@ -72,26 +74,27 @@ class BatchNorm : public Module<D> {
     members.buffer("num_batches_tracked", num_batches_tracked);
   }
 
+  /// While training it normalises by the batch's statistics and updates the running ones, which evaluation uses.
   template <AnyTensor X>
-  detail::BatchNormResult<X, Vector, Vector> operator()(const X& x) const {
+  detail::BatchNormResult<X, Weight, Weight> operator()(const X& x) const {
     return run(false, x);
   }
 
   /// `relu(norm(x))` in one pass.
   template <AnyTensor X>
-  detail::BatchNormResult<X, Vector, Vector> relu(const X& x) const {
+  detail::BatchNormResult<X, Weight, Weight> relu(const X& x) const {
     return run(true, x);
   }
 
   /// `relu(norm(x) + residual)` in one pass.
   template <AnyTensor X, AnyTensor R>
-  detail::BatchNormResult<X, Vector, Vector, R> add_relu(const X& x, const R& residual) const {
+  detail::BatchNormResult<X, Weight, Weight, R> add_relu(const X& x, const R& residual) const {
     return run(true, x, residual);
   }
 
  private:
   template <class X, class... Residual>
-  detail::BatchNormResult<X, Vector, Vector, Residual...> run(bool with_relu, const X& x,
+  detail::BatchNormResult<X, Weight, Weight, Residual...> run(bool with_relu, const X& x,
                                                               const Residual&... residual) const {
     using Op = detail::BatchNormFor<X, Residual...>;
     const bool training = this->is_training() && !options_.frozen;
@@ -103,8 +106,8 @@ class BatchNorm : public Module<D> {
     if (!options_.momentum) op.average_over(num_batches_tracked);
     auto y = apply(std::move(op), x, weight, bias, residual...);
     if (training && LocalTensor<X>) *saw_local_input_ = true;
-    if (training && (options_.sync ? x.shape() : x.local_shape()).numel() >
-                        0) {  // An empty batch must not dilute a cumulative average.
+    // An empty batch must not dilute a cumulative average.
+    if (training && (options_.sync ? x.shape() : x.local_shape()).numel() > 0) {
       Count count = num_batches_tracked;
       count += 1;
     }
@@ -123,6 +126,7 @@ class BatchNorm : public Module<D> {
   std::shared_ptr<bool> saw_local_input_ = std::make_shared<bool>(false);  // Shared by copies, like the tensors.
 };
 
+///@{
 /// One class serves any number of axes, and its statistics span the ranks by default. These are the familiar names.
 template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 using SyncBatchNorm = BatchNorm<D, T, S>;
@@ -132,5 +136,6 @@ template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 using BatchNorm2d = BatchNorm<D, T, S>;
 template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 using BatchNorm3d = BatchNorm<D, T, S>;
+///@}
 
 }  // namespace tessera::nn

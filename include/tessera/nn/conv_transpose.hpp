@@ -11,12 +11,12 @@ namespace tessera::nn {
 /// For `N` spatial axes.
 template <int N>
 struct ConvTransposeOptions {
-  PerAxis<N> stride = 1;
-  PerAxis<N> padding = 0;
-  PerAxis<N> output_padding = 0;
-  PerAxis<N> dilation = 1;
-  std::int64_t groups = 1;
-  bool bias = true;
+  PerAxis<N> stride = 1;          ///< Between two windows, in the output.
+  PerAxis<N> padding = 0;         ///< Cut from each side of the output.
+  PerAxis<N> output_padding = 0;  ///< Added to the far side of the output.
+  PerAxis<N> dilation = 1;        ///< Between two taps of the kernel.
+  std::int64_t groups = 1;        ///< Each takes its own part of the input channels.
+  bool bias = true;               ///< Without it, the member `bias` is empty.
 };
 
 /// A transposed convolution over `N` spatial axes with a learned `weight` [in, out / groups, kernel...], laid out as
@@ -26,6 +26,7 @@ class ConvTranspose : public detail::Weighted<D, T, ChannelsLast<N + 2>, S> {
   using Base = detail::Weighted<D, T, ChannelsLast<N + 2>, S>;
 
  public:
+  /// Both numbers of channels are multiples of the groups.
   ConvTranspose(const PlacementFor<S>& placement, std::int64_t in_channels, std::int64_t out_channels,
                 const PerAxis<N>& kernel_size, const ConvTransposeOptions<N>& options = {})
       : Base(placement, weight_shape(in_channels, out_channels, kernel_size, options.groups), false),
@@ -36,6 +37,7 @@ class ConvTranspose : public detail::Weighted<D, T, ChannelsLast<N + 2>, S> {
                    {-bound, bound});
   }
 
+  /// [batch, in_channels, ...] gives [batch, out_channels, ...], in the format of `x`.
   template <AnyTensor X>
   detail::ConvTransposeResult<N, X, typename Base::Weight, typename Base::Bias> operator()(const X& x) const {
     using Y = detail::ConvTransposeResult<N, X, typename Base::Weight, typename Base::Bias>;
@@ -55,11 +57,14 @@ class ConvTranspose : public detail::Weighted<D, T, ChannelsLast<N + 2>, S> {
   tessera::ConvTransposeOptions<N> options_;
 };
 
+///@{
+/// `ConvTranspose` under the familiar names.
 template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 using ConvTranspose1d = ConvTranspose<1, D, T, S>;
 template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 using ConvTranspose2d = ConvTranspose<2, D, T, S>;
 template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 using ConvTranspose3d = ConvTranspose<3, D, T, S>;
+///@}
 
 }  // namespace tessera::nn

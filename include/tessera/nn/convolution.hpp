@@ -10,25 +10,27 @@ namespace tessera::nn {
 /// For `N` spatial axes.
 template <int N>
 struct ConvOptions {
-  PerAxis<N> stride = 1;
-  PerAxis<N> padding = 0;
-  PerAxis<N> dilation = 1;
-  std::int64_t groups = 1;
-  bool bias = true;
+  PerAxis<N> stride = 1;    ///< Between two windows, in the input.
+  PerAxis<N> padding = 0;   ///< Zeros on each side.
+  PerAxis<N> dilation = 1;  ///< Between two taps of the kernel.
+  std::int64_t groups = 1;  ///< Each takes its own part of the input channels.
+  bool bias = true;         ///< Without it, the member `bias` is empty.
 };
 
 /// A convolution over `N` spatial axes with a learned `weight` [out, in / groups, kernel...], laid out as `S`, and
-/// `bias` [out].
+/// `bias` [out]. As in PyTorch, both start uniform within 1 / sqrt(fan-in).
 template <int N, DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 class Conv : public detail::Weighted<D, T, ChannelsLast<N + 2>, S> {
   using Base = detail::Weighted<D, T, ChannelsLast<N + 2>, S>;
 
  public:
+  /// Both numbers of channels are multiples of the groups.
   Conv(const PlacementFor<S>& placement, std::int64_t in_channels, std::int64_t out_channels,
        const PerAxis<N>& kernel_size, const ConvOptions<N>& options = {})
       : Base(placement, weight_shape(in_channels, out_channels, kernel_size, options.groups), options.bias),
         options_{options.stride, options.padding, options.dilation, options.groups} {}
 
+  /// [batch, in_channels, ...] gives [batch, out_channels, ...], in the format of `x`.
   template <AnyTensor X>
   detail::ConvResult<N, X, typename Base::Weight, typename Base::Bias> operator()(const X& x) const {
     using Y = detail::ConvResult<N, X, typename Base::Weight, typename Base::Bias>;
@@ -48,11 +50,14 @@ class Conv : public detail::Weighted<D, T, ChannelsLast<N + 2>, S> {
   tessera::ConvOptions<N> options_;
 };
 
+///@{
+/// `Conv` under the familiar names.
 template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 using Conv1d = Conv<1, D, T, S>;
 template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 using Conv2d = Conv<2, D, T, S>;
 template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 using Conv3d = Conv<3, D, T, S>;
+///@}
 
 }  // namespace tessera::nn

@@ -8,23 +8,25 @@
 
 namespace tessera::nn {
 
-/// `embedding` with a learned `weight` [count, width], laid out as `S`: `Split<0>` splits the vocabulary. As in
-/// PyTorch, it starts standard normal. To tie an output layer to it, assign `linear.weight = embedding.weight`.
+/// `embedding` with a learned `weight`, laid out as `S`: `Split<0>` splits the vocabulary.
+/// To tie an output layer to it, assign `linear.weight = embedding.weight`.
 template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 class Embedding : public Module<D> {
  public:
-  using Weight = Tensor<D, T, Contiguous<2>, S>;
+  using Weight = Tensor<D, T, Contiguous<2>, S>;  ///< [num_embeddings, embedding_dim].
 
-  Weight weight;
+  Weight weight;  ///< Starts standard normal, as in PyTorch.
 
-  Embedding(const PlacementFor<S>& placement, std::int64_t count, std::int64_t width)
-      : weight(zeros<Weight>(placement, {count, width})) {
+  /// For indices from 0 up to `num_embeddings`.
+  Embedding(const PlacementFor<S>& placement, std::int64_t num_embeddings, std::int64_t embedding_dim)
+      : weight(zeros<Weight>(placement, {num_embeddings, embedding_dim})) {
     weight.set_requires_grad(true);
     init::normal_(weight);
   }
 
   void describe(Members<D>& members) const override { members.parameter("weight", weight); }
 
+  /// `int64_t` [...] gives [..., embedding_dim].
   template <AnyTensor I>
   OpResult<detail::EmbeddingFor<I, Weight>, I, Weight> operator()(const I& indices) const {
     return embedding(indices, weight);

@@ -18,26 +18,31 @@
 namespace tessera {
 namespace nn::init {
 
+/// The range [a, b), under PyTorch's names.
 struct UniformOptions {
-  double a = 0;
-  double b = 1;
+  double a = 0;  ///< The lower bound.
+  double b = 1;  ///< The upper bound, which is never drawn.
 };
 
+/// Standard normal by default.
 struct NormalOptions {
-  double mean = 0;
-  double std = 1;
+  double mean = 0;  ///< Finite.
+  double std = 1;   ///< The standard deviation, above 0.
 };
 
+/// Of a weight [outputs, inputs, kernel...]: its inputs or its outputs, times the size of its kernel.
 enum class Fan : std::uint8_t { in, out };
 
+/// For a standard deviation of gain / sqrt(fan).
 struct KaimingOptions {
   /// The square root of 2 suits ReLU; for a leaky one with slope a, use sqrt(2 / (1 + a^2)).
   double gain = std::numbers::sqrt2;
-  Fan mode = Fan::in;
+  Fan mode = Fan::in;  ///< `in` keeps the variance of activations, and `out` that of gradients.
 };
 
+/// For a standard deviation of gain * sqrt(2 / (fan-in + fan-out)).
 struct XavierOptions {
-  double gain = 1;
+  double gain = 1;  ///< Above 0. 5 / 3 suits tanh.
 };
 
 }  // namespace nn::init
@@ -117,6 +122,7 @@ double xavier_std(const X& weight, double gain) {
 
 namespace nn::init {
 
+/// Like every initialiser, it overwrites `x` outside autograd, sends nothing, and returns `x`.
 template <AnyTensor X, Number V>
 X& constant_(X& x, V value) {
   const auto element = detail::scalar_as<typename X::Dtype>("constant_", value);
@@ -141,6 +147,7 @@ X& uniform_(X& x, const UniformOptions& options = {}) {
   return detail::overwrite(x, detail::UniformBetween<T>{{detail::next_draw(LocalTensor<X>)}, low, high, kept});
 }
 
+/// The values do not depend on the layout, the format or the device.
 template <AnyTensor X>
 X& normal_(X& x, const NormalOptions& options = {}) {
   using W = Wide<typename X::Dtype>;
@@ -153,6 +160,8 @@ X& normal_(X& x, const NormalOptions& options = {}) {
                                                  static_cast<W>(options.std)});
 }
 
+///@{
+/// He et al. (2015), for a weight [outputs, inputs, kernel...]. The fan is that of the global shape.
 template <AnyTensor X>
 X& kaiming_normal_(X& weight, const KaimingOptions& options = {}) {
   return normal_(weight, {.std = detail::checked_gain(options.gain) / std::sqrt(detail::fan(weight, options.mode))});
@@ -163,7 +172,10 @@ X& kaiming_uniform_(X& weight, const KaimingOptions& options = {}) {
   const double bound = detail::checked_gain(options.gain) * std::sqrt(3 / detail::fan(weight, options.mode));
   return uniform_(weight, {-bound, bound});
 }
+///@}
 
+///@{
+/// Glorot and Bengio (2010), for a weight [outputs, inputs, kernel...]. The fans are those of the global shape.
 template <AnyTensor X>
 X& xavier_normal_(X& weight, const XavierOptions& options = {}) {
   return normal_(weight, {.std = detail::xavier_std(weight, options.gain)});
@@ -174,6 +186,7 @@ X& xavier_uniform_(X& weight, const XavierOptions& options = {}) {
   const double bound = std::numbers::sqrt3 * detail::xavier_std(weight, options.gain);
   return uniform_(weight, {-bound, bound});
 }
+///@}
 
 }  // namespace nn::init
 }  // namespace tessera

@@ -8,23 +8,25 @@
 
 namespace tessera::nn {
 
+/// With PyTorch's defaults.
 struct LayerNormOptions {
-  double eps = 1e-5;
-  bool bias = true;
+  double eps = 1e-5;  ///< Added to the variance.
+  bool bias = true;   ///< Learn a bias beside the weight.
 };
 
-/// `layer_norm` with a learned `weight` and `bias` [features], laid out as `S`. They start as ones and zeros.
+/// `layer_norm` with a learned `weight` and `bias`, laid out as `S`.
 template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 class LayerNorm : public Module<D> {
  public:
-  using Weight = Tensor<D, T, Contiguous<1>, S>;
+  using Weight = Tensor<D, T, Contiguous<1>, S>;  ///< [num_features].
 
-  Weight weight;
-  std::optional<Weight> bias;
+  Weight weight;               ///< Starts as ones.
+  std::optional<Weight> bias;  ///< Starts as zeros.
 
-  LayerNorm(const PlacementFor<S>& placement, std::int64_t features, const LayerNormOptions& options = {})
-      : weight(parameter(ones<Weight>(placement, {features}))), options_{options.eps} {
-    if (options.bias) bias.emplace(parameter(zeros<Weight>(placement, {features})));
+  /// For inputs [..., num_features].
+  LayerNorm(const PlacementFor<S>& placement, std::int64_t num_features, const LayerNormOptions& options = {})
+      : weight(parameter(ones<Weight>(placement, {num_features}))), eps_(options.eps) {
+    if (options.bias) bias.emplace(parameter(zeros<Weight>(placement, {num_features})));
   }
 
   void describe(Members<D>& members) const override {
@@ -32,36 +34,45 @@ class LayerNorm : public Module<D> {
     members.parameter("bias", bias);
   }
 
+  /// Normalises over the last axis.
   template <AnyTensor X>
   OpResult<detail::NormFor<true, X, Weight>, X, Weight, Weight> operator()(const X& x) const {
     using Y = OpResult<detail::NormFor<true, X, Weight>, X, Weight, Weight>;
-    return bias ? layer_norm(x, weight, *bias, options_) : detail::with_sbp_of<Y>(layer_norm(x, weight, options_));
+    return bias ? layer_norm(x, weight, *bias, {.eps = eps_})
+                : detail::with_sbp_of<Y>(layer_norm(x, weight, {.eps = eps_}));
   }
 
  private:
-  NormOptions options_;
+  double eps_;
 };
 
-/// `rms_norm` with a learned `weight` [features], laid out as `S`. It starts as ones.
+/// An RMS norm has no bias.
+struct RmsNormOptions {
+  double eps = 1e-5;  ///< Added to the mean square.
+};
+
+/// `rms_norm` with a learned `weight`, laid out as `S`.
 template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 class RmsNorm : public Module<D> {
  public:
-  using Weight = Tensor<D, T, Contiguous<1>, S>;
+  using Weight = Tensor<D, T, Contiguous<1>, S>;  ///< [num_features].
 
-  Weight weight;
+  Weight weight;  ///< Starts as ones.
 
-  RmsNorm(const PlacementFor<S>& placement, std::int64_t features, const NormOptions& options = {})
-      : weight(parameter(ones<Weight>(placement, {features}))), options_(options) {}
+  /// For inputs [..., num_features].
+  RmsNorm(const PlacementFor<S>& placement, std::int64_t num_features, const RmsNormOptions& options = {})
+      : weight(parameter(ones<Weight>(placement, {num_features}))), eps_(options.eps) {}
 
   void describe(Members<D>& members) const override { members.parameter("weight", weight); }
 
+  /// Normalises over the last axis.
   template <AnyTensor X>
   OpResult<detail::NormFor<false, X>, X, Weight> operator()(const X& x) const {
-    return rms_norm(x, weight, options_);
+    return rms_norm(x, weight, {.eps = eps_});
   }
 
  private:
-  NormOptions options_;
+  double eps_;
 };
 
 }  // namespace tessera::nn

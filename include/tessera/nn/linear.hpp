@@ -7,8 +7,9 @@
 
 namespace tessera::nn {
 
+/// For `Linear`.
 struct LinearOptions {
-  bool bias = true;
+  bool bias = true;  ///< Without it, the member `bias` is empty.
   /// A split of the weight falls on multiples of this, such as the width of an attention head.
   std::int64_t split_multiple = 1;
 };
@@ -19,10 +20,12 @@ class Linear : public detail::Weighted<D, T, Contiguous<2>, S> {
   using Base = detail::Weighted<D, T, Contiguous<2>, S>;
 
  public:
+  /// As in PyTorch, the weight and the bias start uniform within 1 / sqrt(in_features).
   Linear(const PlacementFor<S>& placement, std::int64_t in_features, std::int64_t out_features,
          const LinearOptions& options = {})
       : Base(placement, {out_features, in_features}, options.bias, options.split_multiple) {}
 
+  /// [..., in_features] gives [..., out_features].
   template <AnyTensor X>
   OpResult<detail::LinearFor<X, typename Base::Bias>, X, typename Base::Weight, typename Base::Bias> operator()(
       const X& x) const {

@@ -27,7 +27,9 @@ class Members {
   void parameter(std::string_view name, const Tensor<D, T, F, S>& tensor) {
     static_assert(FloatDtype<T>, "A parameter is floating-point. Name this tensor as a buffer.");
     tensors_.push_back({{tensor, path(name)}, true});
+    tensors_.back().tensor.splits_state_ = splits_state_;
   }
+  /// The same, if there is one.
   template <AnyTensor X>
   void parameter(std::string_view name, const std::optional<X>& tensor) {
     if (tensor) parameter(name, *tensor);
@@ -39,6 +41,7 @@ class Members {
     tensors_.push_back({{tensor, path(name)}, false});
   }
 
+  /// A module, whose members are then named "name.weight" and so on.
   void child(std::string_view name, const Module<D>& module) {
     const std::string outer = std::exchange(prefix_, path(name) + '.');
     visit(module);
@@ -70,7 +73,9 @@ class Members {
 
   void visit(const Module<D>& visited) {
     modules_.push_back(&visited);
+    const bool outer = std::exchange(splits_state_, splits_state_ || visited.splits_state());
     visited.describe(*this);
+    splits_state_ = outer;
   }
 
   std::string path(std::string_view name) {
@@ -87,6 +92,7 @@ class Members {
   }
 
   std::string prefix_;
+  bool splits_state_ = false;
   std::set<std::string> paths_;
   std::vector<Member> tensors_;
   std::vector<const Module<D>*> modules_;
@@ -116,6 +122,7 @@ class Module {
 
   /// Of this module and all below it, frozen ones too.
   [[nodiscard]] Parameters<D> parameters() const { return Members<D>(*this).select(true); }
+  /// The state of this module and all below it that is not learned, such as running statistics.
   [[nodiscard]] Parameters<D> buffers() const { return Members<D>(*this).select(false); }
 
   /// The parameters and the buffers, with a tied one under each of its names.
@@ -127,6 +134,7 @@ class Module {
     return all;
   }
 
+  /// True until `eval()`.
   [[nodiscard]] bool is_training() const { return training_; }
 
   /// Sets the mode of this module and all below it. Call it on every rank.
@@ -135,21 +143,28 @@ class Module {
     for (const Module* module : members.modules_)
       if (std::exchange(module->training_, training) && !training) module->end_training();
   }
+  /// `train(false)`.
   void eval() { train(false); }
 
+  ///@{
   /// Stops, or starts again, the learning of all parameters. Running statistics follow the mode, not this.
   void freeze() { parameters().set_requires_grad(false); }
   void unfreeze() { parameters().set_requires_grad(true); }
+  ///@}
 
  protected:
   Module() = default;
-  Module(const Module&) = default;
-  Module& operator=(const Module&) = default;
+  Module(const Module&) = default;             ///< Protected, so that no module is sliced.
+  Module& operator=(const Module&) = default;  ///< Likewise.
 
   /// Runs when the mode goes from training to evaluation.
   virtual void end_training() const {}
 
  private:
+  friend class Members<D>;
+
+  [[nodiscard]] virtual bool splits_state() const { return false; }
+
   mutable bool training_ = true;  // `train` reaches children through `describe`, which is const.
 };
 

@@ -13,11 +13,18 @@
 #include <tessera/tensor/tensor.hpp>
 
 namespace tessera {
+namespace nn {
+
+template <DevicePolicy D>
+class Members;
+
+}  // namespace nn
 
 /// A handle to a tensor on device `D`, of any dtype, format and SBP, with its name in a module.
 template <DevicePolicy D>
 class NamedTensor : public detail::tag::OnDevice<D> {
  public:
+  /// Any tensor converts to one, so a braced list of tensors makes `Parameters`.
   template <class T, class F, class S>
   NamedTensor(const Tensor<D, T, F, S>& tensor, std::string name = {})
       : name_(std::move(name)), variable_(variable_of(tensor)) {
@@ -27,10 +34,16 @@ class NamedTensor : public detail::tag::OnDevice<D> {
 
   /// The path from the root module, as in "layer1.0.conv1.weight".
   [[nodiscard]] const std::string& name() const { return name_; }
+  ///@{
+  /// As for the tensor itself: the shape is the global one.
   [[nodiscard]] std::vector<std::int64_t> shape() const { return {array().shape().begin(), array().shape().end()}; }
   [[nodiscard]] std::int64_t numel() const { return array().shape().product(); }
   [[nodiscard]] bool requires_grad() const { return variable_->node != nullptr; }
   [[nodiscard]] bool has_grad() const { return requires_grad() && variable_->node->gradient != nullptr; }
+  ///@}
+
+  /// Whether it comes from a module whose strategy is ZeRO-1, so that an optimizer splits its state.
+  [[nodiscard]] bool splits_state() const { return splits_state_; }
 
   /// Whether the tensor's type is `X`, up to formats with the same order of axes.
   template <AnyTensor X>
@@ -49,13 +62,18 @@ class NamedTensor : public detail::tag::OnDevice<D> {
     return X(variable_);
   }
 
+  /// \cond
   friend const detail::VariablePtr& variable_of(const NamedTensor& tensor) { return tensor.variable_; }
+  /// \endcond
 
  private:
+  friend class nn::Members<D>;
+
   [[nodiscard]] const detail::Array& array() const { return *variable_->array; }
 
   std::string name_;
   detail::VariablePtr variable_;
+  bool splits_state_ = false;
 };
 
 /// A list of tensors on device `D`, whatever their dtypes and layouts, so that one optimizer spans them. A tensor that
@@ -64,23 +82,29 @@ template <DevicePolicy D>
 class Parameters {
  public:
   Parameters() = default;
+  /// `Parameters{weight, bias}`.
   Parameters(std::initializer_list<NamedTensor<D>> tensors) {
     for (const NamedTensor<D>& tensor : tensors) add(tensor);
   }
 
+  /// Does nothing if the tensor is listed already.
   void add(NamedTensor<D> tensor) {
     if (!contains(tensor)) tensors_.push_back(std::move(tensor));
   }
 
+  /// Whether the same tensor is listed, under whatever name.
   [[nodiscard]] bool contains(const NamedTensor<D>& tensor) const {
     for (const NamedTensor<D>& each : tensors_)
       if (variable_of(each) == variable_of(tensor)) return true;
     return false;
   }
 
+  ///@{
+  /// The tensors, in the order in which they were added.
   [[nodiscard]] auto begin() const { return tensors_.begin(); }
   [[nodiscard]] auto end() const { return tensors_.end(); }
   [[nodiscard]] std::size_t size() const { return tensors_.size(); }
+  ///@}
 
   /// The elements of all the tensors together.
   [[nodiscard]] std::int64_t numel() const {
@@ -89,6 +113,7 @@ class Parameters {
     return total;
   }
 
+  /// An unknown name is an error.
   [[nodiscard]] NamedTensor<D> operator[](std::string_view name) const {
     for (const NamedTensor<D>& each : tensors_)
       if (each.name() == name) return each;
@@ -109,15 +134,11 @@ class Parameters {
     for (const NamedTensor<D>& each : tensors_) detail::set_requires_grad(*variable_of(each), wanted);
   }
 
-  void zero_grad() const {
-    for (const NamedTensor<D>& each : tensors_)
-      if (each.requires_grad()) variable_of(each)->node->gradient = nullptr;
-  }
-
  private:
   std::vector<NamedTensor<D>> tensors_;
 };
 
+/// The device is that of the first tensor.
 template <class D, class T, class F, class S, class... Others>
 Parameters(Tensor<D, T, F, S>, Others...) -> Parameters<D>;
 

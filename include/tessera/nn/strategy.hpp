@@ -10,6 +10,7 @@
 #include <tessera/comm/stages.hpp>
 #include <tessera/comm/world.hpp>
 #include <tessera/core/error.hpp>
+#include <tessera/nn/module.hpp>
 #include <tessera/sbp/sbp.hpp>
 #include <tessera/tensor/to_stage.hpp>
 
@@ -22,7 +23,8 @@ namespace tessera::nn {
 ///     Row      a weight [out, in] whose inputs may be split: the second of a pair
 ///     Weight   any other parameter
 ///
-/// `split_state` is for the optimizer's option of that name. Ours also have `place(world)`, which gives the stages.
+/// With `split_state`, optimizers split the state of a `ParallelModule`'s parameters. Our strategies also have
+/// `place(world)`, which gives the stages.
 template <class S>
 concept Strategy = GlobalSbp<typename S::Batch> && GlobalSbp<typename S::Column> && GlobalSbp<typename S::Row> &&
                    GlobalSbp<typename S::Weight> && std::same_as<decltype(S::split_state), const bool>;
@@ -31,34 +33,47 @@ concept Strategy = GlobalSbp<typename S::Batch> && GlobalSbp<typename S::Column>
 template <Strategy S>
 using StagesFor = Stages<S::Batch::value.mesh_axes>;
 
+/// The base of a model that takes a strategy. It tells optimizers of `S::split_state`, which no layout shows.
+template <DevicePolicy D, Strategy S>
+class ParallelModule : public Module<D> {
+  [[nodiscard]] bool splits_state() const final { return S::split_state; }
+};
+
 /// Each rank has the whole model and a part of the batch.
 struct DataParallel {
-  using Batch = Split<0>;
+  using Batch = Split<0>;  ///< By sample.
+  ///@{
+  /// Whole on every rank.
   using Column = Broadcast;
   using Row = Broadcast;
   using Weight = Broadcast;
-  static constexpr bool split_state = false;
+  ///@}
+  static constexpr bool split_state = false;  ///< Every rank has all of the optimizer's state.
 
+  /// All ranks, as one stage.
   static Stages<1> place(const World& world) { return world.placement(); }
 };
 
 /// Data parallelism in which each rank keeps the optimizer's state for a part of each parameter, and updates that part.
 struct Zero1 : DataParallel {
-  static constexpr bool split_state = true;
+  static constexpr bool split_state = true;  ///< All that sets it apart.
 };
 
 /// Data parallelism with split parameters, also called FSDP. An op gathers its weight for as long as it runs.
 struct Zero3 : DataParallel {
+  ///@{
+  /// By outputs.
   using Column = Split<0>;
   using Row = Split<0>;
   using Weight = Split<0>;
+  ///@}
 };
 
 /// Each rank has the whole batch and a part of each pair of layers, as in Megatron-LM.
 struct TensorParallel : DataParallel {
-  using Batch = Broadcast;
-  using Column = Split<0>;
-  using Row = Split<1>;
+  using Batch = Broadcast;  ///< Whole on every rank.
+  using Column = Split<0>;  ///< By outputs.
+  using Row = Split<1>;     ///< By inputs, so the pair ends in a partial sum.
 };
 
 /// Each stage has some of the blocks. A stage of several ranks is data parallel.
@@ -81,11 +96,14 @@ template <Strategy Outer = DataParallel, Strategy Inner = TensorParallel>
 struct Hybrid {
   static_assert(!std::derived_from<Outer, Pipeline> && !std::derived_from<Inner, Pipeline>,
                 "Stages are placements, not a mesh axis. Keep the other strategy, and give the model several Stages.");
+  ///@{
+  /// `Outer`'s on the first mesh axis, and `Inner`'s on the second.
   using Batch = Nd<typename Outer::Batch, typename Inner::Batch>;
   using Column = Nd<typename Outer::Column, typename Inner::Column>;
   using Row = Nd<typename Outer::Row, typename Inner::Row>;
   using Weight = Nd<typename Outer::Weight, typename Inner::Weight>;
-  static constexpr bool split_state = Outer::split_state || Inner::split_state;
+  ///@}
+  static constexpr bool split_state = Outer::split_state || Inner::split_state;  ///< If either asks for it.
 
   /// Rows of `inner` ranks; by default 2, unless there is only one.
   static Stages<2> place(const World& world, std::optional<int> inner = std::nullopt) {

@@ -11,10 +11,10 @@ namespace tessera::nn::init {
 
 /// As in PyTorch, `a` and `b` are values, not multiples of `std`. Either may be infinite.
 struct TruncNormalOptions {
-  double mean = 0;
-  double std = 1;
-  double a = -2;
-  double b = 2;
+  double mean = 0;  ///< Before truncation.
+  double std = 1;   ///< Before truncation.
+  double a = -2;    ///< The lower bound.
+  double b = 2;     ///< The upper bound.
 };
 
 /// Draws from the normal distribution conditioned on lying in [a, b], in bounded time for any bounds. Values stay

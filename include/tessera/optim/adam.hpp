@@ -18,23 +18,24 @@ namespace optim {
 
 /// As in PyTorch.
 struct AdamOptions {
-  double lr = 1e-3;
-  double beta1 = 0.9;
-  double beta2 = 0.999;
-  double eps = 1e-8;
-  double weight_decay = 0;
+  double lr = 1e-3;         ///< The learning rate, before the schedule's factor.
+  double beta1 = 0.9;       ///< What a step keeps of the gradient's average.
+  double beta2 = 0.999;     ///< What it keeps of the average of the squares.
+  double eps = 1e-8;        ///< Added to the root of that average.
+  double weight_decay = 0;  ///< Times the parameter, added to its gradient.
   /// ZeRO-1: of the ranks that hold replicas of a parameter, each keeps the state of a part and updates that part.
+  /// Parameters of a model under `nn::Zero1` turn it on by themselves.
   bool split_state = false;
 };
 
 /// As `AdamOptions`, with PyTorch's default decay.
 struct AdamWOptions {
-  double lr = 1e-3;
-  double beta1 = 0.9;
-  double beta2 = 0.999;
-  double eps = 1e-8;
-  double weight_decay = 1e-2;
-  bool split_state = false;
+  double lr = 1e-3;            ///< The learning rate, before the schedule's factor.
+  double beta1 = 0.9;          ///< What a step keeps of the gradient's average.
+  double beta2 = 0.999;        ///< What it keeps of the average of the squares.
+  double eps = 1e-8;           ///< Added to the root of that average.
+  double weight_decay = 1e-2;  ///< Each step multiplies a parameter by 1 - lr * weight_decay.
+  bool split_state = false;    ///< See `AdamOptions::split_state`.
 };
 
 }  // namespace optim
@@ -149,23 +150,26 @@ namespace optim {
 
 /// Adam (Kingma and Ba, 2015). Its weight decay is added to the gradient.
 template <DevicePolicy D>
-class Adam : public detail::Optimizer<D, detail::AdamRule<false>> {
+class Adam : public Optimizer<D, detail::AdamRule<false>> {
  public:
+  /// The parameters are group 0.
   explicit Adam(const Parameters<D>& parameters, const AdamOptions& options = {})
-      : detail::Optimizer<D, detail::AdamRule<false>>(parameters, options) {}
+      : Optimizer<D, detail::AdamRule<false>>(parameters, options) {}
 };
 
 /// Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
 template <DevicePolicy D>
-class AdamW : public detail::Optimizer<D, detail::AdamRule<true>> {
+class AdamW : public Optimizer<D, detail::AdamRule<true>> {
  public:
+  /// The parameters are group 0.
   explicit AdamW(const Parameters<D>& parameters, const AdamWOptions& options = {})
-      : detail::Optimizer<D, detail::AdamRule<true>>(parameters, options) {}
+      : Optimizer<D, detail::AdamRule<true>>(parameters, options) {}
 };
 
 /// For bare tensors: `Adam optimizer({weight, bias}, options)`.
 template <class D>
 Adam(std::initializer_list<detail::tag::OnDevice<D>>, AdamOptions = {}) -> Adam<D>;
+/// For bare tensors: `AdamW optimizer({weight, bias}, options)`.
 template <class D>
 AdamW(std::initializer_list<detail::tag::OnDevice<D>>, AdamWOptions = {}) -> AdamW<D>;
 

@@ -20,9 +20,9 @@ namespace optim {
 
 /// As PyTorch's GradScaler, but the first scale is the largest power of two that a `Half` loss can take.
 struct LossScalingOptions {
-  double init_scale = 32768;
-  double growth_factor = 2;
-  double backoff_factor = 0.5;
+  double init_scale = 32768;    ///< The first step's factor on the loss.
+  double growth_factor = 2;     ///< On the scale, after `growth_interval` good steps.
+  double backoff_factor = 0.5;  ///< On the scale, after an overflow.
   /// The scale grows after this many steps in a row without an overflow.
   std::int64_t growth_interval = 2000;
 };

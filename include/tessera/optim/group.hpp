@@ -26,12 +26,15 @@ class ParameterGroup {
   Rule::Options options;
 
   ParameterGroup(const Parameters<D>& parameters, const Rule::Options& given)
-      : options(given), parameters_(parameters), slots_(parameters.size()), splits_state_(given.split_state) {
+      : options(given), parameters_(parameters), slots_(parameters.size()) {
     Rule::check(options);
     require(parameters.size() > 0, Rule::name, ": no parameters. Name them in the module's describe()");
-    for (const NamedTensor<D>& each : parameters)
+    for (const NamedTensor<D>& each : parameters) {
       require(each.requires_grad() || variable_of(each)->frozen, Rule::name, ": the parameter \"", each.name(),
               "\" collects no gradient, so it would never learn. Make it with nn::parameter(x), or freeze it");
+      options.split_state = options.split_state || each.splits_state();
+    }
+    splits_state_ = options.split_state;
   }
 
   [[nodiscard]] const Parameters<D>& parameters() const { return parameters_; }
@@ -93,7 +96,7 @@ class ParameterGroup {
 
   Parameters<D> parameters_;
   std::vector<Slot> slots_;
-  bool splits_state_;
+  bool splits_state_ = false;
 };
 
 }  // namespace tessera::detail

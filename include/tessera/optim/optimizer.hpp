@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include <tessera/comm/placement.hpp>
 #include <tessera/comm/stages.hpp>
 #include <tessera/core/event.hpp>
 #include <tessera/core/function_ref.hpp>
@@ -23,18 +24,18 @@
 #include <tessera/optim/state.hpp>
 #include <tessera/tensor/backward.hpp>
 
-namespace tessera::detail {
+namespace tessera::optim {
 
 /// Gives the scalar loss of micro-batch `i`.
 template <class F>
 concept MicroBatchLoss =
     AnyTensor<std::invoke_result_t<const F&, int>> && std::invoke_result_t<const F&, int>::axes == 0;
 
-/// What all optimizers share. See `ParameterGroup` for what `Rule` supplies.
-template <class D, class Rule>
+/// What `Sgd`, `Adam` and `AdamW` share. `Rule` is the arithmetic of one of them, and not for users to supply.
+template <DevicePolicy D, class Rule>
 class Optimizer {
  public:
-  using Options = Rule::Options;
+  using Options = Rule::Options;  ///< Such as `SgdOptions`.
 
   /// Adds parameters with options of their own. The constructor's are group 0.
   void add_group(const Parameters<D>& parameters, const Options& options) {
@@ -49,7 +50,7 @@ class Optimizer {
   [[nodiscard]] Options& options(std::size_t group = 0) { return groups_[checked(group)].options; }
 
   /// From now on, each step's learning rates are the groups' times `schedule(steps())`.
-  void set_schedule(optim::Schedule schedule) { schedule_ = std::move(schedule); }
+  void set_schedule(Schedule schedule) { schedule_ = std::move(schedule); }
 
   /// From now on, each step scales the gradients so that their global norm is at most `max_norm`. Unlike
   /// `clip_grad_norm_`, it knows of loss scaling and split state, and takes no pass of its own to scale.
@@ -57,25 +58,26 @@ class Optimizer {
 
   /// From now on, this optimizer's `backward` and `minimize` scale the loss, so that small `Half` gradients survive. A
   /// step whose gradients have overflowed on any rank is skipped on all, and lowers the scale.
-  void set_loss_scaling(const optim::LossScalingOptions& options = {}) { factor_.set_scaling(options); }
+  void set_loss_scaling(const LossScalingOptions& options = {}) { factor_.set_scaling(options); }
 
   /// The learning rate of a group's next step.
   [[nodiscard]] double lr(std::size_t group = 0) const {
     return groups_[checked(group)].options.lr * (schedule_ ? schedule_(steps_) : 1);
   }
 
-  /// Skipped ones too.
+  /// The steps taken so far, skipped ones too.
   [[nodiscard]] std::int64_t steps() const { return steps_; }
 
-  // These three wait for the device.
-  [[nodiscard]] double loss_scale() const { return factor_.read(StepNumber::scale); }
+  /// The factor on the next loss: 1 without loss scaling. It waits for the device.
+  [[nodiscard]] double loss_scale() const { return factor_.read(detail::StepNumber::scale); }
+  /// Those whose gradients overflowed under loss scaling. It waits for the device.
   [[nodiscard]] std::int64_t skipped_steps() const {
-    return static_cast<std::int64_t>(factor_.read(StepNumber::skipped));
+    return static_cast<std::int64_t>(factor_.read(detail::StepNumber::skipped));
   }
-  /// Of the last step's gradients, unscaled and before clipping.
+  /// Of the last step's gradients, unscaled and before clipping. It waits for the device.
   [[nodiscard]] double last_grad_norm() const {
     require(factor_.is_needed(), Rule::name, ": only clipping and loss scaling take the norm. Use optim::grad_norm");
-    return factor_.read(StepNumber::norm);
+    return factor_.read(detail::StepNumber::norm);
   }
 
   /// `backward(loss)`, times the loss scale.
@@ -91,6 +93,12 @@ class Optimizer {
   std::invoke_result_t<const LossOf&, int> backward(const Stages<N>& stages, int micro_batches, const LossOf& loss_of) {
     return run_micro_batches(stages, micro_batches, loss_of, false);
   }
+  /// The same on one stage.
+  template <int N, MicroBatchLoss LossOf>
+  std::invoke_result_t<const LossOf&, int> backward(const Placement<N>& placement, int micro_batches,
+                                                    const LossOf& loss_of) {
+    return backward(Stages<N>(placement), micro_batches, loss_of);
+  }
 
   /// Reduces the gradients that have added up since `zero_grad`, and updates the parameters. One that is frozen, or
   /// that no rank has used, is left alone, by weight decay too. Every rank calls it.
@@ -98,8 +106,11 @@ class Optimizer {
     step_after(nullptr, [] {});
   }
 
+  /// Frees the gradients of all groups.
   void zero_grad() {
-    for (const Group& group : groups_) group.parameters().zero_grad();
+    for (const Group& group : groups_)
+      for (const NamedTensor<D>& each : group.parameters())
+        if (each.requires_grad()) variable_of(each)->node->gradient = nullptr;
     seeded_ = false;
   }
 
@@ -120,19 +131,29 @@ class Optimizer {
     zero_grad();
     return loss;
   }
-
-  friend OptimizerState state_of(Optimizer& optimizer) {
-    OptimizerState all{{}, {{"steps", &optimizer.steps_}}};
-    optimizer.factor_.list_state(all.numbers);
-    for (std::size_t i = 0; i < optimizer.groups_.size(); ++i) optimizer.groups_[i].list_state(text("groups.", i), all);
-    return all;
+  /// The same on one stage.
+  template <int N, MicroBatchLoss LossOf>
+  std::invoke_result_t<const LossOf&, int> minimize(const Placement<N>& placement, int micro_batches,
+                                                    const LossOf& loss_of) {
+    return minimize(Stages<N>(placement), micro_batches, loss_of);
   }
 
+  /// \cond
+  friend detail::OptimizerState state_of(Optimizer& optimizer) {
+    detail::OptimizerState all{{}, {{"steps", &optimizer.steps_}}};
+    optimizer.factor_.list_state(all.numbers);
+    for (std::size_t i = 0; i < optimizer.groups_.size(); ++i)
+      optimizer.groups_[i].list_state(detail::text("groups.", i), all);
+    return all;
+  }
+  /// \endcond
+
  protected:
+  /// The parameters are group 0.
   Optimizer(const Parameters<D>& parameters, const Options& options) { add_group(parameters, options); }
 
  private:
-  using Group = ParameterGroup<D, Rule>;
+  using Group = detail::ParameterGroup<D, Rule>;
 
   [[nodiscard]] std::size_t checked(std::size_t group) const {
     require(group < groups_.size(), Rule::name, ": no group ", group, " among ", groups_.size());
@@ -140,18 +161,18 @@ class Optimizer {
   }
 
   template <class Loss>
-  void differentiate(const Variable& loss, double weight) {
+  void differentiate(const detail::Variable& loss, double weight) {
     static_assert(std::same_as<typename Loss::Device, D>,
                   "The loss is on another device than the optimizer. Move it with to_device<D>(loss).");
     seeded_ = true;
-    backward_from(loss, factor_.template seed<typename Loss::Dtype>(loss.array->layout, weight), {});
+    detail::backward_from(loss, factor_.template seed<typename Loss::Dtype>(loss.array->layout, weight), {});
   }
 
   template <int N, class LossOf, class Loss = std::invoke_result_t<const LossOf&, int>>
   Loss run_micro_batches(const Stages<N>& stages, int count, const LossOf& loss_of, bool last_steps) {
-    MicroBatches batches(stages, count);
-    batches.run([&](int i) -> VariablePtr { return variable_of(loss_of(i)); },
-                [&](const Variable& loss, bool last) {
+    detail::MicroBatches batches(stages, count);
+    batches.run([&](int i) -> detail::VariablePtr { return variable_of(loss_of(i)); },
+                [&](const detail::Variable& loss, bool last) {
                   const auto run = [&] { differentiate<Loss>(loss, 1.0 / count); };
                   if (last && last_steps) return step_after(loss.node.get(), run);
                   run();
@@ -160,46 +181,48 @@ class Optimizer {
   }
 
   /// None where a factor depends on all the gradients.
-  EarlyUpdates early_updates(const Node* loss) {
-    EarlyUpdates early(loss);
+  detail::EarlyUpdates early_updates(const detail::Node* loss) {
+    detail::EarlyUpdates early(loss);
     if (loss == nullptr || factor_.is_needed()) return early;
     for (std::size_t g = 0; g < groups_.size(); ++g) {
       Group& group = groups_[g];
       for (std::int64_t i = 0; i < group.size() && !group.splits_state(); ++i)
-        if (EarlyUpdates::suits(group.parameter(i)))
+        if (detail::EarlyUpdates::suits(group.parameter(i)))
           early.add(group.parameter(i), [&group, i, rate = lr(g)] { group.update(rate, nullptr, {i, i + 1}); });
     }
     return early;
   }
 
   /// `differentiate` runs the backward from `loss`, which is null if there is none.
-  void step_after(const Node* loss, FunctionRef<void()> differentiate) {
-    std::vector<const Variable*> whole;
-    std::vector<const Variable*> split;
-    for (const Group& group : groups_) collect_trainable(group.parameters(), group.splits_state() ? split : whole);
+  void step_after(const detail::Node* loss, detail::FunctionRef<void()> differentiate) {
+    std::vector<const detail::Variable*> whole;
+    std::vector<const detail::Variable*> split;
+    for (const Group& group : groups_)
+      detail::collect_trainable(group.parameters(), group.splits_state() ? split : whole);
     if constexpr (std::same_as<D, Cpu>) {
       early_updates(loss).run(differentiate);  // No core is idle, so nothing is gained by reducing meanwhile.
     } else {
-      GradientOverlap(loss, whole).run(differentiate);
+      detail::GradientOverlap(loss, whole).run(differentiate);
     }
-    const ScopedEvent event("optimizer", Rule::name);
-    std::vector<const Variable*> all = whole;
+    const detail::ScopedEvent event("optimizer", Rule::name);
+    std::vector<const detail::Variable*> all = whole;
     all.insert(all.end(), split.begin(), split.end());
     require(!factor_.scales() || seeded_ ||
-                std::none_of(all.begin(), all.end(), [](const Variable* each) { return each->node->gradient; }),
+                std::none_of(all.begin(), all.end(), [](const detail::Variable* each) { return each->node->gradient; }),
             Rule::name, ": these gradients lack the loss scale. Call optimizer.backward(loss), not backward(loss)");
-    reduce_gradients(whole);
-    scatter_gradients(split);
-    const double* factor = factor_.is_needed() ? factor_.decide(norm_of_reduced<D>(all, !split.empty())) : nullptr;
+    detail::reduce_gradients(whole);
+    detail::scatter_gradients(split);
+    const double* factor =
+        factor_.is_needed() ? factor_.decide(detail::norm_of_reduced<D>(all, !split.empty())) : nullptr;
     for (std::size_t i = 0; i < groups_.size(); ++i) groups_[i].update(lr(i), factor, {0, groups_[i].size()});
     ++steps_;
   }
 
   std::vector<Group> groups_;
-  optim::Schedule schedule_;
-  GradientFactor<D> factor_;
+  Schedule schedule_;
+  detail::GradientFactor<D> factor_;
   std::int64_t steps_ = 0;
   bool seeded_ = false;  // Whether the gradients come from this optimizer's `backward`.
 };
 
-}  // namespace tessera::detail
+}  // namespace tessera::optim

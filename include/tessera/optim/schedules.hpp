@@ -25,9 +25,10 @@ namespace optim {
 /// will do.
 using Schedule = std::function<double(std::int64_t step)>;
 
+/// For `cosine`.
 struct CosineOptions {
-  std::int64_t steps = 0;
-  double end_factor = 0;
+  std::int64_t steps = 0;  ///< The length of the descent. It must be given.
+  double end_factor = 0;   ///< On the learning rate, from then on.
 };
 
 /// From 1 down to `end_factor` along half a cosine, and then constant.
@@ -38,9 +39,10 @@ inline Schedule cosine(const CosineOptions& options) {
   };
 }
 
+/// For `warmup`.
 struct WarmupOptions {
-  std::int64_t steps = 0;
-  double start_factor = 0.01;
+  std::int64_t steps = 0;      ///< The length of the rise.
+  double start_factor = 0.01;  ///< On the learning rate of step 0.
 };
 
 /// Straight from `start_factor` up to 1; after that `then`, which starts at its own step 0, or else constant.
@@ -52,8 +54,9 @@ inline Schedule warmup(const WarmupOptions& options, Schedule then = nullptr) {
   };
 }
 
+/// With the names and defaults of PyTorch's OneCycleLR.
 struct OneCycleOptions {
-  std::int64_t steps = 0;
+  std::int64_t steps = 0;         ///< The length of the cycle. It must be given.
   double pct_start = 0.3;         ///< The share of the steps spent rising.
   double div_factor = 25;         ///< The start is 1 / div_factor.
   double final_div_factor = 1e4;  ///< The end is the start / final_div_factor.

@@ -17,12 +17,13 @@ namespace optim {
 
 /// As in PyTorch.
 struct SgdOptions {
-  double lr = 1e-3;
-  double momentum = 0;
-  double dampening = 0;
-  double weight_decay = 0;
-  bool nesterov = false;
+  double lr = 1e-3;         ///< The learning rate, before the schedule's factor.
+  double momentum = 0;      ///< What a step keeps of the velocity. With 0 there is no state.
+  double dampening = 0;     ///< The share of a gradient that the velocity does not take in.
+  double weight_decay = 0;  ///< Times the parameter, added to its gradient.
+  bool nesterov = false;    ///< Needs a momentum, and no dampening.
   /// ZeRO-1: of the ranks that hold replicas of a parameter, each keeps the state of a part and updates that part.
+  /// Parameters of a model under `nn::Zero1` turn it on by themselves.
   bool split_state = false;
 };
 
@@ -109,10 +110,11 @@ namespace optim {
 
 /// Stochastic gradient descent with momentum.
 template <DevicePolicy D>
-class Sgd : public detail::Optimizer<D, detail::SgdRule> {
+class Sgd : public Optimizer<D, detail::SgdRule> {
  public:
+  /// The parameters are group 0.
   explicit Sgd(const Parameters<D>& parameters, const SgdOptions& options = {})
-      : detail::Optimizer<D, detail::SgdRule>(parameters, options) {}
+      : Optimizer<D, detail::SgdRule>(parameters, options) {}
 };
 
 /// For bare tensors: `Sgd optimizer({weight, bias}, options)`.

@@ -14,9 +14,10 @@
 
 namespace tessera::data {
 
+/// For `read_image`. An image over a limit is a `BadSample`.
 struct DecodeOptions {
-  bool exif_orientation = true;  ///< Turn a photo upright as its EXIF data says.
-  std::int64_t max_pixels = detail::default_max_pixels;
+  bool exif_orientation = true;                          ///< Turn a photo upright as its EXIF data says.
+  std::int64_t max_pixels = detail::default_max_pixels;  ///< Checked from the header. The default is Pillow's.
   int max_scans = 100;  ///< Of a progressive JPEG. Ten are usual, and each is a pass over the whole image.
 };
 

@@ -29,9 +29,10 @@
 
 namespace tessera::data {
 
+/// All but `workers` and `prefetch` are the same on every rank.
 struct LoaderOptions {
   std::int64_t batch = 1;  ///< Over all ranks.
-  bool shuffle = false;
+  bool shuffle = false;    ///< A new order each epoch.
   bool drop_last = false;  ///< Leave out an epoch's last batch if it is not full.
   /// Reading threads on each rank; by default as many as it has for kernels. With 0, the rank reads a batch when asked.
   std::optional<int> workers{};
@@ -40,9 +41,10 @@ struct LoaderOptions {
   bool skip_bad = false;                ///< Leave a `BadSample` out of its batch, and report it, instead of throwing.
 };
 
-struct Skipped {
-  std::int64_t index = 0;
-  std::string reason;
+/// A sample that `LoaderOptions::skip_bad` has left out.
+struct SkippedSample {
+  std::int64_t index = 0;  ///< In the data set.
+  std::string reason;      ///< The message of its `BadSample`.
 };
 
 }  // namespace tessera::data
@@ -99,7 +101,7 @@ class Feed {
   }
 
   [[nodiscard]] const LoaderPlan& plan() const { return plan_; }
-  [[nodiscard]] const std::vector<data::Skipped>& skipped() const { return skipped_; }
+  [[nodiscard]] const std::vector<data::SkippedSample>& skipped() const { return skipped_; }
   [[nodiscard]] std::int64_t batches() const {
     return plan_.samples / plan_.batch + (options_.drop_last || plan_.samples % plan_.batch == 0 ? 0 : 1);
   }
@@ -240,7 +242,7 @@ class Feed {
   data::LoaderOptions options_;
   LoaderPlan plan_;  // Workers read all but `position`, which alone changes while they run.
   std::int64_t queued_ = 0;
-  std::vector<data::Skipped> skipped_;
+  std::vector<data::SkippedSample> skipped_;
   std::set<std::int64_t> reported_;
   std::optional<Prefetcher<Job>> ahead_;  // Last, so that its workers stop first.
 };

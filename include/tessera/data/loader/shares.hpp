@@ -17,10 +17,11 @@
 
 namespace tessera::data {
 
+/// What a loader gives. Both tensors have a row for each sample.
 template <AnyTensor Inputs, AnyTensor Labels>
 struct Batch {
-  Inputs inputs;
-  Labels labels;
+  Inputs inputs;  ///< The samples' first members.
+  Labels labels;  ///< Their second members.
 };
 
 }  // namespace tessera::data

@@ -18,10 +18,10 @@ namespace tessera::data {
 
 /// Each of the first three draws a factor from [max(0, 1 - value), 1 + value]. 0 leaves that step out.
 struct ColorJitterOptions {
-  double brightness = 0;
-  double contrast = 0;
-  double saturation = 0;
-  double hue = 0;  ///< The largest shift either way, in turns.
+  double brightness = 0;  ///< A factor of 0 gives black.
+  double contrast = 0;    ///< A factor of 0 gives the mean grey.
+  double saturation = 0;  ///< A factor of 0 gives a grey image.
+  double hue = 0;         ///< The largest shift either way, in turns.
 };
 
 /// torchvision's `ColorJitter`: the four steps in random order.
@@ -48,12 +48,12 @@ inline Transform color_jitter(const ColorJitterOptions& options) {
 
 /// The defaults are timm's `rand-m9-mstd0.5-inc1`.
 struct RandAugmentOptions {
-  int layers = 2;        ///< How many operations are drawn.
-  double magnitude = 9;  ///< From 0, which is mildest, to 10.
-  double magnitude_std = 0.5;
-  double probability = 0.5;  ///< That an operation which was drawn is applied.
-  Interpolation interpolation = Interpolation::bicubic;
-  Pixel fill{124, 116, 104};  ///< What moves into the image from outside: ImageNet's mean.
+  int layers = 2;                                        ///< How many operations are drawn.
+  double magnitude = 9;                                  ///< From 0, which is mildest, to 10.
+  double magnitude_std = 0.5;                            ///< Of the normal noise on each magnitude.
+  double probability = 0.5;                              ///< That an operation which was drawn is applied.
+  Interpolation interpolation = Interpolation::bicubic;  ///< For rotations, shears and shifts.
+  Pixel fill{124, 116, 104};                             ///< What moves into the image from outside: ImageNet's mean.
 };
 
 }  // namespace tessera::data

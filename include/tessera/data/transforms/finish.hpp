@@ -38,8 +38,9 @@ inline Transform normalize(const std::vector<double>& mean, const std::vector<do
 /// By ImageNet's statistics.
 inline Transform normalize() { return normalize({0.485, 0.456, 0.406}, {0.229, 0.224, 0.225}); }
 
+/// The defaults are timm's.
 struct RandomErasingOptions {
-  double probability = 0.5;
+  double probability = 0.5;       ///< That an image is erased at all.
   Interval scale{0.02, 1.0 / 3};  ///< The rectangle's share of the area.
   Interval ratio{0.3, 1 / 0.3};   ///< Its height over its width.
   bool noise = false;             ///< Standard normal values instead of zeros: timm's mode "pixel".

@@ -97,13 +97,15 @@ inline Transform center_crop(Size size) {
   return Transform({.name = "center_crop", .crop = crop});
 }
 
+/// To a square.
 inline Transform center_crop(std::int64_t side) { return center_crop(Size{side, side}); }
 
+/// The defaults are torchvision's.
 struct RandomResizedCropOptions {
-  std::int64_t size = 224;
-  Interval scale{0.08, 1};           ///< The crop's share of the area.
-  Interval ratio{3.0 / 4, 4.0 / 3};  ///< Its width over its height.
-  Interpolation interpolation = Interpolation::bilinear;
+  std::int64_t size = 224;                                ///< The side of the result.
+  Interval scale{0.08, 1};                                ///< The crop's share of the area.
+  Interval ratio{3.0 / 4, 4.0 / 3};                       ///< Its width over its height.
+  Interpolation interpolation = Interpolation::bilinear;  ///< For the resizing.
 };
 
 /// A random rectangle, resized to a square.
@@ -118,10 +120,12 @@ inline Transform random_resized_crop(const RandomResizedCropOptions& options = {
       {Transform({.name = op, .crop = crop}), resize(Size{options.size, options.size}, options.interpolation)});
 }
 
+/// Swaps left and right, with that probability.
 inline Transform random_horizontal_flip(double probability = 0.5) {
   return detail::random_flip("random_horizontal_flip", probability, &detail::flip_horizontally);
 }
 
+/// Swaps top and bottom, with that probability.
 inline Transform random_vertical_flip(double probability = 0.5) {
   return detail::random_flip("random_vertical_flip", probability, &detail::flip_vertically);
 }
