@@ -137,8 +137,11 @@ TEST_CASE("order and augmentation are new each epoch, and depend on neither rank
 TEST_CASE("it resumes anywhere on other ranks, and reads nothing that it skips") {
   const auto epochs = predicted(23, 5, 7);
   for (const std::int64_t taken : {2, 5}) {
-    const std::map<std::string, std::int64_t> state{
-        {"epoch", 0}, {"position", std::min<std::int64_t>(5 * taken, 23)}, {"samples", 23}, {"seed", 7}};
+    const std::map<std::string, std::int64_t> state{{"epoch", 0},
+                                                    {"position", std::min<std::int64_t>(5 * taken, 23)},
+                                                    {"samples", 23},
+                                                    {"seed", 7},
+                                                    {"shuffle", 1}};
     const Epoch rest(epochs.first.begin() + taken, epochs.first.end());
     on_ranks(2, [&](World& world) {
       const Counting numbers{23};
@@ -251,17 +254,19 @@ TEST_CASE("misuse is an error on all ranks") {
 
     auto loader = data::loader<Rows<>>(numbers, all);
     const auto load = [&](std::int64_t position, std::int64_t samples) {
-      loader.load_state_dict({{"epoch", 1}, {"position", position}, {"samples", samples}, {"seed", 0}});
+      loader.load_state_dict({{"epoch", 1}, {"position", position}, {"samples", samples}, {"seed", 0}, {"shuffle", 0}});
     };
     CHECK_REFUSED("saved with 9 samples, but the data set has 4", load(0, 9));
     CHECK_REFUSED("no position 5", load(5, 4));
+    CHECK_REFUSED("saved with .shuffle on",
+                  loader.load_state_dict(data::loader<Rows<>>(numbers, all, {.shuffle = true}).state_dict()));
     CHECK_REFUSED("lacks \"epoch\"", loader.load_state_dict({}));
     CHECK(loader.epoch() == 0);
 
     const std::vector<std::pair<std::vector<double>, int>> ragged{{{1}, 0}, {{1, 2}, 0}, {{1}, 0}, {{0.5}, 0}};
     const auto stack = [&](std::int64_t batch, std::int64_t position) {
       auto lists = data::loader<Rows<>>(ragged, all, {.batch = batch, .workers = 0, .skip_bad = true});
-      lists.load_state_dict({{"epoch", 0}, {"position", position}, {"samples", 4}, {"seed", 0}});
+      lists.load_state_dict({{"epoch", 0}, {"position", position}, {"samples", 4}, {"seed", 0}, {"shuffle", 0}});
       lists.begin();
     };
     CHECK_REFUSED("sample 1: it is [2], but another of its batch is [1]", stack(3, 0));

@@ -81,16 +81,20 @@ class Loader {
     return {{"epoch", plan.epoch},
             {"position", plan.position},
             {"samples", plan.samples},
-            {"seed", static_cast<std::int64_t>(plan.seed)}};
+            {"seed", static_cast<std::int64_t>(plan.seed)},
+            {"shuffle", feed_->shuffles() ? 1 : 0}};
   }
 
-  /// Goes on from there, without reading what lies before. The batch size may have changed.
+  /// Goes on from there, without reading what lies before. The batch size may have changed, but not the number
+  /// of samples or `shuffle`.
   void load_state_dict(const std::map<std::string, std::int64_t>& state) {
     for (const auto& [key, value] : state_dict())
       require(state.contains(key), "load_state_dict: the loader's state lacks \"", key, "\"");
     const std::int64_t samples = state.at("samples"), epoch = state.at("epoch"), position = state.at("position");
     require(samples == feed_->plan().samples, "load_state_dict: the loader was saved with ", samples,
             " samples, but the data set has ", feed_->plan().samples, ". Resume with the same data");
+    require((state.at("shuffle") != 0) == feed_->shuffles(), "load_state_dict: the loader was saved with .shuffle ",
+            feed_->shuffles() ? "off" : "on", ", so its position is in another order. Resume with the same setting");
     require(epoch >= 0 && position >= 0 && position <= samples, "load_state_dict: there is no position ", position,
             " in epoch ", epoch, " of ", samples, " samples");
     feed_->seek(epoch, position, static_cast<std::uint64_t>(state.at("seed")));

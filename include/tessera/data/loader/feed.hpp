@@ -101,6 +101,7 @@ class Feed {
   }
 
   [[nodiscard]] const LoaderPlan& plan() const { return plan_; }
+  [[nodiscard]] bool shuffles() const { return options_.shuffle; }
   [[nodiscard]] const std::vector<data::SkippedSample>& skipped() const { return skipped_; }
   [[nodiscard]] std::int64_t batches() const {
     return plan_.samples / plan_.batch + (options_.drop_last || plan_.samples % plan_.batch == 0 ? 0 : 1);
