@@ -270,6 +270,29 @@ int step_at(const Path& path) {
   return step;
 }
 
+TEST_CASE("checkpoint: a save spares the files of an index that was renamed, copied or moved away") {
+  if (under_mpirun()) return;
+  const TemporaryFolder folder, elsewhere;
+  const Path path = folder.path / "run.json";
+  on_ranks(1, [&](World& world) {
+    Stamped run(world);
+    run.save_next(path);
+    std::filesystem::rename(path, folder.path / "renamed");
+    run.save_next(path);
+    std::filesystem::copy(path, folder.path / "run.json.bak");
+    run.save_next(path);
+    std::filesystem::rename(path, elsewhere.path / "moved");
+    for (int i = 0; i < 3; ++i) run.save_next(path);
+  });
+  CHECK(step_at(path) == 6);
+  CHECK(names_in(folder.path).size() == 3 + 4 * 3);
+  for (int step = 0;
+       const Path& kept : {folder.path / "renamed", folder.path / "run.json.bak", elsewhere.path / "moved"}) {
+    std::filesystem::rename(kept, path);
+    CHECK(step_at(path) == ++step);
+  }
+}
+
 /// Starts a process of two ranks that go on from `path`, with files of at most `limit` bytes. It fails if `body`
 /// throws.
 pid_t start_job(const Path& path, rlim_t limit, detail::FunctionRef<void(Stamped&)> body) {

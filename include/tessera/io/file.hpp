@@ -91,7 +91,7 @@ class ReplacementFile {
  public:
   explicit ReplacementFile(const std::filesystem::path& path)
       : path_(prepared(path)),
-        partial_(path_.native() + ".partial"),
+        partial_(partial_of(path_)),
         descriptor_(partial_, O_WRONLY | O_CREAT | O_NOFOLLOW, "create it") {
     require(lock(), path_.native(), ": another job is writing it. Give each job a path of its own");
     check_file_call(::ftruncate(descriptor_.number(), 0) == 0, partial_, "empty it");
@@ -104,6 +104,8 @@ class ReplacementFile {
   ~ReplacementFile() {
     if (!committed_) ::unlink(partial_.c_str());
   }
+
+  static std::filesystem::path partial_of(const std::filesystem::path& path) { return path.native() + ".partial"; }
 
   /// Whether the new content is in place, which it can be although `commit` threw.
   [[nodiscard]] bool committed() const { return committed_; }
