@@ -103,6 +103,9 @@ int main(int argc, char** argv) try {
   flags.add_option("--size", settings.view.crop, "Side of the centre crop")->check(CLI::Range(1, 4096));
   flags.add_option("--resize", resize, "Shorter side before the crop; if left out, 8/7 of --size")
       ->check(CLI::Range(1, 8192));
+  flags.add_flag_callback(
+      "--bicubic", [&] { settings.view.interpolation = data::Interpolation::bicubic; },
+      "Resize as most of timm's weights expect; torchvision's and finetune's expect bilinear");
   flags.add_option("--logits", settings.logits, "A safetensors file to write the logits to");
   flags.add_option("--ranks", ranks, "Ranks as threads; if left out, 1, or those of mpirun")
       ->check(CLI::Range(1, 4096));

@@ -63,18 +63,24 @@ class Subset {
   std::vector<std::int64_t> kept_;
 };
 
-/// The folders train/ and val/, or else the whole folder with every tenth photo held out.
+/// The validation folder beside train/, under any of its usual names.
+std::optional<std::filesystem::path> validation_folder(const std::filesystem::path& root) {
+  for (const char* name : {"val", "valid", "validation"})
+    if (is_directory(root / "train") && is_directory(root / name)) return root / name;
+  return std::nullopt;
+}
+
+/// Without a validation folder, every tenth photo is held out.
 std::pair<Subset, Subset> training_and_validation(const std::filesystem::path& root, std::int64_t size) {
-  const bool divided = is_directory(root / "train");
-  const std::filesystem::path training_root = divided ? root / "train" : root;
-  const bool has_own = divided && is_directory(root / "val");
+  const std::filesystem::path training_root = is_directory(root / "train") ? root / "train" : root;
+  const std::optional<std::filesystem::path> own = validation_folder(root);
   const auto augment =
       data::compose({data::random_resized_crop({.size = size}), data::random_horizontal_flip(), data::normalize()});
-  Subset training(data::ImageFolder(training_root, augment), [&](std::int64_t i) { return has_own || i % 10 != 5; });
+  Subset training(data::ImageFolder(training_root, augment), [&](std::int64_t i) { return own || i % 10 != 5; });
   Subset validation(
-      data::ImageFolder(has_own ? root / "val" : training_root,
-                        data::imagenet_eval({.resize = size * 8 / 7, .crop = size}), {.classes = training.classes()}),
-      [&](std::int64_t i) { return has_own || i % 10 == 5; });
+      data::ImageFolder(own.value_or(training_root), data::imagenet_eval({.resize = size * 8 / 7, .crop = size}),
+                        {.classes = training.classes()}),
+      [&](std::int64_t i) { return own || i % 10 == 5; });
   require(validation.size() > 0, root.string(), " has too few photos to hold any out. Give it train/ and val/");
   return {std::move(training), std::move(validation)};
 }
@@ -219,7 +225,9 @@ int main(int argc, char** argv) try {
   std::uint64_t seed = 0;
   CLI::App flags("Fine-tunes a ResNet on photos. On SIGTERM or Ctrl-C it saves and stops; run again, it resumes.");
   flags.option_defaults()->always_capture_default();
-  flags.add_option("photos", settings.photos, "A folder of class folders, or with train/ and val/ of those")
+  flags
+      .add_option("photos", settings.photos,
+                  "A folder of class folders, or with train/ and val/, valid/ or validation/")
       ->required()
       ->check(CLI::ExistingDirectory);
   auto* weights = flags.add_option("--weights", settings.weights, "A ResNet's safetensors file, to start from");

@@ -74,6 +74,9 @@ def check(root):
     photos = [root / "photos" / name / "5.png" for name in COLOURS]  # Those that were held out.
     lines = finish(start(CLASSIFY, root / "broken", *photos, "--size", 40, "--ranks", 2), 0).splitlines()
     assert [line.split("%  ")[1] for line in lines[1::4]] == list(COLOURS), lines
+    for name, flags in {"bilinear": [], "bicubic": ["--bicubic"]}.items():
+        finish(start(CLASSIFY, root / "broken", photos[0], "--size", 40, "--logits", root / name, *flags), 0)
+    assert (root / "bilinear").read_bytes() != (root / "bicubic").read_bytes()
     finish(start(CLASSIFY, root / "broken/log.csv", photos[0]), 1, "log.csv: not a safetensors file")
 
     # From weights, with another number of classes, and on to another number of ranks.
@@ -82,6 +85,11 @@ def check(root):
     weights = "--weights", root / "broken/model.safetensors"
     finish(interrupt(finetune("next", *weights), "next", signal.SIGINT, logged(1)), 130)
     finish(interrupt(finetune("next", *weights, ranks=3), "next", signal.SIGTERM, logged(5), "resuming"), 143)
+
+    write_png(root / "divided/train/red/0.png", COLOURS["red"])
+    for name in "validation", "valid", "val":  # Each is read, as the error shows, and hides those before.
+        write_png(root / "divided" / name / "stray/0.png", COLOURS["red"])
+        finish(start(FINETUNE, root / "divided", "--out", root / "unused"), 1, f'/{name} has images of "stray"')
 
 
 with tempfile.TemporaryDirectory() as folder:
