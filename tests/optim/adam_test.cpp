@@ -1,6 +1,8 @@
 // Adam, split state, master weights and loss scaling.
 #include <doctest/doctest.h>
 
+#include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <string>
@@ -49,6 +51,32 @@ TEST_CASE("Adam and AdamW match PyTorch in every layout, with whole and with spl
     check_all_adam<Matrix<Nd<Split<0>, Broadcast>>, Matrix<Nd<Broadcast, Split<0>>>>(world.mesh(2, 2));
     check_all_adam<Matrix<Nd<Split<0>, Split<0>>>, Matrix<Nd<Broadcast, Broadcast>>>(world.mesh(2, 2));
   }));
+}
+
+TEST_CASE("Adam in float agrees with double on a parameter of several blocks and a remainder") {
+  CHECK_NOTHROW(on_ranks(1, [](World& world) {
+    const auto trained = [&]<class T>(T) {
+      const auto slopes = make_tensor<Vector<Broadcast, T>>(world.placement(), integers({9001}, -9, 9, 1));
+      const auto w = nn::parameter(ones<Vector<Broadcast, T>>(world.placement(), {9001}));
+      optim::AdamW optimizer({w}, {.lr = 0.1});
+      for (int step = 0; step < 3; ++step) optimizer.minimize(sum(w * w * slopes));
+      return values_of(w);
+    };
+    const Values narrow = trained(float{}), wide = trained(double{});
+    expect(compare(narrow, wide, 1e-6));
+    expect(std::count(narrow.data.begin(), narrow.data.end(), 1.0) == 0);
+  }));
+}
+
+TEST_CASE("Adam's square root is within one unit of the last place, from 0 to the largest float") {
+  std::int32_t wrong = 0;
+  for (std::int32_t bits = 0; bits < 0x7f800000; bits += bits < 1000 ? 1 : 4099) {
+    const auto x = std::bit_cast<float>(bits);
+    const auto got = std::bit_cast<std::int32_t>(detail::root_by_arithmetic(x));
+    wrong += std::abs(got - std::bit_cast<std::int32_t>(std::sqrt(x))) > 1 ? 1 : 0;
+  }
+  CHECK(wrong == 0);
+  CHECK(detail::root_by_arithmetic(0) == 0);
 }
 
 TEST_CASE("split state leaves gradients right for clip_grad_norm_, grad() and a further backward") {

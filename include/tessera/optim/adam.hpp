@@ -1,7 +1,9 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cmath>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
@@ -59,6 +61,19 @@ struct AdamCorrections {
   }
 };
 
+/// The square root of a finite `x` of 0 or more, within one unit of the last place. Compilers vectorise this, and not
+/// `std::sqrt`, which may set `errno`. Newton's method refines a guess at the inverse root that halves the exponent.
+TESSERA_HOST_DEVICE inline float root_by_arithmetic(float x) {
+  // A tiny x is scaled by 2^48, without a branch.
+  const std::int32_t tiny = (((std::bit_cast<std::int32_t>(x) & 0x7fffffff) - (16 << 23)) >> 31) & (24 << 23);
+  const float scaled = x * std::bit_cast<float>((127 << 23) + 2 * tiny);
+  auto inverse = std::bit_cast<float>(0x5f375a86U - (std::bit_cast<std::uint32_t>(scaled) >> 1U));
+  inverse *= 1.5F - 0.5F * scaled * inverse * inverse;
+  inverse *= 1.5F - 0.5F * scaled * inverse * inverse;
+  const float root = scaled * inverse;
+  return (root + 0.5F * inverse * (scaled - root * root)) * std::bit_cast<float>((127 << 23) - tiny);
+}
+
 /// Adam adds `decay * value` to the gradient; AdamW multiplies the value by `kept`.
 template <class D, class W>
 struct AdamStep {
@@ -79,8 +94,16 @@ struct AdamStep {
     const W square = squares[i] + square_intake * (g * g - squares[i]);
     averages[i] = average;
     squares[i] = square;
-    const W root = std::sqrt(square) * static_cast<W>(root_correction.get()) + eps;
+    const W root = root_of(square) * static_cast<W>(root_correction.get()) + eps;
     return kept * value - lr * static_cast<W>(average_correction.get()) * average / root;
+  }
+
+  TESSERA_HOST_DEVICE static W root_of(W square) {
+    if constexpr (std::same_as<D, Cpu> && std::same_as<W, float>) {
+      return root_by_arithmetic(square);
+    } else {
+      return std::sqrt(square);
+    }
   }
 };
 
@@ -128,7 +151,7 @@ struct AdamRule {
                            KernelNumber<D>(shards.factor), options.beta1, options.beta2}});
     }
     D::for_each_of(counting);
-    run_updates<D>(shards, [&]<class W>(W, std::size_t i) {
+    run_updates<D, std::same_as<D, Cpu>>(shards, [&]<class W>(W, std::size_t i) {
       const State& state = *shards.states[i];
       return AdamStep<D, W>{static_cast<W*>(state[0]->data()),
                             static_cast<W*>(state[1]->data()),
@@ -172,6 +195,14 @@ Adam(std::initializer_list<detail::tag::OnDevice<D>>, AdamOptions = {}) -> Adam<
 /// For bare tensors: `AdamW optimizer({weight, bias}, options)`.
 template <class D>
 AdamW(std::initializer_list<detail::tag::OnDevice<D>>, AdamWOptions = {}) -> AdamW<D>;
+
+/// \cond
+// So that the mistake of passing a module reaches its sentence in `Parameters`.
+template <class D>
+Adam(const nn::Module<D>&, AdamOptions = {}) -> Adam<D>;
+template <class D>
+AdamW(const nn::Module<D>&, AdamWOptions = {}) -> AdamW<D>;
+/// \endcond
 
 }  // namespace optim
 }  // namespace tessera

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -8,6 +9,8 @@
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/host_device.hpp>
 #include <tessera/device/cpu/cpu.hpp>
+#include <tessera/device/cpu/pack.hpp>
+#include <tessera/device/cpu/rows.hpp>
 #include <tessera/optim/jobs.hpp>
 #include <tessera/tensor/array.hpp>
 
@@ -74,18 +77,49 @@ struct UpdateKernel {
   }
 };
 
-/// Updates shard `i`, whose arithmetic is in `W`, by the step that `make_step(W{}, i)` gives.
-template <class D, class State, class MakeStep>
+inline constexpr std::int64_t streamed_block = 1 << 12;
+
+/// A job on `Cpu` as blocks that are compiled for the machine's registers.
+template <class Kernel>
+struct StreamedBlocks {
+  Job<Kernel> job;
+
+  void operator()(std::int64_t block) const {
+    const std::int64_t first = block * streamed_block;
+    run_streaming<StreamedBlocks>(Range{first, std::min(first + streamed_block, job.count)}, job.kernel);
+  }
+
+  /// With `always_inline`, g++ would leave the loop outside, in baseline code.
+  template <int Bytes>
+  [[gnu::flatten]] static void run(Range range, const Kernel& kernel) {
+    for_each_in(range, kernel);
+  }
+};
+
+template <class Kernel>
+Job<StreamedBlocks<Kernel>> in_streamed_blocks(const Job<Kernel>& job) {
+  return {ceil_div(job.count, streamed_block), {job}};
+}
+
+/// Updates shard `i`, whose arithmetic is in `W`, by the step that `make_step(W{}, i)` gives. `Streamed` is for a step
+/// on `Cpu` with so much arithmetic that baseline registers would not keep up with memory.
+template <class D, bool Streamed = false, class State, class MakeStep>
 void run_updates(const ParameterShards<State>& shards, const MakeStep& make_step) {
   const KernelNumber<D> factor(shards.factor);
   const bool known_to_skip = std::same_as<D, Cpu> && factor.get() < 0;
-  run_by_dtype<D>(shards.values, [&]<class T>(T, std::size_t i) {
+  const auto job_of = [&]<class T>(T, std::size_t i) {
     using W = Wide<T>;
     return Job<UpdateKernel<D, T, decltype(make_step(W{}, i))>>{
         known_to_skip ? 0 : shards.values[i]->count(),
         {static_cast<T*>(shards.values[i]->data()), static_cast<const T*>(shards.gradients[i]->data()),
          Narrow<T> ? static_cast<W*>(shards.masters[i]->data()) : nullptr, factor, make_step(W{}, i)}};
-  });
+  };
+  if constexpr (Streamed) {
+    run_by_dtype<D>(
+        shards.values, [&](auto dtype, std::size_t i) { return in_streamed_blocks(job_of(dtype, i)); }, streamed_block);
+  } else {
+    run_by_dtype<D>(shards.values, job_of);
+  }
 }
 
 }  // namespace tessera::detail
