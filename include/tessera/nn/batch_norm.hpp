@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 
+#include <tessera/nn/layer_input.hpp>
 #include <tessera/nn/module.hpp>
 #include <tessera/ops/arithmetic.hpp>
 #include <tessera/ops/batch_norm.hpp>
@@ -33,6 +34,8 @@ struct BatchNormOptions {
 template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 class BatchNorm : public Module<D> {
   using Everywhere = detail::Replicated<S::value.mesh_axes>;
+  template <class X>
+  using Input = detail::LayerInput<X, Tensor<D, T, Contiguous<1>, S>, 2>;
 
  public:
   using Weight = Tensor<D, T, Contiguous<1>, S>;                     ///< [num_features].
@@ -76,20 +79,20 @@ class BatchNorm : public Module<D> {
 
   /// While training it normalises by the batch's statistics and updates the running ones, which evaluation uses.
   template <AnyTensor X>
-  detail::BatchNormResult<X, Weight, Weight> operator()(const X& x) const {
-    return run(false, x);
+  detail::BatchNormResult<Input<X>, Weight, Weight> operator()(const X& x) const {
+    return run(false, detail::checked_input<Input<X>>(x));
   }
 
   /// `relu(norm(x))` in one pass.
   template <AnyTensor X>
-  detail::BatchNormResult<X, Weight, Weight> relu(const X& x) const {
-    return run(true, x);
+  detail::BatchNormResult<Input<X>, Weight, Weight> relu(const X& x) const {
+    return run(true, detail::checked_input<Input<X>>(x));
   }
 
   /// `relu(norm(x) + residual)` in one pass.
   template <AnyTensor X, AnyTensor R>
-  detail::BatchNormResult<X, Weight, Weight, R> add_relu(const X& x, const R& residual) const {
-    return run(true, x, residual);
+  detail::BatchNormResult<Input<X>, Weight, Weight, R> add_relu(const X& x, const R& residual) const {
+    return run(true, detail::checked_input<Input<X>>(x), residual);
   }
 
  private:

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include <tessera/nn/layer_input.hpp>
 #include <tessera/nn/weighted.hpp>
 #include <tessera/ops/conv_transpose.hpp>
 
@@ -24,6 +25,10 @@ struct ConvTransposeOptions {
 template <int N, DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 class ConvTranspose : public detail::Weighted<D, T, ChannelsLast<N + 2>, S> {
   using Base = detail::Weighted<D, T, ChannelsLast<N + 2>, S>;
+  template <class X>
+  using Input = detail::LayerInput<X, typename Base::Weight, N + 2, N + 2>;
+  template <class X>
+  using Output = detail::ConvTransposeResult<N, Input<X>, typename Base::Weight, typename Base::Bias>;
 
  public:
   /// Both numbers of channels are multiples of the groups.
@@ -39,10 +44,10 @@ class ConvTranspose : public detail::Weighted<D, T, ChannelsLast<N + 2>, S> {
 
   /// [batch, in_channels, ...] gives [batch, out_channels, ...], in the format of `x`.
   template <AnyTensor X>
-  detail::ConvTransposeResult<N, X, typename Base::Weight, typename Base::Bias> operator()(const X& x) const {
-    using Y = detail::ConvTransposeResult<N, X, typename Base::Weight, typename Base::Bias>;
+  Output<X> operator()(const X& input) const {
+    const auto x = detail::checked_input<Input<X>>(input);
     return this->bias ? detail::conv_transpose(options_, x, this->weight, *this->bias)
-                      : detail::with_sbp_of<Y>(detail::conv_transpose(options_, x, this->weight));
+                      : detail::with_sbp_of<Output<X>>(detail::conv_transpose(options_, x, this->weight));
   }
 
  private:

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include <tessera/nn/layer_input.hpp>
 #include <tessera/nn/weighted.hpp>
 #include <tessera/ops/convolution.hpp>
 
@@ -22,6 +23,10 @@ struct ConvOptions {
 template <int N, DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 class Conv : public detail::Weighted<D, T, ChannelsLast<N + 2>, S> {
   using Base = detail::Weighted<D, T, ChannelsLast<N + 2>, S>;
+  template <class X>
+  using Input = detail::LayerInput<X, typename Base::Weight, N + 2, N + 2>;
+  template <class X>
+  using Output = detail::ConvResult<N, Input<X>, typename Base::Weight, typename Base::Bias>;
 
  public:
   /// Both numbers of channels are multiples of the groups.
@@ -32,10 +37,10 @@ class Conv : public detail::Weighted<D, T, ChannelsLast<N + 2>, S> {
 
   /// [batch, in_channels, ...] gives [batch, out_channels, ...], in the format of `x`.
   template <AnyTensor X>
-  detail::ConvResult<N, X, typename Base::Weight, typename Base::Bias> operator()(const X& x) const {
-    using Y = detail::ConvResult<N, X, typename Base::Weight, typename Base::Bias>;
+  Output<X> operator()(const X& input) const {
+    const auto x = detail::checked_input<Input<X>>(input);
     return this->bias ? detail::conv(options_, x, this->weight, *this->bias)
-                      : detail::with_sbp_of<Y>(detail::conv(options_, x, this->weight));
+                      : detail::with_sbp_of<Output<X>>(detail::conv(options_, x, this->weight));
   }
 
  private:

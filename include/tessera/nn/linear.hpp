@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include <tessera/nn/layer_input.hpp>
 #include <tessera/nn/weighted.hpp>
 #include <tessera/ops/linear.hpp>
 
@@ -18,6 +19,11 @@ struct LinearOptions {
 template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 class Linear : public detail::Weighted<D, T, Contiguous<2>, S> {
   using Base = detail::Weighted<D, T, Contiguous<2>, S>;
+  template <class X>
+  using Input = detail::LayerInput<X, typename Base::Weight, 1>;
+  template <class X>
+  using Output =
+      OpResult<detail::LinearFor<Input<X>, typename Base::Bias>, Input<X>, typename Base::Weight, typename Base::Bias>;
 
  public:
   /// As in PyTorch, the weight and the bias start uniform within 1 / sqrt(in_features).
@@ -27,10 +33,9 @@ class Linear : public detail::Weighted<D, T, Contiguous<2>, S> {
 
   /// [..., in_features] gives [..., out_features].
   template <AnyTensor X>
-  OpResult<detail::LinearFor<X, typename Base::Bias>, X, typename Base::Weight, typename Base::Bias> operator()(
-      const X& x) const {
-    using Y = OpResult<detail::LinearFor<X, typename Base::Bias>, X, typename Base::Weight, typename Base::Bias>;
-    return this->bias ? linear(x, this->weight, *this->bias) : detail::with_sbp_of<Y>(linear(x, this->weight));
+  Output<X> operator()(const X& input) const {
+    const auto x = detail::checked_input<Input<X>>(input);
+    return this->bias ? linear(x, this->weight, *this->bias) : detail::with_sbp_of<Output<X>>(linear(x, this->weight));
   }
 };
 

@@ -15,9 +15,6 @@
 
 namespace tessera::nn {
 
-template <DevicePolicy D>
-class Module;
-
 /// Collects what a module names in `Module::describe`. An empty `std::optional` is skipped.
 template <DevicePolicy D>
 class Members {
@@ -34,6 +31,12 @@ class Members {
   void parameter(std::string_view name, const std::optional<X>& tensor) {
     if (tensor) parameter(name, *tensor);
   }
+  /// \cond
+  template <std::derived_from<Module<D>> Layer>
+  void parameter(std::string_view /*name*/, const Layer& /*mistaken*/) {
+    static_assert(sizeof(Layer) == 0, "A parameter is a tensor, not a module. Name this with members.child.");
+  }
+  /// \endcond
 
   /// A tensor that is part of the module's state but is not learned.
   template <class T, class F, class S>
@@ -60,6 +63,13 @@ class Members {
     std::size_t index = 0;
     for (const auto& module : modules) child(detail::text(name, ".", index++), module);
   }
+  /// \cond
+  template <AnyTensor X>
+  void child(std::string_view /*name*/, const X& /*mistaken*/) {
+    static_assert(sizeof(X) == 0,
+                  "A child is a module, not a tensor. Name this with members.parameter or members.buffer.");
+  }
+  /// \endcond
 
  private:
   friend class Module<D>;

@@ -17,6 +17,8 @@ namespace nn {
 
 template <DevicePolicy D>
 class Members;
+template <DevicePolicy D>
+class Module;
 
 }  // namespace nn
 
@@ -86,6 +88,13 @@ class Parameters {
   Parameters(std::initializer_list<NamedTensor<D>> tensors) {
     for (const NamedTensor<D>& tensor : tensors) add(tensor);
   }
+
+  /// \cond
+  template <std::derived_from<nn::Module<D>> Model>
+  Parameters(const Model& /*mistaken*/) {
+    static_assert(sizeof(Model) == 0, "This takes parameters, not a module. Pass model.parameters().");
+  }
+  /// \endcond
 
   /// Does nothing if the tensor is listed already.
   void add(NamedTensor<D> tensor) {

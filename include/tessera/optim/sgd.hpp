@@ -121,5 +121,11 @@ class Sgd : public Optimizer<D, detail::SgdRule> {
 template <class D>
 Sgd(std::initializer_list<detail::tag::OnDevice<D>>, SgdOptions = {}) -> Sgd<D>;
 
+/// \cond
+// So that the mistake of passing a module reaches its sentence in `Parameters`.
+template <class D>
+Sgd(const nn::Module<D>&, SgdOptions = {}) -> Sgd<D>;
+/// \endcond
+
 }  // namespace optim
 }  // namespace tessera
