@@ -105,7 +105,7 @@ void train(World& world, const Settings& settings) {
   // [train]
   const auto stages = S::place(world);
   models::Gpt<Device, float, S> model(stages, settings.model);
-  optim::AdamW optimizer(model.parameters(), {.lr = settings.lr, .split_state = S::split_state});
+  optim::AdamW optimizer(model.parameters(), {.lr = settings.lr});
   optimizer.set_schedule(optim::warmup({.steps = 10}));
   optimizer.set_max_grad_norm(1);
 

@@ -10,6 +10,7 @@
 #include <string>
 
 #include <tessera/models/gpt_pretrained.hpp>
+#include <tessera/optim/sgd.hpp>
 
 #include "io/folders.hpp"
 #include "support/op_checks.hpp"
@@ -65,6 +66,29 @@ double error_of(const Path& folder, int ranks) {
 TEST_CASE("GPT-2 gives the logits, loss and gradients of transformers, with even, uneven and no heads on a rank") {
   for (const int ranks : {1, 2, 3, 4}) CHECK(error_of(tiny, ranks) < 1e-4);
 }
+
+#ifndef TESSERA_TEST_QUICK
+TEST_CASE("GPT-2 loads into a Half model on several stages, which gives the loss of transformers and learns") {
+  on_ranks(2, [](World& world) {
+    const auto all = world.placement();
+    const auto stages = nn::Pipeline::place(world);
+    models::Gpt<Device, Half, nn::Zero1> model(stages, models::gpt2_options(tiny));
+    models::load_gpt2(tiny, model);
+    model.eval();
+    const io::Reader expected(tiny / "expected.safetensors");
+    const auto tokens = io::read<Tokens>(all, expected["tokens"]), labels = io::read<Tokens>(all, expected["labels"]);
+    optim::Sgd optimizer(model.parameters(), {.lr = 0.02});
+    expect(optimizer.options().split_state);
+    optimizer.set_loss_scaling({.init_scale = 256});
+    const auto step = [&] {
+      return values_of(optimizer.minimize(stages, 1, [&](int) { return model.loss(tokens, labels); }));
+    };
+    const Values first = step();
+    expect(compare(first, values_of(io::read<Of<0, B, float>>(all, expected["loss"])), 2e-3));
+    expect(step().data[0] < first.data[0] - 0.05 && optimizer.skipped_steps() == 0);
+  });
+}
+#endif
 
 TEST_CASE("a pretrained GPT-2 gives the logits of transformers" *
           doctest::skip(std::getenv("TESSERA_GPT2") == nullptr)) {

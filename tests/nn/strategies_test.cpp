@@ -4,7 +4,6 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -13,6 +12,7 @@
 #include <tessera/models/gpt.hpp>
 #include <tessera/tessera.hpp>
 
+#include "nn/draws.hpp"
 #include "support/device.hpp"
 #include "support/training_run.hpp"
 #include "support/values.hpp"
@@ -50,9 +50,6 @@ struct StepTraffic {
 
   [[nodiscard]] std::int64_t bytes() const { return all.bytes() - all.bytes(metadata); }
 };
-
-/// So that the next model starts with the first one's weights, and gets its dropout masks.
-void rewind_draws() { detail::current<detail::RankContext>()->global_draws = 0; }
 
 std::int64_t in_use(const World& world) { return static_cast<std::int64_t>(memory_of(world).in_use); }
 std::int64_t peak(const World& world) { return static_cast<std::int64_t>(memory_of(world).peak); }
@@ -284,7 +281,7 @@ TEST_CASE("a stage holds one micro-batch more than there are stages after it, an
 
 // [model]
 template <nn::Strategy S>
-struct Mlp : nn::Module<Device> {
+struct Mlp : nn::ParallelModule<Device, S> {
   using X = Tensor<Device, double, Contiguous<2>, typename S::Batch>;
   std::vector<nn::Linear<Device, double, typename S::Column>> up;
   std::vector<nn::Linear<Device, double, typename S::Row>> down;
@@ -318,7 +315,8 @@ Values train_mlp(const World& world, const nn::StagesFor<S>& stages, bool freeze
   Mlp<S> model(stages, 2, 3);
   if (freeze_first) model.up[0].freeze();
   if (freeze_first) model.down[0].freeze();
-  optim::Sgd optimizer(model.parameters(), {.lr = 0.1, .momentum = 0.9, .split_state = S::split_state});
+  optim::Sgd optimizer(model.parameters(), {.lr = 0.1, .momentum = 0.9});
+  expect(optimizer.options().split_state == S::split_state);
   const auto loss_of = [&](int) { return mean(square(model(randn<Matrix<Broadcast>>(world.placement(), {5, 3})))); };
   for (int step = 0; step < 3; ++step) optimizer.minimize(stages, 3, loss_of);
   return values_of(model.up[1].weight);
@@ -339,87 +337,16 @@ TEST_CASE("a model of one's own takes the strategies, and they combine") {
   }));
 }
 
-TEST_CASE("a pipeline carries several tensors, whether or not gradients return for them") {
-  CHECK_NOTHROW(on_ranks(3, [](World& world) {
-    const auto gradient_on = [&](const Stages<1>& stages) {
-      const auto w = nn::parameter(ones<Vector<Broadcast>>(stages.first(), {2}));
-      optim::Sgd({w}).backward(stages, 4, [&](int micro_batch) {
-        auto a = w * (micro_batch + 1), b = w * w, unused = w * 3, constant = detach(a);
-        for (int block = 0; block < 3; ++block) {
-          const Placement<1>& here = stages.of_block(block, 3);
-          a = to_stage(a, here) * 2;
-          unused = to_stage(unused, here);
-          constant = to_stage(constant, here);
-          b = to_stage(b, here) * constant + a;
-        }
-        return sum(a * b);
-      });
-      return values_of(w.grad());
-    };
-    expect(compare(gradient_on(nn::Pipeline::place(world)), gradient_on(world.placement({1})), 1e-12));
-  }));
-}
-
-TEST_CASE("recompute gives the same masks, gradients and running statistics, and refuses a changed input") {
-  CHECK_NOTHROW(on_ranks(2, [](World& world) {
-    const auto results = [&](bool again) {
-      rewind_draws();
-      const nn::Linear<Device, double, Split<0>> layer(world.placement(), 4, 4);
-      const nn::BatchNorm<Device, double> norm(world.placement(), 4);
-      const auto x = randn<Matrix<Split<0>>>(world.placement(), {6, 4});  // It needs no gradient.
-      const auto outside = layer(x);
-      const auto inner = [&](const Matrix<Split<0>>& h) { return dropout(norm(layer(h)), 0.5) * outside; };
-      const auto outer = [&](const Matrix<Split<0>>& h) { return tanh(again ? recompute(inner, h) : inner(h)); };
-      const auto loss = sum(dropout(again ? recompute(outer, x) : outer(x), 0.5));
-      backward(loss, {.retain_graph = true});
-      backward(loss);
-      return std::array{values_of(layer.weight.grad()), values_of(norm.running_mean), values_of(dropout(x, 0.5))};
-    };
-    const auto plain = results(false), recomputed = results(true);
-    for (std::size_t i = 0; i < plain.size(); ++i) expect(compare(recomputed.at(i), plain.at(i), 1e-12));
-  }));
-  if (under_mpirun()) return;
-  CHECK(fails_with("a tensor that recompute saved has since been changed", 1, [](World& world) {
-    const nn::Linear<Device, double> layer(world.placement(), 1, 1);
-    auto x = ones<Matrix<Split<0>>>(world.placement(), {1, 1});
-    const auto loss = sum(recompute(std::cref(layer), x));
-    nn::init::constant_(x, 2);
-    backward(loss);
-  }));
-  CHECK(fails_with("the second call used other tensors", 1, [](World& world) {
-    nn::Linear<Device, double> layer(world.placement(), 1, 1);
-    const auto loss = sum(recompute(std::cref(layer), ones<Matrix<Split<0>>>(world.placement(), {1, 1})));
-    layer.weight = nn::parameter(layer.weight);
-    backward(loss);
-  }));
-  CHECK(fails_with("a tensor that linear saved has since been changed", 2, [](World& world) {
-    nn::Linear<Device, double, Split<0>> layer(world.placement(), 2, 2);
-    const auto loss = sum(layer(ones<Matrix<Split<0>>>(world.placement(), {2, 2})));
-    nn::init::constant_(layer.weight, 2);
-    backward(loss);
-  }));
-}
-
 TEST_CASE("layouts that cannot work are errors that say why") {
   if (under_mpirun()) return;
   CHECK(fails_with("more stages (3) than blocks (2)", 3,
                    [](World& world) { Mlp<nn::Pipeline>(nn::Pipeline::place(world), 2, 1); }));
   CHECK(fails_with("3 ranks do not form a mesh with rows of 2", 3, [](World& world) { nn::Hybrid<>::place(world); }));
   CHECK(fails_with("3 ranks do not form 2 equal stages", 3, [](World& world) { nn::Pipeline::place(world, 2); }));
+  CHECK(fails_with("stages share the token embedding, so it cannot be Split<0>", 2,
+                   [](World& world) { gpt_run<nn::TensorParallel>(world, nn::Pipeline::place(world), small); }));
   CHECK(fails_with("rank 0 is in stages 0 and 1", 2,
                    [](World& world) { Stages<1>({world.placement({0}), world.placement()}); }));
-  const auto pipeline_of = [](int micro_batches, const auto& move) {
-    return [=](World& world) {
-      const Stages<1> stages = nn::Pipeline::place(world);
-      const auto w = nn::parameter(ones<Vector<Broadcast>>(stages.first(), {1}));
-      optim::Sgd({w}).minimize(stages, micro_batches, [&](int) { return sum(move(w, stages.last())); });
-    };
-  };
-  const auto by_stage = [](const auto& x, const auto& to) { return to_stage(x, to); };
-  CHECK(fails_with("micro-batches: there are 0", 2, pipeline_of(0, by_stage)));
-  CHECK(fails_with("moves from one stage to the next, not from rank 0 to rank 2", 3, pipeline_of(2, by_stage)));
-  CHECK(fails_with("Move activations with to_stage", 2,
-                   pipeline_of(2, [](const auto& x, const auto& to) { return to_global<Broadcast>(x, to); })));
 }
 
 }  // namespace tessera::test::nn_strategies
