@@ -25,6 +25,8 @@ def batch_of(file):
         kind = "op tests"
     elif name.suffix == ".hpp" or name.stem.endswith("_test") or (name.parts[1] == "support" and name.stem != "main"):
         kind = "headers and tests"
+    elif name.parent.name == "doubles":
+        kind = "doubles"
     else:
         kind = str(name)
     return f"{kind}, for Cuda" if needs_cuda(file) else kind
