@@ -4,9 +4,18 @@
 
 #include <tessera/comm/launch.hpp>
 #include <tessera/testing/difference.hpp>
+#include <tessera/testing/samples.hpp>
 #include <tessera/testing/shards.hpp>
 
 namespace tessera::test {
+
+Values sample(const detail::Dims& shape, std::uint64_t seed, double low, double high) {
+  return testing::sample(shape, seed, low, high);
+}
+
+Values integers(const detail::Dims& shape, int low, int high, std::uint64_t seed) {
+  return testing::integers(shape, low, high, seed);
+}
 
 std::ostream& operator<<(std::ostream& out, const Verdict& verdict) {
   return out << (verdict ? "no fault" : verdict.fault);

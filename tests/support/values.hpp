@@ -25,9 +25,11 @@
 
 namespace tessera::test {
 
-using testing::integers;
-using testing::sample;
 using testing::Values;
+
+/// Those of `testing`, compiled once: <random> would slow down every unit.
+Values sample(const detail::Dims& shape, std::uint64_t seed = 0, double low = -2, double high = 2);
+Values integers(const detail::Dims& shape, int low, int high, std::uint64_t seed = 0);
 
 /// True if nothing is wrong. `CHECK(verdict)` prints what is.
 struct [[nodiscard]] Verdict {

@@ -17,6 +17,7 @@
 #include <tessera/core/function_ref.hpp>
 #include <tessera/tensor/autograd.hpp>
 #include <tessera/testing/difference.hpp>
+#include <tessera/testing/samples.hpp>
 #include <tessera/testing/shards.hpp>
 #include <tessera/testing/trial.hpp>
 
