@@ -111,6 +111,14 @@ namespace tessera::detail {
 template <class D>
 concept DatasetArgument = data::Dataset<std::remove_cvref_t<D>>;
 
+template <class X>
+inline constexpr bool lies_by_sample = partial_axes(sbp_of<X>) == 0 && axes_splitting(sbp_of<X>, ~axis_bit(0)) == 0;
+
+/// Spread like the inputs, if a vector can be.
+template <class Inputs>
+using LabelsFor = Tensor<typename Inputs::Device, std::int64_t, Contiguous<1>,
+                         std::conditional_t<lies_by_sample<Inputs>, typename Inputs::Sbp, Local>>;
+
 /// Borrows an lvalue and keeps an rvalue. `make_share(dataset, slots)` starts a batch; `Local` ones are split.
 template <class D, int N, class MakeShare>
 std::unique_ptr<Feed> make_feed(D&& dataset, const Placement<N>& placement, MeshSbp sbp,
@@ -135,15 +143,15 @@ std::unique_ptr<Feed> make_feed(D&& dataset, const Placement<N>& placement, Mesh
 namespace tessera::data {
 
 /// Stacks samples of two members, such as `Sample` or a pair, into the tensors of a `Batch`. Each rank reads only the
-/// rows that it holds; with `Local` tensors, those that it would hold under `Split<0>`.
-template <AnyTensor Inputs,
-          AnyTensor Labels = Tensor<typename Inputs::Device, std::int64_t, Contiguous<1>, typename Inputs::Sbp>,
-          detail::DatasetArgument D, int N>
+/// rows that it holds; with `Local` tensors, those that it would hold under `Split<0>`. Labels are by default an
+/// `int64_t` vector that is spread like the inputs.
+template <AnyTensor Inputs, AnyTensor Labels = detail::LabelsFor<Inputs>, detail::DatasetArgument D, int N>
 Loader<Batch<Inputs, Labels>> loader(D&& dataset, const Placement<N>& placement, const LoaderOptions& options = {}) {
   constexpr MeshSbp sbp = detail::sbp_of<Inputs>;
-  static_assert(detail::partial_axes(sbp) == 0 && detail::axes_splitting(sbp, ~detail::axis_bit(0)) == 0,
+  static_assert(detail::lies_by_sample<Inputs>,
                 "A loader splits batches by sample only. Ask for Split<0>, and convert it with to_global.");
-  static_assert(sbp == detail::sbp_of<Labels>, "Inputs and labels are spread alike. Give both the same SBP.");
+  static_assert(!detail::lies_by_sample<Inputs> || sbp == detail::sbp_of<Labels>,
+                "Inputs and labels are spread alike. Give both the same SBP.");
   if constexpr (GlobalTensor<Inputs>) detail::spread<Inputs>(placement, {});
   return Loader<Batch<Inputs, Labels>>(detail::make_feed(
       std::forward<D>(dataset), placement, sbp, options, []<class S>(const S& from, std::int64_t slots) {
