@@ -1,7 +1,6 @@
-// The programs that docs/training.md and docs/ops.md quote.
+// The program that docs/training.md quotes.
 #include <functional>
 #include <ostream>
-#include <string_view>
 
 #include "manual.hpp"
 
@@ -56,56 +55,6 @@ void train(World& world, std::ostream& out) {
   // [train]
 }
 
-// [op]
-struct Cube {
-  TESSERA_HOST_DEVICE double operator()(double x) const { return x * x * x; }
-  TESSERA_HOST_DEVICE double operator()(double dy, double x) const { return 3 * x * x * dy; }
-};
-
-/// The sum of the cubes of each row.
-class RowCubes {
- public:
-  using In = Shard<Cpu, double, Contiguous<2>>;
-  using Out = Shard<Cpu, double, Contiguous<1>>;
-  static constexpr std::string_view name = "row_cubes";
-
-  static constexpr Signatures<1> signatures() {
-    return {{{sbp::split(0)}, sbp::split(0)}, {{sbp::split(1)}, sbp::partial_sum}};
-  }
-
-  Shape<1> shape(const Shape<2>& x) const { return {x[0]}; }
-
-  void forward(const OpContext& /*context*/, Out& y, const In& x) {
-    reduce_elements<ReduceOp::sum>(Cube{}, y.view().unsqueeze(axis_set(1)), x);
-    x_ = x;
-  }
-
-  void backward(const OpContext& /*context*/, const Out& dy, In& dx) const {
-    map_elements(Cube{}, dx, dy.view().unsqueeze(axis_set(1)), x_);
-  }
-
- private:
-  In x_;
-};
-
-template <AnyTensor X>
-OpResult<RowCubes, X> row_cubes(const X& x) {
-  return apply(RowCubes{}, x);
-}
-// [op]
-
-void own_op(World& world, std::ostream& out) {
-  const auto x = nn::parameter(arange<Matrix<Split<1>>>(world.placement(), {2, 3}));
-  const auto y = row_cubes(x);
-  backward(sum(y));
-  for (const double value : to_vector(to_global<Broadcast>(y))) out << value << ' ';
-  for (const double value : to_vector(to_global<Broadcast>(x.grad()))) out << value << ' ';
-  out << to_string(plan_of<decltype(relu(row_cubes(placeholder<Matrix<Split<1>>>())))>) << '\n';
-}
-
 }  // namespace
 
-int main() {
-  run_example("train", train);
-  run_example("op", own_op);
-}
+int main() { run_example("train", train); }

@@ -11,7 +11,7 @@
 namespace tessera {
 
 /// For `layer_norm` and `rms_norm`.
-struct NormOptions {
+struct LayerNormOptions {
   double eps = 1e-5;  ///< Added under the square root.
 };
 
@@ -29,7 +29,7 @@ class LayerNorm {
   static constexpr std::string_view name = Centered ? "layer_norm" : "rms_norm";
   static constexpr bool floating_only = true;
 
-  explicit LayerNorm(const NormOptions& options) : eps_(options.eps) {
+  explicit LayerNorm(const LayerNormOptions& options) : eps_(options.eps) {
     require(options.eps >= 0, name, ": eps is ", options.eps, ". Give 0 or more");
   }
 
@@ -83,19 +83,19 @@ using NormFor = LayerNorm<Centered, typename X::Device, typename X::Dtype, X::ax
 /// Gives each row of `x` [..., features] mean 0 and variance 1, then multiplies by `weight` and adds `bias` [features].
 template <AnyTensor X, AnyTensor W, AnyTensor B>
 OpResult<detail::NormFor<true, X, B>, X, W, B> layer_norm(const X& x, const W& weight, const B& bias,
-                                                          const NormOptions& options = {}) {
+                                                          const LayerNormOptions& options = {}) {
   return apply(detail::NormFor<true, X, B>(options), x, weight, bias);
 }
 
 template <AnyTensor X, AnyTensor W>
-OpResult<detail::NormFor<true, X>, X, W> layer_norm(const X& x, const W& weight, const NormOptions& options = {}) {
+OpResult<detail::NormFor<true, X>, X, W> layer_norm(const X& x, const W& weight, const LayerNormOptions& options = {}) {
   return apply(detail::NormFor<true, X>(options), x, weight);
 }
 ///@}
 
 /// Divides each row of `x` [..., features] by its root mean square, then multiplies by `weight` [features].
 template <AnyTensor X, AnyTensor W>
-OpResult<detail::NormFor<false, X>, X, W> rms_norm(const X& x, const W& weight, const NormOptions& options = {}) {
+OpResult<detail::NormFor<false, X>, X, W> rms_norm(const X& x, const W& weight, const LayerNormOptions& options = {}) {
   return apply(detail::NormFor<false, X>(options), x, weight);
 }
 
