@@ -43,8 +43,7 @@ class Arena {
     }
     try {
       add_free(start, size);
-    } catch (
-        const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): with no memory to list it, the block stays unused.
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): unlisted, the block stays unused.
     }
   }
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <array>
 #include <cmath>
-#include <cstddef>
 #include <cstdint>
 
 #include <tessera/device/cpu/simd.hpp>
@@ -21,8 +21,10 @@ template <class V, class... Coefficients>
 template <class V>
 [[gnu::always_inline]] inline void exp_nonpositive(V& y, const V& x) {
   if constexpr (sizeof(x[0]) == sizeof(double)) {
-    y = x;
-    for (std::size_t lane = 0; lane < sizeof(V) / sizeof(double); ++lane) y[lane] = std::exp(y[lane]);
+    std::array<double, sizeof(V) / sizeof(double)> values;  // Written lane by lane, `y` draws a false warning from g++.
+    store(values.data(), x);
+    for (double& value : values) value = std::exp(value);
+    load(y, values.data());
   } else {
     // x = n log(2) + rest. A sum with 1.5 * 2^23 has n in its low bits; log(2) comes in two parts, the first exact.
     using Bits = Vector<std::uint32_t, sizeof(V)>;
