@@ -163,7 +163,12 @@ struct SumChannels {
       if constexpr (N == 1) {
         to = from;
       } else {
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // At -O1, g++ 12 takes filling the lanes for reading them.
+#endif
         to = Pack<double, N>{from[Lane]...};
+#pragma GCC diagnostic pop
       }
     }
   };
