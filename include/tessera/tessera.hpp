@@ -22,6 +22,7 @@
 #include <tessera/ops/arithmetic.hpp>
 #include <tessera/ops/assign.hpp>
 #include <tessera/ops/attention.hpp>
+#include <tessera/ops/axis_arguments.hpp>
 #include <tessera/ops/batch_norm.hpp>
 #include <tessera/ops/box_iou.hpp>
 #include <tessera/ops/cast.hpp>

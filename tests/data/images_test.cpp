@@ -28,8 +28,7 @@ using detail::text;
 namespace fs = std::filesystem;
 
 const fs::path samples = TESSERA_TEST_DIR "/data/images";
-const fs::path public_images =
-    std::getenv("TESSERA_TEST_IMAGES") ? std::getenv("TESSERA_TEST_IMAGES") : TESSERA_TEST_DIR "/../../shared/images";
+const fs::path public_images = std::getenv("TESSERA_TEST_IMAGES") ? std::getenv("TESSERA_TEST_IMAGES") : "";
 
 /// The expected images whose names start with `prefix`, by the rest of their names.
 std::map<std::string, Image> expected(const std::string& prefix) {
@@ -102,7 +101,7 @@ TEST_CASE("every kind of file decodes to Pillow's RGB, upright") {
 
 TEST_CASE("jpegsuite and PngSuite decode as in Pillow") {
   if (!fs::exists(public_images)) {
-    MESSAGE("skipped: there is no ", public_images.string(), ". Set TESSERA_TEST_IMAGES");
+    MESSAGE("skipped: TESSERA_TEST_IMAGES names no folder");
     return;
   }
   for (const auto& entry : expected("public/")) {

@@ -35,5 +35,9 @@ void misuse(const Net& net, const Batch<2>& rows, [[maybe_unused]] const Batch<2
   optim::AdamW adam(net, {.lr = 0.1});
 #elif CASE == 7  // expect: An optimizer needs a scalar loss. Reduce it with sum or mean.
   optimizer.minimize(net.linear(rows));
+#elif CASE == 8  // expect: A layer needs to know its ranks. Pass world.placement() before its sizes.
+  const nn::Linear<Cpu, float> layer(4, 8);
+#elif CASE == 9  // expect: A layer needs to know its ranks. Pass world.placement() before its sizes.
+  const nn::Conv2d<Cpu, float> layer(3, 8, 3, {.padding = 1});
 #endif
 }

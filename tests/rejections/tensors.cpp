@@ -114,4 +114,10 @@ void misuse([[maybe_unused]] World& world, [[maybe_unused]] Matrix<Split<0>>& ro
 #if CASE == 33  // expect: An operand has the wrong dtype, and dtypes never mix silently. Convert it with cast<T>(x)
   constexpr Plan plan = plan_of<decltype(placeholder<Matrix<Local>>() + placeholder<Matrix<Local, double>>())>;
 #endif
+#if CASE == 34  // expect: An axis is a template argument, since the result's type depends on it. Write op<1>(x).
+  relu(sum(rows, 1));
+#endif
+#if CASE == 35  // expect: An axis is a template argument, since the result's type depends on it. Write op<1>(x).
+  softmax(rows);
+#endif
 }

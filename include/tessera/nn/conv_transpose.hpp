@@ -22,6 +22,7 @@ struct ConvTransposeOptions {
 
 /// A transposed convolution over `N` spatial axes with a learned `weight` [in, out / groups, kernel...], laid out as
 /// `S`, and `bias` [out].
+/// It is a `Module`, and those are public members, of the types `Weight` and `std::optional<Bias>`.
 template <int N, DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 class ConvTranspose : public detail::Weighted<D, T, ChannelsLast<N + 2>, S> {
   using Base = detail::Weighted<D, T, ChannelsLast<N + 2>, S>;

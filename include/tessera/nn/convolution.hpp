@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 
 #include <tessera/nn/layer_input.hpp>
@@ -20,6 +21,7 @@ struct ConvOptions {
 
 /// A convolution over `N` spatial axes with a learned `weight` [out, in / groups, kernel...], laid out as `S`, and
 /// `bias` [out]. As in PyTorch, both start uniform within 1 / sqrt(fan-in).
+/// It is a `Module`, and those are public members, of the types `Weight` and `std::optional<Bias>`.
 template <int N, DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 class Conv : public detail::Weighted<D, T, ChannelsLast<N + 2>, S> {
   using Base = detail::Weighted<D, T, ChannelsLast<N + 2>, S>;
@@ -34,6 +36,12 @@ class Conv : public detail::Weighted<D, T, ChannelsLast<N + 2>, S> {
        const PerAxis<N>& kernel_size, const ConvOptions<N>& options = {})
       : Base(placement, weight_shape(in_channels, out_channels, kernel_size, options.groups), options.bias),
         options_{options.stride, options.padding, options.dilation, options.groups} {}
+
+  /// \cond
+  template <std::integral Size>
+  Conv(Size in, std::int64_t out, const PerAxis<N>& kernel_size, const ConvOptions<N>& options = {})
+      : Conv(detail::missing_placement<S, Size>(), in, out, kernel_size, options) {}
+  /// \endcond
 
   /// [batch, in_channels, ...] gives [batch, out_channels, ...], in the format of `x`.
   template <AnyTensor X>

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 
 #include <tessera/nn/layer_input.hpp>
@@ -16,6 +17,7 @@ struct LinearOptions {
 };
 
 /// `linear` with a learned `weight` [out, in], laid out as `S`, and `bias` [out].
+/// It is a `Module`, and those are public members, of the types `Weight` and `std::optional<Bias>`.
 template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 class Linear : public detail::Weighted<D, T, Contiguous<2>, S> {
   using Base = detail::Weighted<D, T, Contiguous<2>, S>;
@@ -30,6 +32,12 @@ class Linear : public detail::Weighted<D, T, Contiguous<2>, S> {
   Linear(const PlacementFor<S>& placement, std::int64_t in_features, std::int64_t out_features,
          const LinearOptions& options = {})
       : Base(placement, {out_features, in_features}, options.bias, options.split_multiple) {}
+
+  /// \cond
+  template <std::integral Size>
+  Linear(Size in, std::int64_t out, const LinearOptions& options = {})
+      : Linear(detail::missing_placement<S, Size>(), in, out, options) {}
+  /// \endcond
 
   /// [..., in_features] gives [..., out_features].
   template <AnyTensor X>

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <concepts>
 #include <cstdint>
+#include <cstdlib>
 #include <optional>
 
 #include <tessera/comm/placement.hpp>
@@ -31,6 +32,13 @@ Y with_sbp_of(const X& x) {
   } else {
     return Y(convert_variable(variable_of(x), array_of(x).layout.with_sbp(sbp_of<Y>), "to_global"));
   }
+}
+
+/// For a constructor that takes a layer's sizes alone, as PyTorch's does.
+template <class S, class Size>
+const PlacementFor<S>& missing_placement() {
+  static_assert(!std::integral<Size>, "A layer needs to know its ranks. Pass world.placement() before its sizes.");
+  std::abort();
 }
 
 /// A layer with a weight [outputs, inputs, ...] and an optional bias. As in PyTorch, both start uniform within

@@ -145,7 +145,8 @@ class Sweep {
       require(got.has_value() == wanted, entry_name(i), wanted ? ": missing" : ": not wanted");
       const std::string fault = wanted ? difference(*got, *want[i], options_.tolerance) : "";
       require(fault.empty(), entry_name(i), ": ", fault, " as on one device (tolerance ", options_.tolerance,
-              "). Check the signature that this layout leads to");
+              "). Check ", i > 0 ? "backward, then " : "",
+              "the signature that this layout leads to. In float, allow for rounding with .tolerance");
     }
   }
 
