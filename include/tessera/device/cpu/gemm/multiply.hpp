@@ -127,7 +127,12 @@ template <class Simd, class T>
 void multiply(const Product<T>& product) {
   using Blocks = Blocking<T, Simd>;
   if (product.rows() == 0 || product.columns() == 0) return;
-  multiply_in_parts(product, {&Blocks::multiply, Blocks::workspace(), 1, panel_width<T>(Simd::bytes())});
+  Product<T> safe = product;
+  if (product.depth() == 0) {  // The factors are empty and may be null, so nothing may be added to their addresses.
+    safe.a = {nullptr, {product.rows(), 0}, {0, 0}};
+    safe.b = {nullptr, {0, 0}, {product.columns(), 0}};
+  }
+  multiply_in_parts(safe, {&Blocks::multiply, Blocks::workspace(), 1, panel_width<T>(Simd::bytes())});
 }
 
 /// Has `compute` find the transpose of `product`, b' x a', which reads `b` in place and packs `a`.
