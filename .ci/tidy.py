@@ -19,13 +19,13 @@ def is_program(file):
 def batch_of(file):
     """clang-tidy spends its time in the standard library and in templates that files share, so it takes many at once."""
     name = file.relative_to(ROOT)
-    if "#define DOCTEST_CONFIG_IMPLEMENT" in file.read_text():  # Its include cannot move out of a namespace.
-        kind = str(name)
+    if is_program(file) and re.search(r"^(#define DOCTEST|namespace tessera)", file.read_text(), re.MULTILINE):
+        kind = str(name)  # It would not compile inside another namespace.
     elif name.parts[0] == "examples" or is_program(file):
         kind = "programs"
     elif name.parts[:2] == ("tests", "ops"):
         kind = "op tests"
-    elif name.suffix == ".hpp" or name.stem.endswith("_test") or name.parts[1] == "support":
+    elif name.suffix == ".hpp" or name.stem.endswith("_test") or (name.parts[1] == "support" and name.stem != "main"):
         kind = "headers and tests"
     elif name.parent.name == "doubles":
         kind = "doubles"
