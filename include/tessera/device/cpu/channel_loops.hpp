@@ -51,6 +51,20 @@ struct ChannelLanes {
   }
 };
 
+/// Lanes that also ask for the element at `upcoming` of whatever they read.
+template <int N, bool Planar>
+struct PrefetchingLanes : ChannelLanes<N, Planar> {
+  std::int64_t upcoming;
+
+  template <class T>
+  [[gnu::always_inline]] void read(Pack<Wide<T>, N>& to, const T* elements) const {
+    // It may lie past the end, where no pointer may point.
+    const auto address = reinterpret_cast<std::uintptr_t>(elements) + static_cast<std::uintptr_t>(upcoming) * sizeof(T);
+    __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+    ChannelLanes<N, Planar>::read(to, elements);
+  }
+};
+
 /// Threads share out rows, or the elements of planes, so that even a single plane keeps all of them busy.
 struct ChannelWork {
   explicit ChannelWork(const ChannelShape& shape)
@@ -108,19 +122,14 @@ struct SumChannels {
     constexpr int n = Bytes / sizeof(double);
     const std::int64_t channels = shape.channels;
     if (shape.inner == 1) {
-      // The quarters of the rows are read side by side: four plain streams for the prefetcher, and a quarter of the
-      // trips of the totals through memory. The rows left over go last, together.
-      const std::int64_t quarter = items.size() / 4;
-      for (std::int64_t i = 0; i <= quarter; ++i) {
-        const bool leftover = i == quarter;
-        const std::int64_t at = (items.begin + (leftover ? 4 * i : i)) * channels;
-        const std::int64_t rows = leftover ? items.size() % 4 : 4;
-        const std::int64_t stride = leftover ? channels : quarter * channels;
+      for (std::int64_t row = items.begin; row < items.end; row += joint_rows) {
+        const std::int64_t at = row * channels;
+        const std::int64_t rows = std::min(joint_rows, items.end - row);
         std::int64_t c = 0;
         for (; c + 4 * n <= channels; c += 4 * n)
-          add<n, false, 0, 1, 2, 3>(op, at + c, c, stride, rows, sums, products);
-        for (; c + n <= channels; c += n) add<n, false, 0>(op, at + c, c, stride, rows, sums, products);
-        for (; c < channels; ++c) add<1, false, 0>(op, at + c, c, stride, rows, sums, products);
+          add<n, false, 0, 1, 2, 3>(op, at + c, c, channels, rows, sums, products);
+        for (; c + n <= channels; c += n) add<n, false, 0>(op, at + c, c, channels, rows, sums, products);
+        for (; c < channels; ++c) add<1, false, 0>(op, at + c, c, channels, rows, sums, products);
       }
       return;
     }
@@ -136,6 +145,10 @@ struct SumChannels {
   }
 
  private:
+  /// Rows that are summed in registers, which spares the totals most of their trips through memory.
+  static constexpr std::int64_t joint_rows = 4;
+  static constexpr std::int64_t prefetch_distance = 512;
+
   template <int N>
   struct Totals {
     Pack<double, N> sum;
@@ -173,13 +186,24 @@ struct SumChannels {
     }
   };
 
+  template <int N, bool Planar, int Chain>
+  [[gnu::always_inline]] static auto lanes(std::int64_t at, std::int64_t c, std::int64_t upcoming) {
+    if constexpr (Chain == 0 && N > 1) {
+      return PrefetchingLanes<N, Planar>{{at, c}, upcoming};
+    } else {
+      return ChannelLanes<N, Planar>{at + Chain * N, Planar ? c : c + Chain * N};
+    }
+  }
+
   /// Takes `steps` steps of `stride` from `at`, each over adjacent registers that are independent chains of additions.
   template <int N, bool Planar, int... Chain, class Op>
   [[gnu::always_inline]] static void add(const Op& op, std::int64_t at, std::int64_t c, std::int64_t stride,
                                          std::int64_t steps, double* sums, double* products) {
     std::array<Totals<N>, sizeof...(Chain)> chains;
-    for (; steps > 0; --steps, at += stride)
-      (std::get<Chain>(chains).add(op, ChannelLanes<N, Planar>{at + Chain * N, Planar ? c : c + Chain * N}), ...);
+    // Joint rows are read across, which the hardware's prefetcher follows badly. So the next are fetched in order.
+    std::int64_t upcoming = at + prefetch_distance + (Planar ? 0 : joint_rows * stride + (joint_rows - 1) * c);
+    for (; steps > 0; --steps, at += stride, upcoming += N * std::ssize(chains))
+      (std::get<Chain>(chains).add(op, lanes<N, Planar, Chain>(at, c, upcoming)), ...);
     if constexpr (Planar) {
       add_across<N>(sums[c], (std::get<Chain>(chains).sum + ...));
       add_across<N>(products[c], (std::get<Chain>(chains).product + ...));
@@ -214,20 +238,19 @@ template <class W, class Op>
 void sum_channels(const ChannelShape& shape, const Op& op, double* sums, double* products) {
   if (shape.channels == 0) return;
   const ChannelWork work(shape);
-  const std::int64_t parts = part_count(work.items, work.grain);
+  const std::int64_t threads = part_count(work.items, work.grain);
+  const std::int64_t each = std::clamp<std::int64_t>(work.items / threads / std::max<std::int64_t>(16 * work.grain, 256), 1, 32);
+  const std::int64_t parts = threads * each;
   // Parts lie a page apart, so that no core prefetches what another is writing.
   const std::int64_t stride = round_up(2 * shape.channels, 512);
   const Scratch<Cpu, double> totals(parts * stride);
-  parallel_tasks(parts, [&](std::int64_t part, int) {
+  parallel_tasks(parts, [&](std::int64_t task, int) {
+    // A thread takes its parts last to first. The cache then holds the end of what the op before has written, and is
+    // left holding the start of what the next sweep reads.
+    const std::int64_t part = task / each * each + (each - 1 - task % each);
     double* mine = totals.data() + part * stride;
     std::fill_n(mine, 2 * shape.channels, 0.0);
-    const Range items = balanced_part({0, work.items}, parts, part);
-    // Blocks go last to first. The cache then holds the end of what the op before has written, and is left holding the
-    // start of what the next sweep reads.
-    const std::int64_t block = round_up(16 * work.grain, 16);
-    for (std::int64_t end = items.end; end > items.begin; end -= block)
-      run_streaming<SumChannels<W>>(shape, Range{std::max(items.begin, end - block), end}, op, mine,
-                                    mine + shape.channels);
+    run_streaming<SumChannels<W>>(shape, balanced_part({0, work.items}, parts, part), op, mine, mine + shape.channels);
   });
   std::fill_n(sums, shape.channels, 0.0);
   std::fill_n(products, shape.channels, 0.0);

@@ -45,7 +45,7 @@ class LoopNest {
   /// Runs every row, on several threads if there is enough to do.
   [[gnu::noinline]] void run(Row row) const {
     if (size_ == 0) return;
-    const std::int64_t count = parts();
+    const std::int64_t count = at_most(task_count(size_, grain));
     if (count == 1) {
       run_part(0, 1, row);
     } else {
@@ -54,10 +54,7 @@ class LoopNest {
   }
 
   /// How many threads the work deserves. They share the iterations of one loop.
-  [[nodiscard, gnu::noinline]] std::int64_t parts() const {
-    const std::int64_t wanted = part_count(size_, grain);
-    return wanted == 1 ? 1 : std::min(wanted, loops_[shared_loop(wanted)].extent);
-  }
+  [[nodiscard]] std::int64_t parts() const { return at_most(part_count(size_, grain)); }
 
   /// Whether different parts touch the same elements of `operand`.
   [[nodiscard]] bool parts_overlap(std::int64_t parts, std::size_t operand) const {
@@ -91,6 +88,10 @@ class LoopNest {
   static constexpr std::int64_t strip = 64;
 
   static bool belongs_inside(std::int64_t step, std::int64_t other) { return step != 0 && step < other; }
+
+  [[nodiscard, gnu::noinline]] std::int64_t at_most(std::int64_t parts) const {
+    return parts == 1 ? 1 : std::min(parts, loops_[shared_loop(parts)].extent);
+  }
 
   void merge_loops() {
     std::size_t kept = 0;

@@ -103,7 +103,7 @@ struct PoolingLine {
 
   const std::int64_t pixels = shape.batch * depth.targets() * height.targets() * width.targets();
   const std::int64_t elements = shape.batch * image_size + pixels * shape.channels;
-  const std::int64_t parts = std::min(pixels, part_count(elements, 1 << 14));
+  const std::int64_t parts = std::min(pixels, task_count(elements, 1 << 14));
   const std::int64_t room = window[0].kernel * window[1].kernel + 8;  // The slack keeps parts off each other's lines.
   const Scratch<Cpu, PoolingLink> lists(parts * room);
   parallel_tasks(parts, [&](std::int64_t part, int) {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <cstdint>
 #include <memory>
 
@@ -9,6 +8,7 @@
 #include <tessera/core/rank_context.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/memory_pool.hpp>
+#include <tessera/device/cpu/task_shares.hpp>
 #include <tessera/device/cpu/thread_pool.hpp>
 
 namespace tessera::detail {
@@ -17,14 +17,16 @@ namespace tessera::detail {
 /// one, kernels run on the calling thread alone and share one pool of the process.
 class CpuRuntime {
  public:
-  explicit CpuRuntime(int threads, bool spin = true) : threads_(threads, spin), current_(*this) {}
+  explicit CpuRuntime(int threads, bool spin = true) : threads_(threads, spin), shares_(threads_.size()), current_(*this) {}
 
   ThreadPool& threads() { return threads_; }
+  TaskShares& shares() { return shares_; }
   [[nodiscard]] const std::shared_ptr<MemoryPool>& memory() const { return memory_; }
 
  private:
   std::shared_ptr<MemoryPool> memory_ = std::make_shared<MemoryPool>();
   ThreadPool threads_;
+  TaskShares shares_;
   Current<CpuRuntime> current_;
 };
 
@@ -40,7 +42,7 @@ inline int thread_count() {
   return runtime == nullptr || runtime->threads().busy() ? 1 : runtime->threads().size();
 }
 
-/// Calls `body(task, thread)` for each of `tasks`, which threads take as they come free. `thread` is below
+/// Calls `body(task, thread)` for each of `tasks`, dealt as `TaskShares` says. `thread` is below
 /// `thread_count()` and serves to index scratch memory; for results to repeat, they must not depend on it.
 [[gnu::noinline]] inline void parallel_tasks(std::int64_t tasks, FunctionRef<void(std::int64_t, int)> body) {
   const int threads = thread_count();
@@ -48,11 +50,9 @@ inline int thread_count() {
     for (std::int64_t task = 0; task < tasks; ++task) body(task, 0);
     return;
   }
-  std::atomic<std::int64_t> next = threads;
-  current<CpuRuntime>()->threads().run([&](int thread) {
-    for (std::int64_t task = thread; task < tasks; task = next.fetch_add(1, std::memory_order_relaxed))
-      body(task, thread);
-  });
+  CpuRuntime& runtime = *current<CpuRuntime>();
+  runtime.shares().deal(tasks);
+  runtime.threads().run([&](int thread) { runtime.shares().work(thread, body); });
 }
 
 /// Into how many parts to cut `count` items so that each thread has one, of `grain` items or more.
@@ -60,10 +60,16 @@ inline std::int64_t part_count(std::int64_t count, std::int64_t grain) {
   return count < 2 * grain ? 1 : std::min<std::int64_t>(thread_count(), count / std::max<std::int64_t>(grain, 1));
 }
 
-/// Calls `body(range)` on balanced parts of [0, count), at most one a thread and none shorter than `grain`.
+/// Like `part_count`, but with several parts a thread where they stay long, so that a fast one can take another's.
+inline std::int64_t task_count(std::int64_t count, std::int64_t grain) {
+  const std::int64_t parts = part_count(count, grain);
+  return parts == 1 ? 1 : parts * std::clamp<std::int64_t>(count / parts / std::max<std::int64_t>(2 * grain, 1), 1, 16);
+}
+
+/// Calls `body(range)` on balanced parts of [0, count), none shorter than `grain`.
 [[gnu::noinline]] inline void parallel_for(std::int64_t count, std::int64_t grain, FunctionRef<void(Range)> body) {
   if (count <= 0) return;
-  const std::int64_t parts = part_count(count, grain);
+  const std::int64_t parts = task_count(count, grain);
   if (parts == 1) {
     body({0, count});
   } else {

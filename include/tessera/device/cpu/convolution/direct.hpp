@@ -103,7 +103,7 @@ class DirectConvolution {
   static void run(const Product<T>& product) {
     using Lanes = Lanewise<T, Simd>;
     if (!is_lanewise(product)) return multiply<Simd>(product);
-    multiply_in_parts(product, {&Lanes::multiply, Lanes::workspace(), 16 * cache_line<T>, 1});
+    multiply_in_parts(product, {&Lanes::multiply, nullptr, Lanes::workspace(), 16 * cache_line<T>, 1});
   }
 
   /// The positions of x that the outputs read.

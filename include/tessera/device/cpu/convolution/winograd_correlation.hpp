@@ -54,19 +54,17 @@ class Correlation {
       const Range outs = piece({0, outs_}, panel * width_, width_);
       transform_weights({0, ins_}, outs, weights[0].from(0, outs.begin), thread);
     });
-    parallel_tasks(threads, [&](std::int64_t part, int thread) {
-      const Range mine = aligned_part(tiles_, 2, threads, part);
-      const std::int64_t length = piece_length(mine.size(), block, 2);
+    const std::int64_t blocks = round_up(ceil_div(tiles_, block), threads);
+    parallel_tasks(blocks, [&](std::int64_t index, int thread) {
+      const Range tiles = aligned_part(tiles_, 2, blocks, index);
+      if (tiles.size() == 0) return;
+      tiling_.transform_input(x, tiles, inputs[thread]);
       Lookahead lookahead;
-      for (std::int64_t first = mine.begin; first < mine.end; first += length) {
-        const Range tiles = piece(mine, first, length);
-        tiling_.transform_input(x, tiles, inputs[thread]);
-        lookahead.add(y, tiling_.new_outputs(tiles));
-        lookahead.add(x, tiling_.new_inputs(piece(mine, tiles.end, length)));
-        multiply_points<Simd, T>({inputs[thread], weights[0], outputs[thread], {0, tiles.size()}, {0, ins_}, outs_},
-                                 lookahead);
-        tiling_.restore_output(outputs[thread], bias, tiles, {0, outs_}, y, thread);
-      }
+      lookahead.add(y, tiling_.new_outputs(tiles));
+      lookahead.add(x, tiling_.new_inputs(piece({0, tiles_}, tiles.end, block)));
+      multiply_points<Simd, T>({inputs[thread], weights[0], outputs[thread], {0, tiles.size()}, {0, ins_}, outs_},
+                               lookahead);
+      tiling_.restore_output(outputs[thread], bias, tiles, {0, outs_}, y, thread);
     });
   }
 

@@ -4,12 +4,14 @@
 #include <array>
 #include <cstdint>
 #include <cstdlib>
+#include <utility>
 
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/gemm/lookahead.hpp>
 #include <tessera/device/cpu/gemm/micro_kernel.hpp>
 #include <tessera/device/cpu/gemm/panels.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
+#include <tessera/device/cpu/gemm/progress.hpp>
 
 namespace tessera::detail::tiled {
 
@@ -17,19 +19,24 @@ namespace tessera::detail::tiled {
 constexpr std::int64_t enlarged(std::int64_t size, std::int64_t bytes) { return bytes == 64 ? size * 3 / 2 : size; }
 
 /// Computes a part of a product in blocks that fit the caches. Each thread packs its own blocks of `b`, just before it
-/// uses them, so they never leave its L2 cache and no thread waits for another.
+/// uses them, so they never leave its L2 cache. Each block is a stage of the part's `Progress`, in pieces of rows.
 template <class T, class Simd>
 class Blocking {
  public:
   /// The elements of working memory that `multiply` needs. Twice the block leaves room for gaps between panels.
   static constexpr std::int64_t workspace() { return a_elements + 2 * enlarged(cached_elements<T>, 64); }
 
-  static void multiply(const Product<T>& product, const Part& part, T* workspace) {
+  static void multiply(const Product<T>& product, const Part& part, T* workspace, Progress& progress) {
+    Turns turns(progress);
     // Narrow groups share cache lines, so all of them take their turn while a few rows are in the cache.
-    const bool narrow = part.groups.size() > 1 && product.columns() < cache_line<T>;
-    const std::int64_t rows = narrow ? 2 * max_rows : part.rows.size();
+    const std::int64_t rows = is_narrow(product, part) ? 2 * max_rows : part.rows.size();
     for (std::int64_t i = part.rows.begin; i < part.rows.end; i += rows)
-      Blocking(product, {part.groups, piece(part.rows, i, rows), part.columns, part.depth}, workspace).run();
+      Blocking(product, {part.groups, piece(part.rows, i, rows), part.columns, part.depth}, workspace).run(turns);
+  }
+
+  /// Joins the thread that computes `part`, if its stages are long enough to pay for packing and waiting.
+  static void help(const Product<T>& product, const Part& part, T* workspace, Progress& progress) {
+    if (part.rows.size() > 2 * max_rows && !is_narrow(product, part)) multiply(product, part, workspace, progress);
   }
 
  private:
@@ -63,6 +70,10 @@ class Blocking {
     Axis(depth_, quad).offsets({0, depth_}, packed_columns_.data());
   }
 
+  static bool is_narrow(const Product<T>& product, const Part& part) {
+    return part.groups.size() > 1 && product.columns() < cache_line<T>;
+  }
+
   /// Whether the micro-kernel can read `b` in place, which pays when few rows use it.
   static bool is_row_major(const Matrix<const T>& b) {
     return b.rows.is_evenly_spaced() && b.columns.is_evenly_spaced() && b.columns.step() == 1 &&
@@ -70,15 +81,20 @@ class Blocking {
   }
 
   /// Blocks of `b` go down, then across. There is one even with no depth: `c` is still to be written.
-  void run() {
+  void run(Turns& turns) {
     for (Part block = block_at(part_.depth.begin, part_.columns.begin); block.columns.size() > 0;) {
       const Part next = block.depth.end < part_.depth.end ? block_at(block.depth.end, block.columns.begin)
                                                           : block_at(part_.depth.begin, block.columns.end);
-      product_.a.columns.offsets(block.depth, a_columns_.data());
-      product_.b.rows.offsets(block.depth, b_rows_.data());
       if (block.depth.begin == part_.depth.begin) product_.b.columns.offsets(block.columns, b_columns_.data());
-      for (std::int64_t group = part_.groups.begin; group < part_.groups.end; ++group)
-        multiply_block(group, block, next);
+      bool located = false;
+      for (std::int64_t group = part_.groups.begin; group < part_.groups.end; ++group) {
+        if (!turns.enter_stage(ceil_div(part_.rows.size(), rows_))) continue;
+        if (!std::exchange(located, true)) {
+          product_.a.columns.offsets(block.depth, a_columns_.data());
+          product_.b.rows.offsets(block.depth, b_rows_.data());
+        }
+        multiply_block(group, block, next, turns);
+      }
       block = next;
     }
   }
@@ -87,7 +103,7 @@ class Blocking {
     return {part_.groups, part_.rows, piece(part_.columns, j, columns_), piece(part_.depth, k, depth_)};
   }
 
-  void multiply_block(std::int64_t group, const Part& block, const Part& next) {
+  void multiply_block(std::int64_t group, const Part& block, const Part& next, Turns& turns) {
     const auto& [a, b, c, bias, groups, accumulate] = product_;
     const std::int64_t depth = block.depth.size();
     const std::int64_t columns = block.columns.size();
@@ -98,8 +114,8 @@ class Blocking {
     } else if (depth > 0) {
       panels = {source.data + b_rows_[0] + b_columns_[0], b.rows.step(), b_panels_.width};
     }
-    for (std::int64_t i = part_.rows.begin; i < part_.rows.end; i += rows_) {
-      const Range rows = piece(part_.rows, i, rows_);
+    for (turns.await_earlier_stages(); turns.has_piece(); turns.finish_piece()) {
+      const Range rows = piece(part_.rows, part_.rows.begin + turns.piece() * rows_, rows_);
       a.rows.offsets(rows, a_rows_.data());
       c.rows.offsets(rows, c_rows_.data());
       Block<T> work{.rows = rows.size(),

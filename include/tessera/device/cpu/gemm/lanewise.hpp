@@ -10,6 +10,7 @@
 #include <tessera/device/cpu/gemm/micro_kernel.hpp>
 #include <tessera/device/cpu/gemm/panels.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
+#include <tessera/device/cpu/gemm/progress.hpp>
 #include <tessera/device/cpu/simd.hpp>
 
 // A depthwise convolution is many products of one column each, whose groups lie side by side in memory. There is no
@@ -70,7 +71,7 @@ class Lanewise {
  public:
   static constexpr std::int64_t workspace() { return max_depth * max_groups; }
 
-  static void multiply(const Product<T>& product, const Part& part, T* workspace) {
+  static void multiply(const Product<T>& product, const Part& part, T* workspace, Progress& /*unshared*/) {
     for (std::int64_t group = part.groups.begin; group < part.groups.end; group += max_groups) {
       std::int64_t k = part.depth.begin;
       do {  // Once even for no depth: `c` is still to be written.

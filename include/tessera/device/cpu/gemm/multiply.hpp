@@ -4,14 +4,17 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/device/cpu/gemm/blocking.hpp>
 #include <tessera/device/cpu/gemm/panels.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
+#include <tessera/device/cpu/gemm/progress.hpp>
 #include <tessera/device/cpu/runtime.hpp>
 #include <tessera/device/cpu/simd.hpp>
+#include <tessera/device/cpu/task_shares.hpp>
 #include <tessera/device/storage.hpp>
 
 namespace tessera::detail::tiled {
@@ -95,7 +98,10 @@ void add_partial_sums(const Product<T>& product, const T* sums, std::int64_t cop
 /// How one thread computes a part of a product.
 template <class T>
 struct Method {
-  void (*multiply)(const Product<T>&, const Part&, T* workspace);
+  using Function = void (*)(const Product<T>&, const Part&, T* workspace, Progress&);
+
+  Function multiply;
+  Function help;  ///< Joins a part that another thread has begun. It may be null.
   std::int64_t workspace;
   std::int64_t group_unit;
   std::int64_t column_unit;
@@ -111,14 +117,21 @@ void multiply_in_parts(const Product<T>& product, const Method<T>& method) {
   const std::int64_t copies = partition.depth_parts() - 1;
   const Scratch<Cpu, T> sums(copies * outputs);
   const Scratch<Cpu, T> workspaces(partition.count() * method.workspace);
-  parallel_tasks(partition.count(), [&](std::int64_t index, int) {
+  std::vector<Progress> progress(static_cast<std::size_t>(partition.count()));
+  const auto compute = [&](typename Method<T>::Function function, std::int64_t index, T* workspace) {
     Product<T> mine = product;
     if (const std::int64_t copy = index % partition.depth_parts(); copy > 0) {
       mine.c = {sums.data() + (copy - 1) * outputs, {product.rows(), row_length}, product.c.columns, product.columns()};
       mine.bias = nullptr;
       mine.accumulate = false;
     }
-    method.multiply(mine, partition[index], workspaces.data() + index * method.workspace);
+    function(mine, partition[index], workspace, progress.data()[index]);
+  };
+  const std::int64_t helped = method.help ? std::min<std::int64_t>(partition.count() - 1, helped_neighbours) : 0;
+  parallel_tasks(partition.count(), [&](std::int64_t index, int) {
+    T* const workspace = workspaces.data() + index * method.workspace;
+    for (std::int64_t i = 0; i <= helped; ++i)
+      compute(i == 0 ? method.multiply : method.help, (index + i) % partition.count(), workspace);
   });
   if (copies > 0) add_partial_sums(product, sums.data(), copies);
 }
@@ -132,7 +145,7 @@ void multiply(const Product<T>& product) {
     safe.a = {nullptr, {product.rows(), 0}, {0, 0}};
     safe.b = {nullptr, {0, 0}, {product.columns(), 0}};
   }
-  multiply_in_parts(safe, {&Blocks::multiply, Blocks::workspace(), 1, panel_width<T>(Simd::bytes())});
+  multiply_in_parts(safe, {&Blocks::multiply, &Blocks::help, Blocks::workspace(), 1, panel_width<T>(Simd::bytes())});
 }
 
 /// Has `compute` find the transpose of `product`, b' x a', which reads `b` in place and packs `a`.
