@@ -41,7 +41,7 @@ class Blocking {
 
  private:
   static constexpr std::int64_t max_depth = enlarged(max_block_depth, 64);
-  static_assert(max_depth <= 4 * Lookahead::slack);
+  static_assert(max_depth <= 2 * Lookahead::slack);
   static constexpr std::int64_t max_rows = 16 * tile_rows;
   static constexpr std::int64_t max_columns = 1024;
   static constexpr std::int64_t unpacked_depth = 16;  // Rows of `b` read side by side, when it is not packed.

@@ -25,7 +25,7 @@ struct CacheLines {
 /// so that memory and arithmetic work at the same time: the hardware's own prefetcher follows short rows poorly.
 class Lookahead {
  public:
-  static constexpr std::int64_t slack = 96;
+  static constexpr std::int64_t slack = 192;
 
   template <class T>
   void add(const T* data, Range elements) {

@@ -29,7 +29,7 @@ inline constexpr std::int64_t cached_elements = std::int64_t{256} * 1024 / sizeo
 
 /// Deeper blocks would push their rows of `a` out of the L1 cache.
 inline constexpr std::int64_t max_block_depth = 256;
-static_assert(max_block_depth <= 4 * Lookahead::slack);
+static_assert(max_block_depth <= 2 * Lookahead::slack);
 
 /// c = a x b, plus `c` itself if `accumulate`, or else plus `bias` unless that is null; `b` should fit the L2 cache.
 /// a(i, k) is `a[a_rows[i] + a_columns[k]]`, and c(i, j) is `c[c_rows[i] + j]`.
@@ -73,7 +73,9 @@ class Tile<T, Bytes, Rows, Vectors, std::index_sequence<I...>> {
       const std::int64_t unrolled = block.b.width == width ? block.depth & -4 : 0;
       for (const std::int64_t* end = k + unrolled; k != end; k += 4, b += 4 * width) {
         __builtin_prefetch(*line++, 0, 2);
-        step(a, k[0], b), step(a, k[1], b + width), step(a, k[2], b + 2 * width), step(a, k[3], b + 3 * width);
+        step(a, k[0], b), step(a, k[1], b + width);
+        if constexpr (Bytes == 64) __builtin_prefetch(*line++, 0, 2);  // Wide tiles use up their operands sooner.
+        step(a, k[2], b + 2 * width), step(a, k[3], b + 3 * width);
       }
       upcoming.begin = line;
     }
