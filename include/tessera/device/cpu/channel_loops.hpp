@@ -11,6 +11,7 @@
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/device/cpu/pack.hpp>
 #include <tessera/device/cpu/past_caches.hpp>
+#include <tessera/device/cpu/prefetch.hpp>
 #include <tessera/device/cpu/runtime.hpp>
 #include <tessera/device/storage.hpp>
 
@@ -54,13 +55,11 @@ struct ChannelLanes {
 /// Lanes that also ask for the element at `upcoming` of whatever they read.
 template <int N, bool Planar>
 struct PrefetchingLanes : ChannelLanes<N, Planar> {
-  std::int64_t upcoming;
+  std::int64_t upcoming = this->offset + prefetch_distance;
 
   template <class T>
   [[gnu::always_inline]] void read(Pack<Wide<T>, N>& to, const T* elements) const {
-    // It may lie past the end, where no pointer may point.
-    const auto address = reinterpret_cast<std::uintptr_t>(elements) + static_cast<std::uintptr_t>(upcoming) * sizeof(T);
-    __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
+    prefetch(elements, upcoming);
     ChannelLanes<N, Planar>::read(to, elements);
   }
 };
@@ -85,7 +84,7 @@ struct MapChannels {
       for (std::int64_t row = items.begin; row < items.end; ++row) {
         const std::int64_t at = row * shape.channels;
         std::int64_t c = 0;
-        for (; c + n <= shape.channels; c += n) op(ChannelLanes<n, false>{at + c, c, past_caches});
+        for (; c + n <= shape.channels; c += n) op(PrefetchingLanes<n, false>{{at + c, c, past_caches}});
         for (; c < shape.channels; ++c) op(ChannelLanes<1, false>{at + c, c});
       }
       return;
@@ -94,7 +93,7 @@ struct MapChannels {
     std::int64_t c = plane % shape.channels;
     for (std::int64_t at = items.begin; at < items.end; c = c + 1 == shape.channels ? 0 : c + 1) {
       const std::int64_t end = std::min(items.end, ++plane * shape.inner);
-      for (; at + n <= end; at += n) op(ChannelLanes<n, true>{at, c, past_caches});
+      for (; at + n <= end; at += n) op(PrefetchingLanes<n, true>{{at, c, past_caches}});
       for (; at < end; ++at) op(ChannelLanes<1, true>{at, c});
     }
   }
@@ -147,7 +146,6 @@ struct SumChannels {
  private:
   /// Rows that are summed in registers, which spares the totals most of their trips through memory.
   static constexpr std::int64_t joint_rows = 4;
-  static constexpr std::int64_t prefetch_distance = 512;
 
   template <int N>
   struct Totals {
@@ -239,7 +237,9 @@ void sum_channels(const ChannelShape& shape, const Op& op, double* sums, double*
   if (shape.channels == 0) return;
   const ChannelWork work(shape);
   const std::int64_t threads = part_count(work.items, work.grain);
-  const std::int64_t each = std::clamp<std::int64_t>(work.items / threads / std::max<std::int64_t>(16 * work.grain, 256), 1, 32);
+  // Several parts a thread let a fast one take another's. They are long, since each has totals to clear and to merge.
+  const std::int64_t shortest = std::max<std::int64_t>(16 * work.grain, 256);
+  const std::int64_t each = std::clamp<std::int64_t>(work.items / threads / shortest, 1, 32);
   const std::int64_t parts = threads * each;
   // Parts lie a page apart, so that no core prefetches what another is writing.
   const std::int64_t stride = round_up(2 * shape.channels, 512);

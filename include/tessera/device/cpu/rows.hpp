@@ -12,6 +12,7 @@
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/pack.hpp>
+#include <tessera/device/cpu/prefetch.hpp>
 
 // The innermost loops of `Cpu`'s launches. Dense rows go in blocks of a fixed length through a local array:
 // with no alias to rule out and no remainder to peel, compilers vectorise them at plain -O2.
@@ -45,6 +46,11 @@ struct RowOperand {
   [[nodiscard]] auto dense_at(std::int64_t i, std::size_t lane) const {
     return widen(first[i + static_cast<std::int64_t>(lane)]);
   }
+
+  /// For a dense row that has come to `i`.
+  [[gnu::always_inline]] void fetch_ahead([[maybe_unused]] std::int64_t i) const {
+    if constexpr (std::is_pointer_v<Cursor>) prefetch(first, i + prefetch_distance);
+  }
 };
 
 /// Compilers do not vectorise a call of `std::exp`. A kernel that makes one may offer `lanes(out, in...)`, the same
@@ -62,7 +68,10 @@ struct MapLanes {
     constexpr int n = Bytes / sizeof(float);
     std::int64_t i = 0;
     if (out.step == 1 && ((in.step == 0 || in.step == 1) && ...))
-      for (; i + n <= count; i += n) store_narrow<n>(out.first + i, Result<n>(f, Operand<n>(in, i)...).value);
+      for (; i + n <= count; i += n) {
+        out.fetch_ahead(i);
+        store_narrow<n>(out.first + i, Result<n>(f, Operand<n>(in, i)...).value);
+      }
     for (; i < count; i += n) {
       const Result<n> result(f, Operand<n>(in, i, count)...);
       for (int lane = 0; lane < n && i + lane < count; ++lane)
@@ -80,6 +89,7 @@ struct MapLanes {
       if (dense_or_repeated.step == 0) {
         fill_lanes(value, dense_or_repeated.at(0));
       } else {
+        dense_or_repeated.fetch_ahead(i);
         load_wide<N>(value, dense_or_repeated.first + i);
       }
     }
@@ -107,6 +117,7 @@ void map_row(F f, std::int64_t count, RowOperand<Out*> out, RowOperand<In>... in
   std::int64_t i = 0;
   if (out.step == 1 && ((in.step == 1) && ...)) {
     for (; i + block <= count; i += block) {
+      (out.fetch_ahead(i), ..., in.fetch_ahead(i));
       std::array<Out, row_block> results;
       for (std::size_t lane = 0; lane < row_block; ++lane) results[lane] = convert<Out>(f(in.dense_at(i, lane)...));
       std::memcpy(out.first + i, results.data(), sizeof(results));
@@ -130,9 +141,11 @@ Total fold_row(F f, std::int64_t count, Total total, RowOperand<In>... in) {
   if (count >= 2 * block && ((in.step == 1) && ...)) {
     std::array<Total, row_block> chains;
     chains.fill(Combine::identity);
-    for (; i + block <= count; i += block)
+    for (; i + block <= count; i += block) {
+      (in.fetch_ahead(i), ...);
       for (std::size_t lane = 0; lane < row_block; ++lane)
         chains[lane] = combine(chains[lane], static_cast<Total>(f(in.dense_at(i, lane)...)));
+    }
     for (const Total chain : chains) total = combine(total, chain);
   }
   for (; i < count; ++i) total = combine(total, static_cast<Total>(f(in.at(i)...)));
