@@ -164,8 +164,13 @@ class Benchmarks:
             print_row(name, *(cell(row, side) for side in ["tessera", *peers]))
         return rows
 
+    def fma_peak(self):
+        """The best of several measurements: a busy host can only lower one."""
+        rows = output_of(self.programs / "gemm", "--size", "256", "--rounds", "31").splitlines()[2:]
+        return max(float(row.split()[-2]) for row in rows)
+
     def training(self):
-        peak = float(output_of(self.programs / "gemm", "--size", "256").splitlines()[-1].split()[-2])
+        peak = self.fma_peak()
         peers = ["best", "stock", *(["compiled"] if self.args.compile else [])]
         print(f"The FMA peak is {peak} GFLOP/s. Our share counts direct convolution's {GFLOP_AN_IMAGE} GFLOP an image.")
         print_row("ResNet-50 step, ms", "Tessera", "share of peak", "synchronised", *(f"PyTorch, {side}" for side in peers))

@@ -19,6 +19,8 @@
 #include <tessera/core/format.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 
+#include "support/eventually.hpp"
+
 // NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" __attribute__((weak)) int __asan_address_is_poisoned(const volatile void* addr);
 
@@ -101,6 +103,28 @@ TEST_CASE("the pool passes on a worker's exception, and goes on working") {
     parallel_tasks(100, [&](std::int64_t, int) { parallel_for(7, 1, [&](Range inner) { total += inner.size(); }); });
     CHECK(total == 700);
   }
+}
+
+TEST_CASE("each task runs once, on any number of threads") {
+  for (const int threads : {2, 3, 9}) {
+    const CpuRuntime runtime(threads, false);
+    for (const std::size_t tasks : {0U, 1U, 2U, 8U, 9U, 1000U}) {
+      std::vector<int> runs(tasks);
+      parallel_tasks(std::ssize(runs), [&](std::int64_t task, int) { ++runs[static_cast<std::size_t>(task)]; });
+      CHECK(runs == std::vector<int>(tasks, 1));
+    }
+  }
+}
+
+TEST_CASE("the tasks of a thread that is held up go to another") {
+  const CpuRuntime runtime(2, false);
+  std::atomic<int> finished = 0;
+  bool relieved = false;
+  parallel_tasks(10, [&](std::int64_t task, int) {
+    if (task == 0) relieved = eventually([&] { return finished == 9; });
+    ++finished;
+  });
+  CHECK(relieved);
 }
 
 TEST_CASE("the memory pool hands out aligned blocks that do not overlap, and merges them again") {

@@ -1,11 +1,13 @@
 #include <doctest/doctest.h>
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
 
 #include <tessera/device/cpu/gemm.hpp>
 
+#include "support/eventually.hpp"
 #include "support/tuned_kernels.hpp"
 
 namespace tessera::test::device_gemm {
@@ -72,6 +74,33 @@ TEST_CASE("gemm matches plain loops with 64-byte tiles") {
   const detail::CpuRuntime runtime(2, false);
   check_tile_edges<float, EmulatedAvx512>(2e-6);
   check_blocks<float, EmulatedAvx512>(2e-6);
+}
+
+/// Holds the first block that a thread begins, until others have begun `awaited` blocks.
+struct HeldUp : detail::ActiveSimd {
+  static inline std::atomic<int> begun = 0;
+  static inline int awaited = 0;
+  static inline bool relieved = false;
+
+  template <class Kernel, class... Args>
+  static void run(const Args&... args) {
+    if (begun++ == 0) relieved = eventually([] { return begun > awaited; });
+    ActiveSimd::run<Kernel>(args...);
+  }
+};
+
+TEST_CASE("a thread that has finished its half of a product joins the other, and no bit changes") {
+  const detail::CpuRuntime runtime(2, false);
+  const GemmShape shape{.m = 960, .n = 24, .k = 900};  // Each half has several pieces of rows, and stages in depth.
+  const std::vector<float> a = random_values<float>(shape.m * shape.k, 1);
+  const std::vector<float> b = random_values<float>(shape.k * shape.n, 2);
+  HeldUp::awaited = 0;
+  check_kernel<float>(plain_product<float>(shape, a.data(), b.data(), nullptr), 2e-6, [&](float* c) {
+    HeldUp::begun = 0;
+    detail::Gemm<Cpu>::run<float, HeldUp>(shape, a.data(), b.data(), nullptr, c);
+    CHECK(HeldUp::relieved);
+    HeldUp::awaited = HeldUp::begun / 2 + 2;  // For the second run: more than the other thread has of its own.
+  });
 }
 
 TEST_CASE("gemm takes sizes of zero; with no depth it gives the bias") {

@@ -17,7 +17,8 @@ namespace tessera::detail {
 /// one, kernels run on the calling thread alone and share one pool of the process.
 class CpuRuntime {
  public:
-  explicit CpuRuntime(int threads, bool spin = true) : threads_(threads, spin), shares_(threads_.size()), current_(*this) {}
+  explicit CpuRuntime(int threads, bool spin = true)
+      : threads_(threads, spin), shares_(threads_.size()), current_(*this) {}
 
   ThreadPool& threads() { return threads_; }
   TaskShares& shares() { return shares_; }
