@@ -116,6 +116,26 @@ TEST_CASE("each task runs once, on any number of threads") {
   }
 }
 
+TEST_CASE("threads beyond the number of tasks take none, since they may have no scratch memory") {
+  const CpuRuntime runtime(5, false);
+  std::atomic<int> strangers = 0;
+  for (int round = 0; round < 500; ++round)
+    parallel_tasks(3, [&](std::int64_t, int thread) { strangers += thread >= 3 ? 1 : 0; });
+  CHECK(strangers == 0);
+}
+
+TEST_CASE("sharing out a broadcast leaves its rows whole") {
+  const CpuRuntime runtime(2, false);
+  for (const Dims& shape : {Dims{24, 196, 256}, Dims{16, 49, 2048}}) {
+    const Dims dense = row_major_strides(shape), per_sample{shape[2], 0, 1};
+    std::atomic<std::int64_t> whole_rows = 0;
+    LoopNest(shape, {&dense, &per_sample}, 0).run([&](const auto&, const auto&, std::int64_t count) {
+      whole_rows += count == shape[2] ? 1 : 0;
+    });
+    CHECK(whole_rows == shape[0] * shape[1]);
+  }
+}
+
 TEST_CASE("the tasks of a thread that is held up go to another") {
   const CpuRuntime runtime(2, false);
   std::atomic<int> finished = 0;

@@ -112,7 +112,7 @@ struct Cpu {
       const Nest& nest, Out* out, std::int64_t outputs,
       detail::FunctionRef<void(Total*, const Offsets&, const Offsets&, std::int64_t)> fold) {
     const std::int64_t parts = nest.parts();
-    const std::int64_t copies = nest.parts_overlap(parts, 0) ? parts : 1;
+    const std::int64_t copies = nest.parts_overlap(0) ? parts : 1;
     const detail::Scratch<Cpu, Total> scratch(copies * outputs);
     Total* totals = scratch.data();
     std::fill_n(totals, copies * outputs, Combine::identity);

@@ -40,12 +40,16 @@ class LoopNest {
     merge_loops();
     // Rows of a few channels cost more to start than to run, so the pixels go innermost instead.
     if (depth_ > 1 && loops_[0].extent <= 4 && loops_[1].extent >= strip) std::swap(loops_[0], loops_[1]);
+    if (const std::int64_t wanted = part_count(size_, grain); wanted > 1) {
+      shared_ = shared_loop(wanted);
+      parts_ = std::min(wanted, loops_[shared_].extent);
+    }
   }
 
   /// Runs every row, on several threads if there is enough to do.
   [[gnu::noinline]] void run(Row row) const {
     if (size_ == 0) return;
-    const std::int64_t count = at_most(task_count(size_, grain));
+    const std::int64_t count = tasks();
     if (count == 1) {
       run_part(0, 1, row);
     } else {
@@ -54,11 +58,11 @@ class LoopNest {
   }
 
   /// How many threads the work deserves. They share the iterations of one loop.
-  [[nodiscard]] std::int64_t parts() const { return at_most(part_count(size_, grain)); }
+  [[nodiscard]] std::int64_t parts() const { return parts_; }
 
   /// Whether different parts touch the same elements of `operand`.
-  [[nodiscard]] bool parts_overlap(std::int64_t parts, std::size_t operand) const {
-    return parts > 1 && loops_[shared_loop(parts)].steps[operand] == 0;
+  [[nodiscard]] bool parts_overlap(std::size_t operand) const {
+    return parts_ > 1 && loops_[shared_].steps[operand] == 0;
   }
 
   [[gnu::noinline]] void run_part(std::int64_t part, std::int64_t parts, Row row) const {
@@ -66,7 +70,7 @@ class LoopNest {
     if (parts == 1 && depth_ == 1) return row({}, loops_[0].steps, size_);
     std::array<Range, max_axes> ranges{};
     for (std::size_t level = 0; level < depth_; ++level) ranges[level] = {0, loops_[level].extent};
-    Range& shared = ranges[shared_loop(parts)];
+    Range& shared = ranges[shared_];
     shared = balanced_part(shared, parts, part);
     if (shared.size() == 0) return;
     if (!transposes()) return descend(depth_ - 1, ranges, {}, row);
@@ -89,8 +93,10 @@ class LoopNest {
 
   static bool belongs_inside(std::int64_t step, std::int64_t other) { return step != 0 && step < other; }
 
-  [[nodiscard, gnu::noinline]] std::int64_t at_most(std::int64_t parts) const {
-    return parts == 1 ? 1 : std::min(parts, loops_[shared_loop(parts)].extent);
+  /// More than `parts()` only where the cuts leave whole slabs of memory, so that rows and strips stay as long.
+  [[nodiscard]] std::int64_t tasks() const {
+    const bool slabs = parts_ > 1 && shared_ + 1 == depth_ && (shared_ > 1 || !transposes());
+    return slabs ? std::min(task_count(size_, grain), loops_[shared_].extent) : parts_;
   }
 
   void merge_loops() {
@@ -137,6 +143,8 @@ class LoopNest {
   std::array<Loop, max_axes> loops_;  // Innermost first.
   std::size_t depth_ = 0;
   std::int64_t size_;
+  std::int64_t parts_ = 1;
+  std::size_t shared_ = 0;  // The loop that is cut into parts.
 };
 
 }  // namespace tessera::detail

@@ -43,8 +43,8 @@ inline int thread_count() {
   return runtime == nullptr || runtime->threads().busy() ? 1 : runtime->threads().size();
 }
 
-/// Calls `body(task, thread)` for each of `tasks`, dealt as `TaskShares` says. `thread` is below
-/// `thread_count()` and serves to index scratch memory; for results to repeat, they must not depend on it.
+/// Calls `body(task, thread)` for each of `tasks`, dealt as `TaskShares` says. `thread` is below both `tasks`
+/// and `thread_count()`, and serves to index scratch memory; for results to repeat, they must not depend on it.
 [[gnu::noinline]] inline void parallel_tasks(std::int64_t tasks, FunctionRef<void(std::int64_t, int)> body) {
   const int threads = thread_count();
   if (tasks <= 1 || threads == 1) {
@@ -53,7 +53,9 @@ inline int thread_count() {
   }
   CpuRuntime& runtime = *current<CpuRuntime>();
   runtime.shares().deal(tasks);
-  runtime.threads().run([&](int thread) { runtime.shares().work(thread, body); });
+  runtime.threads().run([&](int thread) {
+    if (thread < tasks) runtime.shares().work(thread, body);
+  });
 }
 
 /// Into how many parts to cut `count` items so that each thread has one, of `grain` items or more.

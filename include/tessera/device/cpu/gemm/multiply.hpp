@@ -19,7 +19,7 @@
 
 namespace tessera::detail::tiled {
 
-/// Cuts a product into at most one part for each thread. The cuts depend on nothing but sizes, so results repeat.
+/// Cuts a product into at most one part for each thread. The cuts do not depend on timing, so results repeat.
 class Partition {
  public:
   /// `sizes` and `units` list groups, rows, columns and depth; parts start at multiples of the units.
@@ -101,7 +101,7 @@ struct Method {
   using Function = void (*)(const Product<T>&, const Part&, T* workspace, Progress&);
 
   Function multiply;
-  Function help;  ///< Joins a part that another thread has begun. It may be null.
+  Function help;  ///< Takes pieces of another thread's part. It may be null.
   std::int64_t workspace;
   std::int64_t group_unit;
   std::int64_t column_unit;
