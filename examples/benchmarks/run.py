@@ -53,7 +53,7 @@ def with_ratios(row):
 
 def check_same_losses(ours, theirs, case):
     """The first loss tests forward, and its fall the step. An untrained ResNet-50 magnifies rounding: PyTorch's own
-    fall moves by a tenth with its number of threads."""
+    fall moves by a tenth with its number of threads, and the next one by more, so momentum is left to the tests."""
     rounding = 1e-4 * abs(theirs[0])
     our_fall, their_fall = ours[0] - ours[1], theirs[0] - theirs[1]
     slack = 0.3 * abs(their_fall) + rounding / 20
@@ -111,7 +111,7 @@ class Benchmarks:
         row = {}
         for side, each in workers.items():
             memory = {"peak_mb": each.peaks[-1], "growth_mb": each.peaks[-1] - each.peaks[2]}
-            row[side] = {**summary(each.times[3:]), **memory, "losses": each.losses[:2]}
+            row[side] = {**summary(each.times[3:]), **memory, "losses": each.losses[:3]}
         return with_ratios(row)
 
     def peer_ranks(self, script, ranks, flags, rendezvous):
@@ -185,7 +185,9 @@ class Benchmarks:
         largest = max(rows, key=lambda row: (row["batch"], -row["ranks"]))
         for side in (side for side in ["tessera", *peers] if side in largest):
             memory = largest[side]
-            print(f"Memory at batch {largest['batch']}, {side}: {memory['peak_mb']} MB, {memory['growth_mb']} of it late")
+            share = f", of which ours is {largest['tessera']['peak_mb'] / memory['peak_mb']:.0%}" if side in peers else ""
+            print(f"Peak memory at batch {largest['batch']}, {side}: {memory['peak_mb']} MB{share}. "
+                  f"It grew by {memory['growth_mb']} MB after the third step.")
         return rows
 
     def models(self):
@@ -332,8 +334,10 @@ def main():
         parser.error(f"with --device cuda, the sections are {' and '.join(GPU_SECTIONS)}")
 
     benchmarks = (GpuBenchmarks if on_gpu else Benchmarks)(args)
-    figures = args.build / "benchmark.json"  # Sections that are not run keep their last results.
-    results = {**(json.loads(figures.read_text()) if figures.exists() else {}), "machine": benchmarks.machine()}
+    figures = args.build / "benchmark.json"
+    results = {"machine": benchmarks.machine()}
+    if figures.exists() and (earlier := json.loads(figures.read_text())).get("machine") == results["machine"]:
+        results = earlier  # Sections that are not run keep their last results.
     caption = ", ".join(f"{name}: {value}" for name, value in results["machine"].items() if value)
     print(caption)
     for section in args.only:
