@@ -234,7 +234,9 @@ struct SumChannels {
 /// additions depends only on the shape, the instruction set and the number of threads.
 template <class W, class Op>
 void sum_channels(const ChannelShape& shape, const Op& op, double* sums, double* products) {
-  if (shape.channels == 0) return;
+  std::fill_n(sums, shape.channels, 0.0);
+  std::fill_n(products, shape.channels, 0.0);
+  if (shape.channels == 0 || shape.inner == 0) return;
   const ChannelWork work(shape);
   const std::int64_t threads = part_count(work.items, work.grain);
   // Several parts a thread let a fast one take another's. They are long, since each has totals to clear and to merge.
@@ -252,8 +254,6 @@ void sum_channels(const ChannelShape& shape, const Op& op, double* sums, double*
     std::fill_n(mine, 2 * shape.channels, 0.0);
     run_streaming<SumChannels<W>>(shape, balanced_part({0, work.items}, parts, part), op, mine, mine + shape.channels);
   });
-  std::fill_n(sums, shape.channels, 0.0);
-  std::fill_n(products, shape.channels, 0.0);
   for (std::int64_t part = 0; part < parts; ++part) {
     for (std::int64_t c = 0; c < shape.channels; ++c) {
       sums[c] += totals.data()[part * stride + c];
