@@ -47,7 +47,7 @@ void check_product(std::int64_t m, std::int64_t n, std::int64_t k, double tolera
 template <class T, class Simd = detail::ActiveSimd>
 void check_tile_edges(double tolerance) {
   for (const std::int64_t m : {1, 4, 5, 6, 7, 8, 9, 15})
-    for (const std::int64_t n : {1, 3, 8, 9, 16, 23, 32, 40, 48, 49, 64, 83, 112})
+    for (const std::int64_t n : {1, 3, 8, 9, 12, 16, 23, 32, 40, 48, 49, 64, 83, 112})
       check_product<T, Simd>(m, n, 7, tolerance);
 }
 

@@ -162,6 +162,10 @@ struct MultiplyBlock {
       }
     }
     for (; column < block.columns; column += lanes, b += lanes) {
+      if constexpr (Bytes == 64) {
+        if (column + lanes / 2 == block.columns)  // As in a layer of 8 channels.
+          return Tile<T, Bytes / 2, rows, 1>(block, a, b, upcoming).finish(block, c, column);
+      }
       Tile<T, Bytes, rows, 1> tile(block, a, b, upcoming);
       if (column + lanes <= block.columns) {
         tile.finish(block, c, column);
