@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <limits>
 #include <type_traits>
@@ -9,6 +10,7 @@
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/device/cpu/pack.hpp>
 #include <tessera/device/cpu/pooling_loops.hpp>
+#include <tessera/device/cpu/prefetch.hpp>
 #include <tessera/device/pooling.hpp>
 
 namespace tessera::detail {
@@ -30,11 +32,9 @@ struct Pooling<Cpu> {
   static void average_backward(const PoolingShape& shape, const T* dy, T* dx);
 
  private:
-  /// Windows hop back and forth within a page, which the hardware's prefetcher does not follow. The address is formed
-  /// as an integer because it may lie past the end of x.
+  /// Windows hop back and forth within a page, which the hardware's prefetcher does not follow.
   [[gnu::always_inline]] static void prefetch_beyond(const void* element) {
-    const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(element) + 2048;
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead));  // NOLINT(performance-no-int-to-ptr)
+    prefetch(static_cast<const std::byte*>(element), 2048);
   }
 
   /// Taps are held as wide as the values, so that one comparison selects both.
