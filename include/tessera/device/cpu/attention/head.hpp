@@ -104,22 +104,47 @@ class Head {
 
   /// scores = the block's rows of `per_query`, times the transposed `per_key`.
   void against_keys(const ScoreRows<T>& rows, const T* per_query, const Panels& per_key, T* scores) {
-    multiply({rows.queries.size(), shape_.keys_seen(rows.queries.end), shape_.depth,
-              per_query + rows.queries.begin * token_stride_, tokens_.data(), steps_.data(), per_key, scores,
+    multiply({rows.queries.size(),
+              shape_.keys_seen(rows.queries.end),
+              shape_.depth,
+              per_query + rows.queries.begin * token_stride_,
+              tokens_.data(),
+              steps_.data(),
+              {1, shape_.depth},
+              per_key,
+              scores,
               score_rows_.data()});
   }
 
   /// The block's rows of `per_query` = `weights` times `per_key`.
   void mix_keys(const ScoreRows<T>& rows, const T* weights, const Panels& per_key, T* per_query) {
-    multiply({rows.queries.size(), shape_.depth, shape_.keys_seen(rows.queries.end), weights, score_rows_.data(),
-              steps_.data(), per_key, per_query + rows.queries.begin * token_stride_, tokens_.data()});
+    multiply({rows.queries.size(),
+              shape_.depth,
+              shape_.keys_seen(rows.queries.end),
+              weights,
+              score_rows_.data(),
+              steps_.data(),
+              {1, shape_.keys},
+              per_key,
+              per_query + rows.queries.begin * token_stride_,
+              tokens_.data()});
   }
 
   /// per_key += the transposed `weights` times the block's rows of `per_query`.
   void mix_queries(const ScoreRows<T>& rows, const T* weights, const T* per_query, T* per_key) {
     const Panels block = pack(block_, per_query + rows.queries.begin * token_stride_, rows.queries.size(), false);
-    multiply({shape_.keys_seen(rows.queries.end), shape_.depth, rows.queries.size(), weights, steps_.data(),
-              score_rows_.data(), block, per_key, tokens_.data(), nullptr, true});
+    multiply({shape_.keys_seen(rows.queries.end),
+              shape_.depth,
+              rows.queries.size(),
+              weights,
+              steps_.data(),
+              score_rows_.data(),
+              {score_stride_, block_rows},
+              block,
+              per_key,
+              tokens_.data(),
+              nullptr,
+              true});
   }
 
   /// A block of any depth.
@@ -140,7 +165,7 @@ class Head {
   std::int64_t score_stride_;
   Offsets steps_, tokens_, score_rows_;
   Scratch<Cpu, T> transposed_, straight_, transposed_values_, block_, scores_;
-  tiled::Lookahead lookahead_;
+  tiled::Lookahead lookahead_{ActiveSimd::bytes()};
 };
 
 }  // namespace tessera::detail::attention

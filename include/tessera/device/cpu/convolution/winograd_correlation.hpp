@@ -59,7 +59,7 @@ class Correlation {
       const Range tiles = aligned_part(tiles_, 2, blocks, index);
       if (tiles.size() == 0) return;
       tiling_.transform_input(x, tiles, inputs[thread]);
-      Lookahead lookahead;
+      Lookahead lookahead(Simd::bytes());
       lookahead.add(y, tiling_.new_outputs(tiles));
       lookahead.add(x, tiling_.new_inputs(piece({0, tiles_}, tiles.end, block)));
       multiply_points<Simd, T>({inputs[thread], weights[0], outputs[thread], {0, tiles.size()}, {0, ins_}, outs_},
@@ -79,7 +79,7 @@ class Correlation {
     parallel_for(tiles_, 2, [&](Range tiles) { tiling_.transform_input(x, tiles, inputs[0].from(tiles.begin, 0)); });
     parallel_tasks(threads, [&](std::int64_t part, int thread) {
       const Range mine = aligned_part(outs_, width_, threads, part);
-      Lookahead lookahead;
+      Lookahead lookahead(Simd::bytes());
       for (std::int64_t out = mine.begin; out < mine.end; out += columns) {
         const Range outs = piece(mine, out, columns);
         for (std::int64_t in = 0; in < ins_; in += depth) {

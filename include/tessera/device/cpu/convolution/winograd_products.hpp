@@ -45,6 +45,7 @@ template <class Simd, class T>
     for (std::int64_t k = all_depth.begin; k < all_depth.end; k += max_block_depth) {
       const Range depth = piece(all_depth, k, max_block_depth);
       (transpose_a ? squares : channels).offsets(depth, a_columns.data());
+      const Spacing spacing = (transpose_a ? squares : channels).spacing(depth);
       const Spectra<T> b_rest = b.from(k - all_depth.begin, 0);
       for (std::int64_t point = 0; point < points; ++point) {
         Simd::template run<MultiplyBlock>(Block<T>{.rows = rows.size(),
@@ -53,6 +54,7 @@ template <class Simd, class T>
                                                    .a = a.at(point).data,
                                                    .a_rows = a_rows.data(),
                                                    .a_columns = a_columns.data(),
+                                                   .a_spacing = spacing,
                                                    .b = b_rest.at(point).read_only(),
                                                    .c = c.at(point).data,
                                                    .c_rows = c_rows.data(),

@@ -50,7 +50,7 @@ class WeightGradient {
     parallel_tasks(parts, [&](std::int64_t part, int) {
       const Range mine = balanced_part({0, tiles_}, parts, part);
       const std::int64_t length = piece_length(mine.size(), block, quad);
-      Lookahead lookahead;
+      Lookahead lookahead(Simd::bytes());
       for (std::int64_t first = mine.begin; first < mine.end; first += length) {
         const Range tiles = piece(mine, first, length);
         tiling_.transform_input(x, tiles, inputs[part]);
@@ -86,7 +86,7 @@ class WeightGradient {
     parallel_tasks(row_blocks * ceil_div(ins_, columns), [&](std::int64_t task, int thread) {
       const Range outs = piece({0, outs_}, task % row_blocks * rows, rows);
       const Range ins = piece({0, ins_}, task / row_blocks * columns, columns);
-      Lookahead lookahead;
+      Lookahead lookahead(Simd::bytes());
       lookahead.add<T>({dw, {outs_ * taps, ins_}, {ins_, 1}}, 0, {outs.begin * taps, outs.end * taps}, ins);
       multiply_points<Simd, T>(
           {gradients[0], inputs[0].from(0, ins.begin), sums[thread], outs, {0, tiles_}, ins.size(), true}, lookahead);

@@ -41,7 +41,6 @@ class Blocking {
 
  private:
   static constexpr std::int64_t max_depth = enlarged(max_block_depth, 64);
-  static_assert(max_depth <= 2 * Lookahead::slack);
   static constexpr std::int64_t max_rows = 16 * tile_rows;
   static constexpr std::int64_t max_columns = 1024;
   static constexpr std::int64_t unpacked_depth = 16;  // Rows of `b` read side by side, when it is not packed.
@@ -124,6 +123,7 @@ class Blocking {
                     .a = a.data + group * a.group_stride,
                     .a_rows = a_rows_.data(),
                     .a_columns = a_columns_.data(),
+                    .a_spacing = a.columns.spacing(block.depth),
                     .b = panels,
                     .c = c.data + group * c.group_stride + block.columns.begin,
                     .c_rows = c_rows_.data(),
@@ -152,6 +152,7 @@ class Blocking {
     work.a = a_panels_.data;
     work.a_rows = packed_rows_.data();
     work.a_columns = packed_columns_.data();
+    work.a_spacing = {quad, work.depth};
   }
 
   const Product<T>& product_;
@@ -163,7 +164,7 @@ class Blocking {
   std::int64_t columns_;
   Panels<T> a_panels_;
   Panels<T> b_panels_;
-  Lookahead lookahead_;
+  Lookahead lookahead_{Simd::bytes()};
   std::array<std::int64_t, max_rows> a_rows_, packed_rows_, c_rows_;
   std::array<std::int64_t, max_depth> a_columns_, packed_columns_, b_rows_;
   std::array<std::int64_t, max_columns> b_columns_;

@@ -8,31 +8,52 @@
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/gemm/panels.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
+#include <tessera/device/cpu/prefetch.hpp>
 
 namespace tessera::detail::tiled {
 
-/// Addresses for the micro-kernel to prefetch. It may read `Lookahead::slack` more of them, past `end`.
+/// How many lines the micro-kernel prefetches from each address, with registers of `bytes`: wide tiles use up their
+/// operands sooner.
+constexpr std::int64_t lines_a_turn(std::int64_t bytes) { return bytes == 64 ? 2 : 1; }
+
+/// Addresses for the micro-kernel to prefetch.
 struct CacheLines {
-  const void* const* begin;
-  const void* const* end;
+  const void** begin;
+  const void** end;
+
+  [[nodiscard]] std::int64_t size() const { return end - begin; }
 
   [[nodiscard]] CacheLines share(std::int64_t shares, std::int64_t index) const {
-    return {begin + (end - begin) * index / shares, begin + (end - begin) * (index + 1) / shares};
+    return {begin + size() * index / shares, begin + size() * (index + 1) / shares};
   }
+
+  template <int Bytes>
+  [[gnu::always_inline]] void fetch() {
+    const auto* line = static_cast<const char*>(*begin++);
+    __builtin_prefetch(line, 0, 2);
+    if constexpr (lines_a_turn(Bytes) == 2) prefetch<2>(line, 64);
+  }
+
+  /// Overwrites an address that has had its turn. There is room for `Lookahead::headroom` from the start.
+  [[gnu::always_inline]] void push_front(const void* address) { *--begin = address; }
 };
 
-/// Lists cache lines that will be needed soon, as far as there is room. The micro-kernel fetches one every few steps,
-/// so that memory and arithmetic work at the same time: the hardware's own prefetcher follows short rows poorly.
+/// Lists memory that will be needed soon, as far as there is room. The micro-kernel fetches some every few steps, so
+/// that memory and arithmetic work at the same time: the hardware's own prefetcher follows short rows poorly.
 class Lookahead {
  public:
-  static constexpr std::int64_t slack = 192;
+  static constexpr std::int64_t headroom = 12;
+
+  /// For a micro-kernel with registers of `bytes`.
+  explicit Lookahead(std::int64_t bytes) : lines_(lines_a_turn(bytes)) {}
 
   template <class T>
   void add(const T* data, Range elements) {
-    const std::int64_t count = std::min(ceil_div(elements.size(), cache_line<T>), capacity - size_);
-    const void** out = lines_.data() + size_;
-    for (std::int64_t i = 0; i < count; ++i) *out++ = data + elements.begin + i * cache_line<T>;
-    size_ = out - lines_.data();
+    const std::int64_t length = lines_ * cache_line<T>;
+    const std::int64_t count = std::min(ceil_div(elements.size(), length), capacity - size_);
+    const void** out = first() + size_;
+    for (std::int64_t i = 0; i < count; ++i) *out++ = data + elements.begin + i * length;
+    size_ += count;
   }
 
   /// Adds share `index` of `shares` of a block of one group of `matrix`, unless it lies in runs shorter than a line.
@@ -43,34 +64,36 @@ class Lookahead {
     const Axis& outer = row_major ? matrix.rows : matrix.columns;
     const Axis& inner = row_major ? matrix.columns : matrix.rows;
     if (!row_major) std::swap(rows, columns);
-    columns = piece(columns, columns.begin, max_extent);
-    const std::int64_t run = ceil_div(columns.size(), cache_line<T>);
     if (columns.size() < cache_line<T> || !inner.dense_in(cache_line<T>)) return;
+    const std::int64_t length = lines_ * cache_line<T>;
+    const std::int64_t run = std::min(ceil_div(columns.size(), length), max_run);
     rows = balanced_part(rows, shares, index);
-    rows = piece(rows, rows.begin, std::min(max_extent, (capacity - size_) / run));
-    std::array<std::int64_t, max_extent> row_offsets, column_offsets;
+    rows = piece(rows, rows.begin, std::min(max_rows, (capacity - size_) / run));
+    std::array<std::int64_t, max_rows> row_offsets;
+    std::array<std::int64_t, max_run> column_offsets;
     outer.offsets(rows, row_offsets.data());
-    inner.offsets(columns, column_offsets.data());
-    const void** out = lines_.data() + size_;
+    for (std::int64_t j = 0; j < run; ++j) column_offsets.data()[j] = inner.offset(columns.begin + j * length);
+    const void** out = first() + size_;
     for (std::int64_t i = 0; i < rows.size(); ++i) {
       const T* row = matrix.data + group * matrix.group_stride + row_offsets.data()[i];
-      for (std::int64_t j = 0; j < run; ++j) *out++ = row + column_offsets.data()[j * cache_line<T>];
+      for (std::int64_t j = 0; j < run; ++j) *out++ = row + column_offsets.data()[j];
     }
-    size_ = out - lines_.data();
+    size_ += rows.size() * run;
   }
 
   /// Hands over the list, which lasts until the next `add`, and starts another.
-  CacheLines take() {
-    std::fill_n(lines_.data() + size_, slack, this);
-    return {lines_.data(), lines_.data() + std::exchange(size_, 0)};
-  }
+  CacheLines take() { return {first(), first() + std::exchange(size_, 0)}; }
 
  private:
   static constexpr std::int64_t capacity = 4096;
-  static constexpr std::int64_t max_extent = 1024;
+  static constexpr std::int64_t max_rows = 1024;
+  static constexpr std::int64_t max_run = 64;
 
-  std::array<const void*, capacity + slack> lines_;
+  const void** first() { return list_.data() + headroom; }
+
+  std::int64_t lines_;
   std::int64_t size_ = 0;
+  std::array<const void*, headroom + capacity> list_;
 };
 
 }  // namespace tessera::detail::tiled

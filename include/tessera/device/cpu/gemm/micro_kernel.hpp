@@ -29,7 +29,9 @@ inline constexpr std::int64_t cached_elements = std::int64_t{256} * 1024 / sizeo
 
 /// Deeper blocks would push their rows of `a` out of the L1 cache.
 inline constexpr std::int64_t max_block_depth = 256;
-static_assert(max_block_depth <= 2 * Lookahead::slack);
+
+/// The steps in depth of one turn of the micro-kernel's unrolled loop.
+inline constexpr std::int64_t turn_steps = 4;
 
 /// c = a x b, plus `c` itself if `accumulate`, or else plus `bias` unless that is null; `b` should fit the L2 cache.
 /// a(i, k) is `a[a_rows[i] + a_columns[k]]`, and c(i, j) is `c[c_rows[i] + j]`.
@@ -41,12 +43,17 @@ struct Block {
   const T* a;
   const std::int64_t* a_rows;
   const std::int64_t* a_columns;
+  Spacing a_spacing{};  ///< Of `a_columns`.
   Panels<const T> b;  ///< Rows are `b.width` apart, and tiles `b.stride`: this also fits a row-major matrix.
   T* c;
   const std::int64_t* c_rows;
   const T* bias = nullptr;
   bool accumulate = false;
   CacheLines upcoming{};  ///< From a `Lookahead`.
+
+  [[nodiscard]] bool allows_turns(std::int64_t tile_width) const {
+    return b.width == tile_width && a_spacing.run >= 2 * turn_steps;
+  }
 };
 
 /// Hides how `value` was computed, so that it gets a register of its own and is not added up again at each use.
@@ -66,20 +73,19 @@ class Tile<T, Bytes, Rows, Vectors, std::index_sequence<I...>> {
  public:
   [[gnu::always_inline]] Tile(const Block<T>& block, const std::array<const T*, Rows>& a, const T* b,
                               CacheLines& upcoming) {
-    const std::int64_t* k = block.a_columns;
-    if constexpr (Vectors == tile_vectors(Bytes)) {
-      // A full tile comes close to the limit of instructions a cycle, so it takes four steps a turn.
-      const void* const* line = std::min(upcoming.begin, upcoming.end);
-      const std::int64_t unrolled = block.b.width == width ? block.depth & -4 : 0;
-      for (const std::int64_t* end = k + unrolled; k != end; k += 4, b += 4 * width) {
-        __builtin_prefetch(*line++, 0, 2);
-        step(a, k[0], b), step(a, k[1], b + width);
-        if constexpr (Bytes == 64) __builtin_prefetch(*line++, 0, 2);  // Wide tiles use up their operands sooner.
-        step(a, k[2], b + 2 * width), step(a, k[3], b + 3 * width);
+    const bool in_turns = Vectors == tile_vectors(Bytes) && block.allows_turns(width);
+    for (std::int64_t k = 0; k < block.depth;) {
+      const std::int64_t end = in_turns ? std::min(k + block.a_spacing.run, block.depth) : block.depth;
+      if (in_turns) {
+        const std::int64_t turns = (end - k) / turn_steps;
+        const std::int64_t fetching = std::min(turns, upcoming.size());
+        std::int64_t offset = block.a_columns[k];
+        take_turns<true>(fetching, a, offset, block.a_spacing.step, b, upcoming);
+        take_turns<false>(turns - fetching, a, offset, block.a_spacing.step, b, upcoming);
+        k += turns * turn_steps;
       }
-      upcoming.begin = line;
+      for (; k < end; ++k, b += block.b.width) step(a, block.a_columns[k], b);
     }
-    for (const std::int64_t* end = block.a_columns + block.depth; k != end; ++k, b += block.b.width) step(a, *k, b);
   }
 
   [[gnu::always_inline]] void finish(const Block<T>& block, const std::array<T*, Rows>& c, std::int64_t column) {
@@ -99,6 +105,20 @@ class Tile<T, Bytes, Rows, Vectors, std::index_sequence<I...>> {
  private:
   static constexpr std::size_t lanes = Bytes / sizeof(T);
   static constexpr std::int64_t width = panel_width<T>(Bytes);
+
+  /// A full tile comes close to the limit of instructions a cycle. So it takes several steps a turn, and counts its way
+  /// through `a`, where looking up each offset would cost 5%.
+  template <bool Fetches>
+  [[gnu::always_inline]] void take_turns(std::int64_t turns, const std::array<const T*, Rows>& a, std::int64_t& k,
+                                         std::int64_t stride, const T*& b, CacheLines& upcoming) {
+    for (const T* const end = opaque(b + turns * turn_steps * width); b != end; b += turn_steps * width) {
+      if constexpr (Fetches) upcoming.fetch<Bytes>();
+      step(a, k, b), k = opaque(k + stride);
+      step(a, k, b + width), k = opaque(k + stride);
+      step(a, k, b + 2 * width), k = opaque(k + stride);
+      step(a, k, b + 3 * width), k = opaque(k + stride);
+    }
+  }
 
   [[gnu::always_inline]] void step(const std::array<const T*, Rows>& a, std::int64_t k, const T* b) {
     (add_product(sums_[I], a[I / Vectors][k], b + I % Vectors * lanes), ...);
@@ -122,6 +142,7 @@ class Tile<T, Bytes, Rows, Vectors, std::index_sequence<I...>> {
 struct MultiplyBlock {
   template <int Bytes, class T>
   [[gnu::always_inline]] static void run(const Block<T>& block) {
+    static_assert(2 * tile_rows <= Lookahead::headroom);
     CacheLines upcoming = block.upcoming;
     for (std::int64_t row = 0; row < block.rows;) {
       // Tiles of 6 and 4 rows cover any even count exactly.
@@ -151,8 +172,12 @@ struct MultiplyBlock {
     const T* b = block.b.data;
     std::int64_t column = 0;
     for (; column + width <= block.columns; column += width, b += block.b.stride) {
-      for (std::int64_t last = width - 1; last >= 0; last -= cache_line<T>)
-        (__builtin_prefetch(c[R] + column + last, 1), ...);
+      if (Bytes == 64 && has_spare_turns(block, first, width, upcoming)) {
+        ((upcoming.push_front(c[R] + column + width / 2), upcoming.push_front(c[R] + column)), ...);
+      } else {
+        for (std::int64_t last = width - 1; last >= 0; last -= cache_line<T>)
+          (__builtin_prefetch(c[R] + column + last, 1), ...);
+      }
       Tile<T, Bytes, rows, tile_vectors(Bytes)>(block, a, b, upcoming).finish(block, c, column);
     }
     if constexpr (width > 2 * lanes) {
@@ -175,6 +200,16 @@ struct MultiplyBlock {
         finish_edge(block, {first, row.back() + 1}, column, sums.data(), lanes);
       }
     }
+  }
+
+  /// Whether the tiles from row `first` on can fetch their part of `c` in turns. A wide tile has so many lines of it
+  /// that asking for all at once holds up its loads.
+  template <class T>
+  [[gnu::always_inline]] static bool has_spare_turns(const Block<T>& block, std::int64_t first, std::int64_t width,
+                                                     const CacheLines& upcoming) {
+    const std::int64_t products = (block.rows - first) * block.columns * block.depth;
+    return block.allows_turns(width) && block.depth >= 2 * turn_steps * Lookahead::headroom &&
+           2 * upcoming.size() * tile_rows * width * turn_steps < products;
   }
 
   /// Finishes the columns from `column` on, which do not fill a vector, from sums with rows `stride` apart.

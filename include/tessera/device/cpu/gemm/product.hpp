@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <numeric>
 
 #include <tessera/core/shape.hpp>
 
@@ -13,6 +14,12 @@
 // taps and channels. A convolution is thus a product that reads its input in place.
 
 namespace tessera::detail::tiled {
+
+/// A list of offsets that falls into runs of `run`, within which they are `step` apart. The last run may be shorter.
+struct Spacing {
+  std::int64_t step = 0;
+  std::int64_t run = 1;
+};
 
 /// The rows or the columns of a matrix, as up to four nested loops over memory.
 class Axis {
@@ -46,6 +53,13 @@ class Axis {
   /// Whether each whole run of `length` indices that starts at a multiple of `length` is contiguous.
   [[nodiscard]] bool dense_in(std::int64_t length) const {
     return step() == 1 && (is_evenly_spaced() || loops_[0].extent % length == 0);
+  }
+
+  /// How the offsets of `range` are spaced.
+  [[nodiscard]] Spacing spacing(Range range) const {
+    const std::int64_t extent = loops_[0].extent;
+    const bool unbroken = is_evenly_spaced() || range.begin % extent + range.size() <= extent;
+    return {step(), unbroken ? range.size() : std::gcd(range.begin, extent)};
   }
 
   [[nodiscard]] std::int64_t offset(std::int64_t index) const {
