@@ -59,6 +59,7 @@ void check_blocks(double tolerance) {
   check_product<T, Simd>(11, 1104, 70, tolerance);
   check_product<T, Simd>(37, 19, 1303, tolerance);
   check_product<T, Simd>(50, 51, 340, tolerance);
+  check_product<T, Simd>(200, 330, 131, tolerance);  // Wide and deep enough to run out of lines to prefetch.
 }
 
 TEST_CASE("gemm matches plain loops at the edges of tiles and blocks") {
@@ -100,6 +101,33 @@ TEST_CASE("a thread that has finished its half of a product joins the other, and
     detail::Gemm<Cpu>::run<float, HeldUp>(shape, a.data(), b.data(), nullptr, c);
     CHECK(HeldUp::relieved);
     HeldUp::awaited = HeldUp::begun / 2 + 2;  // For the second run: more than the other thread has of its own.
+  });
+}
+
+template <class T>
+void check_row_sums(std::int64_t m, std::int64_t n, std::int64_t k, double tolerance) {
+  const std::vector<T> a = random_values<T>(m * k, 1);
+  const std::vector<T> b = random_values<T>(k * n, 2);
+  const std::vector<T> ones(static_cast<std::size_t>(k), T(1.F));
+  for (const bool transposed : {true, false}) {
+    INFO(m, " x ", n, " x ", k, ", transposed ", transposed);
+    std::vector<double> expected = plain_product<T>({m, n, k, transposed}, a.data(), b.data(), nullptr);
+    for (const double sum : plain_product<T>({m, 1, k, transposed}, a.data(), ones.data(), nullptr))
+      expected.push_back(sum);
+    check_kernel<T>(expected, tolerance, [&](T* c) {
+      detail::Gemm<Cpu>::run_with_row_sums<T>({m, n, k, transposed}, a.data(), b.data(), c, c + m * n);
+    });
+  }
+}
+
+TEST_CASE("gemm sums the rows of its first factor once, however it is cut") {
+  on_each_cpu_setup([] {
+    check_row_sums<float>(1, 1, 1, 2e-6);
+    check_row_sums<float>(7, 21, 0, 0);
+    check_row_sums<float>(403, 70, 245, 2e-6);
+    check_row_sums<float>(11, 2300, 70, 2e-6);
+    check_row_sums<double>(37, 19, 1303, 1e-14);
+    check_row_sums<Half>(9, 21, 3000, 0x1p-11);
   });
 }
 

@@ -33,4 +33,11 @@ struct GemmBatch {
 template <class Device>
 struct Gemm;
 
+/// A device may also offer a product that writes the sum of each row of op(a) to `sums` [m], for `n` above 0. That
+/// saves a linear layer's backward a pass over memory.
+template <class Device>
+concept GemmSumsRows = requires(const GemmShape& shape, const float* a, const float* b, float* c, float* sums) {
+  Gemm<Device>::run_with_row_sums(shape, a, b, c, sums);
+};
+
 }  // namespace tessera::detail

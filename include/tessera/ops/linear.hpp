@@ -53,8 +53,12 @@ class Linear {
 
   void backward([[maybe_unused]] const OpContext& context, const X& dy, X& dx, Weight& dweight, Bias&... dbias) const {
     if (dx) Gemm<D>::template run<T>({rows_, in_, out_, false, false}, dy.data(), weight_.data(), nullptr, dx.data());
-    if (dweight)
-      Gemm<D>::template run<T>({out_, in_, rows_, true, false}, dy.data(), x_.data(), nullptr, dweight.data());
+    const GemmShape shape{out_, in_, rows_, true, false};
+    if constexpr (sizeof...(Bias) == 1 && GemmSumsRows<D>) {
+      if (dweight && (dbias && ...) && in_ > 0 && context.is_first_summand())
+        return Gemm<D>::template run_with_row_sums<T>(shape, dy.data(), x_.data(), dweight.data(), dbias.data()...);
+    }
+    if (dweight) Gemm<D>::template run<T>(shape, dy.data(), x_.data(), nullptr, dweight.data());
     (bias_gradient<last>(context, dy, dbias), ...);
   }
 

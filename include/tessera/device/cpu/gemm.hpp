@@ -19,6 +19,9 @@ struct Gemm<Cpu> {
   template <FloatDtype T, class Simd = ActiveSimd>
   static void run(const GemmShape& shape, const T* a, const T* b, const T* bias, T* c);
 
+  template <FloatDtype T>
+  static void run_with_row_sums(const GemmShape& shape, const T* a, const T* b, T* c, T* sums);
+
   template <FloatDtype T, FloatDtype Out = T>
   static void run_batched(const GemmShape& shape, const GemmBatch& batch, const T* a, const T* b, Out* c);
 
@@ -49,6 +52,20 @@ void Gemm<Cpu>::run(const GemmShape& shape, const T* a, const T* b, const T* bia
   });
 }
 
+template <FloatDtype T>
+void Gemm<Cpu>::run_with_row_sums(const GemmShape& shape, const T* a, const T* b, T* c, T* sums) {
+  const tiled::WideInput<T> wide_a(a, shape.m * shape.k);
+  const tiled::WideInput<T> wide_b(b, shape.k * shape.n);
+  tiled::write_wide(c, shape.m * shape.n, [&](Wide<T>* wide_c) {
+    tiled::write_wide(sums, shape.m, [&](Wide<T>* wide_sums) {
+      tiled::multiply<ActiveSimd, Wide<T>>({.a = matrix(wide_a.data(), shape.m, shape.k, shape.transpose_a),
+                                            .b = matrix(wide_b.data(), shape.k, shape.n, shape.transpose_b),
+                                            .c = matrix(wide_c, shape.m, shape.n, false),
+                                            .row_sums = wide_sums});
+    });
+  });
+}
+
 template <FloatDtype T, FloatDtype Out>
 void Gemm<Cpu>::run_batched(const GemmShape& shape, const GemmBatch& batch, const T* a, const T* b, Out* c) {
   if (batch.count == 0) return;
@@ -65,6 +82,7 @@ void Gemm<Cpu>::run_batched(const GemmShape& shape, const GemmBatch& batch, cons
 }
 
 TESSERA_COMPILE_ONCE(Gemm<Cpu>::run)
+TESSERA_COMPILE_ONCE(Gemm<Cpu>::run_with_row_sums)
 TESSERA_COMPILE_ONCE(Gemm<Cpu>::run_batched)
 
 }  // namespace tessera::detail

@@ -50,7 +50,8 @@ class Blocking {
       : product_(product),
         part_(part),
         // `a` is read in place unless each step in depth would touch another cache line, for little of it.
-        packs_a_(std::abs(product.a.columns.step()) > 2 * cache_line<T> && product.a.rows.dense_in(quad)),
+        packs_a_(product.row_sums != nullptr ||
+                 (std::abs(product.a.columns.step()) > 2 * cache_line<T> && product.a.rows.dense_in(quad))),
         packs_b_(part.rows.size() > 2 * tile_rows || !is_row_major(product.b)),
         rows_(piece_length(part.rows.size(), max_rows, 2 * tile_rows)) {
     const std::int64_t width = panel_width<T>(Simd::bytes());
@@ -103,7 +104,7 @@ class Blocking {
   }
 
   void multiply_block(std::int64_t group, const Part& block, const Part& next, Turns& turns) {
-    const auto& [a, b, c, bias, groups, accumulate] = product_;
+    const auto& [a, b, c, bias, groups, accumulate, row_sums] = product_;
     const std::int64_t depth = block.depth.size();
     const std::int64_t columns = block.columns.size();
     const Source<T> source{b.data + group * b.group_stride, b_rows_.data(), b_columns_.data(), depth, columns};
@@ -131,6 +132,7 @@ class Blocking {
                     .accumulate = accumulate || block.depth.begin != part_.depth.begin,
                     .upcoming = look_ahead(group, rows, block, next)};
       if (packs_a_) pack_a(work);
+      if (row_sums != nullptr && block.columns.begin == 0) sum_packed_rows(rows, block.depth);
       Simd::template run<MultiplyBlock>(work);
     }
   }
@@ -153,6 +155,20 @@ class Blocking {
     work.a_rows = packed_rows_.data();
     work.a_columns = packed_columns_.data();
     work.a_spacing = {quad, work.depth};
+  }
+
+  void sum_packed_rows(Range rows, Range depth) const {
+    std::array<T, max_rows> sums{};
+    for (std::int64_t k = 0; k < depth.size(); ++k) {
+      const T* in = a_panels_.data + k * quad;
+      for (T* sum = sums.data(); sum < sums.data() + rows.size(); sum += quad, in += a_panels_.stride) {
+        Quad<T> total, term;
+        load(total, sum), load(term, in), store(sum, total + term);
+      }
+    }
+    T* const out = product_.row_sums + rows.begin;
+    for (std::int64_t i = 0; i < rows.size(); ++i)
+      out[i] = sums.data()[i] + (depth.begin == part_.depth.begin ? T{} : out[i]);
   }
 
   const Product<T>& product_;

@@ -115,7 +115,9 @@ void multiply_in_parts(const Product<T>& product, const Method<T>& method) {
   const Partition partition({product.groups, product.rows(), product.columns(), product.depth()},
                             {method.group_unit, quad, method.column_unit, cache_line<T>});
   const std::int64_t copies = partition.depth_parts() - 1;
-  const Scratch<Cpu, T> sums(copies * outputs);
+  const std::int64_t summed_rows = product.row_sums != nullptr ? product.rows() : 0;
+  const Scratch<Cpu, T> sums(copies * (outputs + summed_rows));
+  const auto row_sums = [&](std::int64_t copy) { return sums.data() + copies * outputs + copy * summed_rows; };
   const Scratch<Cpu, T> workspaces(partition.count() * method.workspace);
   std::vector<Progress> progress(static_cast<std::size_t>(partition.count()));
   const auto compute = [&](typename Method<T>::Function function, std::int64_t index, T* workspace) {
@@ -124,6 +126,7 @@ void multiply_in_parts(const Product<T>& product, const Method<T>& method) {
       mine.c = {sums.data() + (copy - 1) * outputs, {product.rows(), row_length}, product.c.columns, product.columns()};
       mine.bias = nullptr;
       mine.accumulate = false;
+      if (summed_rows > 0) mine.row_sums = row_sums(copy - 1);
     }
     function(mine, partition[index], workspace, progress.data()[index]);
   };
@@ -134,6 +137,7 @@ void multiply_in_parts(const Product<T>& product, const Method<T>& method) {
       compute(i == 0 ? method.multiply : method.help, (index + i) % partition.count(), workspace);
   });
   if (copies > 0) add_partial_sums(product, sums.data(), copies);
+  for (std::int64_t copy = 0; copy < copies; ++copy) add_row(product.row_sums, row_sums(copy), summed_rows);
 }
 
 template <class Simd, class T>
