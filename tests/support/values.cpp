@@ -53,7 +53,7 @@ detail::ArrayPtr scatter(const Values& values, const detail::Layout& layout, std
 Values shard_values(const detail::Array& array) { return detail::checks::shard_values(array); }
 
 Values whole_values(const detail::ArrayPtr& array) {
-  const std::shared_ptr<const detail::Mesh>& mesh = array->distribution().mesh;
+  const detail::MeshPtr& mesh = array->distribution().mesh;
   if (!mesh) return shard_values(*array);
   const detail::Distribution everywhere(array->shape(), detail::communicator_of(*mesh, "gather").world(),
                                         Broadcast::value);

@@ -21,7 +21,7 @@
 namespace tessera::test::tensor_conversion {
 
 using detail::ArrayPtr, detail::Dims, detail::Distribution;
-using MeshPtr = std::shared_ptr<const detail::Mesh>;
+using detail::MeshPtr;
 
 std::vector<MeshSbp> every_sbp(int mesh_axes, int tensor_axes) {
   std::vector<MeshSbp> all{{{}, mesh_axes}};
@@ -77,7 +77,7 @@ void sweep_pairs(const MeshPtr& source, const MeshPtr& target, const Dims& shape
       if (ragged && random() % 2 == 0) make_ragged(after.distribution, random);
       const std::string what = detail::text(from, " on ", *source, " to ", to, " on ", *target);
 
-      const auto x = detail::make_variable(scatter(values, before), std::make_shared<detail::Node>());
+      const auto x = detail::make_variable(scatter(values, before), detail::make_node());
       const auto y = detail::convert_variable(x, after, "to_global");
       expect(y->array->layout.same_as(after));
       check_holds(y->array, values, what);

@@ -15,6 +15,7 @@
 #include <tessera/comm/transport.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/event.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/core/rank_context.hpp>
 
 namespace tessera::detail {
@@ -23,16 +24,15 @@ namespace tessera::detail {
 class Communicator {
  public:
   Communicator(Transport& transport, int rank, int ranks) : transport_(&transport), rank_(rank), ranks_(ranks) {
-    std::vector<int> all;
-    all.reserve(static_cast<std::size_t>(ranks));
-    for (int each = 0; each < ranks; ++each) all.push_back(each);
+    std::vector<int> all(static_cast<std::size_t>(ranks));
+    for (int each = 0; each < ranks; ++each) all[static_cast<std::size_t>(each)] = each;
     mesh({ranks}, std::move(all));
   }
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int ranks() const { return ranks_; }
   [[nodiscard]] const Traffic& traffic() const { return traffic_; }
-  [[nodiscard]] const std::shared_ptr<const Mesh>& world() const { return meshes_.front(); }
+  [[nodiscard]] const MeshPtr& world() const { return meshes_[0]; }
   [[nodiscard]] bool owns(const Mesh& mesh) const { return mesh.owner() == id_; }
 
   [[gnu::noinline]] void check_alive() const {
@@ -40,11 +40,11 @@ class Communicator {
     transport_->check_alive();
   }
 
-  std::shared_ptr<const Mesh> mesh(const Dims& shape, std::vector<int> ranks) {
+  MeshPtr mesh(const Dims& shape, std::vector<int> ranks) {
     for (const auto& known : meshes_)
       if (known->shape() == shape && known->ranks() == ranks) return known;
     check_ranks(shape, ranks);
-    return meshes_.emplace_back(std::make_shared<const Mesh>(shape, std::move(ranks), rank_, id_));
+    return meshes_.push_back(MeshPtr::make(shape, std::move(ranks), rank_, id_));
   }
 
   /// See `Transport::exchange`.
@@ -83,7 +83,7 @@ class Communicator {
 
   /// Lays the `count` elements at each rank's `in` end to end at `out`, in the group's order.
   void all_gather(const Group& group, const Call& call, const void* in, void* out, std::int64_t count) {
-    std::vector<Transfer> transfers(group.size());
+    List<Transfer> transfers(group.size());
     for (std::size_t peer = 0; peer < group.size(); ++peer)
       transfers[peer] = {in, count, call.elements->advance(out, static_cast<std::int64_t>(peer) * count), count};
     copy(*call.elements, transfers[group.self].receive, in, count);
@@ -135,7 +135,7 @@ class Communicator {
   int ranks_;
   std::uint64_t id_ = next_id();
   Traffic traffic_;
-  std::vector<std::shared_ptr<const Mesh>> meshes_;
+  List<MeshPtr> meshes_;
 };
 
 /// The calling rank's communicator, which must be the one that made `mesh`.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <cstdlib>
 #include <exception>
@@ -17,6 +18,7 @@
 #include <tessera/comm/world.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/function_ref.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/core/rank_context.hpp>
 #include <tessera/device/cpu/cores.hpp>
 #include <tessera/device/cpu/memory_pool.hpp>
@@ -80,7 +82,7 @@ inline void refuse_exit_of_a_rank() {
   const int cores = available_cores();
   const int threads = options.threads.value_or(std::max(1, cores / ranks));
   const bool spin = threads <= cores / ranks;
-  ThreadJob job(ranks, ThreadJob::Seconds(options.timeout), spin);
+  ThreadJob job(ranks, options.timeout, spin);
 
   const auto run_rank = [&](int rank) {
     const RankContext context{
@@ -95,9 +97,10 @@ inline void refuse_exit_of_a_rank() {
     job.finish(rank);
   };
 
-  std::vector<std::thread> started;
+  List<std::thread> started;
   try {
-    for (int rank = 0; rank < ranks; ++rank) started.emplace_back(run_rank, rank);
+    started.reserve(static_cast<std::size_t>(ranks));
+    for (int rank = 0; rank < ranks; ++rank) started.push_back(start_thread(run_rank, rank));
   } catch (const std::exception& error) {
     job.fail(text("launch: cannot start ", ranks, " ranks: ", error.what(), ". Ask for fewer"));
     for (auto rank = static_cast<int>(started.size()); rank < ranks; ++rank) job.finish(rank);
@@ -106,7 +109,7 @@ inline void refuse_exit_of_a_rank() {
   // A thread that is stuck outside the library cannot be stopped, and it uses the caller's stack: all that is left is
   // to end the process.
   const double grace = std::clamp(options.timeout, 2.0, 30.0);
-  if (const std::vector<int> stuck = job.await_ranks(ThreadJob::Seconds(grace)); !stuck.empty()) {
+  if (const std::vector<int> stuck = job.await_ranks(grace); !stuck.empty()) {
     print_last_words(text(job.failure(), "\n", ranks_text(stuck), " did not stop within ", grace, " s"));
     std::_Exit(EXIT_FAILURE);
   }

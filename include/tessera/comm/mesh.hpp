@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -9,7 +10,9 @@
 
 #include <tessera/comm/transport.hpp>
 #include <tessera/core/error.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/core/shape.hpp>
+#include <tessera/core/shared.hpp>
 #include <tessera/sbp/sbp.hpp>
 
 namespace tessera::detail {
@@ -23,11 +26,11 @@ class Mesh {
  public:
   [[gnu::cold]] Mesh(const Dims& shape, std::vector<int> ranks, int self, std::uint64_t owner)
       : shape_(shape), ranks_(std::move(ranks)), owner_(owner) {
-    for (int position = 0; position < size(); ++position) {
-      const auto rank = static_cast<std::size_t>(rank_at(position));
-      if (rank >= positions_.size()) positions_.resize(rank + 1, -1);
-      positions_[rank] = position;
-    }
+    int highest = 0;
+    for (const int rank : ranks_) highest = std::max(highest, rank);
+    positions_ = List<int>(static_cast<std::size_t>(highest) + 1, -1);
+    for (int position = 0; position < size(); ++position)
+      positions_[static_cast<std::size_t>(rank_at(position))] = position;
     position_ = position_of(self);
     for (const std::int64_t extent : shape_) hash_ = hash_combine(hash_, extent);
     for (const int rank : ranks_) hash_ = hash_combine(hash_, rank);
@@ -104,12 +107,14 @@ class Mesh {
 
   Dims shape_;
   std::vector<int> ranks_;
-  std::vector<int> positions_;  // By rank.
+  List<int> positions_;  // By rank.
   int position_ = -1;
   std::uint64_t owner_;
   std::uint64_t hash_ = 0;
   Coordinate coordinate_{};
   std::array<Group, std::size_t{1} << max_mesh_axes> groups_{};
 };
+
+using MeshPtr = Shared<const Mesh>;
 
 }  // namespace tessera::detail

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
@@ -48,12 +47,12 @@ class Placement {
   friend std::string to_string(const Placement& placement) { return to_string(*placement.mesh_); }
 
   /// @cond detail
-  explicit Placement(std::shared_ptr<const detail::Mesh> mesh) : mesh_(std::move(mesh)) {}
-  friend const std::shared_ptr<const detail::Mesh>& mesh_of(const Placement& placement) { return placement.mesh_; }
+  explicit Placement(detail::MeshPtr mesh) : mesh_(std::move(mesh)) {}
+  friend const detail::MeshPtr& mesh_of(const Placement& placement) { return placement.mesh_; }
   /// @endcond
 
  private:
-  std::shared_ptr<const detail::Mesh> mesh_;
+  detail::MeshPtr mesh_;
 };
 
 /// The placement that a tensor with SBP `S` lies on.

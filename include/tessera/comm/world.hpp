@@ -78,6 +78,11 @@ class World {
                                   bool spin);
   friend class mpi::Attachment;
 
+  struct CheckAlive {
+    const detail::Communicator* communicator;
+    void operator()() const { communicator->check_alive(); }
+  };
+
   World(detail::Transport& transport, const detail::RankContext& context, int threads, bool spin)
       : context_(context), cpu_(threads, spin), communicator_(transport, context.rank, context.ranks) {}
 
@@ -86,7 +91,8 @@ class World {
   mutable detail::CpuRuntime cpu_;
   mutable detail::Communicator communicator_;  // Asking for a placement fills its cache.
   detail::Current<detail::Communicator> current_communicator_{communicator_};
-  detail::RankDevices devices_{[this] { communicator_.check_alive(); }};
+  CheckAlive check_alive_{&communicator_};
+  detail::RankDevices devices_{check_alive_};
   int exceptions_ = std::uncaught_exceptions();
 };
 

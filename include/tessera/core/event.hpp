@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <ctime>
 #include <string_view>
-#include <vector>
 
+#include <tessera/core/list.hpp>
 #include <tessera/core/rank_context.hpp>
 
 namespace tessera::detail {
@@ -19,7 +19,7 @@ struct Event {
 };
 
 struct EventLog {
-  std::vector<Event> events;
+  List<Event> events;
 };
 
 /// Logs its own lifetime if the rank has a `Timeline`; otherwise it costs a load and a branch. The texts must be

@@ -1,86 +1,113 @@
 #pragma once
 
 #include <cstddef>
-#include <iterator>
-#include <map>
+#include <cstdint>
 #include <new>
-#include <set>
-#include <utility>
 
 #include <tessera/core/function_ref.hpp>
+#include <tessera/core/list.hpp>
 
 namespace tessera::detail {
 
 /// Hands out blocks of some segments by best fit, and merges free neighbours. It never touches the memory.
 class Arena {
  public:
+  struct Block {
+    std::byte* start;
+    std::size_t size;
+  };
+
   void add_segment(std::byte* start, std::size_t size) {
-    segments_.emplace(start, size);
-    add_free(start, size);
+    segments_.insert(place_by_start(segments_, start), {start, size});
+    add_free({start, size});
   }
 
   /// Null if no free block is large enough.
   std::byte* take(std::size_t size) {
-    const auto fit = by_size_.lower_bound({size, nullptr});
-    if (fit == by_size_.end()) return nullptr;
-    const auto [found, start] = *fit;
-    remove_free(free_.find(start));
-    if (found > size) add_free(start + size, found - size);
-    return start;
+    const std::size_t fit = place_by_size({nullptr, size});
+    if (fit == by_size_.size()) return nullptr;
+    const Block found = by_size_[fit];
+    remove_free(found);
+    if (found.size > size) add_free({found.start + size, found.size - size});
+    return found.start;
   }
 
   void give_back(std::byte* start, std::size_t size) noexcept {
-    if (const auto next = free_.find(start + size); next != free_.end() && !segments_.contains(next->first)) {
-      size += next->second;
+    const std::size_t place = place_by_start(free_, start);
+    if (const Block next = at(free_, start + size); next.size > 0 && !begins_segment(next.start)) {
+      size += next.size;
       remove_free(next);
     }
-    if (const auto next = free_.lower_bound(start); next != free_.begin() && !segments_.contains(start)) {
-      if (const auto previous = std::prev(next); previous->first + previous->second == start) {
-        start = previous->first;
-        size += previous->second;
+    if (place > 0 && !begins_segment(start)) {
+      if (const Block previous = free_[place - 1]; previous.start + previous.size == start) {
+        start = previous.start;
+        size += previous.size;
         remove_free(previous);
       }
     }
     try {
-      add_free(start, size);
+      add_free({start, size});
     } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): unlisted, the block stays unused.
     }
   }
 
   /// Forgets each segment that is wholly free, and passes it to `dispose`.
   [[gnu::cold]] void drop_idle_segments(FunctionRef<void(std::byte*, std::size_t)> dispose) {
-    for (auto segment = segments_.begin(); segment != segments_.end();) {
-      const auto [start, size] = *segment;
-      const auto block = free_.find(start);
-      if (block == free_.end() || block->second != size) {
-        ++segment;
+    for (std::size_t i = 0; i < segments_.size();) {
+      const Block segment = segments_[i];
+      if (at(free_, segment.start).size != segment.size) {
+        ++i;
         continue;
       }
-      remove_free(block);
-      segment = segments_.erase(segment);
-      dispose(start, size);
+      remove_free(segment);
+      segments_.erase(i);
+      dispose(segment.start, segment.size);
     }
   }
 
-  /// The size of each segment, by its start.
-  [[nodiscard]] const std::map<std::byte*, std::size_t>& segments() const { return segments_; }
+  [[nodiscard]] const List<Block>& segments() const { return segments_; }
 
  private:
-  using Blocks = std::map<std::byte*, std::size_t>;
+  static std::uintptr_t address(const std::byte* start) { return reinterpret_cast<std::uintptr_t>(start); }
 
-  [[gnu::noinline]] void add_free(std::byte* start, std::size_t size) {
-    free_.emplace(start, size);
-    by_size_.emplace(size, start);
+  [[gnu::noinline]] static std::size_t place_by_start(const List<Block>& blocks, const std::byte* start) {
+    return blocks.partition_point([&](const Block& each) { return address(each.start) < address(start); });
   }
 
-  [[gnu::noinline]] void remove_free(Blocks::iterator block) {
-    by_size_.erase({block->second, block->first});
-    free_.erase(block);
+  [[nodiscard, gnu::noinline]] std::size_t place_by_size(Block block) const {
+    return by_size_.partition_point([&](const Block& each) {
+      return each.size != block.size ? each.size < block.size : address(each.start) < address(block.start);
+    });
   }
 
-  Blocks segments_;
-  Blocks free_;
-  std::set<std::pair<std::size_t, std::byte*>> by_size_;
+  /// The block that begins at `start`, or an empty one.
+  static Block at(const List<Block>& blocks, const std::byte* start) {
+    const std::size_t place = place_by_start(blocks, start);
+    return place < blocks.size() && blocks[place].start == start ? blocks[place] : Block{};
+  }
+
+  [[nodiscard]] bool begins_segment(const std::byte* start) const { return at(segments_, start).size > 0; }
+
+  [[gnu::noinline]] void add_free(Block block) {
+    const std::size_t place = place_by_start(free_, block.start);
+    free_.insert(place, block);
+    try {
+      by_size_.insert(place_by_size(block), block);
+    } catch (const std::bad_alloc&) {
+      free_.erase(place);
+      throw;
+    }
+  }
+
+  [[gnu::noinline]] void remove_free(Block block) {
+    by_size_.erase(place_by_size(block));
+    free_.erase(place_by_start(free_, block.start));
+  }
+
+  // Sorted lists, since free neighbours merge and so are few.
+  List<Block> segments_;  // By start.
+  List<Block> free_;      // By start.
+  List<Block> by_size_;   // The free blocks again, by size and then by start.
 };
 
 }  // namespace tessera::detail

@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <memory>
 #include <string_view>
-#include <vector>
 
 #include <tessera/core/host_device.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/storage.hpp>
@@ -56,7 +56,7 @@ struct Job {
 template <class D>
 concept DevicePolicy = requires(const detail::Dims& shape, detail::View<float*> out, detail::View<const float*> in,
                                 std::int64_t count, detail::Identity kernel,
-                                const std::vector<detail::Job<detail::Identity>>& jobs, void (*judge)(const void*)) {
+                                const detail::List<detail::Job<detail::Identity>>& jobs, void (*judge)(const void*)) {
   { D::name } -> std::convertible_to<std::string_view>;
   { D::allocator() } -> std::same_as<std::shared_ptr<detail::Allocator>>;
   D::upload(shape, out, in);

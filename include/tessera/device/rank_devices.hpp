@@ -1,10 +1,10 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <utility>
-#include <vector>
 
+#include <tessera/core/function_ref.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/core/rank_context.hpp>
 
 namespace tessera::detail {
@@ -24,7 +24,7 @@ class DeviceRuntime {
 /// The runtimes that the calling rank has come to use. They end before its communicator does.
 class RankDevices {
  public:
-  explicit RankDevices(std::function<void()> check_alive) : check_alive_(std::move(check_alive)) {}
+  explicit RankDevices(FunctionRef<void()> check_alive) : check_alive_(check_alive) {}
 
   void add(std::unique_ptr<DeviceRuntime> runtime) { runtimes_.push_back(std::move(runtime)); }
 
@@ -36,9 +36,9 @@ class RankDevices {
   }
 
  private:
-  std::function<void()> check_alive_;
+  FunctionRef<void()> check_alive_;
   Current<RankDevices> current_{*this};
-  std::vector<std::unique_ptr<DeviceRuntime>> runtimes_;
+  List<std::unique_ptr<DeviceRuntime>> runtimes_;
 };
 
 }  // namespace tessera::detail

@@ -74,6 +74,11 @@ class Storage {
   std::uint64_t version_ = 0;
 };
 
+[[gnu::noinline]] inline std::shared_ptr<Storage> make_storage(std::shared_ptr<Allocator> allocator,
+                                                               std::size_t bytes) {
+  return std::make_shared<Storage>(std::move(allocator), bytes);
+}
+
 /// Uninitialised working memory of `count` elements from the rank's pool on `Device`. Take it on the rank's own thread,
 /// before a parallel region.
 template <class Device, class T>

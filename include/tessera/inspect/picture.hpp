@@ -3,20 +3,19 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <map>
 #include <string>
-#include <vector>
 
+#include <tessera/core/list.hpp>
 #include <tessera/tensor/distribution.hpp>
 #include <tessera/tensor/tensor.hpp>
 
 namespace tessera {
 namespace detail {
 
-using TextGrid = std::vector<std::vector<std::string>>;
+using TextGrid = List<List<std::string>>;
 
 inline std::string draw_grid(const TextGrid& grid) {
-  std::vector<std::size_t> widths(grid[0].size());
+  List<std::size_t> widths(grid[0].size());
   for (const auto& row : grid)
     for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
   std::string rule = "+";
@@ -73,21 +72,21 @@ class Picture {
   /// "0 + 1" for summands, and "0, 1" for replicas.
   [[nodiscard]] std::string holders(const Dims& cell) const {
     const Mesh& mesh = *where_->mesh;
-    std::map<std::int64_t, std::string> replicas;
+    List<std::string> replicas(static_cast<std::size_t>(mesh.size_along(broadcast_axes(where_->sbp))));
     for (int position = 0; position < mesh.size(); ++position) {
       const Coordinate at = mesh.coordinate_at(position);
       if (cell != Dims{mesh.index_along(at, along(0)), mesh.index_along(at, along(1)), mesh.index_along(at, along(2))})
         continue;
-      std::string& summands = replicas[mesh.index_along(at, broadcast_axes(where_->sbp))];
+      std::string& summands = replicas[static_cast<std::size_t>(mesh.index_along(at, broadcast_axes(where_->sbp)))];
       summands += text(summands.empty() ? "" : " + ", mesh.rank_at(position));
     }
     std::string out;
-    for (const auto& [index, summands] : replicas) out += text(out.empty() ? "rank " : ", ", summands);
+    for (const std::string& summands : replicas) out += text(out.empty() ? "rank " : ", ", summands);
     return out;
   }
 
   const Distribution* where_;
-  std::vector<int> axes_;
+  List<int> axes_;
 };
 
 }  // namespace detail

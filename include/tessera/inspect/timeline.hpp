@@ -10,11 +10,11 @@
 #include <limits>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include <tessera/comm/communicator.hpp>
 #include <tessera/comm/world.hpp>
 #include <tessera/core/event.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 
 namespace tessera {
@@ -38,7 +38,7 @@ class Timeline {
     mine.resize(static_cast<std::size_t>(longest), ' ');
 
     std::string all(rank_ == 0 ? mine.size() * all_.ranks().size() : 0, ' ');
-    std::vector<detail::Transfer> transfers(all_.ranks().size());
+    detail::List<detail::Transfer> transfers(all_.ranks().size());
     transfers[0] = {.send = mine.data(), .send_count = longest};
     for (std::size_t peer = 1; rank_ == 0 && peer < transfers.size(); ++peer)
       transfers[peer] = {.receive = all.data() + peer * mine.size(), .receive_count = longest};

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include <tessera/core/error.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/nn/parameters.hpp>
 #include <tessera/tensor/tensor.hpp>
 
@@ -46,7 +47,7 @@ class Members {
 
   /// A module, whose members are then named "name.weight" and so on.
   void child(std::string_view name, const Module<D>& module) {
-    const std::string outer = std::exchange(prefix_, path(name) + '.');
+    const std::string outer = std::exchange(prefix_, detail::text(path(name), "."));
     visit(module);
     prefix_ = outer;
   }
@@ -89,7 +90,7 @@ class Members {
   }
 
   std::string path(std::string_view name) {
-    std::string full = prefix_ + std::string(name);
+    std::string full = detail::text(prefix_, name);
     require(paths_.insert(full).second, "describe: two members are named \"", full, "\". Give each its own name");
     return full;
   }
@@ -104,8 +105,8 @@ class Members {
   std::string prefix_;
   bool splits_state_ = false;
   std::set<std::string> paths_;
-  std::vector<Member> tensors_;
-  std::vector<const Module<D>*> modules_;
+  detail::List<Member> tensors_;
+  detail::List<const Module<D>*> modules_;
 };
 
 /// The base of a network or layer on device `D`. A module keeps its tensors and children as plain members, names them

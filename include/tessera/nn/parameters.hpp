@@ -10,6 +10,7 @@
 #include <vector>
 
 #include <tessera/core/error.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/tensor/tensor.hpp>
 
 namespace tessera {
@@ -144,7 +145,7 @@ class Parameters {
   }
 
  private:
-  std::vector<NamedTensor<D>> tensors_;
+  detail::List<NamedTensor<D>> tensors_;
 };
 
 /// The device is that of the first tensor.

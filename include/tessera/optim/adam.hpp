@@ -9,9 +9,9 @@
 #include <initializer_list>
 #include <string_view>
 #include <type_traits>
-#include <vector>
 
 #include <tessera/core/host_device.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/optim/optimizer.hpp>
 #include <tessera/optim/update.hpp>
 
@@ -122,7 +122,7 @@ struct AdamRule {
     return layout_of<D, double, Contiguous<0>>({{}, where.mesh, MeshSbp{{}, where.sbp.mesh_axes}});
   }
 
-  static std::vector<StateNumber> numbers(Options& options) {
+  static List<StateNumber> numbers(Options& options) {
     return {{"lr", &options.lr},
             {"beta1", &options.beta1},
             {"beta2", &options.beta2},
@@ -141,7 +141,7 @@ struct AdamRule {
   template <class D>
   static void update(const Options& options, const ParameterShards<State>& shards) {
     const Scratch<D, double> corrections(2 * std::ssize(shards.states));
-    std::vector<Job<AdamCorrections<D>>> counting;
+    List<Job<AdamCorrections<D>>> counting;
     for (std::size_t i = 0; i < shards.states.size(); ++i) {
       State& state = *shards.states[i];
       for (std::size_t k = 0; k < state.size(); ++k)

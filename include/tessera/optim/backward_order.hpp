@@ -1,15 +1,12 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <limits>
-#include <map>
 #include <string_view>
-#include <vector>
 
 #include <tessera/comm/call.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/tensor/autograd.hpp>
 
 namespace tessera::detail {
@@ -19,22 +16,21 @@ class BackwardOrder {
  public:
   static constexpr std::int64_t unreached = std::numeric_limits<std::int64_t>::max();
 
+  BackwardOrder() = default;
   explicit BackwardOrder(const Node* root) {
-    std::map<std::uint64_t, const Node*, std::greater<>> queue;
-    if (root != nullptr && !root->is_leaf()) queue[root->sequence] = root;
-    while (!queue.empty()) {
-      for (const NodePtr& operand : nodes_.emplace_back(queue.extract(queue.begin()).mapped())->operands) {
+    if (root == nullptr || root->is_leaf()) return;
+    NodeQueue queue;
+    for (const Node* node = root; node != nullptr; node = queue.empty() ? nullptr : queue.take().node.get()) {
+      for (const NodePtr& operand : nodes_.push_back(node)->operands) {
         if (!operand) continue;
-        if (operand->is_leaf()) {
-          complete_after_[operand.get()] = size();
-        } else {
-          queue[operand->sequence] = operand.get();
+        if (!operand->is_leaf()) {
+          queue.reach(operand);
+          continue;
         }
+        const std::size_t place = place_of(*operand);
+        if (!is_at(place, *operand)) leaves_.insert(place, {operand.get()});
+        leaves_[place].complete_after = size();
       }
-    }
-    for (std::int64_t left = 1; left <= size(); ++left) {
-      const auto op = static_cast<std::int64_t>(std::hash<std::string_view>{}(next(left)->op));
-      tails_.push_back(hash_combine(tails_.back(), op));
     }
   }
 
@@ -45,23 +41,45 @@ class BackwardOrder {
 
   /// The nodes that are left when a leaf has had its last gradient, or `unreached`.
   [[nodiscard]] std::int64_t left_after(const Node& leaf) const {
-    const auto found = complete_after_.find(&leaf);
-    return found != complete_after_.end() ? size() - found->second : unreached;
+    const std::size_t place = place_of(leaf);
+    return is_at(place, leaf) ? size() - leaves_[place].complete_after : unreached;
   }
 
   [[nodiscard]] bool contains(std::string_view op) const {
-    return std::any_of(nodes_.begin(), nodes_.end(), [&](const Node* node) { return node->op == op; });
+    for (const Node* node : nodes_)
+      if (node->op == op) return true;
+    return false;
   }
 
-  /// A hash of the last `left` ops.
-  [[nodiscard]] std::int64_t tail(std::int64_t left) const {
-    return static_cast<std::int64_t>(tails_[static_cast<std::size_t>(left)]);
+  /// At index `left`, a hash of the last `left` ops.
+  [[nodiscard]] List<std::int64_t> tails() const {
+    List<std::int64_t> hashes{0};
+    std::uint64_t hash = 0;
+    for (std::int64_t left = 1; left <= size(); ++left) {
+      for (const char letter : next(left)->op) hash = hash_combine(hash, letter);
+      hash = hash_combine(hash, -1);
+      hashes.push_back(static_cast<std::int64_t>(hash));
+    }
+    return hashes;
   }
 
  private:
-  std::vector<const Node*> nodes_;
-  std::map<const Node*, std::int64_t> complete_after_;
-  std::vector<std::uint64_t> tails_{0};
+  struct Leaf {
+    const Node* node;
+    std::int64_t complete_after = 0;
+  };
+
+  static std::uintptr_t address(const Node& node) { return reinterpret_cast<std::uintptr_t>(&node); }
+
+  [[nodiscard]] std::size_t place_of(const Node& leaf) const {
+    return leaves_.partition_point([&](const Leaf& each) { return address(*each.node) < address(leaf); });
+  }
+  [[nodiscard]] bool is_at(std::size_t place, const Node& leaf) const {
+    return place < leaves_.size() && leaves_[place].node == &leaf;
+  }
+
+  List<const Node*> nodes_;
+  List<Leaf> leaves_;  // By address.
 };
 
 }  // namespace tessera::detail

@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <type_traits>
 #include <utility>
-#include <vector>
 
 #include <tessera/comm/communicator.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/nn/parameters.hpp>
 #include <tessera/optim/gradients.hpp>
 #include <tessera/optim/jobs.hpp>
@@ -74,7 +74,7 @@ struct ScaleGradient {
 };
 
 template <class D>
-void sum_squares(const std::vector<const Array*>& arrays, DeviceDouble<D>& total) {
+void sum_squares(const List<const Array*>& arrays, DeviceDouble<D>& total) {
   constexpr std::int64_t side = SumSquares<float>::side;
   const auto calls_for = [](const Array& array) { return ceil_div(array.count(), side * side) * side; };
   std::int64_t calls = 0;
@@ -93,7 +93,7 @@ void sum_squares(const std::vector<const Array*>& arrays, DeviceDouble<D>& total
 /// The norm of reduced gradients, in which each element counts once, however many ranks hold it. They may be
 /// `scattered` more finely than their parameters.
 template <class D>
-DeviceDouble<D> norm_of_reduced(const std::vector<const Variable*>& trainable, bool scattered) {
+DeviceDouble<D> norm_of_reduced(const List<const Variable*>& trainable, bool scattered) {
   std::size_t locals = 0;
   for (const Variable* parameter : trainable) locals += parameter->array->distribution().mesh ? 0 : 1;
   require(locals == 0 || locals == trainable.size(),
@@ -106,7 +106,7 @@ DeviceDouble<D> norm_of_reduced(const std::vector<const Variable*>& trainable, b
     spread =
         spread || (where.mesh && (scattered || !is_whole(where.sbp) || where.mesh->size() < communicator->ranks()));
   }
-  std::vector<const Array*> counted;
+  List<const Array*> counted;
   for (const Variable* parameter : trainable) {
     const Array* gradient = gradient_here(*parameter);
     if (gradient == nullptr) continue;
@@ -126,7 +126,7 @@ DeviceDouble<D> norm_of_reduced(const std::vector<const Variable*>& trainable, b
 
 template <class D>
 DeviceDouble<D> norm_of_gradients(const Parameters<D>& parameters) {
-  std::vector<const Variable*> trainable;
+  List<const Variable*> trainable;
   collect_trainable(parameters, trainable);
   reduce_gradients(trainable);
   return norm_of_reduced<D>(trainable, false);
@@ -155,7 +155,7 @@ std::conditional_t<std::same_as<D, Cpu>, double, detail::PendingNumber<D>> clip_
   if constexpr (std::same_as<D, Cpu>) {
     if (*factor.data() == 1) return *norm.data();
   }
-  std::vector<const detail::Array*> gradients;
+  detail::List<const detail::Array*> gradients;
   for (const NamedTensor<D>& each : parameters)
     if (const detail::Array* gradient = detail::gradient_here(*variable_of(each))) gradients.push_back(gradient);
   detail::run_by_dtype<D>(gradients, [&]<class T>(T, std::size_t i) {

@@ -2,11 +2,9 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <functional>
-#include <map>
-#include <utility>
 
 #include <tessera/core/function_ref.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/core/rank_context.hpp>
 #include <tessera/optim/backward_order.hpp>
 #include <tessera/tensor/autograd.hpp>
@@ -17,6 +15,8 @@ namespace tessera::detail {
 /// the next gradient reuses the memory. At small batches that spares a third of a step's trips to memory.
 class EarlyUpdates {
  public:
+  using Apply = FunctionRef<void(std::size_t group, std::int64_t index)>;
+
   explicit EarlyUpdates(const Node* loss) : loss_(loss) {}
 
   /// Whether `parameter` is large enough to gain, and its gradient needs nothing from another rank.
@@ -27,18 +27,21 @@ class EarlyUpdates {
            array.elements().bytes(array.count()) >= least_bytes;
   }
 
-  void add(const Variable& parameter, std::function<void()> update) {
+  /// `group` and `index` are what `run` will call the parameter.
+  void add(const Variable& parameter, std::size_t group, std::int64_t index) {
     if (order_.size() == 0) order_ = BackwardOrder(loss_);
-    updates_.emplace(order_.left_after(*parameter.node), Update{&parameter, std::move(update)});
+    const std::int64_t left = order_.left_after(*parameter.node);
+    const std::size_t place = updates_.partition_point([&](const Update& each) { return each.left <= left; });
+    updates_.insert(place, {left, &parameter, group, index});
   }
 
   /// A parameter that was updated is left without a gradient, so the step passes it over.
-  void run(FunctionRef<void()> backward) {
+  void run(FunctionRef<void()> backward, Apply apply) {
     // A recomputation may read any parameter again.
     if (updates_.empty() || order_.contains("recompute")) return backward();
     std::int64_t left = order_.size();
     const auto after_node = [&](const Node& node) {
-      if (left > 0 && &node == order_.next(left)) update_complete(--left);
+      if (left > 0 && &node == order_.next(left)) update_complete(--left, apply);
     };
     BackwardHook hook(after_node);
     const Current<BackwardHook> listening(hook);
@@ -49,22 +52,25 @@ class EarlyUpdates {
   static constexpr std::size_t least_bytes = std::size_t{1} << 16U;
 
   struct Update {
+    std::int64_t left;  ///< The nodes that are left when the gradient is complete.
     const Variable* parameter;
-    std::function<void()> apply;
+    std::size_t group;
+    std::int64_t index;
   };
 
-  void update_complete(std::int64_t left) {
-    for (auto [each, end] = updates_.equal_range(left); each != end; ++each) {
-      const auto& [parameter, apply] = each->second;
-      if (!is_unique(parameter->array)) continue;  // A node that is still to run may have saved it.
-      apply();
-      parameter->node->gradient = nullptr;
+  void update_complete(std::int64_t left, Apply apply) {
+    std::size_t place = updates_.partition_point([&](const Update& each) { return each.left < left; });
+    for (; place < updates_.size() && updates_[place].left == left; ++place) {
+      const Update& update = updates_[place];
+      if (!is_unique(update.parameter->array)) continue;  // A node that is still to run may have saved it.
+      apply(update.group, update.index);
+      update.parameter->node->gradient = nullptr;
     }
   }
 
   const Node* loss_;
-  BackwardOrder order_{nullptr};
-  std::multimap<std::int64_t, Update> updates_;  // By the nodes that are left when the gradient is complete.
+  BackwardOrder order_;
+  List<Update> updates_;  // By `left`.
 };
 
 }  // namespace tessera::detail

@@ -7,8 +7,9 @@
 #include <cstdint>
 #include <limits>
 #include <optional>
-#include <vector>
+#include <utility>
 
+#include <tessera/core/list.hpp>
 #include <tessera/optim/clip.hpp>
 #include <tessera/optim/state.hpp>
 #include <tessera/optim/update.hpp>
@@ -79,6 +80,7 @@ class GradientFactor {
   void set_max_norm(double max_norm) {
     require(max_norm >= 0, "set_max_grad_norm: the norm is ", max_norm, ". Give 0 or more");
     max_norm_ = max_norm;
+    decide_ = &GradientFactor::decide_by_norm;
   }
 
   void set_scaling(const optim::LossScalingOptions& options) {
@@ -89,11 +91,12 @@ class GradientFactor {
             "set_loss_scaling: the factors are ", options.growth_factor, " and ", options.backoff_factor,
             ". Give 1 or more for growth, and above 0 up to 1 for backoff");
     scaling_ = options;
+    decide_ = &GradientFactor::decide_by_norm;
     on_host()[StepNumber::scale] = options.init_scale;
   }
 
   [[nodiscard]] bool scales() const { return scaling_.has_value(); }
-  [[nodiscard]] bool is_needed() const { return scaling_ || max_norm_; }
+  [[nodiscard]] bool is_needed() const { return decide_ != nullptr; }
 
   /// Waits for the device.
   [[nodiscard]] double read(std::size_t number) const {
@@ -111,15 +114,12 @@ class GradientFactor {
     return seed;
   }
 
-  /// The factor, as a `KernelNumber`.
-  const double* decide(const DeviceDouble<D>& scaled_norm) {
-    D::for_each(
-        1, DecideFactor{on_device(), scaled_norm.data(), max_norm_.value_or(std::numeric_limits<double>::infinity()),
-                        scaling_.value_or(optim::LossScalingOptions{.growth_interval = 0})});
-    return on_device() + StepNumber::factor;
+  /// The factor on the gradients of `trainable`, as a `KernelNumber`. See `norm_of_reduced`.
+  const double* decide(const List<const Variable*>& trainable, bool scattered) {
+    return is_needed() ? (this->*decide_)(trainable, scattered) : nullptr;
   }
 
-  void list_state(std::vector<StateNumber>& numbers) {
+  void list_state(List<StateNumber>& numbers) {
     if (!scales()) return;
     numbers.push_back({"loss_scaling.scale", &on_host()[StepNumber::scale]});
     numbers.push_back({"loss_scaling.streak", &on_host()[StepNumber::streak]});
@@ -129,9 +129,19 @@ class GradientFactor {
  private:
   using Numbers = std::array<double, StepNumber::count>;
 
+  const double* decide_by_norm(const List<const Variable*>& trainable, bool scattered) {
+    const DeviceDouble<D> scaled_norm = norm_of_reduced<D>(trainable, scattered);
+    D::for_each(1, DecideFactor{on_device(), scaled_norm.data(), max_norm_,
+                                scaling_.value_or(optim::LossScalingOptions{.growth_interval = 0})});
+    return on_device() + StepNumber::factor;
+  }
+
   double* on_device() {
-    using Vector = Tensor<D, double, Contiguous<1>, Local>;
-    if (!device_) device_ = variable_of(from_values<Vector>({host_.size()}, host_))->array;
+    if (!device_) {
+      ArrayPtr copy = make_array(layout_of<D, double, Contiguous<1>>({{StepNumber::count}, nullptr, Local::value}));
+      copy->elements().upload(copy->shape(), {copy->data(), {1}}, {host_.data(), {1}});
+      device_ = std::move(copy);
+    }
     return static_cast<double*>(device_->data());
   }
 
@@ -141,7 +151,9 @@ class GradientFactor {
     return host_;
   }
 
-  std::optional<double> max_norm_;
+  // Through a pointer, so that a program which neither clips nor scales compiles no norm.
+  const double* (GradientFactor::*decide_)(const List<const Variable*>&, bool) = nullptr;
+  double max_norm_ = std::numeric_limits<double>::infinity();
   std::optional<optim::LossScalingOptions> scaling_;
   Numbers host_{1};  // Current only while there is no copy on the device.
   ArrayPtr device_;

@@ -1,15 +1,15 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <span>
 #include <string_view>
 #include <utility>
-#include <vector>
 
 #include <tessera/comm/communicator.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/nn/parameters.hpp>
 #include <tessera/tensor/autograd.hpp>
@@ -56,14 +56,14 @@ class GradientBucket {
   AxisSet along_ = 0;
   Call call_{Collective::all_reduce, "the reduction of gradients", nullptr, {0}};
   std::size_t bytes_ = 0;
-  std::vector<Segment> segments_;
+  List<Segment> segments_;
 };
 
 /// The low bytes of this rank's count of global random draws, then their complements. The ranks' maximum of these
 /// equals a rank's own only if all counts agree.
-inline std::vector<std::uint8_t> draw_count_flags() {
+inline List<std::uint8_t> draw_count_flags() {
   const std::uint64_t draws = current<RankContext>()->global_draws;
-  std::vector<std::uint8_t> flags;
+  List<std::uint8_t> flags;
   for (const std::uint64_t bits : {draws, ~draws})
     for (unsigned shift = 0; shift < 32; shift += 8) flags.push_back(static_cast<std::uint8_t>(bits >> shift));
   return flags;
@@ -71,10 +71,10 @@ inline std::vector<std::uint8_t> draw_count_flags() {
 
 /// For each parameter, whether some rank has a gradient and some rank has none that is reduced already. Ranks can
 /// differ in this when they work on `Local` tensors, and must still make the same calls.
-inline std::vector<bool> agree_on_pending(const Mesh& mesh, std::span<const Variable* const> parameters) {
+inline List<bool> agree_on_pending(const Mesh& mesh, std::span<const Variable* const> parameters) {
   Communicator& communicator = communicator_of(mesh, "the reduction of gradients");
-  const std::vector<std::uint8_t> draws = draw_count_flags();
-  std::vector<std::uint8_t> flags = draws;
+  const List<std::uint8_t> draws = draw_count_flags();
+  List<std::uint8_t> flags = draws;
   Call call{Collective::metadata,
             "the reduction of gradients",
             &elements_of<Cpu, std::uint8_t>,
@@ -88,13 +88,13 @@ inline std::vector<bool> agree_on_pending(const Mesh& mesh, std::span<const Vari
   }
   const Segment whole{flags.data(), flags.data(), static_cast<std::int64_t>(flags.size())};
   communicator.all_reduce(mesh.group(), call, {&whole, 1});
-  require(std::equal(draws.begin(), draws.end(), flags.begin()), "step: this rank has made ",
+  require(std::memcmp(draws.data(), flags.data(), draws.size()) == 0, "step: this rank has made ",
           current<RankContext>()->global_draws,
           " random global tensors and another has not, so replicas would differ. Draw them on every rank, or draw "
           "Local ones");
-  flags.erase(flags.begin(), flags.begin() + std::ssize(draws));
-  std::vector<bool> pending(parameters.size());
-  for (std::size_t i = 0; i < pending.size(); ++i) pending[i] = flags[2 * i] != 0 && flags[2 * i + 1] != 0;
+  const std::uint8_t* pairs = flags.data() + draws.size();
+  List<bool> pending(parameters.size());
+  for (std::size_t i = 0; i < pending.size(); ++i) pending[i] = pairs[2 * i] != 0 && pairs[2 * i + 1] != 0;
   return pending;
 }
 
@@ -106,7 +106,7 @@ inline ArrayPtr take_partial_gradient(const Variable& parameter) {
 }
 
 inline void reduce_on_mesh(const Mesh& mesh, std::span<const Variable* const> parameters) {
-  const std::vector<bool> pending = agree_on_pending(mesh, parameters);
+  const List<bool> pending = agree_on_pending(mesh, parameters);
   GradientBucket bucket;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     if (!pending[i]) continue;
@@ -119,16 +119,21 @@ inline void reduce_on_mesh(const Mesh& mesh, std::span<const Variable* const> pa
   bucket.flush();
 }
 
+struct ParametersOnMesh {
+  const Mesh* mesh;
+  List<const Variable*> members;
+};
+
 /// The parameters on each mesh that has this rank, in an order that all ranks share.
-inline auto group_by_mesh(std::span<const Variable* const> parameters) {
-  std::vector<std::pair<const Mesh*, std::vector<const Variable*>>> by_mesh;
+inline List<ParametersOnMesh> group_by_mesh(std::span<const Variable* const> parameters) {
+  List<ParametersOnMesh> by_mesh;
   for (const Variable* parameter : parameters) {
     const Mesh* mesh = parameter->array->distribution().mesh.get();
     if (mesh == nullptr || !mesh->has_self()) continue;
-    auto entry = by_mesh.begin();
-    while (entry != by_mesh.end() && entry->first != mesh) ++entry;
-    if (entry == by_mesh.end()) entry = by_mesh.insert(entry, {mesh, {}});
-    entry->second.push_back(parameter);
+    ParametersOnMesh* entry = by_mesh.begin();
+    while (entry != by_mesh.end() && entry->mesh != mesh) ++entry;
+    if (entry == by_mesh.end()) entry = &by_mesh.push_back({mesh, {}});
+    entry->members.push_back(parameter);
   }
   return by_mesh;
 }
@@ -141,7 +146,7 @@ inline void reduce_gradients(std::span<const Variable* const> parameters) {
 
 /// Appends those that are not frozen.
 template <class D>
-void collect_trainable(const Parameters<D>& parameters, std::vector<const Variable*>& trainable) {
+void collect_trainable(const Parameters<D>& parameters, List<const Variable*>& trainable) {
   for (const NamedTensor<D>& each : parameters) {
     if (!each.requires_grad()) continue;
     require(variable_of(each)->node->is_leaf(), "the parameter \"", each.name(),

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <string>
 #include <utility>
-#include <vector>
 
+#include <tessera/core/list.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/nn/parameters.hpp>
 #include <tessera/optim/gradients.hpp>
@@ -54,14 +54,14 @@ class ParameterGroup {
     Rule::check(now);
     ParameterShards<typename Rule::State> shards;
     shards.factor = factor;
-    std::vector<std::pair<const Array*, ArrayPtr>> parts;  // Each with the parameter that it is a copy from.
+    List<Part> parts;
     for (std::int64_t i = which.begin; i < which.end; ++i) {
       const Array* gradient = gradient_here(parameter(i));
       if (gradient == nullptr) continue;
       const ArrayPtr& whole = parameter(i).array;
       whole->storage->mark_written();
       const ArrayPtr values = splits_state_ ? convert_array(whole, gradient->layout, "step") : whole;
-      if (values != whole) parts.emplace_back(whole.get(), values);
+      if (values != whole) parts.push_back({whole.get(), values});
       Slot& slot = slots_[static_cast<std::size_t>(i)];
       if (has_master(*whole) && !slot.master) slot.master = zero_array(wide_layout<D>(values->layout));
       shards.values.push_back(values.get());
@@ -92,10 +92,15 @@ class ParameterGroup {
     ArrayPtr master;
   };
 
+  struct Part {
+    const Array* whole;  ///< The parameter that it is a copy from.
+    ArrayPtr values;
+  };
+
   static bool has_master(const Array& values) { return values.elements().size < sizeof(float); }
 
   Parameters<D> parameters_;
-  std::vector<Slot> slots_;
+  List<Slot> slots_;
   bool splits_state_ = false;
 };
 

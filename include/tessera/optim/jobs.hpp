@@ -3,9 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <vector>
 
 #include <tessera/core/dtype.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/device/device.hpp>
 #include <tessera/tensor/array.hpp>
 
@@ -16,7 +16,7 @@ namespace tessera::detail {
 template <class D, class MakeJob>
 void run_by_dtype(std::span<const Array* const> arrays, const MakeJob& make_job, std::int64_t cost = 1) {
   const auto run = [&]<class T>(T dtype) {
-    std::vector<decltype(make_job(dtype, 0))> jobs;
+    List<decltype(make_job(dtype, 0))> jobs;
     for (std::size_t i = 0; i < arrays.size(); ++i)
       if (arrays[i]->elements().dtype == dtype_name<T>()) jobs.push_back(make_job(dtype, i));
     D::for_each_of(jobs, cost);

@@ -2,11 +2,11 @@
 
 #include <cstddef>
 #include <utility>
-#include <vector>
 
 #include <tessera/comm/confinement.hpp>
 #include <tessera/comm/stages.hpp>
 #include <tessera/core/function_ref.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/tensor/autograd.hpp>
 #include <tessera/tensor/stage_links.hpp>
 
@@ -27,7 +27,7 @@ class MicroBatches {
   void run(FunctionRef<VariablePtr(int)> forward, FunctionRef<void(const Variable&, bool last)> backward) {
     require(current<StageLinks>() == nullptr, "micro-batches: a pipeline is running already. Nest no other in it");
     if (stages_.size() == 1) {
-      for (int i = 0; i < count_; ++i) backward(*losses_.emplace_back(forward(i)), i + 1 == count_);
+      for (int i = 0; i < count_; ++i) backward(*losses_.push_back(forward(i)), i + 1 == count_);
       return;
     }
     StageLinks links(stages_, stage_);
@@ -50,8 +50,8 @@ class MicroBatches {
 
   /// Outside the autograd graph.
   [[nodiscard]] VariablePtr mean_loss() const {
-    const ArrayPtr mean = make_array(losses_.front()->array->layout);
-    std::vector<const void*> terms;
+    const ArrayPtr mean = make_array(losses_[0]->array->layout);
+    List<const void*> terms;
     for (const VariablePtr& loss : losses_) {
       require(loss->array->layout.same_as(mean->layout),
               "micro-batches: their losses lie on different placements. Compute all on the last stage");
@@ -64,8 +64,8 @@ class MicroBatches {
  private:
   int count_;
   int stage_;
-  std::vector<const Mesh*> stages_;
-  std::vector<VariablePtr> losses_;
+  List<const Mesh*> stages_;
+  List<VariablePtr> losses_;
 };
 
 }  // namespace tessera::detail

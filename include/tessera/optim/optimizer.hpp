@@ -1,17 +1,16 @@
 #pragma once
 
-#include <algorithm>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
 #include <utility>
-#include <vector>
 
 #include <tessera/comm/placement.hpp>
 #include <tessera/comm/stages.hpp>
 #include <tessera/core/event.hpp>
 #include <tessera/core/function_ref.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/nn/parameters.hpp>
 #include <tessera/optim/early_updates.hpp>
 #include <tessera/optim/gradient_factor.hpp>
@@ -43,7 +42,7 @@ class Optimizer {
       for (const NamedTensor<D>& each : parameters)
         require(!group.parameters().contains(each), Rule::name, ": the parameter \"", each.name(),
                 "\" is in two groups. Leave it out of one");
-    groups_.emplace_back(parameters, options);
+    groups_.push_back(Group(parameters, options));
   }
 
   /// A group's options, which may be changed between steps.
@@ -180,45 +179,43 @@ class Optimizer {
     return Loss(batches.mean_loss());
   }
 
-  /// None where a factor depends on all the gradients.
-  detail::EarlyUpdates early_updates(const detail::Node* loss) {
+  /// Runs `differentiate` and updates parameters meanwhile, but none where a factor depends on all the gradients.
+  void update_early(const detail::Node* loss, detail::FunctionRef<void()> differentiate) {
+    if (loss == nullptr || factor_.is_needed()) return differentiate();
     detail::EarlyUpdates early(loss);
-    if (loss == nullptr || factor_.is_needed()) return early;
     for (std::size_t g = 0; g < groups_.size(); ++g) {
-      Group& group = groups_[g];
+      const Group& group = groups_[g];
       for (std::int64_t i = 0; i < group.size() && !group.splits_state(); ++i)
-        if (detail::EarlyUpdates::suits(group.parameter(i)))
-          early.add(group.parameter(i), [&group, i, rate = lr(g)] { group.update(rate, nullptr, {i, i + 1}); });
+        if (detail::EarlyUpdates::suits(group.parameter(i))) early.add(group.parameter(i), g, i);
     }
-    return early;
+    early.run(differentiate, [&](std::size_t g, std::int64_t i) { groups_[g].update(lr(g), nullptr, {i, i + 1}); });
   }
 
   /// `differentiate` runs the backward from `loss`, which is null if there is none.
   void step_after(const detail::Node* loss, detail::FunctionRef<void()> differentiate) {
-    std::vector<const detail::Variable*> whole;
-    std::vector<const detail::Variable*> split;
+    detail::List<const detail::Variable*> whole;
+    detail::List<const detail::Variable*> split;
     for (const Group& group : groups_)
       detail::collect_trainable(group.parameters(), group.splits_state() ? split : whole);
     if constexpr (std::same_as<D, Cpu>) {
-      early_updates(loss).run(differentiate);  // No core is idle, so nothing is gained by reducing meanwhile.
+      update_early(loss, differentiate);  // No core is idle, so nothing is gained by reducing meanwhile.
     } else {
       detail::GradientOverlap(loss, whole).run(differentiate);
     }
     const detail::ScopedEvent event("optimizer", Rule::name);
-    std::vector<const detail::Variable*> all = whole;
-    all.insert(all.end(), split.begin(), split.end());
-    require(!factor_.scales() || seeded_ ||
-                std::none_of(all.begin(), all.end(), [](const detail::Variable* each) { return each->node->gradient; }),
-            Rule::name, ": these gradients lack the loss scale. Call optimizer.backward(loss), not backward(loss)");
+    detail::List<const detail::Variable*> all = whole;
+    for (const detail::Variable* each : split) all.push_back(each);
+    for (const detail::Variable* each : all)
+      require(!factor_.scales() || seeded_ || !each->node->gradient, Rule::name,
+              ": these gradients lack the loss scale. Call optimizer.backward(loss), not backward(loss)");
     detail::reduce_gradients(whole);
     detail::scatter_gradients(split);
-    const double* factor =
-        factor_.is_needed() ? factor_.decide(detail::norm_of_reduced<D>(all, !split.empty())) : nullptr;
+    const double* factor = factor_.decide(all, !split.empty());
     for (std::size_t i = 0; i < groups_.size(); ++i) groups_[i].update(lr(i), factor, {0, groups_[i].size()});
     ++steps_;
   }
 
-  std::vector<Group> groups_;
+  detail::List<Group> groups_;
   Schedule schedule_;
   detail::GradientFactor<D> factor_;
   std::int64_t steps_ = 0;

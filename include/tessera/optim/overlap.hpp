@@ -3,15 +3,13 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
-#include <map>
 #include <memory>
 #include <span>
 #include <utility>
-#include <vector>
 
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/function_ref.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/optim/backward_order.hpp>
 #include <tessera/optim/gradients.hpp>
 #include <tessera/tensor/autograd.hpp>
@@ -32,13 +30,14 @@ inline std::size_t first_bucket_bytes = std::size_t{1} << 20U;
 class GradientOverlap {
  public:
   GradientOverlap(const Node* loss, std::span<const Variable* const> parameters) {
-    for (auto& [mesh, members] : group_by_mesh(parameters)) {
-      std::erase_if(members, [](const Variable* each) { return replicas(*each) == 1; });
+    for (const auto& [mesh, members] : group_by_mesh(parameters)) {
+      List<const Variable*> replicated;
       std::size_t bytes = 0;
-      for (const Variable* each : members) bytes += share_of(*each);
+      for (const Variable* each : members)
+        if (replicas(*each) > 1) bytes += share_of(*replicated.push_back(each));
       if (bytes <= first_bucket_bytes) continue;
       if (order_.size() == 0) order_ = BackwardOrder(loss);
-      plan(*mesh, members);
+      plan(*mesh, replicated);
     }
   }
 
@@ -63,11 +62,18 @@ class GradientOverlap {
 
  private:
   struct Bucket {
-    std::vector<const Variable*> parameters;
+    List<const Variable*> parameters;
     std::size_t bytes = 0;
+    bool full = false;
     std::int64_t left = 0;  ///< It starts when that many nodes are left.
-    std::vector<ArrayPtr> gradients;
+    List<ArrayPtr> gradients;
     std::shared_ptr<Request> request;
+  };
+
+  /// A parameter, and the nodes that are left when its gradient is complete.
+  struct Completion {
+    std::int64_t left;
+    const Variable* parameter;
   };
 
   static AxisSet replica_axes(const Variable& parameter) { return broadcast_axes(parameter.array->distribution().sbp); }
@@ -82,7 +88,7 @@ class GradientOverlap {
     return array.elements().bytes(array.shape().product() / (array.distribution().mesh->size() / replicas(parameter)));
   }
 
-  static void take_least(const Mesh& mesh, std::vector<std::int64_t>& values) {
+  static void take_least(const Mesh& mesh, List<std::int64_t>& values) {
     const Call call{Collective::metadata,
                     "the planning of gradient buckets",
                     &elements_of<Cpu, std::int64_t>,
@@ -92,49 +98,61 @@ class GradientOverlap {
     communicator_of(mesh, call.origin).all_reduce(mesh.group(), call, {&whole, 1});
   }
 
-  void plan(const Mesh& mesh, const std::vector<const Variable*>& parameters) {
-    std::vector<std::int64_t> left;
+  void plan(const Mesh& mesh, const List<const Variable*>& parameters) {
+    List<std::int64_t> left;
     left.reserve(parameters.size() + 1);
     for (const Variable* each : parameters) left.push_back(order_.left_after(*each->node));
     left.push_back(order_.size());
     take_least(mesh, left);
-    std::multimap<std::int64_t, const Variable*, std::greater<>> in_order;
-    for (std::size_t i = 0; i < parameters.size(); ++i)
-      if (left[i] != BackwardOrder::unreached) in_order.emplace(std::min(left[i], left.back()), parameters[i]);
-    in_order.erase(0);
+    List<Completion> in_order;
+    for (std::size_t i = 0; i < parameters.size(); ++i) {
+      const std::int64_t place = std::min(left[i], left.back());
+      if (left[i] == BackwardOrder::unreached || place == 0) continue;
+      const auto is_earlier = [&](const Completion& other) { return other.left >= place; };
+      in_order.insert(in_order.partition_point(is_earlier), {place, parameters[i]});
+    }
     if (in_order.empty()) return;
 
-    std::vector<std::int64_t> tails;  // Each with its complement: the least of both tell whether all ranks agree.
-    for (const auto& [place, parameter] : in_order)
-      tails.insert(tails.end(), {order_.tail(place), ~order_.tail(place)});
+    const List<std::int64_t> hashes = order_.tails();
+    List<std::int64_t> tails;  // Each with its complement: the least of both tell whether all ranks agree.
+    for (const Completion& each : in_order) {
+      const std::int64_t tail = hashes[static_cast<std::size_t>(each.left)];
+      tails.push_back(tail);
+      tails.push_back(~tail);
+    }
     take_least(mesh, tails);
     std::int64_t common = 0;
-    auto tail = tails.begin();
-    for (const auto& [place, parameter] : in_order) {
-      if (tail[0] == ~tail[1]) common = std::max(common, place);
-      tail += 2;
-    }
+    for (std::size_t i = 0; i < in_order.size(); ++i)
+      if (tails[2 * i] == ~tails[2 * i + 1]) common = std::max(common, in_order[i].left);
     if (common == 0) return;
 
-    std::map<std::pair<const Elements*, AxisSet>, std::size_t> open;
-    std::vector<Bucket> planned;
+    List<Bucket> planned;
     std::size_t capacity = first_bucket_bytes;
     for (const auto& [place, parameter] : in_order) {
-      const auto [entry, fresh] =
-          open.try_emplace({parameter->array->layout.elements, replica_axes(*parameter)}, planned.size());
-      Bucket& bucket = fresh ? planned.emplace_back() : planned[entry->second];
+      Bucket& bucket = open_bucket(planned, *parameter);
       bucket.parameters.push_back(parameter);
       bucket.bytes += share_of(*parameter);
       bucket.left = std::min(place, common);
       if (bucket.bytes < capacity) continue;
-      open.erase(entry);
+      bucket.full = true;
       capacity = std::min(4 * capacity, GradientBucket::capacity);
     }
     for (Bucket& bucket : planned) {
-      const auto is_later = [&](const Bucket& other) { return other.left < bucket.left; };
-      const auto place = std::find_if(buckets_.begin(), buckets_.end(), is_later);
+      const std::size_t place =
+          buckets_.partition_point([&](const Bucket& other) { return other.left >= bucket.left; });
       buckets_.insert(place, std::move(bucket));
     }
+  }
+
+  /// The one that is being filled with this parameter's dtype and replicas, or else a new one.
+  static Bucket& open_bucket(List<Bucket>& planned, const Variable& parameter) {
+    for (Bucket& bucket : planned) {
+      const Variable& first = *bucket.parameters[0];
+      if (!bucket.full && first.array->layout.elements == parameter.array->layout.elements &&
+          replica_axes(first) == replica_axes(parameter))
+        return bucket;
+    }
+    return planned.push_back({});
   }
 
   /// A parameter is without its gradient meanwhile, so nothing can touch what is being reduced.
@@ -143,7 +161,7 @@ class GradientOverlap {
       Bucket& bucket = buckets_[started_];
       GradientBucket call;
       for (const Variable* each : bucket.parameters)
-        call.add(*bucket.gradients.emplace_back(take_partial_gradient(*each)));
+        call.add(*bucket.gradients.push_back(take_partial_gradient(*each)));
       bucket.request = call.start();
     }
   }
@@ -163,8 +181,8 @@ class GradientOverlap {
     }
   }
 
-  BackwardOrder order_{nullptr};
-  std::vector<Bucket> buckets_;  // In the order of their starts.
+  BackwardOrder order_;
+  List<Bucket> buckets_;  // In the order of their starts.
   std::size_t started_ = 0;
 };
 

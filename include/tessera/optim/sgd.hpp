@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <initializer_list>
 #include <string_view>
-#include <vector>
 
 #include <tessera/core/host_device.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/optim/optimizer.hpp>
 #include <tessera/optim/update.hpp>
 
@@ -64,7 +64,7 @@ struct SgdRule {
     return wide_layout<D>(values);
   }
 
-  static std::vector<StateNumber> numbers(Options& options) {
+  static List<StateNumber> numbers(Options& options) {
     return {{"lr", &options.lr},
             {"momentum", &options.momentum},
             {"dampening", &options.dampening},
@@ -83,17 +83,22 @@ struct SgdRule {
 
   template <class D>
   static void update(const Options& options, const ParameterShards<State>& shards) {
-    if (options.momentum == 0) return update<D, false>(options, shards);
-    update<D, true>(options, shards);
+    if (options.momentum == 0) return update<D, false>(options, shards, {});
+    List<bool> fresh(shards.states.size());
+    for (std::size_t i = 0; i < fresh.size(); ++i) {
+      ArrayPtr& velocity = (*shards.states[i])[0];
+      fresh[i] = velocity == nullptr;
+      if (fresh[i]) velocity = zero_array(state_layout<D>(0, shards.values[i]->layout));
+    }
+    update<D, true>(options, shards, fresh);
   }
 
  private:
   template <class D, bool Momentum>
-  static void update(const Options& options, const ParameterShards<State>& shards) {
+  static void update(const Options& options, const ParameterShards<State>& shards, const List<bool>& fresh) {
     run_updates<D>(shards, [&]<class W>(W, std::size_t i) {
-      ArrayPtr& velocity = (*shards.states[i])[0];
-      const bool first = velocity == nullptr;  // The first gradient is taken undampened.
-      if (Momentum && first) velocity = zero_array(state_layout<D>(0, shards.values[i]->layout));
+      const ArrayPtr& velocity = (*shards.states[i])[0];
+      const bool first = !Momentum || fresh[i];  // The first gradient is taken undampened.
       return SgdStep<W, Momentum>{Momentum ? static_cast<W*>(velocity->data()) : nullptr,
                                   static_cast<W>(options.weight_decay),
                                   static_cast<W>(options.momentum),

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <span>
 #include <utility>
-#include <vector>
 
+#include <tessera/core/list.hpp>
 #include <tessera/optim/gradients.hpp>
 #include <tessera/tensor/autograd.hpp>
 
@@ -40,7 +40,7 @@ inline Layout divided_layout(const Layout& parameter) {
 /// As `reduce_gradients`, but it leaves each gradient in the parameter's `divided_layout`.
 inline void scatter_gradients(std::span<const Variable* const> parameters) {
   for (const auto& [mesh, members] : group_by_mesh(parameters)) {
-    const std::vector<bool> pending = agree_on_pending(*mesh, members);
+    const List<bool> pending = agree_on_pending(*mesh, members);
     for (std::size_t i = 0; i < members.size(); ++i) {
       ArrayPtr& gradient = members[i]->node->gradient;
       if (pending[i]) gradient = take_partial_gradient(*members[i]);

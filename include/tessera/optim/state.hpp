@@ -4,8 +4,8 @@
 #include <string>
 #include <string_view>
 #include <variant>
-#include <vector>
 
+#include <tessera/core/list.hpp>
 #include <tessera/tensor/array.hpp>
 #include <tessera/tensor/autograd.hpp>
 
@@ -26,8 +26,8 @@ struct StateNumber {
 
 /// All that an optimizer's later steps depend on, for a checkpoint to read and write. It points into the optimizer.
 struct OptimizerState {
-  std::vector<StateTensor> tensors;
-  std::vector<StateNumber> numbers;
+  List<StateTensor> tensors;
+  List<StateNumber> numbers;
 };
 
 }  // namespace tessera::detail

@@ -4,10 +4,10 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
-#include <vector>
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/host_device.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/device/cpu/pack.hpp>
 #include <tessera/device/cpu/rows.hpp>
@@ -40,10 +40,10 @@ inline constexpr double skip_step = -1;
 /// What one rank has of the parameters of a group that take a step, entry by entry.
 template <class State>
 struct ParameterShards {
-  std::vector<const Array*> values;
-  std::vector<const Array*> gradients;
-  std::vector<const Array*> masters;  ///< Null unless the values have 16 bits.
-  std::vector<State*> states;
+  List<const Array*> values;
+  List<const Array*> gradients;
+  List<const Array*> masters;  ///< Null unless the values have 16 bits.
+  List<State*> states;
   const double* factor = nullptr;  ///< On all gradients, as a `KernelNumber`.
 };
 

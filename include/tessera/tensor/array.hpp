@@ -8,6 +8,7 @@
 #include <tessera/core/format.hpp>
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/core/shape.hpp>
+#include <tessera/core/shared.hpp>
 #include <tessera/device/elements.hpp>
 #include <tessera/device/storage.hpp>
 #include <tessera/device/view.hpp>
@@ -44,12 +45,11 @@ struct Array {
   std::shared_ptr<Storage> storage;
 
   /// Uninitialised, unless it shares `memory`.
-  explicit Array(Layout of, std::shared_ptr<Storage> memory = nullptr)
+  [[gnu::noinline]] explicit Array(Layout&& of, const std::shared_ptr<Storage>& memory = nullptr)
       : layout(std::move(of)),
         box(layout.distribution.own_box()),
         strides(dense_strides(box.shape, *layout.order)),
-        storage(memory ? std::move(memory)
-                       : std::make_shared<Storage>(elements().allocator(), elements().bytes(count()))) {}
+        storage(memory ? memory : make_storage(elements().allocator(), elements().bytes(count()))) {}
 
   [[nodiscard]] const Elements& elements() const { return *layout.elements; }
   [[nodiscard]] const Distribution& distribution() const { return layout.distribution; }
@@ -73,11 +73,13 @@ struct Array {
   }
 };
 
-using ArrayPtr = std::shared_ptr<const Array>;
+using ArrayPtr = Shared<const Array>;
 
-[[gnu::noinline]] inline ArrayPtr make_array(Layout layout, std::shared_ptr<Storage> memory = nullptr) {
-  return std::make_shared<const Array>(std::move(layout), std::move(memory));
+[[gnu::noinline]] inline ArrayPtr make_array(Layout layout, const std::shared_ptr<Storage>& memory) {
+  return ArrayPtr::make(std::move(layout), memory);
 }
+
+[[gnu::noinline]] inline ArrayPtr make_array(Layout layout) { return ArrayPtr::make(std::move(layout)); }
 
 inline ArrayPtr zero_array(Layout layout) {
   ArrayPtr array = make_array(std::move(layout));

@@ -2,17 +2,17 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <memory>
 #include <span>
 #include <string_view>
 #include <utility>
-#include <vector>
 
 #include <tessera/core/error.hpp>
 #include <tessera/core/event.hpp>
 #include <tessera/core/function_ref.hpp>
+#include <tessera/core/list.hpp>
+#include <tessera/core/shared.hpp>
 #include <tessera/tensor/array.hpp>
 #include <tessera/tensor/read_log.hpp>
 #include <tessera/tensor/redistribute.hpp>
@@ -37,13 +37,16 @@ class Pullback {
   virtual void run(ArrayPtr gradient, std::span<ArrayPtr> operand_gradients) = 0;
 };
 
+/// Make one as `PullbackPtr(new Derived(...))`: each type of `std::unique_ptr` is slow to compile.
+using PullbackPtr = std::unique_ptr<Pullback>;
+
 struct Node;
-using NodePtr = std::shared_ptr<Node>;
+using NodePtr = Shared<Node>;
 
 /// The origin of a tensor that requires a gradient: an op, or for a leaf the place where gradients add up.
 struct Node {
   Node() = default;
-  Node(std::string_view op, std::vector<NodePtr> operands, std::unique_ptr<Pullback> pullback)
+  Node(std::string_view op, List<NodePtr> operands, PullbackPtr pullback)
       : op(op), operands(std::move(operands)), pullback(std::move(pullback)) {}
   Node(const Node&) = delete;
   Node& operator=(const Node&) = delete;
@@ -70,9 +73,9 @@ struct Node {
   }
 
   std::string_view op;
-  std::vector<NodePtr> operands;       ///< Null for an operand that needs no gradient.
-  std::unique_ptr<Pullback> pullback;  ///< Null for a leaf, and after backward has freed it.
-  ArrayPtr gradient;                   ///< A leaf's. An optimizer that has reduced it leaves it in the leaf's own SBP.
+  List<NodePtr> operands;  ///< Null for an operand that needs no gradient.
+  PullbackPtr pullback;    ///< Null for a leaf, and after backward has freed it.
+  ArrayPtr gradient;       ///< A leaf's. An optimizer that has reduced it leaves it in the leaf's own SBP.
   std::uint64_t sequence = next_sequence();
 
  private:
@@ -81,6 +84,13 @@ struct Node {
     return ++count;
   }
 };
+
+/// A leaf.
+[[gnu::noinline]] inline NodePtr make_node() { return NodePtr::make(); }
+
+[[gnu::noinline]] inline NodePtr make_node(std::string_view op, List<NodePtr> operands, PullbackPtr pullback) {
+  return NodePtr::make(op, std::move(operands), std::move(pullback));
+}
 
 /// What a `Tensor` is a handle to.
 struct Variable {
@@ -102,18 +112,30 @@ struct Variable {
   }
 };
 
-using VariablePtr = std::shared_ptr<Variable>;
+using VariablePtr = Shared<Variable>;
 
 [[gnu::noinline]] inline VariablePtr make_variable(ArrayPtr array, NodePtr node = nullptr) {
   const std::uint64_t version = array->storage->version();
-  return std::make_shared<Variable>(Variable{std::move(array), std::move(node), version});
+  return VariablePtr::make(Variable{std::move(array), std::move(node), version});
 }
 
 inline void set_requires_grad(Variable& variable, bool wanted) {
   require(wanted || !variable.node || variable.node->is_leaf(),
           "set_requires_grad: this tensor is the result of an op. Use detach(x) to leave the graph");
   variable.frozen = !wanted;
-  if (wanted != (variable.node != nullptr)) variable.node = wanted ? std::make_shared<Node>() : nullptr;
+  if (wanted != (variable.node != nullptr)) variable.node = wanted ? make_node() : nullptr;
+}
+
+/// The result `array` of an op on one operand. `pullback` is null unless the operand `is_recorded()`.
+[[gnu::noinline]] inline VariablePtr record_result(std::string_view op, ArrayPtr array, const Variable& operand,
+                                                   PullbackPtr pullback) {
+  ReadLog::note(operand.array->storage);
+  if (!pullback) return make_variable(std::move(array));
+  operand.check_history(op);
+  VariablePtr result =
+      make_variable(std::move(array), make_node(op, List<NodePtr>(1, operand.node), std::move(pullback)));
+  result->shares_leaf = result->array->storage == operand.array->storage && operand.holds_leaf();
+  return result;
 }
 
 /// The result `array` of an op on one operand, whose gradient is `backward(gradient of the result)`.
@@ -124,14 +146,13 @@ VariablePtr record_unary(std::string_view op, ArrayPtr array, const Variable& op
     void run(ArrayPtr gradient, std::span<ArrayPtr> out) override { out[0] = function(std::move(gradient)); }
     Backward function;
   };
-  ReadLog::note(operand.array->storage);
-  if (!operand.is_recorded()) return make_variable(std::move(array));
-  operand.check_history(op);
-  auto node =
-      std::make_shared<Node>(op, std::vector<NodePtr>{operand.node}, std::make_unique<Unary>(std::move(backward)));
-  VariablePtr result = make_variable(std::move(array), std::move(node));
-  result->shares_leaf = result->array->storage == operand.array->storage && operand.holds_leaf();
-  return result;
+  return record_result(op, std::move(array), operand,
+                       PullbackPtr(operand.is_recorded() ? new Unary(std::move(backward)) : nullptr));
+}
+
+/// A copy with memory of its own, through which gradients flow.
+[[gnu::noinline]] inline VariablePtr clone_variable(const Variable& from, std::string_view op) {
+  return record_unary(op, copy_of(*from.array), from, [](ArrayPtr gradient) { return gradient; });
 }
 
 /// Converts differentiably: the backward of A to C is the conversion of gradient(C) to gradient(A).
@@ -151,27 +172,49 @@ struct SpoiledValue : Error {
 /// While one is a rank's `current`, backward tells it of each node that has run and delivered its gradients.
 using BackwardHook = FunctionRef<void(const Node&)>;
 
-/// Runs the nodes behind `root` in descending order of creation. That order is the same on all ranks, and so are the
-/// collectives that it leads to.
-inline void run_backward(const NodePtr& root, ArrayPtr seed, bool retain_graph) {
+/// The nodes that a backward has reached and not yet run, each with its gradient so far. The newest is taken first.
+class NodeQueue {
+ public:
   struct Pending {
     NodePtr node;
     ArrayPtr gradient;
   };
-  std::map<std::uint64_t, Pending, std::greater<>> queue;
+
+  [[nodiscard]] bool empty() const { return pending_.empty(); }
+
+  /// Adds `node` if it is new, and returns its gradient.
+  [[gnu::noinline]] ArrayPtr& reach(const NodePtr& node) {
+    return pending_.insert(Entries::value_type(~node->sequence, {node, nullptr})).first->second.gradient;
+  }
+
+  [[gnu::noinline]] Pending take() {
+    Pending newest = std::move(pending_.begin()->second);
+    pending_.erase(pending_.begin());
+    return newest;
+  }
+
+ private:
+  using Entries = std::map<std::uint64_t, Pending>;
+  Entries pending_;  // By the complement of the sequence.
+};
+
+/// Runs the nodes behind `root` in descending order of creation. That order is the same on all ranks, and so are the
+/// collectives that it leads to.
+inline void run_backward(const NodePtr& root, ArrayPtr seed, bool retain_graph) {
+  NodeQueue queue;
   const auto deliver = [&](const NodePtr& node, ArrayPtr gradient) {
     if (node->is_leaf()) return node->accumulate(gradient, "backward");
-    Pending& pending = queue.try_emplace(node->sequence, Pending{node, nullptr}).first->second;
-    pending.gradient = pending.gradient ? add_arrays(pending.gradient, gradient) : std::move(gradient);
+    ArrayPtr& so_far = queue.reach(node);
+    so_far = so_far ? add_arrays(so_far, gradient) : std::move(gradient);
   };
 
   deliver(root, std::move(seed));
   while (!queue.empty()) {
-    Pending next = std::move(queue.extract(queue.begin()).mapped());
+    NodeQueue::Pending next = queue.take();
     Node& node = *next.node;
     require(node.pullback != nullptr, "backward: an earlier backward has freed what ", node.op,
             " saved. Pass {.retain_graph = true} to the earlier one");
-    std::vector<ArrayPtr> gradients(node.operands.size());
+    List<ArrayPtr> gradients(node.operands.size());
     try {
       const ScopedEvent event("backward", node.op);
       node.pullback->run(std::move(next.gradient), gradients);

@@ -2,13 +2,12 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <optional>
-#include <vector>
 
 #include <tessera/comm/communicator.hpp>
 #include <tessera/comm/transport.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/tensor/array.hpp>
 #include <tessera/tensor/distribution.hpp>
 
@@ -27,16 +26,16 @@ class BoxExchange {
   BoxExchange(const Array& source, const Array& target) : source_(&source), target_(&target) {}
 
   /// `links[i]` is for `group.ranks[i]`. A call of kind `none` has a link to this rank only, and sends nothing.
-  void run(Communicator& communicator, const Group& group, const Call& call, const std::vector<Link>& links) {
+  void run(Communicator& communicator, const Group& group, const Call& call, const List<Link>& links) {
     std::int64_t covered = 0;
     for (const Link& link : links) {
       if (!link.receive) continue;
-      Arrival& arrival = arrivals_.try_emplace(target_->index_of(*link.receive), Arrival{*link.receive}).first->second;
+      Arrival& arrival = arrival_of(*link.receive);
       if (++arrival.expected == 1) covered += link.receive->shape.product();
     }
     if (covered < target_->count()) elements().zero(target_->data(), target_->count());
 
-    std::vector<Transfer> transfers(links.size());
+    List<Transfer> transfers(links.size());
     for (std::size_t peer = 0; peer < links.size(); ++peer) {
       const auto& [send, receive] = links[peer];
       if (peer == group.self) {
@@ -50,25 +49,31 @@ class BoxExchange {
       if (receive) transfers[peer].receive_count = receive->shape.product();
     }
     if (call.kind != Collective::none) communicator.exchange(group, call, transfers);
-    for (const auto& [index, arrival] : arrivals_) settle(arrival);
+    for (const Arrival& arrival : arrivals_) settle(arrival);
   }
 
  private:
   /// A box of the target, and the packed terms that are still to be put there.
   struct Arrival {
+    std::int64_t index;  ///< Where it starts in the shard.
     Box box;
     int expected = 0;
-    std::vector<const void*> terms{};
+    List<const void*> terms{};
   };
 
   [[nodiscard]] const Elements& elements() const { return source_->elements(); }
   [[nodiscard]] Dims packed_strides(const Box& box) const { return dense_strides(box.shape, *source_->layout.order); }
-  Arrival& arrival_of(const Box& box) { return arrivals_.at(target_->index_of(box)); }
 
-  void* buffer_for(const Box& box) {
-    return buffers_
-        .emplace_back(std::make_unique<Storage>(elements().allocator(), elements().bytes(box.shape.product())))
-        ->data();
+  /// Adds it if it is new.
+  [[gnu::noinline]] Arrival& arrival_of(const Box& box) {
+    const std::int64_t index = target_->index_of(box);
+    const std::size_t place = arrivals_.partition_point([&](const Arrival& each) { return each.index < index; });
+    const bool known = place < arrivals_.size() && arrivals_[place].index == index;
+    return known ? arrivals_[place] : arrivals_.insert(place, {index, box});
+  }
+
+  [[gnu::noinline]] void* buffer_for(const Box& box) {
+    return buffers_.push_back(make_storage(elements().allocator(), elements().bytes(box.shape.product())))->data();
   }
 
   const void* packed(const Box& box) {
@@ -97,7 +102,7 @@ class BoxExchange {
   void settle(const Arrival& arrival) {
     if (arrival.terms.empty()) return;
     const Box& box = arrival.box;
-    const void* values = arrival.terms.front();
+    const void* values = arrival.terms[0];
     if (arrival.terms.size() > 1) {
       void* sum = target_->is_dense(box) ? target_->data_at(box) : buffer_for(box);
       elements().combine(ReduceOp::sum, sum, arrival.terms, box.shape.product());
@@ -109,8 +114,8 @@ class BoxExchange {
 
   const Array* source_;
   const Array* target_;
-  std::map<std::int64_t, Arrival> arrivals_;
-  std::vector<std::unique_ptr<Storage>> buffers_;
+  List<Arrival> arrivals_;  // By index.
+  List<std::shared_ptr<Storage>> buffers_;
 };
 
 }  // namespace tessera::detail

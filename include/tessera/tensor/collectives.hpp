@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <tessera/comm/placement.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/tensor/collectives_erased.hpp>
 #include <tessera/tensor/tensor.hpp>
@@ -23,7 +24,7 @@ Layout local_layout(const Dims& shape = Dims::filled(X::axes, any_extent)) {
 }
 
 template <class X>
-std::vector<X> tensors_of(const std::vector<ArrayPtr>& arrays) {
+std::vector<X> tensors_of(const List<ArrayPtr>& arrays) {
   std::vector<X> tensors;
   for (const ArrayPtr& array : arrays)
     if (array) tensors.emplace_back(make_variable(array));
@@ -31,8 +32,8 @@ std::vector<X> tensors_of(const std::vector<ArrayPtr>& arrays) {
 }
 
 template <class X>
-std::vector<ArrayPtr> comm_operands(std::string_view op, const std::vector<X>& tensors) {
-  std::vector<ArrayPtr> arrays;
+List<ArrayPtr> comm_operands(std::string_view op, const std::vector<X>& tensors) {
+  List<ArrayPtr> arrays;
   arrays.reserve(tensors.size());
   for (const X& tensor : tensors) arrays.push_back(comm_operand(op, *variable_of(tensor)));
   return arrays;

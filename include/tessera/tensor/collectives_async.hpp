@@ -45,7 +45,7 @@ class Started {
   std::string_view origin_;
   Layout like_;
   std::shared_ptr<Request> request_;
-  std::shared_ptr<const Mesh> world_;
+  MeshPtr world_;
 };
 
 /// Starts to send `input` to `peer`, or without one to receive from it.

@@ -5,9 +5,9 @@
 #include <memory>
 #include <string_view>
 #include <utility>
-#include <vector>
 
 #include <tessera/comm/communicator.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/tensor/array.hpp>
 #include <tessera/tensor/autograd.hpp>
@@ -37,7 +37,7 @@ inline Layout with_shape(const Layout& like, const Dims& shape) { return like.wi
 /// One collective among the ranks of a placement. A list has an entry for each of them, null where nothing travels.
 class LocalCollective {
  public:
-  using Arrays = std::vector<ArrayPtr>;
+  using Arrays = List<ArrayPtr>;
 
   LocalCollective(Collective kind, std::string_view origin, const Mesh& mesh, Layout like, ReduceOp op = ReduceOp::sum)
       : communicator_(&communicator_of(mesh, origin)),
@@ -57,7 +57,7 @@ class LocalCollective {
     return *this;
   }
 
-  void barrier() { exchange(std::vector<Transfer>(size())); }
+  void barrier() { exchange(List<Transfer>(size())); }
 
   void all_reduce(const Array& in, const Array& out) {
     const Segment whole{in.data(), out.data(), in.count()};
@@ -70,7 +70,7 @@ class LocalCollective {
   }
 
   void broadcast(const Array& in, const Array& out) {
-    std::vector<Transfer> transfers(size(), is_root() ? Transfer{in.data(), in.count()} : Transfer{});
+    List<Transfer> transfers(size(), is_root() ? Transfer{in.data(), in.count()} : Transfer{});
     if (!is_root()) transfers[root()] = {.receive = out.data(), .receive_count = out.count()};
     exchange(transfers);
     if (is_root() && out.data() != in.data()) copy_shard(out, in);
@@ -81,7 +81,7 @@ class LocalCollective {
     require(parts.size() == size(), call_.origin, ": ", parts.size(), " tensors for ", size(),
             " ranks. Pass one for each rank of the placement");
     Arrays arrived = arrays_for(parts);
-    std::vector<Transfer> transfers(size());
+    List<Transfer> transfers(size());
     for (std::size_t peer = 0; peer < size(); ++peer) {
       if (parts[peer]) transfers[peer] = {parts[peer]->data(), parts[peer]->count()};
       if (arrived[peer]) transfers[peer].receive = arrived[peer]->data();
@@ -103,8 +103,8 @@ class LocalCollective {
   /// The ranks' arrays, joined along `axis`.
   ArrayPtr all_gather(const ArrayPtr& mine, int axis) {
     call_.layout = hash_combine(call_.layout, axis);
-    const std::vector<Dims> shapes = shapes_for(Arrays(size(), mine));
-    std::vector<Link> links(size());
+    const List<Dims> shapes = shapes_for(Arrays(size(), mine));
+    List<Link> links(size());
     Box box = Box::whole(shapes[0]);
     for (std::size_t peer = 0; peer < size(); ++peer) {
       box.shape[axis] = shapes[peer][axis];
@@ -127,11 +127,11 @@ class LocalCollective {
     call_.layout = hash_combine(call_.layout, axis);
     Arrays held;
     const auto buffer = [&](const Dims& shape) -> const Array& {
-      return *held.emplace_back(make_array(with_shape(like_, shape)));
+      return *held.push_back(make_array(with_shape(like_, shape)));
     };
     const Dims own = part_of(in, axis, self()).shape;
-    std::vector<Transfer> transfers(size());
-    std::vector<const void*> terms(size());
+    List<Transfer> transfers(size());
+    List<const void*> terms(size());
     for (std::size_t peer = 0; peer < size(); ++peer) {
       const Box box = part_of(in, axis, peer);
       const void* dense = in.data_at(box);
@@ -153,9 +153,9 @@ class LocalCollective {
   ArrayPtr reduce(const Array& in) {
     static constexpr Dims one_axis{0};
     like_ = {like_.elements, &one_axis, {{in.count()}, nullptr, Local::value}};
-    const Array flat(like_, in.storage);
+    const Array flat(Layout(like_), in.storage);
     const ArrayPtr share = reduce_scatter(flat, 0);
-    std::vector<Transfer> transfers(size());
+    List<Transfer> transfers(size());
     transfers[root()] = {share->data(), share->count()};
     ArrayPtr result = is_root() ? make_array(in.layout) : nullptr;
     for (std::size_t peer = 0; result && peer < size(); ++peer) {
@@ -172,7 +172,7 @@ class LocalCollective {
   [[nodiscard]] std::size_t self() const { return group().self; }
   [[nodiscard]] std::size_t root() const { return static_cast<std::size_t>(mesh_->position_of(call_.root)); }
 
-  void exchange(const std::vector<Transfer>& transfers) { communicator_->exchange(group(), call_, transfers); }
+  void exchange(const List<Transfer>& transfers) { communicator_->exchange(group(), call_, transfers); }
 
   [[nodiscard]] Box part_of(const Array& array, int axis, std::size_t peer) const {
     const Range range = balanced_part({0, array.shape()[axis]}, mesh_->size(), static_cast<std::int64_t>(peer));
@@ -183,13 +183,13 @@ class LocalCollective {
   }
 
   /// Tells each rank the shape of its part, and returns the shapes of the parts for this one.
-  std::vector<Dims> shapes_for(const Arrays& parts) {
+  List<Dims> shapes_for(const Arrays& parts) {
     const int axes = like_.order->size();
     call_.shape = Dims::filled(axes, any_extent);
     Call call = call_.carried_by(elements_of<Cpu, std::int64_t>);
     call.kind = Collective::metadata;
-    std::vector<Dims> shapes(size(), Dims::filled(axes, 0));
-    std::vector<Transfer> transfers(size());
+    List<Dims> shapes(size(), Dims::filled(axes, 0));
+    List<Transfer> transfers(size());
     for (std::size_t peer = 0; peer < size(); ++peer) {
       if (parts[peer]) transfers[peer] = {parts[peer]->shape().begin(), axes};
       if (sends_here(peer))
@@ -201,7 +201,7 @@ class LocalCollective {
   }
 
   Arrays arrays_for(const Arrays& parts) {
-    const std::vector<Dims> shapes = shapes_for(parts);
+    const List<Dims> shapes = shapes_for(parts);
     Arrays arrays(size());
     for (std::size_t peer = 0; peer < size(); ++peer)
       if (sends_here(peer)) arrays[peer] = make_array(with_shape(like_, shapes[peer]));

@@ -4,7 +4,6 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -13,6 +12,7 @@
 #include <tessera/comm/mesh.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/shape.hpp>
+#include <tessera/core/shared.hpp>
 #include <tessera/sbp/sbp.hpp>
 
 namespace tessera::detail {
@@ -44,13 +44,12 @@ using Boundaries = std::vector<std::int64_t>;
 class Distribution {
  public:
   Dims shape;
-  std::shared_ptr<const Mesh> mesh;  ///< Null for `Local`.
+  MeshPtr mesh;  ///< Null for `Local`.
   MeshSbp sbp;
 
   Distribution() = default;
   /// With balanced boundaries.
-  Distribution(const Dims& shape, std::shared_ptr<const Mesh> mesh, const MeshSbp& sbp)
-      : shape(shape), mesh(std::move(mesh)), sbp(sbp) {}
+  Distribution(const Dims& shape, MeshPtr mesh, const MeshSbp& sbp) : shape(shape), mesh(std::move(mesh)), sbp(sbp) {}
 
   [[nodiscard]] bool has_self() const { return !mesh || mesh->has_self(); }
   [[nodiscard]] AxisSet splitting(int axis) const { return axes_splitting(sbp, axis_bit(axis)); }
@@ -94,7 +93,7 @@ class Distribution {
   void set_boundaries(int axis, Boundaries cuts) {
     if (cuts == balanced_boundaries(splitting(axis), shape[axis])) cuts.clear();
     if (cuts.empty() && balanced(axis)) return;
-    auto changed = custom_ ? std::make_shared<Custom>(*custom_) : std::make_shared<Custom>();
+    auto changed = custom_ ? Shared<Custom>::make(*custom_) : Shared<Custom>::make();
     (*changed)[static_cast<std::size_t>(axis)] = std::move(cuts);
     custom_ = std::move(changed);
   }
@@ -163,7 +162,8 @@ class Distribution {
   }
 
   std::uint64_t source_ = 0;
-  std::shared_ptr<const Custom> custom_;  // Balanced axes store nothing, so their cost does not grow with the ranks.
+  // Never changed once shared. Balanced axes store nothing, so their cost does not grow with the ranks.
+  Shared<Custom> custom_;
 };
 
 }  // namespace tessera::detail

@@ -2,13 +2,13 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include <tessera/comm/communicator.hpp>
 #include <tessera/comm/placement.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/tensor/autograd.hpp>
 #include <tessera/tensor/creation.hpp>
@@ -34,8 +34,8 @@ namespace detail {
 
 /// What the ranks bring to `to_global`.
 struct Contributions {
-  std::vector<Dims> shapes;  ///< By rank.
-  bool recorded = false;     ///< Whether any rank of the placement wants a gradient.
+  List<Dims> shapes;      ///< By rank.
+  bool recorded = false;  ///< Whether any rank of the placement wants a gradient.
 };
 
 /// All ranks of the world take part, since those outside a placement must learn the global shape too.
@@ -45,13 +45,14 @@ inline Contributions gather_contributions(const Variable& local, const Distribut
   Call call = conversion_call(Collective::metadata, "to_global", local.array->layout, to)
                   .carried_by(elements_of<Cpu, std::int64_t>);
   call.shape = Dims::filled(shape.size(), any_extent);
-  std::vector<std::int64_t> mine(shape.begin(), shape.end());
+  List<std::int64_t> mine;
+  for (const std::int64_t extent : shape) mine.push_back(extent);
   mine.push_back(local.is_recorded() && to.has_self() ? 1 : 0);
-  std::vector<std::int64_t> all(static_cast<std::size_t>(communicator.ranks()) * mine.size());
+  List<std::int64_t> all(static_cast<std::size_t>(communicator.ranks()) * mine.size());
   communicator.all_gather(communicator.world()->group(), call, mine.data(), all.data(), std::ssize(mine));
   Contributions found;
-  for (auto next = all.begin(); next != all.end();) {
-    Dims& theirs = found.shapes.emplace_back();
+  for (const std::int64_t* next = all.begin(); next != all.end();) {
+    Dims& theirs = found.shapes.push_back({});
     while (theirs.size() < shape.size()) theirs.push_back(*next++);
     found.recorded = *next++ != 0 || found.recorded;
   }
@@ -59,12 +60,12 @@ inline Contributions gather_contributions(const Variable& local, const Distribut
 }
 
 /// Sets the global shape and the boundaries of `to` from the shapes of its shards, by rank.
-inline void assemble(Distribution& to, const std::vector<Dims>& shapes) {
+inline void assemble(Distribution& to, const List<Dims>& shapes) {
   const Mesh& mesh = *to.mesh;
   const auto shape_at = [&](int position) { return shapes[static_cast<std::size_t>(mesh.rank_at(position))]; };
   for (int axis = 0; axis < to.shape.size(); ++axis) {
     const AxisSet along = to.splitting(axis);
-    std::vector<int> first_holder(static_cast<std::size_t>(mesh.size_along(along)), -1);
+    List<int> first_holder(static_cast<std::size_t>(mesh.size_along(along)), -1);
     for (int position = 0; position < mesh.size(); ++position) {
       int& holder = first_holder[static_cast<std::size_t>(mesh.index_along(mesh.coordinate_at(position), along))];
       if (holder < 0) holder = position;
@@ -80,7 +81,7 @@ inline void assemble(Distribution& to, const std::vector<Dims>& shapes) {
 }
 
 /// The ranks of `mesh` at coordinate 0 of the mesh axes `along`, as a mesh whose extents along those are 1.
-inline std::shared_ptr<const Mesh> first_ranks(const Mesh& mesh, AxisSet along) {
+inline MeshPtr first_ranks(const Mesh& mesh, AxisSet along) {
   Dims shape = mesh.shape();
   for (int k = 0; k < shape.size(); ++k)
     if (contains(along, k)) shape[k] = 1;
@@ -113,7 +114,7 @@ inline VariablePtr globalize(Variable local, Distribution to, const ToGlobalOpti
     const Contributions brought = gather_contributions(local, to);
     assemble(to, brought.shapes);
     // Every rank must join the collectives of backward, even one whose own gradient nobody wants.
-    if (brought.recorded && !local.node) local.node = std::make_shared<Node>();
+    if (brought.recorded && !local.node) local.node = make_node();
   } else {
     for (int axis = 0; axis < to.shape.size(); ++axis) to.shape[axis] *= to.mesh->size_along(to.splitting(axis));
   }

@@ -4,7 +4,6 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <span>
 #include <string_view>
 #include <type_traits>
@@ -54,7 +53,7 @@ namespace detail {
 template <class Op, class Result, class... Operands>
 class TypedPullback final : public OpPullback {
  public:
-  explicit TypedPullback(Op&& op) : op_(std::move(op)) {}
+  TypedPullback(OpCall& call, Op&& op) : OpPullback(call), op_(std::move(op)) {}
 
  private:
   void backward(const OpContext& context, const ArrayPtr& gradient, std::span<ArrayPtr> gradients) override {
@@ -104,7 +103,8 @@ struct TypedOp {
         op.forward(call.context(), result, Xs(operands[I]->array)...);
       }
       if constexpr (differentiable) {
-        if (call.needs_gradient()) return call.finish(std::make_unique<TypedPullback<Op, Y, Xs...>>(std::move(op)));
+        if (call.needs_gradient())
+          return call.finish(PullbackPtr(new TypedPullback<Op, Y, Xs...>(call, std::move(op))));
       }
       return call.finish(nullptr);
     }(std::index_sequence_for<Xs...>{});

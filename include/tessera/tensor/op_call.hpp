@@ -1,16 +1,13 @@
 #pragma once
 
 #include <cstddef>
-#include <functional>
-#include <memory>
-#include <optional>
 #include <span>
 #include <string_view>
 #include <utility>
-#include <vector>
 
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/event.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/tensor/alignment.hpp>
 #include <tessera/tensor/array.hpp>
 #include <tessera/tensor/autograd.hpp>
@@ -39,41 +36,11 @@ struct ChosenSbps {
   MeshSbp result;
 };
 
-/// A pullback that runs an op's local backward. Under the gradient types it needs no conversion.
-class OpPullback : public Pullback {
- public:
-  void prepare(const OpContext& context, std::span<const VariablePtr> operands, std::string_view op,
-               std::vector<GatheredWeight> weights) {
-    context_ = context;
-    op_ = op;
-    weights_ = std::move(weights);
-    for (const GatheredWeight& weight : weights_) weight.release();
-    layouts_.reserve(operands.size());
-    for (const VariablePtr& operand : operands) layouts_.push_back(operand->array->layout.gradient());
-  }
-
-  void run(ArrayPtr gradient, std::span<ArrayPtr> operand_gradients) final {
-    for (const GatheredWeight& weight : weights_) weight.gather(op_);
-    weights_.clear();
-    for (std::size_t i = 0; i < layouts_.size(); ++i)
-      if (context_->needs_gradient(static_cast<int>(i))) operand_gradients[i] = make_array(layouts_[i]);
-    if (gradient->distribution().has_self()) backward(*context_, gradient, operand_gradients);
-  }
-
- private:
-  virtual void backward(const OpContext& context, const ArrayPtr& gradient, std::span<ArrayPtr> operand_gradients) = 0;
-
-  std::optional<OpContext> context_;
-  std::string_view op_;
-  std::vector<Layout> layouts_;
-  std::vector<GatheredWeight> weights_;
-};
-
 /// The mesh that the global operands share, or null if all are `Local`.
-inline const std::shared_ptr<const Mesh>& common_mesh(std::string_view op, std::span<const VariablePtr> operands) {
-  const std::shared_ptr<const Mesh>* common = &operands[0]->array->distribution().mesh;
+inline const MeshPtr& common_mesh(std::string_view op, std::span<const VariablePtr> operands) {
+  const MeshPtr* common = &operands[0]->array->distribution().mesh;
   for (const VariablePtr& operand : operands) {
-    const std::shared_ptr<const Mesh>& mesh = operand->array->distribution().mesh;
+    const MeshPtr& mesh = operand->array->distribution().mesh;
     if (!mesh) continue;
     communicator_of(*mesh, op);
     if (*common && mesh != *common)
@@ -92,7 +59,7 @@ class OpCall {
       : event_("op", info.name), name_(info.name), operands_(operands) {
     if (const Communicator* communicator = current<Communicator>()) communicator->check_alive();
     check_shape(name_, shape);
-    const std::shared_ptr<const Mesh>& mesh = common_mesh(name_, operands);
+    const MeshPtr& mesh = common_mesh(name_, operands);
     const bool local = sbps.result.is_local();
     if (local && mesh && !mesh->has_self())
       fail(name_, ": a Local operand meets one on ", *mesh, ", of which this rank holds nothing");
@@ -109,17 +76,21 @@ class OpCall {
       operands[i]->check_history(name_);
       needed_ |= axis_bit(static_cast<int>(i));
     }
-    std::vector<Layout> layouts;
+    List<Layout> layouts;
     if (!all_lie_like_result) layouts = aligned_layouts(info, sbps, rule, result.distribution);
 
     if (in_place) claim_first_operand(result);
     for (std::size_t i = 0; i < layouts.size(); ++i) {
       const VariablePtr given = std::exchange(operands[i], convert_variable(operands[i], layouts[i], name_));
       if (info.saves_weights && GatheredWeight::applies(*given, layouts[i].distribution, layouts[0].distribution))
-        weights_.emplace_back(given->array, operands[i]->array);
+        weights_.push_back({given->array, operands[i]->array});
     }
     result_ = in_place ? overwritten_->array : make_array(std::move(result));
   }
+
+  OpCall(const OpCall&) = delete;
+  OpCall& operator=(const OpCall&) = delete;
+  [[gnu::noinline]] ~OpCall() = default;
 
   /// False on a rank outside the placement, which runs no kernel.
   [[nodiscard]] bool runs_here() const { return result_->distribution().has_self(); }
@@ -130,14 +101,12 @@ class OpCall {
   }
 
   /// The result as a tensor. `pullback` is null unless `needs_gradient()`.
-  [[gnu::noinline]] VariablePtr finish(std::unique_ptr<OpPullback> pullback) {
+  [[gnu::noinline]] VariablePtr finish(PullbackPtr pullback) {
     NodePtr node;
     if (pullback) {
-      pullback->prepare(context(), operands_, name_, std::move(weights_));
-      std::vector<NodePtr> sources;
-      sources.reserve(operands_.size());
-      for (const VariablePtr& operand : operands_) sources.push_back(operand->node);
-      node = std::make_shared<Node>(name_, std::move(sources), std::move(pullback));
+      List<NodePtr> sources(operands_.size());
+      for (std::size_t i = 0; i < sources.size(); ++i) sources[i] = operands_[i]->node;
+      node = make_node(name_, std::move(sources), std::move(pullback));
     }
     if (!overwritten_) return make_variable(std::move(result_), std::move(node));
     if (node) overwritten_->node = std::move(node);
@@ -145,10 +114,12 @@ class OpCall {
   }
 
  private:
+  friend class OpPullback;
+
   /// What the operands must be converted to. It also settles the boundaries of the result.
-  std::vector<Layout> aligned_layouts(const OpInfo& info, const ChosenSbps& sbps, const BoundaryRule& rule,
-                                      Distribution& result) const {
-    std::vector<Layout> layouts;
+  List<Layout> aligned_layouts(const OpInfo& info, const ChosenSbps& sbps, const BoundaryRule& rule,
+                               Distribution& result) const {
+    List<Layout> layouts;
     layouts.reserve(operands_.size());
     for (std::size_t i = 0; i < operands_.size(); ++i) {
       const Layout& given = operands_[i]->array->layout;
@@ -170,7 +141,7 @@ class OpCall {
     require(!target.is_recorded() || !target.holds_leaf(), name_,
             ": a leaf that requires a gradient cannot change in place. Do it under NoGrad");
     if (needs_gradient()) {
-      const VariablePtr before = record_unary(name_, copy_of(*target.array), target, std::identity{});
+      const VariablePtr before = clone_variable(target, name_);
       for (VariablePtr& operand : operands_)
         if (operand == overwritten_) operand = before;
     }
@@ -184,7 +155,35 @@ class OpCall {
   unsigned needed_ = 0;
   ArrayPtr result_;
   VariablePtr overwritten_;
-  std::vector<GatheredWeight> weights_;
+  List<GatheredWeight> weights_;
+};
+
+/// A pullback that runs an op's local backward. Under the gradient types it needs no conversion.
+class OpPullback : public Pullback {
+ public:
+  [[gnu::noinline]] explicit OpPullback(OpCall& call)
+      : context_(call.context()), op_(call.name_), weights_(std::move(call.weights_)) {
+    for (const GatheredWeight& weight : weights_) weight.release();
+    layouts_.reserve(call.operands_.size());
+    for (const VariablePtr& operand : call.operands_) layouts_.push_back(operand->array->layout.gradient());
+  }
+  [[gnu::noinline]] ~OpPullback() override = default;
+
+  void run(ArrayPtr gradient, std::span<ArrayPtr> operand_gradients) final {
+    for (const GatheredWeight& weight : weights_) weight.gather(op_);
+    weights_ = {};
+    for (std::size_t i = 0; i < layouts_.size(); ++i)
+      if (context_.needs_gradient(static_cast<int>(i))) operand_gradients[i] = make_array(layouts_[i]);
+    if (gradient->distribution().has_self()) backward(context_, gradient, operand_gradients);
+  }
+
+ private:
+  virtual void backward(const OpContext& context, const ArrayPtr& gradient, std::span<ArrayPtr> operand_gradients) = 0;
+
+  OpContext context_;
+  std::string_view op_;
+  List<Layout> layouts_;
+  List<GatheredWeight> weights_;
 };
 
 }  // namespace tessera::detail

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <memory>
-#include <vector>
+#include <utility>
 
+#include <tessera/core/list.hpp>
 #include <tessera/core/rank_context.hpp>
 #include <tessera/device/storage.hpp>
 
@@ -14,24 +14,31 @@ namespace tessera::detail {
 class ReadLog {
  public:
   static void note(const std::shared_ptr<Storage>& memory) {
-    if (ReadLog* log = current<ReadLog>()) log->reads_.push_back({memory, memory->version(), memory.get()});
+    if (ReadLog* log = current<ReadLog>()) log->add(memory);
   }
 
   /// Forgets what has been freed or written since it was read, and all reads of `excluded`.
   void keep_unchanged(const Storage& excluded) {
-    std::vector<const Storage*> dropped{&excluded};
-    std::erase_if(reads_, [](const Read& read) { return read.memory.expired(); });
+    List<const Storage*> dropped{&excluded};
     for (const Read& read : reads_)
       if (read.changed()) dropped.push_back(read.address);
-    std::erase_if(reads_, [&](const Read& read) {
-      return std::find(dropped.begin(), dropped.end(), read.address) != dropped.end();
-    });
+    List<Read> kept;
+    for (const Read& read : reads_) {
+      bool keeps = !read.memory.expired();
+      for (const Storage* address : dropped) keeps = keeps && address != read.address;
+      if (keeps) kept.push_back(read);
+    }
+    reads_ = std::move(kept);
   }
 
-  void append(const ReadLog& other) { reads_.insert(reads_.end(), other.reads_.begin(), other.reads_.end()); }
+  void append(const ReadLog& other) {
+    for (const Read& read : other.reads_) reads_.push_back(read);
+  }
 
   [[nodiscard]] bool any_changed() const {
-    return std::any_of(reads_.begin(), reads_.end(), [](const Read& read) { return read.changed(); });
+    for (const Read& read : reads_)
+      if (read.changed()) return true;
+    return false;
   }
 
  private:
@@ -46,7 +53,11 @@ class ReadLog {
     }
   };
 
-  std::vector<Read> reads_;
+  [[gnu::noinline]] void add(const std::shared_ptr<Storage>& memory) {
+    reads_.push_back({memory, memory->version(), memory.get()});
+  }
+
+  List<Read> reads_;
 };
 
 }  // namespace tessera::detail

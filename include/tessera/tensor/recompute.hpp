@@ -4,15 +4,13 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
-#include <memory>
 #include <set>
 #include <span>
 #include <type_traits>
 #include <utility>
-#include <vector>
 
 #include <tessera/core/error.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/core/rank_context.hpp>
 #include <tessera/tensor/autograd.hpp>
 #include <tessera/tensor/read_log.hpp>
@@ -23,15 +21,21 @@ namespace detail {
 
 /// A call, and the edges by which the ops that it recorded reach older nodes.
 struct RecordedCall {
-  VariablePtr result;
-  std::vector<NodePtr> sources;                         ///< The older nodes, in an order that the graph alone decides.
-  std::vector<std::pair<NodePtr*, std::size_t>> edges;  ///< Each with its index in `sources`.
+  struct Edge {
+    NodePtr* operand;
+    std::size_t source;  ///< Its index in `sources`.
+  };
 
-  explicit RecordedCall(const std::function<VariablePtr()>& call) {
+  VariablePtr result;
+  List<NodePtr> sources;  ///< The older nodes, in an order that the graph alone decides.
+  List<Edge> edges;
+
+  template <class Function>
+  explicit RecordedCall(const Function& call) {
     const std::uint64_t start = Node().sequence;
     result = call();
     if (!result->node || result->node->sequence < start) return;
-    std::vector<Node*> open{result->node.get()};
+    List<Node*> open{result->node.get()};
     std::set<const Node*> seen;
     while (!open.empty()) {
       Node* node = open.back();
@@ -39,9 +43,10 @@ struct RecordedCall {
       for (NodePtr& operand : node->operands) {
         if (!operand) continue;
         if (operand->sequence < start) {
-          const auto index = std::find(sources.begin(), sources.end(), operand) - sources.begin();
-          if (index == std::ssize(sources)) sources.push_back(operand);
-          edges.emplace_back(&operand, index);
+          std::size_t index = 0;
+          while (index < sources.size() && sources[index] != operand) ++index;
+          if (index == sources.size()) sources.push_back(operand);
+          edges.push_back({&operand, index});
         } else if (seen.insert(operand.get()).second) {
           open.push_back(operand.get());
         }
@@ -52,15 +57,16 @@ struct RecordedCall {
 
 /// Stands in the graph for all the ops of a call. Their parameters are its operands, so they get their gradients as
 /// from any op.
+template <class Function>
 class Recomputation final : public Pullback {
  public:
-  static VariablePtr run_forward(std::function<VariablePtr()> call, std::vector<VariablePtr> inputs) {
-    auto pullback = std::unique_ptr<Recomputation>(new Recomputation(std::move(call), std::move(inputs)));
-    const RecordedCall first = pullback->call_first();
+  static VariablePtr run_forward(Function call, List<VariablePtr> inputs) {
+    auto* recomputation = new Recomputation(std::move(call), std::move(inputs));
+    PullbackPtr pullback(recomputation);
+    const RecordedCall first = recomputation->call_first();
     if (first.sources.empty()) return first.result;
-    for (const NodePtr& source : first.sources) pullback->sources_.push_back(source->sequence);
-    VariablePtr result =
-        make_variable(first.result->array, std::make_shared<Node>("recompute", first.sources, std::move(pullback)));
+    for (const NodePtr& source : first.sources) recomputation->sources_.push_back(source->sequence);
+    VariablePtr result = make_variable(first.result->array, make_node("recompute", first.sources, std::move(pullback)));
     result->shares_leaf = first.result->shares_leaf;
     return result;
   }
@@ -73,15 +79,15 @@ class Recomputation final : public Pullback {
                 again.result->array->layout.gradient().same_as(gradient->layout),
             "recompute: the second call used other tensors than the first, or gave another shape. Let the function "
             "depend on nothing that changes before backward");
-    std::vector<NodePtr> stand_ins(sources_.size());
-    for (NodePtr& leaf : stand_ins) leaf = std::make_shared<Node>();
+    List<NodePtr> stand_ins(sources_.size());
+    for (NodePtr& leaf : stand_ins) leaf = make_node();
     for (const auto& [edge, source] : again.edges) *edge = stand_ins[source];
     run_backward(again.result->node, std::move(gradient), false);
     for (std::size_t i = 0; i < stand_ins.size(); ++i) operand_gradients[i] = std::move(stand_ins[i]->gradient);
   }
 
  private:
-  Recomputation(std::function<VariablePtr()> call, std::vector<VariablePtr> inputs)
+  Recomputation(Function call, List<VariablePtr> inputs)
       : call_(std::move(call)), inputs_(std::move(inputs)), versions_(input_versions()) {
     if (const RankContext* context = current<RankContext>()) context_ = *context;
     context_.recomputing = true;
@@ -113,12 +119,12 @@ class Recomputation final : public Pullback {
     return RecordedCall(call_);
   }
 
-  std::function<VariablePtr()> call_;
-  std::vector<VariablePtr> inputs_;
+  Function call_;
+  List<VariablePtr> inputs_;
   std::uint64_t versions_;
   ReadLog reads_;
   RankContext context_;
-  std::vector<std::uint64_t> sources_;
+  List<std::uint64_t> sources_;
 };
 
 }  // namespace detail
@@ -130,9 +136,11 @@ template <std::copy_constructible Function, AnyTensor... Xs>
   requires AnyTensor<std::invoke_result_t<const Function&, const Xs&...>>
 std::invoke_result_t<const Function&, const Xs&...> recompute(Function function, const Xs&... inputs) {
   if (!detail::recording_enabled()) return std::as_const(function)(inputs...);
-  return std::invoke_result_t<const Function&, const Xs&...>(detail::Recomputation::run_forward(
-      [function = std::move(function), inputs...]() -> detail::VariablePtr { return variable_of(function(inputs...)); },
-      {variable_of(inputs)...}));
+  auto call = [function = std::move(function), inputs...]() -> detail::VariablePtr {
+    return variable_of(function(inputs...));
+  };
+  return std::invoke_result_t<const Function&, const Xs&...>(
+      detail::Recomputation<decltype(call)>::run_forward(std::move(call), {variable_of(inputs)...}));
 }
 
 }  // namespace tessera

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string_view>
@@ -7,6 +8,7 @@
 #include <vector>
 
 #include <tessera/comm/communicator.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/sbp/collective.hpp>
 #include <tessera/sbp/route.hpp>
 #include <tessera/tensor/array.hpp>
@@ -58,11 +60,10 @@ inline ArrayPtr run_collective(const Array& source, const Distribution& to, Coll
   }
   const Group alone{{communicator.rank()}};
   const Group& peers = kind == Collective::none ? alone : *group;
-  std::vector<Link> links;
-  links.reserve(peers.size());
-  for (const int peer : peers.ranks)
-    links.push_back({supplied_box(source.distribution(), communicator.rank(), to, peer),
-                     supplied_box(source.distribution(), peer, to, communicator.rank())});
+  List<Link> links(peers.size());
+  for (std::size_t i = 0; i < peers.size(); ++i)
+    links[i] = {supplied_box(source.distribution(), communicator.rank(), to, peers.ranks[i]),
+                supplied_box(source.distribution(), peers.ranks[i], to, communicator.rank())};
   BoxExchange(source, *target).run(communicator, peers, call, links);
   return target;
 }

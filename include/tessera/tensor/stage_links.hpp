@@ -9,6 +9,7 @@
 #include <tessera/comm/confinement.hpp>
 #include <tessera/comm/mesh.hpp>
 #include <tessera/core/error.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/core/rank_context.hpp>
 #include <tessera/tensor/autograd.hpp>
 #include <tessera/tensor/redistribute.hpp>
@@ -27,7 +28,7 @@ namespace tessera::detail {
 class StageLinks {
  public:
   /// `stage` is this rank's, or -1.
-  StageLinks(std::vector<const Mesh*> stages, int stage) : stages_(std::move(stages)), stage_(stage) {}
+  StageLinks(List<const Mesh*> stages, int stage) : stages_(std::move(stages)), stage_(stage) {}
 
   /// The forwards that this rank runs before the one that its first backward follows.
   [[nodiscard]] int lead() const { return stage_ < 0 ? 0 : static_cast<int>(stages_.size()) - 1 - stage_; }
@@ -56,7 +57,7 @@ class StageLinks {
             ". Hand it on stage by stage, or make it Broadcast on ranks that include the stage");
     const bool sends = from->has_self();
     const bool holds = sends && forward_ >= lead();
-    if (holds) held_.emplace_back(x->array, to);
+    if (holds) held_.push_back({x->array, to});
     if (sends && x->is_recorded()) ++gradients_due_.back();
     const auto backward = [back = x->array->layout.gradient(), sends,
                            micro_batch = static_cast<std::size_t>(forward_)](const ArrayPtr& gradient) {
@@ -69,6 +70,11 @@ class StageLinks {
   }
 
  private:
+  struct Held {
+    ArrayPtr array;
+    Layout to;
+  };
+
   static constexpr std::string_view op = "to_stage";
 
   [[nodiscard]] bool follows(const Mesh* from, const Mesh* to) const {
@@ -83,11 +89,11 @@ class StageLinks {
     return convert_array(array, to, op);
   }
 
-  std::vector<const Mesh*> stages_;
+  List<const Mesh*> stages_;
   int stage_;
   int forward_ = -1;                         // The micro-batch whose forward is running.
   std::vector<std::int64_t> gradients_due_;  // From the next stage, by micro-batch.
-  std::vector<std::pair<ArrayPtr, Layout>> held_;
+  List<Held> held_;
 };
 
 }  // namespace tessera::detail

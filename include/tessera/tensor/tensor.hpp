@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <type_traits>
 #include <utility>
 
@@ -216,7 +215,7 @@ X detach(const X& x) {
 /// A copy with memory of its own, through which gradients flow.
 template <AnyTensor X>
 X clone(const X& x) {
-  return X(detail::record_unary("clone", detail::copy_of(detail::array_of(x)), *variable_of(x), std::identity{}));
+  return X(detail::clone_variable(*variable_of(x), "clone"));
 }
 
 /// The same values in memory format `F`; `x` itself if the order of its axes is that already.

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <memory>
 #include <string_view>
 
 #include <tessera/comm/placement.hpp>
@@ -14,7 +13,7 @@ namespace detail {
 
 /// The replicas of a `Broadcast` tensor that some of its ranks hold. In backward the other ranks' summands are zero, so
 /// nothing is sent either way.
-inline VariablePtr replicas_on(const std::shared_ptr<const Mesh>& fewer, const Variable& x, std::string_view op) {
+inline VariablePtr replicas_on(const MeshPtr& fewer, const Variable& x, std::string_view op) {
   const Array& whole = *x.array;
   const Layout layout = whole.layout.with({whole.shape(), fewer, MeshSbp{{}, fewer->axes()}});
   return record_unary(op, make_array(layout, fewer->has_self() ? whole.storage : nullptr), x,
@@ -24,7 +23,7 @@ inline VariablePtr replicas_on(const std::shared_ptr<const Mesh>& fewer, const V
                       });
 }
 
-inline VariablePtr move_to_stage(VariablePtr x, const std::shared_ptr<const Mesh>& stage, const MeshSbp& sbp) {
+inline VariablePtr move_to_stage(VariablePtr x, const MeshPtr& stage, const MeshSbp& sbp) {
   static constexpr std::string_view op = "to_stage";
   const Distribution from = x->array->distribution();
   if (from.mesh != stage) {

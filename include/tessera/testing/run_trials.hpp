@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
-#include <memory>
 #include <optional>
 #include <random>
 #include <string>
@@ -98,8 +97,8 @@ inline bool is_floating(const Elements& elements) {
   return elements.dtype != "bool" && elements.dtype.find("int") == std::string_view::npos;
 }
 
-inline Parts run_on_rank(const Computation& computation, const Trial& trial, const std::shared_ptr<const Mesh>& mesh,
-                         int rank, std::uint64_t seed) {
+inline Parts run_on_rank(const Computation& computation, const Trial& trial, const MeshPtr& mesh, int rank,
+                         std::uint64_t seed) {
   std::mt19937_64 engine(seed);
   const auto own_part = [&](Values values, const Layout& layout) {
     if (!layout.distribution.mesh && !values.data.empty())

@@ -16,6 +16,8 @@
 #include <tessera/comm/threads/rendezvous.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/function_ref.hpp>
+#include <tessera/core/list.hpp>
+#include <tessera/core/shared.hpp>
 #include <tessera/device/cpu/thread_pool.hpp>
 
 namespace tessera::detail {
@@ -23,17 +25,17 @@ namespace tessera::detail {
 /// What the ranks of one process share. It knows what each is doing, so it can tell when a wait cannot end.
 class ThreadJob {
  public:
-  using Seconds = std::chrono::duration<double>;
+  using Seconds = double;
 
   [[gnu::cold]] ThreadJob(int ranks, Seconds timeout, bool spin)
       : statuses_(static_cast<std::size_t>(ranks)), running_(ranks), timeout_(timeout), spin_(spin) {}
 
-  [[gnu::cold]] std::shared_ptr<Rendezvous> rendezvous(const std::vector<int>& ranks) {
+  [[gnu::cold]] Rendezvous& rendezvous(const std::vector<int>& ranks) {
     const std::scoped_lock lock(mutex_);
-    std::vector<std::shared_ptr<Rendezvous>>& places = status(ranks.front()).places;
+    List<Shared<Rendezvous>>& places = status(ranks.front()).places;
     for (const auto& known : places)
-      if (known->ranks == ranks) return known;
-    return places.emplace_back(std::make_shared<Rendezvous>(ranks));
+      if (known->ranks == ranks) return *known;
+    return *places.push_back(Shared<Rendezvous>::make(ranks));
   }
 
   /// Waits for the whole group to arrive. Either all its ranks return, or none does and the job has failed.
@@ -47,20 +49,19 @@ class ThreadJob {
   void leave(Rendezvous& place) { meet(place, {}); }
 
   /// Adds a rank's part to the oldest meeting that lacks it.
-  std::shared_ptr<Meeting> join(Rendezvous& place, std::size_t self, const Call& call, std::shared_ptr<Storage> input,
-                                std::shared_ptr<Storage> output) {
+  Shared<Meeting> join(Rendezvous& place, std::size_t self, const Call& call, std::shared_ptr<Storage> input,
+                       std::shared_ptr<Storage> output) {
     const std::scoped_lock lock(mutex_);
     auto& open = place.open[call.is_message() ? 1 : 0];
-    const auto next =
-        std::partition_point(open.begin(), open.end(), [&](const auto& each) { return each->parts[self].present; });
-    auto meeting = next != open.end() ? *next : open.emplace_back(std::make_shared<Meeting>(place.ranks.size()));
+    const std::size_t next = open.partition_point([&](const auto& each) { return each->parts[self].present; });
+    auto meeting = next < open.size() ? open[next] : open.push_back(Shared<Meeting>::make(place.ranks.size()));
     Meeting::Part& part = meeting->parts[self];
     part.present = true;
     part.call = call;
     part.input = std::move(input);
     part.output = std::move(output);
     if (--meeting->absent > 0) return meeting;
-    open.erase(open.begin());
+    open.erase(0);
     for (std::size_t peer = 1; peer < place.ranks.size(); ++peer)
       if (const Call& other = meeting->parts[peer].call; !agree(meeting->parts[0].call, other))
         fail_locked(mismatch_text(place.ranks[0], meeting->parts[0].call, place.ranks[peer], other));
@@ -99,7 +100,7 @@ class ThreadJob {
       for (const auto& place : each.places)
         for (const auto& open : place->open)
           for (std::size_t self = 0; !open.empty() && self < place->ranks.size(); ++self)
-            if (open.front()->parts[self].present) fail_if_deserted({place.get(), self, open.front().get()});
+            if (open[0]->parts[self].present) fail_if_deserted({place.get(), self, open[0].get()});
     changed_.notify_all();
   }
 
@@ -124,8 +125,8 @@ class ThreadJob {
 
   struct Status {
     bool finished = false;
-    Wait wait;                                        ///< Empty unless the rank sleeps.
-    std::vector<std::shared_ptr<Rendezvous>> places;  ///< Of the groups in which it is first.
+    Wait wait;                        ///< Empty unless the rank sleeps.
+    List<Shared<Rendezvous>> places;  ///< Of the groups in which it is first.
   };
 
   Status& status(int rank) { return statuses_[static_cast<std::size_t>(rank)]; }
@@ -133,7 +134,9 @@ class ThreadJob {
 
   [[gnu::noinline]] static bool wait_for(std::condition_variable& signal, Lock& lock, Seconds limit,
                                          Condition condition) {
-    return signal.wait_for(lock, limit, condition);
+    const auto end =
+        std::chrono::steady_clock::now() + std::chrono::nanoseconds(static_cast<std::int64_t>(limit * 1e9));
+    return signal.wait_until(lock, end, condition);
   }
 
   /// A barrier. With an empty `wait` it ignores failure.
@@ -166,7 +169,7 @@ class ThreadJob {
   /// Returns when the job has failed or no rank is missing. Most sleeps end before it is worth looking for a cause.
   void sleep(Lock& lock, const Wait& wait, Condition complete) {
     const auto over = [&] { return complete() || failed_; };
-    const Seconds nap = std::min(timeout_, Seconds(0.05));
+    const Seconds nap = std::min(timeout_, 0.05);
     Status& own = status(wait.place->ranks[wait.self]);
     own.wait = wait;
     if (!wait_for(wait.place->wake, lock, nap, over)) {
@@ -174,7 +177,7 @@ class ThreadJob {
       fail_if_deadlocked();
       if (!wait_for(wait.place->wake, lock, timeout_ - nap, over))
         if (const std::vector<int> missing = wait.missing(); !missing.empty())
-          fail_locked(timeout_text(timeout_.count(), to_string(wait), missing));
+          fail_locked(timeout_text(timeout_, to_string(wait), missing));
     }
     own.wait = {};
     // The last rank has entered, and is about to release the others.
@@ -188,7 +191,7 @@ class ThreadJob {
 
   /// Finds the largest set of ranks of which each waits for another. The ranks outside it may still be running.
   [[gnu::cold]] void fail_if_deadlocked() {
-    std::vector<int> stuck(statuses_.size(), 1);
+    List<int> stuck(statuses_.size(), 1);
     for (bool shrunk = true; std::exchange(shrunk, false);) {
       for (std::size_t rank = 0; rank < stuck.size(); ++rank) {
         if (stuck[rank] == 0) continue;
@@ -216,8 +219,8 @@ class ThreadJob {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<Status> statuses_;
-  std::vector<std::shared_ptr<void>> kept_;
+  List<Status> statuses_;
+  List<std::shared_ptr<void>> kept_;
   int running_;
   Seconds timeout_;
   bool spin_;

@@ -12,6 +12,8 @@
 #include <vector>
 
 #include <tessera/comm/transport.hpp>
+#include <tessera/core/list.hpp>
+#include <tessera/core/shared.hpp>
 #include <tessera/device/storage.hpp>
 
 namespace tessera::detail {
@@ -29,7 +31,7 @@ struct Meeting {
 
   explicit Meeting(std::size_t ranks) : parts(ranks), absent(ranks) {}
 
-  std::vector<Part> parts;
+  List<Part> parts;
   std::size_t absent;
 };
 
@@ -55,13 +57,13 @@ struct Rendezvous {
   }
 
   std::vector<int> ranks;
-  std::vector<Slot> slots;
+  List<Slot> slots;
   alignas(64) std::atomic<std::uint64_t> state = 0;  ///< Completed rounds, times `one_round`, plus the ranks waiting.
   std::atomic<int> sleepers = 0;
   std::atomic<int> last_core = -1;  ///< Of the rank that completed the round, if ranks have cores of their own.
   std::condition_variable wake;
   /// The all-reduces and the messages that lack a rank, oldest first. Guarded by the job's mutex.
-  std::array<std::vector<std::shared_ptr<Meeting>>, 2> open;
+  std::array<List<Shared<Meeting>>, 2> open;
 };
 
 /// What a sleeping rank waits for: a meeting, or else the others' entry into a collective.

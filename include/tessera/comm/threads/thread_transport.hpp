@@ -10,13 +10,14 @@
 #include <span>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include <tessera/comm/threads/job.hpp>
 #include <tessera/comm/threads/rendezvous.hpp>
 #include <tessera/comm/transport.hpp>
 #include <tessera/core/function_ref.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/core/shape.hpp>
+#include <tessera/core/shared.hpp>
 #include <tessera/device/cpu/runtime.hpp>
 
 namespace tessera::detail {
@@ -44,15 +45,15 @@ inline void reduce_share(const Call& call, std::size_t share, std::span<const vo
 /// rank never waits for a peer that has started the operation and is busy with something else.
 class ThreadRequest final : public Request {
  public:
-  ThreadRequest(ThreadJob& job, Rendezvous& place, std::size_t self, std::shared_ptr<Meeting> meeting)
+  ThreadRequest(ThreadJob& job, Rendezvous& place, std::size_t self, Shared<Meeting> meeting)
       : job_(&job), wait_{&place, self, meeting.get()}, meeting_(std::move(meeting)) {}
 
   Parcel wait() override {
     job_->await(wait_);
-    std::vector<Meeting::Part>& parts = meeting_->parts;
+    List<Meeting::Part>& parts = meeting_->parts;
     const Call& call = parts[0].call;
     if (call.is_message()) return {call.shape, parts[0].input};  // The sender's copy changes hands.
-    std::vector<const void*> inputs(parts.size());
+    List<const void*> inputs(parts.size());
     for (std::size_t step = 0; step < parts.size(); ++step) {
       const std::size_t share = (wait_.self + step) % parts.size();
       const std::scoped_lock lock(parts[share].working);
@@ -68,7 +69,7 @@ class ThreadRequest final : public Request {
  private:
   ThreadJob* job_;
   Wait wait_;
-  std::shared_ptr<Meeting> meeting_;
+  Shared<Meeting> meeting_;
 };
 
 /// Ranks as threads of one process. A collective is two barriers, between which ranks work in each other's buffers.
@@ -90,10 +91,10 @@ class ThreadTransport final : public Transport {
   }
 
   void all_reduce(const Group& group, const Call& call, std::span<const Segment> segments) override {
-    inputs_.resize(group.size());
+    if (inputs_.size() < group.size()) inputs_ = List<const void*>(group.size());
     collective(group, call, segments.data(), [&](const Rendezvous& place) {
       for (std::size_t i = 0; i < segments.size(); ++i)
-        reduce_share(call, group.self, inputs_,
+        reduce_share(call, group.self, {inputs_.data(), group.size()},
                      [&](std::size_t peer) { return static_cast<const Segment*>(place.slots[peer].buffers)[i]; });
     });
   }
@@ -102,10 +103,10 @@ class ThreadTransport final : public Transport {
     check_alive();
     std::shared_ptr<Storage> output;
     if (call.kind == Collective::all_reduce)
-      output = std::make_shared<Storage>(call.elements->allocator(), call.elements->bytes(call.shape.product()));
+      output = make_storage(call.elements->allocator(), call.elements->bytes(call.shape.product()));
     Rendezvous& place = place_of(group);
     auto meeting = job_->join(place, group.self, call, std::move(input), std::move(output));
-    return std::make_shared<ThreadRequest>(*job_, place, group.self, std::move(meeting));
+    return std::shared_ptr<Request>(new ThreadRequest(*job_, place, group.self, std::move(meeting)));
   }
 
   void check_alive() const override { job_->check_alive(); }
@@ -114,7 +115,7 @@ class ThreadTransport final : public Transport {
 
  private:
   Rendezvous& place_of(const Group& group) {
-    if (!group.channel) group.channel = job_->rendezvous(group.ranks);
+    if (!group.channel) group.channel = {std::shared_ptr<void>(), &job_->rendezvous(group.ranks)};  // The job owns it.
     return *static_cast<Rendezvous*>(group.channel.get());
   }
 
@@ -143,7 +144,7 @@ class ThreadTransport final : public Transport {
   }
 
   ThreadJob* job_;
-  std::vector<const void*> inputs_;
+  List<const void*> inputs_;
 };
 
 }  // namespace tessera::detail

@@ -8,9 +8,9 @@
 #include <string_view>
 #include <type_traits>
 #include <utility>
-#include <vector>
 
 #include <tessera/core/dtype.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/loop_nest.hpp>
@@ -53,7 +53,7 @@ struct Cpu {
   }
 
   template <class F>
-  static void for_each_of(const std::vector<detail::Job<F>>& jobs, std::int64_t cost = 1) {
+  static void for_each_of(const detail::List<detail::Job<F>>& jobs, std::int64_t cost = 1) {
     for (const detail::Job<F>& job : jobs) for_each(job.count, job.kernel, cost);
   }
 

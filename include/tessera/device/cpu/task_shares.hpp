@@ -4,9 +4,9 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <vector>
 
 #include <tessera/core/function_ref.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/core/shape.hpp>
 
 namespace tessera::detail {
@@ -46,7 +46,7 @@ class TaskShares {
     std::int64_t take() { return next.fetch_add(1, std::memory_order_relaxed); }
   };
 
-  std::vector<Share> shares_;
+  List<Share> shares_;
 };
 
 }  // namespace tessera::detail

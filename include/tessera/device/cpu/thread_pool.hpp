@@ -1,14 +1,16 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <exception>
 #include <thread>
 #include <utility>
-#include <vector>
 
 #include <tessera/core/error.hpp>
 #include <tessera/core/function_ref.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/device/cpu/cores.hpp>
 
 namespace tessera::detail {
@@ -27,13 +29,19 @@ bool spin_until(const Ready& ready) {
   return false;
 }
 
+/// Calls `body(index)` on a new thread. Each type of callable that is given to `std::thread` is slow to compile.
+[[gnu::noinline]] inline std::thread start_thread(FunctionRef<void(int)> body, int index) {
+  return std::thread([body, index] { body(index); });
+}
+
 /// A rank's fork-join pool. The rank's own thread is thread 0.
 class ThreadPool {
  public:
   /// Idle threads poll before they sleep only if `spin`, which is right when each has a core to itself.
   [[gnu::noinline]] ThreadPool(int threads, bool spin) : spin_(spin) {
     try {
-      for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { work(thread); });
+      workers_.reserve(static_cast<std::size_t>(std::max(threads - 1, 0)));
+      for (int thread = 1; thread < threads; ++thread) workers_.push_back(start_thread(work_, thread));
     } catch (const std::exception& error) {
       stop();
       fail("launch: cannot start ", threads, " threads: ", error.what(), ". Ask for fewer");
@@ -59,6 +67,11 @@ class ThreadPool {
   }
 
  private:
+  struct Work {
+    ThreadPool* pool;
+    void operator()(int thread) const { pool->work(thread); }
+  };
+
   template <class T>
   void await_change(const std::atomic<T>& value, T old) const {
     if (!spin_ || !spin_until([&] { return value.load(std::memory_order_acquire) != old; })) value.wait(old);
@@ -100,7 +113,8 @@ class ThreadPool {
   std::atomic<int> pending_ = 0;
   std::atomic<bool> failed_ = false;
   std::exception_ptr error_;
-  std::vector<std::thread> workers_;
+  Work work_{this};
+  List<std::thread> workers_;
 };
 
 }  // namespace tessera::detail

@@ -8,9 +8,9 @@
 #include <memory>
 #include <string_view>
 #include <utility>
-#include <vector>
 
 #include <tessera/core/error.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cuda/jobs.hpp>
@@ -86,7 +86,7 @@ struct Cuda {
   }
 
   template <class F>
-  static void for_each_of(const std::vector<detail::Job<F>>& jobs, std::int64_t cost = 1) {
+  static void for_each_of(const detail::List<detail::Job<F>>& jobs, std::int64_t cost = 1) {
     detail::gpu_run_jobs<F>(jobs, cost);
   }
 
