@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include <tessera/core/error.hpp>
@@ -59,18 +60,20 @@ struct Call {
   }
 
   [[gnu::cold]] friend std::string to_string(const Call& call) {
-    std::string out(to_string(call.kind));
+    std::string out = text(call.kind);
     if (call.kind == Collective::all_reduce || call.kind == Collective::reduce_scatter ||
         call.kind == Collective::reduce)
-      out += text(" (", call.op, ")");
+      append_all(out, {" (", call.op, ")"});
     if (call.kind != Collective::barrier) {
-      out += text(" of ", call.dtype(), " [");
-      for (int axis = 0; axis < call.shape.size(); ++axis)
-        out += text(axis == 0 ? "" : ", ", call.shape[axis] == any_extent ? "?" : text(call.shape[axis]));
-      out += call.device() == "Cpu" ? "]" : text("] on ", call.device());
+      append_all(out, {" of ", call.dtype(), " ["});
+      const char* comma = "";
+      for (const std::int64_t extent : call.shape)
+        append_all(out, {std::exchange(comma, ", "), extent == any_extent ? Piece("?") : Piece(extent)});
+      append_all(out, {"]"});
+      if (call.device() != "Cpu") append_all(out, {" on ", call.device()});
     }
-    if (!call.from.is_local()) out += text(" from ", call.from, " to ", call.to);
-    if (call.root >= 0) out += text(" with root ", call.root);
+    if (!call.from.is_local()) append_all(out, {" from ", call.from, " to ", call.to});
+    if (call.root >= 0) append_all(out, {" with root ", call.root});
     return text(out, " in ", call.origin);
   }
 };

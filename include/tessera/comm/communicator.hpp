@@ -40,7 +40,7 @@ class Communicator {
     transport_->check_alive();
   }
 
-  MeshPtr mesh(const Dims& shape, std::vector<int> ranks) {
+  [[gnu::noinline]] MeshPtr mesh(const Dims& shape, std::vector<int> ranks) {
     for (const auto& known : meshes_)
       if (known->shape() == shape && known->ranks() == ranks) return known;
     check_ranks(shape, ranks);
@@ -48,7 +48,7 @@ class Communicator {
   }
 
   /// See `Transport::exchange`.
-  void exchange(const Group& group, const Call& call, std::span<const Transfer> transfers) {
+  [[gnu::noinline]] void exchange(const Group& group, const Call& call, std::span<const Transfer> transfers) {
     if (group.size() == 1) return;
     Confinement::check(group, call);
     std::int64_t sent = 0;
@@ -60,7 +60,7 @@ class Communicator {
   }
 
   /// See `Transport::all_reduce`.
-  void all_reduce(const Group& group, const Call& call, std::span<const Segment> segments) {
+  [[gnu::noinline]] void all_reduce(const Group& group, const Call& call, std::span<const Segment> segments) {
     if (const std::shared_ptr<Request> request = start_all_reduce(group, call, segments)) request->wait();
   }
 
@@ -82,7 +82,8 @@ class Communicator {
   }
 
   /// Lays the `count` elements at each rank's `in` end to end at `out`, in the group's order.
-  void all_gather(const Group& group, const Call& call, const void* in, void* out, std::int64_t count) {
+  [[gnu::noinline]] void all_gather(const Group& group, const Call& call, const void* in, void* out,
+                                    std::int64_t count) {
     List<Transfer> transfers(group.size());
     for (std::size_t peer = 0; peer < group.size(); ++peer)
       transfers[peer] = {in, count, call.elements->advance(out, static_cast<std::int64_t>(peer) * count), count};
@@ -108,7 +109,7 @@ class Communicator {
     return device_.lock().get();
   }
 
-  static void copy(const Elements& elements, void* to, const void* from, std::int64_t count) {
+  [[gnu::noinline]] static void copy(const Elements& elements, void* to, const void* from, std::int64_t count) {
     elements.copy({count}, {to, {1}}, {from, {1}});
   }
 
@@ -122,7 +123,7 @@ class Communicator {
     require(!ranks.empty(), "placement: no ranks. Name at least one");
     require(shape.product() == static_cast<std::int64_t>(ranks.size()), "placement: a ", shape, " mesh needs ",
             shape.product(), " ranks, but there are ", ranks.size());
-    std::vector<int> seen(static_cast<std::size_t>(ranks_));
+    List<int> seen(static_cast<std::size_t>(ranks_));
     for (const int rank : ranks) {
       require(rank >= 0 && rank < ranks_, "placement: no rank ", rank, " in a world of ", ranks_);
       require(std::exchange(seen[static_cast<std::size_t>(rank)], 1) == 0, "placement: rank ", rank, " is named twice");

@@ -69,7 +69,7 @@ class Mesh {
     return index < positions_.size() ? positions_[index] : -1;
   }
 
-  [[nodiscard]] Coordinate coordinate_at(int position) const {
+  [[nodiscard, gnu::noinline]] Coordinate coordinate_at(int position) const {
     Coordinate coordinate{};
     for (int k = axes() - 1; k >= 0; --k) {
       coordinate[static_cast<std::size_t>(k)] = position % static_cast<int>(shape_[k]);
@@ -79,14 +79,14 @@ class Mesh {
   }
 
   /// The row-major index of `coordinate` in the grid that the mesh axes `along` span.
-  [[nodiscard]] std::int64_t index_along(const Coordinate& coordinate, AxisSet along) const {
+  [[nodiscard, gnu::noinline]] std::int64_t index_along(const Coordinate& coordinate, AxisSet along) const {
     std::int64_t index = 0;
     for (int k = 0; k < axes(); ++k)
       if (contains(along, k)) index = index * shape_[k] + coordinate[static_cast<std::size_t>(k)];
     return index;
   }
 
-  [[nodiscard]] std::int64_t size_along(AxisSet along) const {
+  [[nodiscard, gnu::noinline]] std::int64_t size_along(AxisSet along) const {
     std::int64_t size = 1;
     for (int k = 0; k < axes(); ++k)
       if (contains(along, k)) size *= shape_[k];
@@ -97,7 +97,7 @@ class Mesh {
   [[nodiscard]] bool is_first_along(AxisSet along) const { return has_self() && index_along(coordinate_, along) == 0; }
 
   friend std::string to_string(const Mesh& mesh) {
-    return text(ranks_text(mesh.ranks_), mesh.axes() > 1 ? text(" as a ", mesh.shape_, " mesh") : "");
+    return mesh.axes() > 1 ? text(ranks_text(mesh.ranks_), " as a ", mesh.shape_, " mesh") : ranks_text(mesh.ranks_);
   }
 
  private:

@@ -31,19 +31,20 @@ class Piece {
   void append_to(std::string& out) const { append_(out, value_); }
 
  private:
-  static void append_letters(std::string& out, const void* text) { out += static_cast<const char*>(text); }
+  [[gnu::noinline]] static void append_text(std::string& out, std::string_view text) { out += text; }
+  static void append_letters(std::string& out, const void* text) { append_text(out, static_cast<const char*>(text)); }
 
   template <class T>
   [[gnu::cold]] static void append(std::string& out, const void* erased) {
     const T& value = *static_cast<const T*>(erased);
     if constexpr (std::is_convertible_v<const T&, std::string_view>) {
-      out += std::string_view(value);
+      append_text(out, value);
     } else if constexpr (std::is_floating_point_v<T>) {
       append_number(out, static_cast<double>(value));
     } else if constexpr (std::is_integral_v<T>) {
       append_number(out, std::conditional_t<std::is_signed_v<T>, long long, unsigned long long>{value});
     } else {
-      out += to_string(value);
+      append_text(out, to_string(value));
     }
   }
 
@@ -52,16 +53,20 @@ class Piece {
     constexpr const char* format = std::is_floating_point_v<T> ? "%g" : std::is_signed_v<T> ? "%lld" : "%llu";
     std::array<char, 32> digits{};
     std::snprintf(digits.data(), digits.size(), format, value);
-    out += digits.data();
+    append_letters(out, digits.data());
   }
 
   const void* value_;
   void (*append_)(std::string&, const void*);
 };
 
+[[gnu::noinline]] inline void append_all(std::string& out, std::initializer_list<Piece> pieces) {
+  for (const Piece& piece : pieces) piece.append_to(out);
+}
+
 [[gnu::noinline]] inline std::string join(std::initializer_list<Piece> pieces) {
   std::string out;
-  for (const Piece& piece : pieces) piece.append_to(out);
+  append_all(out, pieces);
   return out;
 }
 
@@ -74,13 +79,9 @@ std::string text(const Parts&... parts) {
 /// The items of a range, as "[1, 2, 3]".
 template <class Range>
 [[gnu::noinline]] std::string list_text(const Range& items) {
-  std::string out = "[";
-  for (const auto& item : items) {
-    if (out.size() > 1) out += ", ";
-    Piece(item).append_to(out);
-  }
-  out += "]";
-  return out;
+  std::string out;
+  for (const auto& item : items) append_all(out, {out.empty() ? "" : ", ", item});
+  return text("[", out, "]");
 }
 
 /// " (rank 1 of 4)".

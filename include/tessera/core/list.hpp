@@ -1,11 +1,22 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <initializer_list>
 #include <new>
 #include <utility>
 
 namespace tessera::detail {
+
+[[gnu::noinline]] inline void* allocate_items(std::size_t count, std::size_t size, std::size_t alignment) {
+  std::size_t bytes = 0;
+  if (__builtin_mul_overflow(count, size, &bytes)) throw std::bad_alloc();
+  return alignment > alignof(std::max_align_t) ? operator new(bytes, std::align_val_t{alignment}) : operator new(bytes);
+}
+
+inline void free_items(void* items, std::size_t alignment) noexcept {
+  alignment > alignof(std::max_align_t) ? operator delete(items, std::align_val_t{alignment}) : operator delete(items);
+}
 
 /// A `std::vector` for the library's own element types, with only what the library uses of one. Each vector type costs
 /// every user's compiler some sixty functions, and a training program would have fifty such types. Moving a `T` must
@@ -15,22 +26,28 @@ class List {
  public:
   List() = default;
   /// Value-initialised items, which need not be movable.
-  [[gnu::noinline]] explicit List(std::size_t count) : List() {
-    for (allocate(count); size_ < count; ++size_) new (end()) T();
+  [[gnu::noinline]] explicit List(std::size_t count) : List(allocate(count), count) {
+    for (; size_ < count; ++size_) new (items_ + size_) T();
   }
-  List(std::size_t count, const T& item) : List() {
-    for (allocate(count); size_ < count; ++size_) new (end()) T(item);
+  [[gnu::noinline]] List(std::size_t count, const T& item) : List(allocate(count), count) {
+    for (; size_ < count; ++size_) new (items_ + size_) T(item);
   }
   List(std::initializer_list<T> items) : List() {
-    reserve(items.size());
     for (const T& item : items) push_back(item);
   }
-  [[gnu::noinline]] List(const List& other) : List() {
-    for (allocate(other.size_); size_ < other.size_; ++size_) new (end()) T(other[size_]);
+  [[gnu::noinline]] List(const List& other) : List(allocate(other.size_), other.size_) {
+    for (; size_ < other.size_; ++size_) new (items_ + size_) T(other.items_[size_]);
   }
-  List(List&& other) noexcept { swap(other); }
-  List& operator=(List other) noexcept {
-    swap(other);
+  List(List&& other) noexcept : items_(other.items_), size_(other.size_), capacity_(other.capacity_) {
+    other.items_ = nullptr;
+    other.size_ = other.capacity_ = 0;
+  }
+  [[gnu::noinline]] List& operator=(List other) noexcept {
+    destroy();
+    items_ = other.items_;
+    size_ = other.size_;
+    capacity_ = other.capacity_;
+    other.items_ = nullptr;
     return *this;
   }
   ~List() {
@@ -52,10 +69,11 @@ class List {
 
   [[gnu::noinline]] void reserve(std::size_t capacity) {
     if (capacity <= capacity_) return;
-    List larger;
-    for (larger.allocate(capacity); larger.size_ < size_; ++larger.size_)
-      new (larger.end()) T(std::move(items_[larger.size_]));
-    swap(larger);
+    T* larger = allocate(capacity);
+    for (std::size_t i = 0; i < size_; ++i) new (larger + i) T(std::move(items_[i]));
+    destroy();
+    items_ = larger;
+    capacity_ = capacity;
   }
 
   /// Returns the item in its place.
@@ -76,6 +94,12 @@ class List {
     pop_back();
   }
 
+  friend bool operator==(const List& a, const List& b) {
+    for (std::size_t i = 0; i < a.size_ && i < b.size_; ++i)
+      if (a[i] != b[i]) return false;
+    return a.size_ == b.size_;
+  }
+
   /// The number of items that are `before`, which must all come first: where an item belongs in a sorted list.
   template <class Before>
   [[nodiscard]] std::size_t partition_point(const Before& before) const {
@@ -91,29 +115,15 @@ class List {
   }
 
  private:
-  static constexpr bool is_over_aligned() { return alignof(T) > __STDCPP_DEFAULT_NEW_ALIGNMENT__; }
+  /// The public constructors delegate to this, so that an exception in them destroys the items made so far.
+  List(T* memory, std::size_t capacity) : items_(memory), capacity_(capacity) {}
 
-  void allocate(std::size_t capacity) {
-    std::size_t bytes = 0;
-    // NOLINTNEXTLINE(bugprone-sizeof-expression): the items may be pointers.
-    if (__builtin_mul_overflow(capacity, sizeof(T), &bytes)) throw std::bad_alloc();
-    items_ =
-        static_cast<T*>(is_over_aligned() ? operator new(bytes, std::align_val_t{alignof(T)}) : operator new(bytes));
-    capacity_ = capacity;
-  }
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): the items may be pointers.
+  static T* allocate(std::size_t count) { return static_cast<T*>(allocate_items(count, sizeof(T), alignof(T))); }
 
   [[gnu::noinline]] void destroy() noexcept {
     for (std::size_t i = 0; i < size_; ++i) items_[i].~T();
-    void* memory = static_cast<void*>(items_);
-    is_over_aligned() ? operator delete(memory, std::align_val_t{alignof(T)}) : operator delete(memory);
-  }
-
-  void swap(List& other) noexcept {
-    T* const items = items_;
-    items_ = other.items_;
-    other.items_ = items;
-    std::swap(size_, other.size_);
-    std::swap(capacity_, other.capacity_);
+    free_items(static_cast<void*>(items_), alignof(T));
   }
 
   T* items_ = nullptr;

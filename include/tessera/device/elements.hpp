@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <span>
 #include <string_view>
 
@@ -22,7 +21,7 @@ struct Elements {
   std::string_view device;
   std::string_view dtype;
   std::size_t size;
-  std::shared_ptr<Allocator> (*allocator)();
+  AllocatorSource allocator;
   void (*zero)(void* data, std::int64_t count);
   void (*copy)(const Dims& shape, const View<void*>& to, const View<const void*>& from);
   /// Combines dense arrays element by element, in the order given and in `Wide` precision. `out` may be one of them.

@@ -34,11 +34,15 @@ class Allocator {
   virtual void admit(const std::shared_ptr<Storage>& /*block*/) {}
 };
 
+using AllocatorSource = std::shared_ptr<Allocator> (*)();
+
 /// A block of device memory. It keeps its allocator alive, so a tensor may outlive its `launch`.
 class Storage {
  public:
   [[gnu::noinline]] Storage(std::shared_ptr<Allocator> allocator, std::size_t bytes)
       : allocator_(std::move(allocator)), data_(allocator_->allocate(bytes)), bytes_(bytes) {}
+  /// From the allocator that `source` gives, such as a device's `allocator`.
+  [[gnu::noinline]] Storage(AllocatorSource source, std::size_t bytes) : Storage(source(), bytes) {}
   /// Borrows memory that the caller keeps alive.
   explicit Storage(void* data) : data_(data) {}
   Storage(const Storage&) = delete;
@@ -57,7 +61,7 @@ class Storage {
   }
 
   /// Each keeps its own version.
-  void swap_memory(Storage& other) {
+  [[gnu::noinline]] void swap_memory(Storage& other) {
     std::swap(allocator_, other.allocator_);
     std::swap(data_, other.data_);
     std::swap(bytes_, other.bytes_);
@@ -74,9 +78,8 @@ class Storage {
   std::uint64_t version_ = 0;
 };
 
-[[gnu::noinline]] inline std::shared_ptr<Storage> make_storage(std::shared_ptr<Allocator> allocator,
-                                                               std::size_t bytes) {
-  return std::make_shared<Storage>(std::move(allocator), bytes);
+[[gnu::noinline]] inline std::shared_ptr<Storage> make_storage(AllocatorSource source, std::size_t bytes) {
+  return std::make_shared<Storage>(source, bytes);
 }
 
 /// Uninitialised working memory of `count` elements from the rank's pool on `Device`. Take it on the rank's own thread,
@@ -84,7 +87,7 @@ class Storage {
 template <class Device, class T>
 class Scratch {
  public:
-  explicit Scratch(std::int64_t count) : storage_(Device::allocator(), bytes(static_cast<std::size_t>(count))) {}
+  explicit Scratch(std::int64_t count) : storage_(&Device::allocator, bytes(static_cast<std::size_t>(count))) {}
 
   [[nodiscard]] T* data() const { return static_cast<T*>(storage_.data()); }
 

@@ -65,14 +65,15 @@ class ResidualBlock : public nn::Module<D> {
                    {placement, out, {.sync = options.sync_batch_norm}}};
     };
     if (const std::int64_t width = options.bottleneck; width != 0) {
-      layers = {layer(in_channels, width, 1, 1, 1), layer(width, width, 3, options.stride, options.groups),
-                layer(width, out_channels, 1, 1, 1)};
+      layers.push_back(layer(in_channels, width, 1, 1, 1));
+      layers.push_back(layer(width, width, 3, options.stride, options.groups));
+      layers.push_back(layer(width, out_channels, 1, 1, 1));
     } else {
-      layers = {layer(in_channels, out_channels, 3, options.stride, options.groups),
-                layer(out_channels, out_channels, 3, 1, 1)};
+      layers.push_back(layer(in_channels, out_channels, 3, options.stride, options.groups));
+      layers.push_back(layer(out_channels, out_channels, 3, 1, 1));
     }
     if (options.stride != 1 || in_channels != out_channels)
-      downsample = layer(in_channels, out_channels, 1, options.stride, 1);
+      downsample.emplace(layer(in_channels, out_channels, 1, options.stride, 1));
     if (options.zero_init_residual) nn::init::constant_(layers.back().norm.weight, 0);
   }
 

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <utility>
 
+#include <tessera/core/shared.hpp>
 #include <tessera/nn/layer_input.hpp>
 #include <tessera/nn/module.hpp>
 #include <tessera/ops/arithmetic.hpp>
@@ -126,7 +126,8 @@ class BatchNorm : public Module<D> {
   }
 
   BatchNormOptions options_;
-  std::shared_ptr<bool> saw_local_input_ = std::make_shared<bool>(false);  // Shared by copies, like the tensors.
+  // Shared by copies, like the tensors.
+  detail::Shared<bool> saw_local_input_ = detail::Shared<bool>::make(false);
 };
 
 ///@{

@@ -24,8 +24,7 @@ class Members {
   template <class T, class F, class S>
   void parameter(std::string_view name, const Tensor<D, T, F, S>& tensor) {
     static_assert(FloatDtype<T>, "A parameter is floating-point. Name this tensor as a buffer.");
-    tensors_.push_back({{tensor, path(name)}, true});
-    tensors_.back().tensor.splits_state_ = splits_state_;
+    add(name, tensor, true);
   }
   /// The same, if there is one.
   template <AnyTensor X>
@@ -42,11 +41,11 @@ class Members {
   /// A tensor that is part of the module's state but is not learned.
   template <class T, class F, class S>
   void buffer(std::string_view name, const Tensor<D, T, F, S>& tensor) {
-    tensors_.push_back({{tensor, path(name)}, false});
+    add(name, tensor, false);
   }
 
   /// A module, whose members are then named "name.weight" and so on.
-  void child(std::string_view name, const Module<D>& module) {
+  [[gnu::noinline]] void child(std::string_view name, const Module<D>& module) {
     const std::string outer = std::exchange(prefix_, detail::text(path(name), "."));
     visit(module);
     prefix_ = outer;
@@ -82,6 +81,12 @@ class Members {
 
   explicit Members(const Module<D>& root) { visit(root); }
 
+  [[gnu::noinline]] void add(std::string_view name, NamedTensor<D> tensor, bool learned) {
+    tensor.name_ = path(name);
+    tensor.splits_state_ = learned && splits_state_;
+    tensors_.push_back({std::move(tensor), learned});
+  }
+
   void visit(const Module<D>& visited) {
     modules_.push_back(&visited);
     const bool outer = std::exchange(splits_state_, splits_state_ || visited.splits_state());
@@ -89,7 +94,7 @@ class Members {
     splits_state_ = outer;
   }
 
-  std::string path(std::string_view name) {
+  [[gnu::noinline]] std::string path(std::string_view name) {
     std::string full = detail::text(prefix_, name);
     require(paths_.insert(full).second, "describe: two members are named \"", full, "\". Give each its own name");
     return full;

@@ -29,7 +29,7 @@ class NamedTensor : public detail::tag::OnDevice<D> {
  public:
   /// Any tensor converts to one, so a braced list of tensors makes `Parameters`.
   template <class T, class F, class S>
-  NamedTensor(const Tensor<D, T, F, S>& tensor, std::string name = {})
+  [[gnu::noinline]] NamedTensor(const Tensor<D, T, F, S>& tensor, std::string name = {})
       : name_(std::move(name)), variable_(variable_of(tensor)) {
     static_assert(detail::partial_axes(S::value) == 0,
                   "A parameter or buffer cannot be a partial sum. Convert it with to_global<Broadcast>(x).");

@@ -25,7 +25,7 @@ namespace detail {
 
 /// A shard padded with zeros to the whole of `axis`.
 template <class S>
-S padded_to_whole(const S& part, int axis) {
+[[gnu::noinline]] S padded_to_whole(const S& part, int axis) {
   Shape<S::axes> shape = part.shape();
   shape[axis] = part.global_shape()[axis];
   S whole = S::empty(shape);

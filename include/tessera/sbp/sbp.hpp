@@ -35,7 +35,7 @@ struct AxisSbp {
   /// As the policy is written in code, such as `Split<0>`.
   friend std::string to_string(const AxisSbp& sbp) {
     if (sbp.is_split()) return detail::text("Split<", sbp.axis, ">");
-    return sbp.is_partial() ? "PartialSum" : "Broadcast";
+    return detail::text(sbp.is_partial() ? "PartialSum" : "Broadcast");
   }
 };
 
@@ -68,9 +68,9 @@ struct MeshSbp {
 
   /// As the policy is written in code, such as `Nd<Split<0>, Broadcast>`.
   friend std::string to_string(const MeshSbp& sbp) {
-    if (sbp.mesh_axes < 2) return sbp.is_local() ? "Local" : to_string(sbp[0]);
+    if (sbp.mesh_axes < 2) return sbp.is_local() ? detail::text("Local") : to_string(sbp[0]);
     std::string items;
-    for (const AxisSbp each : sbp) items += detail::text(items.empty() ? "" : ", ", each);
+    for (const AxisSbp each : sbp) detail::append_all(items, {items.empty() ? "" : ", ", each});
     return detail::text("Nd<", items, ">");
   }
 };

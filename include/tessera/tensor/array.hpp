@@ -22,12 +22,12 @@ struct Layout {
   const Dims* order = nullptr;
   Distribution distribution;
 
-  [[nodiscard]] Layout with(Distribution other) const { return {elements, order, std::move(other)}; }
-  [[nodiscard]] Layout with_sbp(const MeshSbp& sbp) const { return with(distribution.with_sbp(sbp)); }
-  [[nodiscard]] Layout gradient() const { return with_sbp(gradient_of(distribution.sbp)); }
+  [[nodiscard, gnu::noinline]] Layout with(Distribution other) const { return {elements, order, std::move(other)}; }
+  [[nodiscard, gnu::noinline]] Layout with_sbp(const MeshSbp& sbp) const { return with(distribution.with_sbp(sbp)); }
+  [[nodiscard, gnu::noinline]] Layout gradient() const { return with_sbp(gradient_of(distribution.sbp)); }
 
   /// For layouts of one device and dtype.
-  [[nodiscard]] bool same_as(const Layout& other) const {
+  [[nodiscard, gnu::noinline]] bool same_as(const Layout& other) const {
     return (order == other.order || *order == *other.order) && distribution == other.distribution;
   }
 };
@@ -49,23 +49,27 @@ struct Array {
       : layout(std::move(of)),
         box(layout.distribution.own_box()),
         strides(dense_strides(box.shape, *layout.order)),
-        storage(memory ? memory : make_storage(elements().allocator(), elements().bytes(count()))) {}
+        storage(memory ? memory : make_storage(elements().allocator, elements().bytes(count()))) {}
 
   [[nodiscard]] const Elements& elements() const { return *layout.elements; }
   [[nodiscard]] const Distribution& distribution() const { return layout.distribution; }
   [[nodiscard]] const Dims& shape() const { return layout.distribution.shape; }
-  [[nodiscard]] void* data() const { return data_for_caller(storage); }
+  [[nodiscard, gnu::noinline]] void* data() const { return data_for_caller(storage); }
   /// The elements of this rank's shard.
-  [[nodiscard]] std::int64_t count() const { return distribution().has_self() ? box.shape.product() : 0; }
+  [[nodiscard, gnu::noinline]] std::int64_t count() const {
+    return distribution().has_self() ? box.shape.product() : 0;
+  }
 
   /// Where `part`, which lies within this rank's box, starts in the shard.
-  [[nodiscard]] std::int64_t index_of(const Box& part) const {
+  [[nodiscard, gnu::noinline]] std::int64_t index_of(const Box& part) const {
     return dot(part.offset, strides) - dot(box.offset, strides);
   }
-  [[nodiscard]] void* data_at(const Box& part) const { return elements().advance(data(), index_of(part)); }
+  [[nodiscard, gnu::noinline]] void* data_at(const Box& part) const {
+    return elements().advance(data(), index_of(part));
+  }
 
   /// Whether `part` is one run of memory.
-  [[nodiscard]] bool is_dense(const Box& part) const {
+  [[nodiscard, gnu::noinline]] bool is_dense(const Box& part) const {
     const Dims packed = dense_strides(part.shape, *layout.order);
     for (int axis = 0; axis < packed.size(); ++axis)
       if (part.shape[axis] > 1 && packed[axis] != strides[axis]) return false;
@@ -81,18 +85,18 @@ using ArrayPtr = Shared<const Array>;
 
 [[gnu::noinline]] inline ArrayPtr make_array(Layout layout) { return ArrayPtr::make(std::move(layout)); }
 
-inline ArrayPtr zero_array(Layout layout) {
+[[gnu::noinline]] inline ArrayPtr zero_array(Layout layout) {
   ArrayPtr array = make_array(std::move(layout));
   array->elements().zero(array->data(), array->count());
   return array;
 }
 
 /// Copies a shard into another of the same local shape, in any format.
-inline void copy_shard(const Array& to, const Array& from) {
+[[gnu::noinline]] inline void copy_shard(const Array& to, const Array& from) {
   if (to.count() > 0) to.elements().copy(to.box.shape, {to.data(), to.strides}, {from.data(), from.strides});
 }
 
-inline ArrayPtr copy_of(const Array& array) {
+[[gnu::noinline]] inline ArrayPtr copy_of(const Array& array) {
   ArrayPtr copy = make_array(array.layout);
   copy_shard(*copy, array);
   return copy;
@@ -104,7 +108,7 @@ inline bool is_unique(const ArrayPtr& array) {
 }
 
 /// The sum of two arrays of one layout, in the memory of either if it is free.
-inline ArrayPtr add_arrays(const ArrayPtr& a, const ArrayPtr& b) {
+[[gnu::noinline]] inline ArrayPtr add_arrays(const ArrayPtr& a, const ArrayPtr& b) {
   ArrayPtr sum = is_unique(a) ? a : (is_unique(b) ? b : make_array(a->layout));
   const std::array<const void*, 2> terms{a->data(), b->data()};
   sum->elements().combine(ReduceOp::sum, sum->data(), terms, sum->count());

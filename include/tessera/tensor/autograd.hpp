@@ -52,7 +52,7 @@ struct Node {
   Node& operator=(const Node&) = delete;
 
   /// Unlinks in a loop, since a long chain of destructors would overflow the stack.
-  ~Node() {
+  [[gnu::noinline]] ~Node() {
     while (!operands.empty()) {
       const NodePtr last = std::move(operands.back());
       operands.pop_back();
@@ -64,7 +64,7 @@ struct Node {
   [[nodiscard]] bool is_leaf() const { return op.empty(); }
 
   /// Adds to a leaf's gradient. The leaf owns its memory, so an optimizer may reduce and scale it in place.
-  void accumulate(const ArrayPtr& addend, std::string_view origin) {
+  [[gnu::noinline]] void accumulate(const ArrayPtr& addend, std::string_view origin) {
     if (gradient) {
       gradient = add_arrays(convert_array(std::move(gradient), addend->layout, origin), addend);
     } else {
@@ -119,7 +119,7 @@ using VariablePtr = Shared<Variable>;
   return VariablePtr::make(Variable{std::move(array), std::move(node), version});
 }
 
-inline void set_requires_grad(Variable& variable, bool wanted) {
+[[gnu::noinline]] inline void set_requires_grad(Variable& variable, bool wanted) {
   require(wanted || !variable.node || variable.node->is_leaf(),
           "set_requires_grad: this tensor is the result of an op. Use detach(x) to leave the graph");
   variable.frozen = !wanted;

@@ -17,7 +17,8 @@ struct BackwardOptions {
 
 namespace detail {
 
-inline void backward_from(const Variable& root, const ArrayPtr& seed, const BackwardOptions& options) {
+[[gnu::noinline]] inline void backward_from(const Variable& root, const ArrayPtr& seed,
+                                            const BackwardOptions& options) {
   require(root.node != nullptr,
           "backward: this tensor does not depend on any that requires a gradient. Call set_requires_grad(true) on "
           "one, and compute outside NoGrad");

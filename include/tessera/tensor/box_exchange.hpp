@@ -73,7 +73,7 @@ class BoxExchange {
   }
 
   [[gnu::noinline]] void* buffer_for(const Box& box) {
-    return buffers_.push_back(make_storage(elements().allocator(), elements().bytes(box.shape.product())))->data();
+    return buffers_.push_back(make_storage(elements().allocator, elements().bytes(box.shape.product())))->data();
   }
 
   const void* packed(const Box& box) {

@@ -38,7 +38,7 @@ Wide<T> scalar_as(std::string_view op, V value) {
 }
 
 /// The row-major position in the global tensor of each element of a shard, counting only the axes `along`.
-inline View<Counter> positions_of(const Array& array, AxisSet along = ~AxisSet{0}) {
+[[gnu::noinline]] inline View<Counter> positions_of(const Array& array, AxisSet along = ~AxisSet{0}) {
   Dims strides = array.shape();
   std::int64_t stride = 1;
   for (int axis = strides.size() - 1; axis >= 0; --axis) {
@@ -49,7 +49,7 @@ inline View<Counter> positions_of(const Array& array, AxisSet along = ~AxisSet{0
 }
 
 /// Zeroes a shard that must not hold a new value: of the summands of a partial sum, only the first does.
-inline bool takes_values(const Array& array) {
+[[gnu::noinline]] inline bool takes_values(const Array& array) {
   const Distribution& where = array.distribution();
   if (!where.mesh || where.mesh->is_first_along(partial_axes(where.sbp))) return true;
   array.elements().zero(array.data(), array.count());
@@ -64,29 +64,33 @@ void generate(const Array& array, const Kernel& kernel) {
 }
 
 template <class D, class T>
-void fill(const Array& array, Wide<T> value) {
+[[gnu::noinline]] void fill(const Array& array, Wide<T> value) {
   if (takes_values(array))
     D::map({array.count()}, Constant<Wide<T>>{value}, View<T*>{static_cast<T*>(array.data()), {1}});
 }
 
-template <class X>
-X uninitialised(std::string_view op, Distribution where) {
+[[gnu::noinline]] inline VariablePtr new_variable(std::string_view op, const Elements& elements, const Dims& order,
+                                                  const Distribution& where) {
   check_shape(op, where.shape);
   if (where.mesh) communicator_of(*where.mesh, op);
-  return X(make_variable(
-      make_array(layout_of<typename X::Device, typename X::Dtype, typename X::Format>(std::move(where)))));
+  return make_variable(make_array({&elements, &order, where}));
+}
+
+template <class X>
+X uninitialised(std::string_view op, const Distribution& where) {
+  return X(new_variable(op, elements_of<typename X::Device, typename X::Dtype>, order_of<typename X::Format>, where));
 }
 
 template <class X, class V>
-X filled(Distribution where, V value) {
-  X x = uninitialised<X>("new tensor", std::move(where));
+[[gnu::noinline]] X filled(const Distribution& where, V value) {
+  X x = uninitialised<X>("new tensor", where);
   fill<typename X::Device, typename X::Dtype>(array_of(x), scalar_as<typename X::Dtype>("full", value));
   return x;
 }
 
 template <class X, class Kernel>
-X generated(std::string_view op, Distribution where, const Kernel& kernel) {
-  X x = uninitialised<X>(op, std::move(where));
+X generated(std::string_view op, const Distribution& where, const Kernel& kernel) {
+  X x = uninitialised<X>(op, where);
   generate<typename X::Device, typename X::Dtype>(array_of(x), kernel);
   return x;
 }
@@ -94,29 +98,35 @@ X generated(std::string_view op, Distribution where, const Kernel& kernel) {
 template <class Values>
 using ValueIn = std::iter_value_t<decltype(std::begin(std::declval<const Values&>()))>;
 
-template <class X, class Values>
-X uploaded(Distribution where, const Values& values) {
-  using T = typename X::Dtype;
-  X x = uninitialised<X>("from_values", std::move(where));
-  const Array& array = array_of(x);
-  const auto count = std::ssize(values);
+/// Checks that there are `count` elements, and tells whether this rank has any to copy.
+[[gnu::noinline]] inline bool awaits_upload(const Array& array, std::int64_t count) {
   require(count == array.shape().product(), "from_values: shape ", array.shape(), " needs ", array.shape().product(),
           " values, but ", count, " are given");
-  if (!takes_values(array) || array.count() == 0) return x;
-  const auto upload = [&](const T* all) {
-    const View<Counter> mine = positions_of(array);
-    X::Device::upload(array.box.shape, View<T*>{static_cast<T*>(array.data()), array.strides},
-                      View<const T*>{all + mine.first.start, mine.strides});
-  };
+  return takes_values(array) && array.count() > 0;
+}
+
+/// Copies this rank's shard out of the whole tensor on the host.
+[[gnu::noinline]] inline void upload_shard(const Array& array, const void* whole) {
+  const View<Counter> mine = positions_of(array);
+  array.elements().upload(array.box.shape, {array.data(), array.strides},
+                          {array.elements().advance(whole, mine.first.start), mine.strides});
+}
+
+template <class X, class Values>
+X uploaded(const Distribution& where, const Values& values) {
+  using T = typename X::Dtype;
+  X x = uninitialised<X>("from_values", where);
+  const auto count = std::ssize(values);
+  if (!awaits_upload(array_of(x), count)) return x;
   if constexpr (requires {
                   { std::data(values) } -> std::same_as<const T*>;
                 }) {
-    upload(std::data(values));
+    upload_shard(array_of(x), std::data(values));
   } else {
     const auto dense = std::make_unique<T[]>(static_cast<std::size_t>(count));  // NOLINT(modernize-avoid-c-arrays)
     T* next = dense.get();
     for (const ValueIn<Values> value : values) *next++ = convert<T>(scalar_as<T>("from_values", value));
-    upload(dense.get());
+    upload_shard(array_of(x), dense.get());
   }
   return x;
 }
@@ -170,9 +180,9 @@ struct NormalKernel {
 };
 
 template <class X, template <class> class Kernel>
-X drawn(std::string_view op, Distribution where) {
+X drawn(std::string_view op, const Distribution& where) {
   if constexpr (check_drawable<typename X::Dtype>() && is_float_tensor<X>) {
-    return generated<X>(op, std::move(where), Kernel<typename X::Dtype>{next_draw(is_local_tensor<X>)});
+    return generated<X>(op, where, Kernel<typename X::Dtype>{next_draw(is_local_tensor<X>)});
   } else {
     return X(VariablePtr());
   }

@@ -7,10 +7,10 @@
 #include <optional>
 #include <string_view>
 #include <utility>
-#include <vector>
 
 #include <tessera/comm/mesh.hpp>
 #include <tessera/core/error.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/core/shared.hpp>
 #include <tessera/sbp/sbp.hpp>
@@ -38,7 +38,7 @@ inline std::optional<Box> intersect(Box a, const Box& b) {
 
 /// Where the shards of a split axis begin, then the axis's extent. When several mesh axes split it, the shards are in
 /// row-major order of those.
-using Boundaries = std::vector<std::int64_t>;
+using Boundaries = List<std::int64_t>;
 
 /// Which rank holds which part of a tensor. Every rank knows all of it.
 class Distribution {
@@ -50,12 +50,17 @@ class Distribution {
   Distribution() = default;
   /// With balanced boundaries.
   Distribution(const Dims& shape, MeshPtr mesh, const MeshSbp& sbp) : shape(shape), mesh(std::move(mesh)), sbp(sbp) {}
+  [[gnu::noinline]] Distribution(const Distribution&) = default;
+  Distribution(Distribution&&) = default;
+  [[gnu::noinline]] Distribution& operator=(const Distribution&) = default;
+  [[gnu::noinline]] Distribution& operator=(Distribution&&) = default;
+  [[gnu::noinline]] ~Distribution() = default;
 
   [[nodiscard]] bool has_self() const { return !mesh || mesh->has_self(); }
-  [[nodiscard]] AxisSet splitting(int axis) const { return axes_splitting(sbp, axis_bit(axis)); }
+  [[nodiscard, gnu::noinline]] AxisSet splitting(int axis) const { return axes_splitting(sbp, axis_bit(axis)); }
   [[nodiscard]] bool balanced(int axis) const { return !custom_ || custom(axis).empty(); }
 
-  [[nodiscard]] Box box_at(const Coordinate& coordinate) const {
+  [[nodiscard, gnu::noinline]] Box box_at(const Coordinate& coordinate) const {
     Box box = Box::whole(shape);
     for (const AxisSbp each : sbp) {
       if (!each.is_split()) continue;
@@ -72,12 +77,12 @@ class Distribution {
     return mesh ? box_at(mesh->coordinate()) : Box::whole(shape);
   }
 
-  [[nodiscard]] Boundaries boundaries(int axis) const {
+  [[nodiscard, gnu::noinline]] Boundaries boundaries(int axis) const {
     return balanced(axis) ? balanced_boundaries(splitting(axis), shape[axis]) : custom(axis);
   }
 
   /// Nested: each mesh axis cuts the ranges of the one before, so 10 over 2 x 2 is 3, 2, 3, 2.
-  [[nodiscard]] Boundaries balanced_boundaries(AxisSet along, std::int64_t extent) const {
+  [[nodiscard, gnu::noinline]] Boundaries balanced_boundaries(AxisSet along, std::int64_t extent) const {
     Boundaries cuts{0, extent};
     for (int k = 0; k < sbp.mesh_axes; ++k) {
       if (!contains(along, k)) continue;
@@ -90,8 +95,8 @@ class Distribution {
     return cuts;
   }
 
-  void set_boundaries(int axis, Boundaries cuts) {
-    if (cuts == balanced_boundaries(splitting(axis), shape[axis])) cuts.clear();
+  [[gnu::noinline]] void set_boundaries(int axis, Boundaries cuts) {
+    if (cuts == balanced_boundaries(splitting(axis), shape[axis])) cuts = {};
     if (cuts.empty() && balanced(axis)) return;
     auto changed = custom_ ? Shared<Custom>::make(*custom_) : Shared<Custom>::make();
     (*changed)[static_cast<std::size_t>(axis)] = std::move(cuts);
@@ -108,13 +113,13 @@ class Distribution {
     set_boundaries(axis, std::move(cuts));
   }
 
-  [[nodiscard]] bool same_boundaries(const Distribution& other, int axis) const {
+  [[nodiscard, gnu::noinline]] bool same_boundaries(const Distribution& other, int axis) const {
     if (balanced(axis) || other.balanced(axis)) return balanced(axis) == other.balanced(axis);
     return custom(axis) == other.custom(axis);
   }
 
   /// The same tensor under `to`. An axis that stays split in the same way keeps its boundaries.
-  [[nodiscard]] Distribution with_sbp(const MeshSbp& to) const {
+  [[nodiscard, gnu::noinline]] Distribution with_sbp(const MeshSbp& to) const {
     Distribution changed(shape, mesh, to);
     changed.source_ = source_;
     for (int axis = 0; custom_ && axis < shape.size(); ++axis)
@@ -131,14 +136,14 @@ class Distribution {
   }
 
   /// Equal on ranks that agree on the mesh, the boundaries and the source.
-  [[nodiscard]] std::uint64_t hash(std::uint64_t seed) const {
+  [[nodiscard, gnu::noinline]] std::uint64_t hash(std::uint64_t seed) const {
     std::uint64_t hash = hash_combine(seed ^ source_, mesh ? static_cast<std::int64_t>(mesh->hash()) : 0);
     for (int axis = 0; custom_ && axis < shape.size(); ++axis)
       for (const std::int64_t cut : custom(axis)) hash = hash_combine(hash, cut);
     return hash;
   }
 
-  friend bool operator==(const Distribution& a, const Distribution& b) {
+  [[gnu::noinline]] friend bool operator==(const Distribution& a, const Distribution& b) {
     if (a.mesh != b.mesh || a.sbp != b.sbp || a.shape != b.shape) return false;
     for (int axis = 0; a.custom_ != b.custom_ && axis < a.shape.size(); ++axis)
       if (!a.same_boundaries(b, axis)) return false;

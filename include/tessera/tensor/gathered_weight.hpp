@@ -33,7 +33,7 @@ class GatheredWeight {
   }
 
   /// Whatever the op saved of it is valid again.
-  void gather(std::string_view op) const {
+  [[gnu::noinline]] void gather(std::string_view op) const {
     if (shard_->storage->version() != version_) throw SpoiledValue();
     whole_->storage->swap_memory(*convert_array(shard_, whole_->layout, op)->storage);
   }

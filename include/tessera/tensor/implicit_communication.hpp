@@ -31,8 +31,8 @@ class [[nodiscard]] NoImplicitCommunication {
 namespace detail {
 
 /// Balancing does not help an op whose axis is `shifted`, such as `cat`.
-inline void check_conversion_allowed(std::string_view op, std::size_t operand, const Distribution& from,
-                                     const Distribution& to, bool shifted) {
+[[gnu::noinline]] inline void check_conversion_allowed(std::string_view op, std::size_t operand,
+                                                       const Distribution& from, const Distribution& to, bool shifted) {
   if (current<NoImplicitCommunicationOptions>() == nullptr) return;
   require(!communicates(from.sbp, to.sbp), op, ": converting operand ", operand, " from ", from.sbp, " to ", to.sbp,
           " communicates, which NoImplicitCommunication forbids. Write to_global<", to.sbp, ">(x) for it");
@@ -45,7 +45,7 @@ inline void check_conversion_allowed(std::string_view op, std::size_t operand, c
   }
 }
 
-inline void check_reduction_allowed(std::string_view op, MeshSbp operand, AxisSet axes) {
+[[gnu::noinline]] inline void check_reduction_allowed(std::string_view op, MeshSbp operand, AxisSet axes) {
   const NoImplicitCommunicationOptions* guard = current<NoImplicitCommunicationOptions>();
   const AxisSet along = axes_splitting(operand, axes);
   if (guard == nullptr || guard->allow_reductions || along == 0) return;

@@ -21,7 +21,7 @@ template <class X>
 concept KernelOperand = requires(X& operand) { operand.view().raw(); };
 
 /// The shape that `shapes` broadcast to, or nothing if they do not.
-inline std::optional<Dims> broadcast_shape(std::initializer_list<Dims> shapes) {
+[[gnu::noinline]] inline std::optional<Dims> broadcast_shape(std::initializer_list<Dims> shapes) {
   int axes = 0;
   for (const Dims& shape : shapes) axes = std::max(axes, shape.size());
   Dims common = Dims::filled(axes, 1);

@@ -94,7 +94,7 @@ struct TypedOp {
   template <class... Given>
   static constexpr bool takes_axes = ((Xs::axes == Given::axes) && ...);
 
-  static VariablePtr run(Op& op, Variables operands, const ChosenSbps& sbps, bool in_place) {
+  [[gnu::noinline]] static VariablePtr run(Op& op, Variables operands, const ChosenSbps& sbps, bool in_place) {
     return [&]<std::size_t... I>(std::index_sequence<I...>) {
       const Dims shape = op.shape(operands[I]->array->shape().template as_shape<Xs::axes>()...);
       OpCall call = begin(op, operands, sbps, shape, in_place);

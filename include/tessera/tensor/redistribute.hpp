@@ -69,7 +69,8 @@ inline ArrayPtr run_collective(const Array& source, const Distribution& to, Coll
 }
 
 /// The conversion that always works: one exchange among the ranks of both meshes.
-inline ArrayPtr exchange_boxes(const Array& source, const Distribution& to, Collective kind, std::string_view origin) {
+[[gnu::noinline]] inline ArrayPtr exchange_boxes(const Array& source, const Distribution& to, Collective kind,
+                                                 std::string_view origin) {
   const Mesh& from = *source.distribution().mesh;
   std::vector<int> ranks = from.ranks();
   for (const int rank : to.mesh->ranks())

@@ -15,6 +15,24 @@
 #include <tessera/tensor/strided.hpp>
 
 namespace tessera {
+namespace detail {
+
+[[noreturn, gnu::cold, gnu::noinline]] inline void fail_without_shard() {
+  fail("an op used a shard that it did not save, or a gradient that is not needed");
+}
+
+/// The elements of a shard, which must not have been written since `version`.
+[[gnu::noinline]] inline void* checked_data(const ArrayPtr& array, std::uint64_t version) {
+  if (!array) fail_without_shard();
+  if (array->storage->version() != version) throw SpoiledValue();
+  return data_for_caller(array->storage);
+}
+
+[[gnu::noinline]] inline ArrayPtr local_array(const Elements& elements, const Dims& order, const Dims& shape) {
+  return make_array({&elements, &order, {shape, nullptr, Local::value}});
+}
+
+}  // namespace detail
 
 /// What an op's forward and backward see of a tensor: this rank's part, dense in format `F`. It knows nothing of SBP.
 ///
@@ -34,12 +52,12 @@ class Shard {
   /// No shard: a gradient that is not needed, or a value not saved.
   Shard() = default;
   /// Made by `apply`. An op makes its own with `empty`.
-  explicit Shard(detail::ArrayPtr array)
+  [[gnu::noinline]] explicit Shard(detail::ArrayPtr array)
       : array_(std::move(array)), version_(array_ ? array_->storage->version() : 0) {}
 
   /// Uninitialised working memory.
-  static Shard empty(const Shape<axes>& shape) {
-    return Shard(detail::make_array(detail::layout_of<D, T, F>({shape, nullptr, Local::value})));
+  [[gnu::noinline]] static Shard empty(const Shape<axes>& shape) {
+    return Shard(detail::local_array(detail::elements_of<D, T>, detail::order_of<F>, shape));
   }
 
   /// Whether there is a shard. In `backward`, that says whether a gradient is needed.
@@ -58,13 +76,15 @@ class Shard {
 
   ///@{
   /// The first element, in the device's memory.
-  [[nodiscard]] T* data() { return checked_data(); }
-  [[nodiscard]] const T* data() const { return checked_data(); }
+  [[nodiscard]] T* data() { return static_cast<T*>(detail::checked_data(array_, version_)); }
+  [[nodiscard]] const T* data() const { return static_cast<T*>(detail::checked_data(array_, version_)); }
   ///@}
   ///@{
   /// A window on all of it, to narrow, transpose or unsqueeze.
-  [[nodiscard]] Strided<D, T*> view() { return {array().box.shape, {data(), array().strides}}; }
-  [[nodiscard]] Strided<D, const T*> view() const { return {array().box.shape, {data(), array().strides}}; }
+  [[nodiscard, gnu::noinline]] Strided<D, T*> view() { return {array().box.shape, {data(), array().strides}}; }
+  [[nodiscard, gnu::noinline]] Strided<D, const T*> view() const {
+    return {array().box.shape, {data(), array().strides}};
+  }
   ///@}
 
   /// An operand of `map_elements` that reads as each element's row-major position in the global tensor, counting only
@@ -75,7 +95,7 @@ class Shard {
 
   /// Takes the values of a shard of the same local shape and format by sharing its memory: a gradient that passes
   /// through unchanged costs nothing.
-  void share(const Shard& other) {
+  [[gnu::noinline]] void share(const Shard& other) {
     require(other.shape() == shape(), "share: the shards are ", shape(), " and ", other.shape());
     *this = Shard(detail::make_array(array().layout, other.array().storage));
   }
@@ -85,13 +105,8 @@ class Shard {
 
  private:
   [[nodiscard]] const detail::Array& array() const {
-    require(array_ != nullptr, "an op used a shard that it did not save, or a gradient that is not needed");
+    if (!array_) detail::fail_without_shard();
     return *array_;
-  }
-
-  [[nodiscard]] T* checked_data() const {
-    if (array().storage->version() != version_) throw detail::SpoiledValue();
-    return static_cast<T*>(array_->data());
   }
 
   detail::ArrayPtr array_;

@@ -21,7 +21,8 @@ class Strided {
   Strided(const detail::Dims& shape, const detail::View<Cursor>& view) : shape_(shape), view_(view) {}
 
   /// Every `step`-th index of `axis`, `count` of them from `start` on.
-  [[nodiscard]] Strided narrow(int axis, std::int64_t start, std::int64_t count, std::int64_t step = 1) const {
+  [[nodiscard, gnu::noinline]] Strided narrow(int axis, std::int64_t start, std::int64_t count,
+                                              std::int64_t step = 1) const {
     Strided part = *this;
     if (count > 0) part.view_.first = view_.first + start * view_.strides[axis];
     part.shape_[axis] = count;
@@ -38,7 +39,7 @@ class Strided {
   }
 
   /// With a new axis of extent 1 at each position whose bit is set in `positions`.
-  [[nodiscard]] Strided unsqueeze(unsigned positions) const {
+  [[nodiscard, gnu::noinline]] Strided unsqueeze(unsigned positions) const {
     Strided wider({}, {view_.first, {}});
     for (int old = 0; old < shape_.size() || detail::contains(positions, wider.shape_.size());) {
       const bool inserted = detail::contains(positions, wider.shape_.size());

@@ -203,7 +203,7 @@ class ThreadJob {
     }
     std::string waits;
     for (std::size_t rank = 0; rank < stuck.size(); ++rank)
-      if (stuck[rank] != 0) waits += text(waits.empty() ? "" : "; ", statuses_[rank].wait);
+      if (stuck[rank] != 0) append_all(waits, {waits.empty() ? "" : "; ", statuses_[rank].wait});
     if (!waits.empty()) fail_locked(text("deadlock: ", waits, same_calls_remedy));
   }
 

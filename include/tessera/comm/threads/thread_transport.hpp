@@ -103,7 +103,7 @@ class ThreadTransport final : public Transport {
     check_alive();
     std::shared_ptr<Storage> output;
     if (call.kind == Collective::all_reduce)
-      output = make_storage(call.elements->allocator(), call.elements->bytes(call.shape.product()));
+      output = make_storage(call.elements->allocator, call.elements->bytes(call.shape.product()));
     Rendezvous& place = place_of(group);
     auto meeting = job_->join(place, group.self, call, std::move(input), std::move(output));
     return std::shared_ptr<Request>(new ThreadRequest(*job_, place, group.self, std::move(meeting)));

@@ -130,7 +130,8 @@ class LoopNest {
     return longest;
   }
 
-  void descend(std::size_t level, const std::array<Range, max_axes>& ranges, Offsets offsets, Row row) const {
+  [[gnu::noinline]] void descend(std::size_t level, const std::array<Range, max_axes>& ranges, Offsets offsets,
+                                 Row row) const {
     const Offsets& steps = loops_[level].steps;
     for (std::size_t i = 0; i < max_operands; ++i) offsets[i] += ranges[level].begin * steps[i];
     if (level == 0) return row(offsets, steps, ranges[0].size());
