@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstring>
 #include <initializer_list>
 #include <new>
+#include <type_traits>
 #include <utility>
 
 namespace tessera::detail {
@@ -51,7 +53,11 @@ class List {
     return *this;
   }
   ~List() {
-    if (items_ != nullptr) destroy();
+    if constexpr (std::is_trivially_destructible_v<T>) {
+      free_items(static_cast<void*>(items_), alignof(T));
+    } else if (items_ != nullptr) {
+      destroy();
+    }
   }
 
   [[nodiscard]] std::size_t size() const { return size_; }
@@ -70,8 +76,13 @@ class List {
   [[gnu::noinline]] void reserve(std::size_t capacity) {
     if (capacity <= capacity_) return;
     T* larger = allocate(capacity);
-    for (std::size_t i = 0; i < size_; ++i) new (larger + i) T(std::move(items_[i]));
-    destroy();
+    if constexpr (std::is_trivially_copyable_v<T>) {
+      if (size_ > 0) std::memcpy(static_cast<void*>(larger), static_cast<void*>(items_), size_ * sizeof(T));
+      free_items(static_cast<void*>(items_), alignof(T));
+    } else {
+      for (std::size_t i = 0; i < size_; ++i) new (larger + i) T(std::move(items_[i]));
+      destroy();
+    }
     items_ = larger;
     capacity_ = capacity;
   }

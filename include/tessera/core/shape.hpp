@@ -16,8 +16,16 @@ namespace tessera {
 inline constexpr int max_axes = 8;
 
 namespace detail {
+
 inline constexpr const char* too_many_elements = " has too many elements. Check the sizes that it was computed from";
+
+[[gnu::noinline]] inline std::string extents_text(const std::int64_t* extents, int count) {
+  std::string items;
+  for (int axis = 0; axis < count; ++axis) append_all(items, {axis == 0 ? "" : ", ", extents[axis]});
+  return text("[", items, "]");
 }
+
+}  // namespace detail
 
 /// The extents of a tensor with `N` axes, in logical order (N, C, D, H, W) whatever its format.
 template <int N>
@@ -63,7 +71,7 @@ class Shape {
   /// Whether all extents are equal.
   friend constexpr bool operator==(const Shape&, const Shape&) = default;
   /// Such as "[2, 3]".
-  friend std::string to_string(const Shape& shape) { return detail::list_text(shape); }
+  friend std::string to_string(const Shape& shape) { return detail::extents_text(shape.extents_.data(), N); }
 
  private:
   static constexpr std::size_t index(int axis) {
@@ -121,7 +129,7 @@ class Dims {
       if (a[axis] != b[axis]) return false;
     return true;
   }
-  friend std::string to_string(const Dims& dims) { return list_text(dims); }
+  friend std::string to_string(const Dims& dims) { return extents_text(dims.begin(), dims.size_); }
 
  private:
   std::array<std::int64_t, max_axes> values_{};

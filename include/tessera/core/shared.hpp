@@ -9,19 +9,17 @@ namespace tessera::detail {
 /// Counts the handles to the object that derives from it.
 class Counted {
  public:
-  Counted() = default;
-  Counted(const Counted&) = delete;
-  Counted& operator=(const Counted&) = delete;
-  virtual ~Counted() = default;
+  explicit Counted(void (*destroy)(Counted*)) : destroy_(destroy) {}
 
   [[nodiscard]] int count() const { return count_.load(std::memory_order_acquire); }
   void retain() { count_.fetch_add(1, std::memory_order_relaxed); }
   [[gnu::noinline]] void release() noexcept {
-    if (count() == 1 || count_.fetch_sub(1, std::memory_order_acq_rel) == 1) delete this;
+    if (count() == 1 || count_.fetch_sub(1, std::memory_order_acq_rel) == 1) destroy_(this);
   }
 
  private:
   std::atomic<int> count_ = 1;
+  void (*destroy_)(Counted*);
 };
 
 /// A `std::shared_ptr` without conversions or weak pointers, for the handles that every op copies and drops. Dropping
@@ -31,7 +29,7 @@ class Shared {
  public:
   Shared() = default;
   Shared(std::nullptr_t) {}
-  Shared(const Shared& other) : held_(other.held_) {
+  Shared(const Shared& other) noexcept : held_(other.held_) {
     if (held_ != nullptr) held_->retain();
   }
   Shared(Shared&& other) noexcept : held_(std::exchange(other.held_, nullptr)) {}
@@ -62,7 +60,9 @@ class Shared {
  private:
   struct Held final : Counted {
     template <class... Arguments>
-    explicit Held(Arguments&&... arguments) : object(std::forward<Arguments>(arguments)...) {}
+    explicit Held(Arguments&&... arguments) : Counted(&destroy), object(std::forward<Arguments>(arguments)...) {}
+    static void destroy(Counted* held) { delete static_cast<Held*>(held); }
+
     T object;
   };
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <string_view>
 
 #include <tessera/device/cpu/cpu.hpp>
@@ -23,14 +22,12 @@ struct ForeignMemory<Cpu> : ForeignMemory<void> {
   /// Whether kernels can use memory of a DLPack device. Type 3 is pinned host memory.
   static bool reaches(int type, int /*id*/) { return type == dlpack_type || type == 3; }
 
+  static void do_nothing() {}
+
   /// Both order the work so far of one side before the later work of the other. They return what does the reverse,
   /// when the loan ends: on any thread, at any time, and without throwing.
-  static std::function<void()> lend(void* /*stream*/) {
-    return [] {};
-  }
-  static std::function<void()> borrow(void* /*stream*/) {
-    return [] {};
-  }
+  static auto lend(void* /*stream*/) { return &do_nothing; }
+  static auto borrow(void* /*stream*/) { return &do_nothing; }
 };
 
 }  // namespace tessera::detail

@@ -10,6 +10,7 @@
 
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/core/on_demand.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/nn/parameters.hpp>
 #include <tessera/tensor/autograd.hpp>
@@ -71,7 +72,8 @@ inline List<std::uint8_t> draw_count_flags() {
 
 /// For each parameter, whether some rank has a gradient and some rank has none that is reduced already. Ranks can
 /// differ in this when they work on `Local` tensors, and must still make the same calls.
-inline List<bool> agree_on_pending(const Mesh& mesh, std::span<const Variable* const> parameters) {
+template <class = OnDemand>
+List<bool> agree_on_pending(const Mesh& mesh, std::span<const Variable* const> parameters) {
   Communicator& communicator = communicator_of(mesh, "the reduction of gradients");
   const List<std::uint8_t> draws = draw_count_flags();
   List<std::uint8_t> flags = draws;
@@ -105,7 +107,8 @@ inline ArrayPtr take_partial_gradient(const Variable& parameter) {
   return held ? convert_array(held, partial, "step") : zero_array(partial);
 }
 
-inline void reduce_on_mesh(const Mesh& mesh, std::span<const Variable* const> parameters) {
+template <class = OnDemand>
+void reduce_on_mesh(const Mesh& mesh, std::span<const Variable* const> parameters) {
   const List<bool> pending = agree_on_pending(mesh, parameters);
   GradientBucket bucket;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
@@ -140,7 +143,8 @@ inline List<ParametersOnMesh> group_by_mesh(std::span<const Variable* const> par
 
 /// Leaves each parameter's gradient in the parameter's own layout. A parameter that no rank has used keeps having none.
 /// Calling it again reduces nothing twice.
-inline void reduce_gradients(std::span<const Variable* const> parameters) {
+template <class = OnDemand>
+void reduce_gradients(std::span<const Variable* const> parameters) {
   for (const auto& [mesh, members] : group_by_mesh(parameters)) reduce_on_mesh(*mesh, members);
 }
 

@@ -10,6 +10,7 @@
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/core/on_demand.hpp>
 #include <tessera/optim/backward_order.hpp>
 #include <tessera/optim/gradients.hpp>
 #include <tessera/tensor/autograd.hpp>
@@ -27,6 +28,7 @@ inline std::size_t first_bucket_bytes = std::size_t{1} << 20U;
 
 /// Plans the buckets with the other ranks, on the host, and starts each when its gradients are complete. A rank that
 /// steps without a backward takes part with a null `loss`, and then nothing starts early.
+template <class = OnDemand>
 class GradientOverlap {
  public:
   GradientOverlap(const Node* loss, std::span<const Variable* const> parameters) {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include <tessera/core/list.hpp>
+#include <tessera/core/on_demand.hpp>
 #include <tessera/optim/gradients.hpp>
 #include <tessera/tensor/autograd.hpp>
 
@@ -38,7 +39,8 @@ inline Layout divided_layout(const Layout& parameter) {
 }
 
 /// As `reduce_gradients`, but it leaves each gradient in the parameter's `divided_layout`.
-inline void scatter_gradients(std::span<const Variable* const> parameters) {
+template <class = OnDemand>
+void scatter_gradients(std::span<const Variable* const> parameters) {
   for (const auto& [mesh, members] : group_by_mesh(parameters)) {
     const List<bool> pending = agree_on_pending(*mesh, members);
     for (std::size_t i = 0; i < members.size(); ++i) {

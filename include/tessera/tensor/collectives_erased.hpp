@@ -8,6 +8,7 @@
 
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/core/on_demand.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/tensor/array.hpp>
 #include <tessera/tensor/autograd.hpp>
@@ -77,6 +78,7 @@ class LocalCollective {
   }
 
   /// Sends `parts[i]` to the i-th rank and returns what each sent here. The shapes travel first, so they are free.
+  template <class = OnDemand>
   Arrays all_to_all(const Arrays& parts) {
     require(parts.size() == size(), call_.origin, ": ", parts.size(), " tensors for ", size(),
             " ranks. Pass one for each rank of the placement");
@@ -92,15 +94,20 @@ class LocalCollective {
     return arrived;
   }
 
+  template <class = OnDemand>
   Arrays gather(const ArrayPtr& part) {
     Arrays parts(size());
     parts[root()] = part;
     return all_to_all(parts);
   }
 
-  ArrayPtr scatter(const Arrays& parts) { return all_to_all(is_root() ? parts : Arrays(size()))[root()]; }
+  template <class = OnDemand>
+  ArrayPtr scatter(const Arrays& parts) {
+    return all_to_all(is_root() ? parts : Arrays(size()))[root()];
+  }
 
   /// The ranks' arrays, joined along `axis`.
+  template <class = OnDemand>
   ArrayPtr all_gather(const ArrayPtr& mine, int axis) {
     call_.layout = hash_combine(call_.layout, axis);
     const List<Dims> shapes = shapes_for(Arrays(size(), mine));
@@ -183,6 +190,7 @@ class LocalCollective {
   }
 
   /// Tells each rank the shape of its part, and returns the shapes of the parts for this one.
+  template <class = OnDemand>
   List<Dims> shapes_for(const Arrays& parts) {
     const int axes = like_.order->size();
     call_.shape = Dims::filled(axes, any_extent);
@@ -200,6 +208,7 @@ class LocalCollective {
     return shapes;
   }
 
+  template <class = OnDemand>
   Arrays arrays_for(const Arrays& parts) {
     const List<Dims> shapes = shapes_for(parts);
     Arrays arrays(size());

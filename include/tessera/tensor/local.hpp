@@ -9,6 +9,7 @@
 #include <tessera/comm/communicator.hpp>
 #include <tessera/comm/placement.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/core/on_demand.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/tensor/autograd.hpp>
 #include <tessera/tensor/creation.hpp>
@@ -39,7 +40,8 @@ struct Contributions {
 };
 
 /// All ranks of the world take part, since those outside a placement must learn the global shape too.
-inline Contributions gather_contributions(const Variable& local, const Distribution& to) {
+template <class = OnDemand>
+Contributions gather_contributions(const Variable& local, const Distribution& to) {
   Communicator& communicator = communicator_of(*to.mesh, "to_global");
   const Dims& shape = local.array->shape();
   Call call = conversion_call(Collective::metadata, "to_global", local.array->layout, to)
@@ -106,7 +108,8 @@ inline void adopt_first_replica(const Array& array, std::string_view origin) {
   copy_shard(array, *exchange_boxes(*relabel(array, first), everywhere, Collective::broadcast, origin));
 }
 
-inline VariablePtr globalize(Variable local, Distribution to, const ToGlobalOptions& options) {
+template <class = OnDemand>
+VariablePtr globalize(Variable local, Distribution to, const ToGlobalOptions& options) {
   const Array& mine = *local.array;
   const bool is_split = axes_splitting(to.sbp, ~AxisSet{0}) != 0;
   const bool has_outsiders = to.mesh->size() < communicator_of(*to.mesh, "to_global").ranks();

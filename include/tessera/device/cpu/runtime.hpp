@@ -13,6 +13,8 @@
 
 namespace tessera::detail {
 
+[[gnu::noinline]] inline std::shared_ptr<MemoryPool> make_memory_pool() { return std::make_shared<MemoryPool>(); }
+
 /// Gives the calling thread a thread pool and a memory pool for a scope. `launch` makes one for each rank; without
 /// one, kernels run on the calling thread alone and share one pool of the process.
 class CpuRuntime {
@@ -25,7 +27,7 @@ class CpuRuntime {
   [[nodiscard]] const std::shared_ptr<MemoryPool>& memory() const { return memory_; }
 
  private:
-  std::shared_ptr<MemoryPool> memory_ = std::make_shared<MemoryPool>();
+  std::shared_ptr<MemoryPool> memory_ = make_memory_pool();
   ThreadPool threads_;
   TaskShares shares_;
   Current<CpuRuntime> current_;
@@ -33,7 +35,7 @@ class CpuRuntime {
 
 inline const std::shared_ptr<MemoryPool>& host_memory() {
   if (const CpuRuntime* runtime = current<CpuRuntime>()) return runtime->memory();
-  static const auto shared = std::make_shared<MemoryPool>();
+  static const auto shared = make_memory_pool();
   return shared;
 }
 
