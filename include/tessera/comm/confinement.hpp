@@ -12,7 +12,7 @@ namespace tessera::detail {
 struct Confinement {
   const Mesh* stage = nullptr;
 
-  static void check(const Group& group, const Call& call) {
+  [[gnu::noinline]] static void check(const Group& group, const Call& call) {
     const Confinement* confinement = current<Confinement>();
     if (confinement == nullptr || confinement->stage == nullptr) return;
     for (const int rank : group.ranks)

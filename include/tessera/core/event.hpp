@@ -20,6 +20,10 @@ struct Event {
 
 struct EventLog {
   List<Event> events;
+  /// A pointer, so that only a program which makes a log compiles it.
+  void (*add)(EventLog& log, const Event& event) = [](EventLog& log, const Event& event) {
+    log.events.push_back(event);
+  };
 };
 
 /// Logs its own lifetime if the rank has a `Timeline`; otherwise it costs a load and a branch. The texts must be
@@ -46,7 +50,7 @@ class ScopedEvent {
 
   [[gnu::noinline]] void open(std::string_view category, std::string_view name) {
     index_ = log_->events.size();
-    log_->events.push_back({category, name, now()});
+    log_->add(*log_, {category, name, now()});
   }
 
   EventLog* log_;

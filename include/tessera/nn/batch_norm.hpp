@@ -104,17 +104,19 @@ class BatchNorm : public Module<D> {
     const tessera::BatchNormOptions options{training, options_.momentum.value_or(0), options_.eps, options_.sync,
                                             with_relu};
     const bool counted_already = training && detail::is_recomputing();
-    if (!options_.track_running_stats || counted_already) return apply(Op(options), x, weight, bias, residual...);
-    Op op(options, RunningStatistics{running_mean, running_var});
-    if (!options_.momentum) op.average_over(num_batches_tracked);
+    const bool tracks = options_.track_running_stats && !counted_already;
+    Op op = tracks ? Op(options, RunningStatistics{running_mean, running_var}) : Op(options);
+    if (tracks && !options_.momentum) op.average_over(num_batches_tracked);
     auto y = apply(std::move(op), x, weight, bias, residual...);
-    if (training && LocalTensor<X>) *saw_local_input_ = true;
-    // An empty batch must not dilute a cumulative average.
-    if (training && (options_.sync ? x.shape() : x.local_shape()).numel() > 0) {
-      Count count = num_batches_tracked;
-      count += 1;
-    }
+    if (tracks && training) count_batch(LocalTensor<X>, (options_.sync ? x.shape() : x.local_shape()).numel());
     return y;
+  }
+
+  [[gnu::noinline]] void count_batch(bool is_local, std::int64_t elements) const {
+    if (is_local) *saw_local_input_ = true;
+    if (elements == 0) return;  // An empty batch must not dilute a cumulative average.
+    Count count = num_batches_tracked;
+    count += 1;
   }
 
   void end_training() const override {

@@ -35,6 +35,13 @@ concept KernelOperand = requires(X& operand) { operand.view().raw(); };
   return common;
 }
 
+/// The shape that a reduction runs over. Its output's comes first.
+[[gnu::noinline]] inline Dims reduced_shape(std::initializer_list<Dims> shapes) {
+  const std::optional<Dims> common = broadcast_shape(shapes);
+  if (!common) fail("a kernel's operands do not broadcast to ", *shapes.begin());
+  return *common;
+}
+
 [[gnu::noinline]] inline Dims broadcast_strides(const Dims& shape, const Dims& strides, const Dims& to) {
   const int lead = to.size() - shape.size();
   require(lead >= 0, "a kernel's operand ", shape, " does not broadcast to ", to);
@@ -75,11 +82,10 @@ template <ReduceOp Op, class Kernel, detail::KernelOperand Out, detail::KernelOp
   requires(Op != ReduceOp::mean && sizeof...(In) > 0)
 void reduce_elements(const Kernel& kernel, Out&& out, const In&... in) {
   const auto& target = out.view();
-  const std::optional<detail::Dims> shape = detail::broadcast_shape({target.dims(), in.view().dims()...});
-  if (!shape) detail::fail("a kernel's operands do not broadcast to ", target.dims());
-  std::remove_cvref_t<Out>::Device::template reduce<Op>(*shape, kernel, detail::broadcast_view(target, *shape),
+  const detail::Dims shape = detail::reduced_shape({target.dims(), in.view().dims()...});
+  std::remove_cvref_t<Out>::Device::template reduce<Op>(shape, kernel, detail::broadcast_view(target, shape),
                                                         target.dims().product(),
-                                                        detail::input_view(in.view(), *shape)...);
+                                                        detail::input_view(in.view(), shape)...);
 }
 
 namespace detail {

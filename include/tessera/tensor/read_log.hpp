@@ -14,7 +14,7 @@ namespace tessera::detail {
 class ReadLog {
  public:
   static void note(const std::shared_ptr<Storage>& memory) {
-    if (ReadLog* log = current<ReadLog>()) log->add(memory);
+    if (ReadLog* log = current<ReadLog>()) (log->*log->add_)(memory);
   }
 
   /// Forgets what has been freed or written since it was read, and all reads of `excluded`.
@@ -53,11 +53,11 @@ class ReadLog {
     }
   };
 
-  [[gnu::noinline]] void add(const std::shared_ptr<Storage>& memory) {
-    reads_.push_back({memory, memory->version(), memory.get()});
-  }
+  void add(const std::shared_ptr<Storage>& memory) { reads_.push_back({memory, memory->version(), memory.get()}); }
 
   List<Read> reads_;
+  // A pointer, so that only a program which makes a log compiles it.
+  void (ReadLog::*add_)(const std::shared_ptr<Storage>&) = &ReadLog::add;
 };
 
 }  // namespace tessera::detail
