@@ -1,14 +1,22 @@
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <new>
+#include <random>
+#include <string>
+#include <vector>
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/format.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/core/philox.hpp>
 #include <tessera/core/shape.hpp>
+#include <tessera/core/shared.hpp>
 
 namespace tessera::test::core_core {
 
@@ -72,6 +80,63 @@ TEST_CASE("an error is made of its parts") {
   CHECK_THROWS_WITH_AS(check_shape("op", {1LL << 32, 1LL << 32}), doctest::Contains("too many elements"), Error);
   CHECK_THROWS_WITH_AS((void)Shape<2>(1LL << 32, 1LL << 32).numel(), doctest::Contains("too many elements"), Error);
   CHECK(text(-1, " ", ~0ULL, " ", true, " ", list_text(Dims{})) == "-1 18446744073709551615 1 []");
+}
+
+template <class Make>
+void check_list_against_vector(const Make& make) {
+  std::mt19937 random(1);
+  List<decltype(make(0))> list;
+  std::vector<decltype(make(0))> want;
+  for (int step = 0; step < 300; ++step) {
+    const std::size_t index = random() % (want.size() + 1);
+    const auto place = want.begin() + static_cast<std::ptrdiff_t>(index);
+    if (random() % 3 == 0 && index < want.size()) {
+      list.erase(index);
+      want.erase(place);
+    } else {
+      CHECK(list.insert(index, make(step)) == make(step));
+      want.insert(place, make(step));
+    }
+    REQUIRE(std::equal(list.begin(), list.end(), want.begin(), want.end()));
+  }
+  auto copy = list;
+  CHECK((copy == list));
+  CHECK(copy.push_back(copy[0]) == want[0]);
+  CHECK((copy != list));
+  copy = std::move(list);
+  CHECK(std::equal(copy.begin(), copy.end(), want.begin(), want.end()));
+}
+
+TEST_CASE("a list behaves as a vector does") {
+  check_list_against_vector([](int i) { return i; });
+  check_list_against_vector([](int i) { return text("too long to be kept inside a string: ", i); });
+
+  const List<int> sorted{1, 3, 3, 7};
+  for (int bound = 0; bound < 9; ++bound)
+    CHECK(sorted.partition_point([&](int each) { return each < bound; }) ==
+          std::lower_bound(sorted.begin(), sorted.end(), bound) - sorted.begin());
+
+  struct alignas(256) Aligned {
+    int value;
+  };
+  const List<Aligned> aligned(3);
+  CHECK(reinterpret_cast<std::uintptr_t>(aligned.data()) % 256 == 0);
+  CHECK(aligned.back().value == 0);
+  CHECK_THROWS_AS(List<double>(std::size_t{1} << 62U), std::bad_alloc);
+}
+
+TEST_CASE("the last handle destroys a shared object") {
+  const auto inner = Shared<int>::make(7);
+  auto outer = Shared<Shared<int>>::make(inner);
+  auto copy = outer;
+  CHECK((copy == outer));
+  CHECK(outer.use_count() == 2);
+  outer = nullptr;
+  CHECK(outer.get() == nullptr);
+  CHECK(**copy == 7);
+  CHECK(inner.use_count() == 2);
+  copy = nullptr;
+  CHECK(inner.use_count() == 1);
 }
 
 }  // namespace tessera::test::core_core

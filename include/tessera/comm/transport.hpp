@@ -17,8 +17,8 @@ namespace tessera::detail {
 /// The ranks that take part in a collective, as one of them sees it.
 struct Group {
   std::vector<int> ranks;
-  std::size_t self = 0;                     ///< This rank's position in `ranks`.
-  mutable std::shared_ptr<void> channel{};  ///< Whatever the transport keeps for this group.
+  std::size_t self = 0;             ///< This rank's position in `ranks`.
+  mutable void* channel = nullptr;  ///< Whatever the transport keeps, and owns, for this group.
 
   [[nodiscard]] std::size_t size() const { return ranks.size(); }
 };

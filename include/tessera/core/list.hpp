@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstring>
 #include <initializer_list>
@@ -29,16 +28,16 @@ class List {
   List() = default;
   /// Value-initialised items, which need not be movable.
   [[gnu::noinline]] explicit List(std::size_t count) : List(allocate(count), count) {
-    for (; size_ < count; ++size_) new (items_ + size_) T();
+    for (; size_ < count; ++size_) new (vacancy()) T();
   }
   [[gnu::noinline]] List(std::size_t count, const T& item) : List(allocate(count), count) {
-    for (; size_ < count; ++size_) new (items_ + size_) T(item);
+    for (; size_ < count; ++size_) new (vacancy()) T(item);
   }
   List(std::initializer_list<T> items) : List() {
     for (const T& item : items) push_back(item);
   }
   [[gnu::noinline]] List(const List& other) : List(allocate(other.size_), other.size_) {
-    for (; size_ < other.size_; ++size_) new (items_ + size_) T(other.items_[size_]);
+    for (; size_ < other.size_; ++size_) new (vacancy()) T(other.items_[size_]);
   }
   List(List&& other) noexcept : items_(other.items_), size_(other.size_), capacity_(other.capacity_) {
     other.items_ = nullptr;
@@ -76,11 +75,11 @@ class List {
   [[gnu::noinline]] void reserve(std::size_t capacity) {
     if (capacity <= capacity_) return;
     T* larger = allocate(capacity);
-    if constexpr (std::is_trivially_copyable_v<T>) {
-      if (size_ > 0) std::memcpy(static_cast<void*>(larger), static_cast<void*>(items_), size_ * sizeof(T));
+    if constexpr (is_plain()) {
+      if (size_ > 0) move_bytes(larger, items_, size_);
       free_items(static_cast<void*>(items_), alignof(T));
     } else {
-      for (std::size_t i = 0; i < size_; ++i) new (larger + i) T(std::move(items_[i]));
+      for (std::size_t i = 0; i < size_; ++i) new (static_cast<void*>(larger + i)) T(std::move(items_[i]));
       destroy();
     }
     items_ = larger;
@@ -90,18 +89,28 @@ class List {
   /// Returns the item in its place.
   [[gnu::noinline]] T& push_back(T item) {
     if (size_ == capacity_) reserve(size_ < 2 ? 4 : 2 * size_);
-    return *new (items_ + size_++) T(std::move(item));
+    new (vacancy()) T(std::move(item));
+    return items_[size_++];
   }
   void pop_back() { items_[--size_].~T(); }
 
   /// Puts `item` before the one at `index`, or at the end.
   [[gnu::noinline]] T& insert(std::size_t index, T item) {
     T held = std::move(push_back(std::move(item)));
-    for (std::size_t i = size_ - 1; i > index; --i) items_[i] = std::move(items_[i - 1]);
+    if constexpr (is_plain()) {
+      move_bytes(items_ + index + 1, items_ + index, size_ - 1 - index);
+    } else {
+      for (std::size_t i = size_ - 1; i > index; --i) items_[i] = std::move(items_[i - 1]);
+    }
     return items_[index] = std::move(held);
   }
+
   [[gnu::noinline]] void erase(std::size_t index) {
-    for (std::size_t i = index + 1; i < size_; ++i) items_[i - 1] = std::move(items_[i]);
+    if constexpr (is_plain()) {
+      move_bytes(items_ + index, items_ + index + 1, size_ - 1 - index);
+    } else {
+      for (std::size_t i = index + 1; i < size_; ++i) items_[i - 1] = std::move(items_[i]);
+    }
     pop_back();
   }
 
@@ -129,8 +138,15 @@ class List {
   /// The public constructors delegate to this, so that an exception in them destroys the items made so far.
   List(T* memory, std::size_t capacity) : items_(memory), capacity_(capacity) {}
 
-  // NOLINTNEXTLINE(bugprone-sizeof-expression): the items may be pointers.
+  void* vacancy() { return static_cast<void*>(items_ + size_); }
+  static constexpr bool is_plain() { return std::is_trivially_copyable_v<T>; }
+
+  // NOLINTBEGIN(bugprone-sizeof-expression): the items may be pointers.
+  static void move_bytes(T* to, const T* from, std::size_t count) {
+    std::memmove(static_cast<void*>(to), static_cast<const void*>(from), count * sizeof(T));
+  }
   static T* allocate(std::size_t count) { return static_cast<T*>(allocate_items(count, sizeof(T), alignof(T))); }
+  // NOLINTEND(bugprone-sizeof-expression)
 
   [[gnu::noinline]] void destroy() noexcept {
     for (std::size_t i = 0; i < size_; ++i) items_[i].~T();

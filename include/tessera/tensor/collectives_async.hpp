@@ -37,8 +37,8 @@ class Started {
   }
 
   VariablePtr result() {
-    Parcel parcel = wait();
-    return make_variable(make_array(with_shape(like_, parcel.shape), std::move(parcel.storage)));
+    const Parcel parcel = wait();
+    return make_variable(make_array(with_shape(like_, parcel.shape), parcel.storage));
   }
 
  private:

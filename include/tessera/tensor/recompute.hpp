@@ -10,7 +10,9 @@
 #include <utility>
 
 #include <tessera/core/error.hpp>
+#include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/core/on_demand.hpp>
 #include <tessera/core/rank_context.hpp>
 #include <tessera/tensor/autograd.hpp>
 #include <tessera/tensor/read_log.hpp>
@@ -30,8 +32,8 @@ struct RecordedCall {
   List<NodePtr> sources;  ///< The older nodes, in an order that the graph alone decides.
   List<Edge> edges;
 
-  template <class Function>
-  explicit RecordedCall(const Function& call) {
+  template <class = OnDemand>
+  explicit RecordedCall(FunctionRef<VariablePtr()> call) {
     const std::uint64_t start = Node().sequence;
     result = call();
     if (!result->node || result->node->sequence < start) return;

@@ -115,8 +115,8 @@ class ThreadTransport final : public Transport {
 
  private:
   Rendezvous& place_of(const Group& group) {
-    if (!group.channel) group.channel = {std::shared_ptr<void>(), &job_->rendezvous(group.ranks)};  // The job owns it.
-    return *static_cast<Rendezvous*>(group.channel.get());
+    if (group.channel == nullptr) group.channel = &job_->rendezvous(group.ranks);
+    return *static_cast<Rendezvous*>(group.channel);
   }
 
   /// Ranks that disagree all throw, and none touches a buffer. An error in `work` is one rank's alone and leaves the
