@@ -16,7 +16,9 @@ namespace tessera::detail {
 }
 
 inline void free_items(void* items, std::size_t alignment) noexcept {
-  alignment > alignof(std::max_align_t) ? operator delete(items, std::align_val_t{alignment}) : operator delete(items);
+  // Not `?:`, of which clang 19 would run both branches.
+  if (alignment > alignof(std::max_align_t)) return operator delete(items, std::align_val_t{alignment});
+  operator delete(items);
 }
 
 /// A `std::vector` for the library's own element types, with only what the library uses of one. Each vector type costs
