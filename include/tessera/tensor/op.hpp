@@ -15,6 +15,7 @@
 #include <tessera/tensor/kernels.hpp>
 #include <tessera/tensor/op_call.hpp>
 #include <tessera/tensor/op_context.hpp>
+#include <tessera/tensor/op_fault.hpp>
 #include <tessera/tensor/shard.hpp>
 #include <tessera/tensor/tensor.hpp>
 
@@ -87,6 +88,13 @@ struct TypedOp {
   static constexpr std::size_t arity = sizeof...(Xs);
   using Variables = std::array<VariablePtr, arity>;
 
+  static constexpr bool has_shape_rule = requires(Op& op, const Shape<Xs::axes>&... shapes) {
+    { op.shape(shapes...) } -> std::convertible_to<Shape<Y::axes>>;
+  };
+  static constexpr bool may_differentiate = FloatDtype<typename Y::Dtype> && (FloatDtype<typename Xs::Dtype> || ...);
+  static constexpr bool differentiable = may_differentiate && requires(Op& op, const OpContext& context, const Y& dy,
+                                                                       Xs&... dx) { op.backward(context, dy, dx...); };
+
   template <class... Given>
   static constexpr bool takes_devices = (std::same_as<typename Xs::Device, typename Given::Device> && ...);
   template <class... Given>
@@ -111,15 +119,6 @@ struct TypedOp {
   }
 
  private:
-  static constexpr bool differentiable =
-      FloatDtype<typename Y::Dtype> && (FloatDtype<typename Xs::Dtype> || ...) &&
-      requires(Op& op, const OpContext& context, const Y& dy, Xs&... dx) { op.backward(context, dy, dx...); };
-  static_assert(
-      differentiable || !FloatDtype<typename Y::Dtype> || !(FloatDtype<typename Xs::Dtype> || ...) ||
-          !requires { &Op::backward; },
-      "This op's backward does not match its forward. Declare backward(const OpContext&, const Result&, "
-      "Operand&...) with the same shard types.");
-
   static constexpr std::array<const Dims*, arity> orders{&order_of<typename Xs::Format>...};
   static constexpr OpInfo info{Op::name,
                                Broadcasts<Op>,
@@ -147,11 +146,14 @@ struct TypedOp {
   }
 };
 
-template <class Op, class Owner, class Y, class... Xs>
+template <class S>
+concept AnyShard = std::same_as<S, Shard<typename S::Device, typename S::Dtype, typename S::Format>>;
+
+template <class Op, class Owner, AnyShard Y, AnyShard... Xs>
 TypedOp<Op, Y, Xs...> typed_op(void (Owner::*)(const OpContext&, Y&, const Xs&...));
-template <class Op, class Owner, class Y, class... Xs>
+template <class Op, class Owner, AnyShard Y, AnyShard... Xs>
 TypedOp<Op, Y, Xs...> typed_op(void (Owner::*)(const OpContext&, Y&, const Xs&...) const);
-template <class Op, class Y, class... Xs>
+template <class Op, AnyShard Y, AnyShard... Xs>
 TypedOp<Op, Y, Xs...> typed_op(void (*)(const OpContext&, Y&, const Xs&...));
 
 template <class Op>
@@ -185,8 +187,6 @@ template <class Op, class... Xs>
 struct Inference {
   using Shards = Typed<Op>;
   static constexpr std::array<MeshSbp, sizeof...(Xs)> given{sbp_of<Xs>...};
-
-  static_assert(Shards::arity == sizeof...(Xs), "This op takes another number of operands. See its forward.");
 
   static constexpr Choice<sizeof...(Xs)> choice = choose(Op::signatures(), given);
   using Result =
@@ -235,16 +235,38 @@ struct Inference {
   }
 };
 
+template <class Op, std::size_t Operands>
+constexpr OpFault fault_of() {
+  if constexpr (!requires { std::string_view(Op::name); }) {
+    return OpFault::name;
+  } else if constexpr (!requires { typename Typed<Op>; }) {
+    return OpFault::forward;
+  } else if constexpr (!requires { { Op::signatures() } -> std::same_as<Signatures<Typed<Op>::arity>>; }) {
+    return OpFault::signatures;
+  } else if constexpr (!Typed<Op>::has_shape_rule) {
+    return OpFault::shape;
+  } else if constexpr (Typed<Op>::may_differentiate && !Typed<Op>::differentiable && requires { &Op::backward; }) {
+    return OpFault::backward;
+  } else {
+    return Typed<Op>::arity == Operands ? OpFault::none : OpFault::operands;
+  }
+}
+
+template <class Op, class... Xs>
+using InferenceFor = std::conditional_t<fault_of<Op, sizeof...(Xs)>() == OpFault::none, Inference<Op, Xs...>,
+                                        FaultyOp<fault_of<Op, sizeof...(Xs)>(), Xs...>>;
+
 }  // namespace detail
 
-/// The tensor type that `Op` gives for operands `Xs`.
-template <Operation Op, AnyTensor... Xs>
-using OpResult = typename detail::Inference<Op, Xs...>::Result;
+/// The tensor type that the `Operation` `Op` gives for operands `Xs`.
+template <std::movable Op, AnyTensor... Xs>
+using OpResult = typename detail::InferenceFor<Op, Xs...>::Result;
 
 /// Runs an op: converts the operands to the signature that the compiler chose, calls forward, and records backward.
-template <Operation Op, AnyTensor... Xs>
+/// If `Op` is no `Operation`, the error says what it lacks.
+template <std::movable Op, AnyTensor... Xs>
 OpResult<Op, Xs...> apply(Op op, const Xs&... operands) {
-  using Inferred = detail::Inference<Op, Xs...>;
+  using Inferred = detail::InferenceFor<Op, Xs...>;
   if constexpr (Inferred::accepts()) {
     return OpResult<Op, Xs...>(Inferred::run(op, false, operands...));
   } else {
@@ -253,9 +275,9 @@ OpResult<Op, Xs...> apply(Op op, const Xs&... operands) {
 }
 
 /// Runs an elementwise op with `x` as its first operand and its result.
-template <Operation Op, AnyTensor X, AnyTensor... Xs>
+template <std::movable Op, AnyTensor X, AnyTensor... Xs>
 X& apply_(Op op, X& x, const Xs&... others) {
-  using Inferred = detail::Inference<Op, X, Xs...>;
+  using Inferred = detail::InferenceFor<Op, X, Xs...>;
   if constexpr (Inferred::accepts()) {
     constexpr bool converts_nothing = std::same_as<typename Inferred::Result, X> &&
                                       Inferred::choice.operands[0] == detail::sbp_of<X> && !Inferred::communicates();
