@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
@@ -38,6 +39,17 @@ template <class V, class T>
     } else {
       to = __builtin_shufflevector(first, first, 0, 0, 0, 0, 0, 0, 0, 0);
     }
+  }
+}
+
+template <class T, class V>
+[[gnu::always_inline]] inline T sum_of_lanes(const V& values) {
+  if constexpr (std::is_arithmetic_v<V>) {
+    return values;
+  } else {
+    T total = 0;
+    for (std::size_t lane = 0; lane < sizeof(V) / sizeof(T); ++lane) total += values[lane];
+    return total;
   }
 }
 

@@ -82,13 +82,6 @@ struct WeighRows {
     for (; j < columns; j += lanes<V>) store(row + j, V{});
   }
 
-  template <class T, class V>
-  [[gnu::always_inline]] static T total_of(const V& sums) {
-    T total = 0;
-    for (int lane = 0; lane < lanes<V>; ++lane) total += sums[lane];
-    return total;
-  }
-
   template <class V, class T>
   [[gnu::always_inline]] static void softmax(T* row, std::int64_t count, T scale) {
     V x, tops, largest, factor, sums{};
@@ -104,7 +97,7 @@ struct WeighRows {
       store(row + j, x);
       sums += x;
     }
-    fill_lanes(factor, 1 / total_of<T>(sums));
+    fill_lanes(factor, 1 / sum_of_lanes<T>(sums));
     for (std::int64_t j = 0; j < count; j += lanes<V>) load(x, row + j), store(row + j, x * factor);
   }
 
@@ -112,7 +105,7 @@ struct WeighRows {
   [[gnu::always_inline]] static void softmax_gradient(T* row, const T* weights, std::int64_t count, T scale) {
     V g, weight, mean, factor, sums{};
     for (std::int64_t j = 0; j < count; j += lanes<V>) load(g, row + j), load(weight, weights + j), sums += g * weight;
-    fill_lanes(mean, total_of<T>(sums));
+    fill_lanes(mean, sum_of_lanes<T>(sums));
     fill_lanes(factor, scale);
     for (std::int64_t j = 0; j < count; j += lanes<V>)
       load(g, row + j), load(weight, weights + j), store(row + j, (g - mean) * weight * factor);
