@@ -3,9 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <new>
+#include <set>
 
 #include <tessera/core/function_ref.hpp>
-#include <tessera/core/list.hpp>
 
 namespace tessera::detail {
 
@@ -16,33 +16,35 @@ class Arena {
     std::byte* start;
     std::size_t size;
   };
+  /// One type for either order, so that one tree is compiled.
+  using Blocks = std::set<Block, bool (*)(const Block&, const Block&)>;
 
   void add_segment(std::byte* start, std::size_t size) {
-    segments_.insert(place_by_start(segments_, start), {start, size});
-    add_free({start, size});
+    const Block whole{start, size};
+    segments_.insert(whole);
+    add_free(whole);
   }
 
   /// Null if no free block is large enough.
   std::byte* take(std::size_t size) {
-    const std::size_t fit = place_by_size({nullptr, size});
-    if (fit == by_size_.size()) return nullptr;
-    const Block found = by_size_[fit];
+    const auto fit = by_size_.lower_bound({nullptr, size});
+    if (fit == by_size_.end()) return nullptr;
+    const Block found = *fit;
     remove_free(found);
     if (found.size > size) add_free({found.start + size, found.size - size});
     return found.start;
   }
 
   void give_back(std::byte* start, std::size_t size) noexcept {
-    const std::size_t place = place_by_start(free_, start);
-    if (const Block next = at(free_, start + size); next.size > 0 && !begins_segment(next.start)) {
-      size += next.size;
-      remove_free(next);
+    if (const std::size_t next = size_at(free_, start + size); next > 0 && size_at(segments_, start + size) == 0) {
+      remove_free({start + size, next});
+      size += next;
     }
-    if (place > 0 && !begins_segment(start)) {
-      if (const Block previous = free_[place - 1]; previous.start + previous.size == start) {
+    if (auto place = free_.lower_bound({start, 0}); place != free_.begin() && size_at(segments_, start) == 0) {
+      if (const Block previous = *--place; previous.start + previous.size == start) {
+        remove_free(previous);
         start = previous.start;
         size += previous.size;
-        remove_free(previous);
       }
     }
     try {
@@ -53,61 +55,52 @@ class Arena {
 
   /// Forgets each segment that is wholly free, and passes it to `dispose`.
   [[gnu::cold]] void drop_idle_segments(FunctionRef<void(std::byte*, std::size_t)> dispose) {
-    for (std::size_t i = 0; i < segments_.size();) {
-      const Block segment = segments_[i];
-      if (at(free_, segment.start).size != segment.size) {
-        ++i;
-        continue;
-      }
+    for (auto next = segments_.begin(); next != segments_.end();) {
+      const Block segment = *next++;
+      if (size_at(free_, segment.start) != segment.size) continue;
       remove_free(segment);
-      segments_.erase(i);
+      erase(segments_, segment);
       dispose(segment.start, segment.size);
     }
   }
 
-  [[nodiscard]] const List<Block>& segments() const { return segments_; }
+  [[nodiscard]] const Blocks& segments() const { return segments_; }
 
  private:
-  static std::uintptr_t address(const std::byte* start) { return reinterpret_cast<std::uintptr_t>(start); }
-
-  [[gnu::noinline]] static std::size_t place_by_start(const List<Block>& blocks, const std::byte* start) {
-    return blocks.partition_point([&](const Block& each) { return address(each.start) < address(start); });
+  static bool starts_before(const Block& a, const Block& b) {
+    return reinterpret_cast<std::uintptr_t>(a.start) < reinterpret_cast<std::uintptr_t>(b.start);
+  }
+  static bool is_smaller(const Block& a, const Block& b) {
+    return a.size != b.size ? a.size < b.size : starts_before(a, b);
   }
 
-  [[nodiscard, gnu::noinline]] std::size_t place_by_size(Block block) const {
-    return by_size_.partition_point([&](const Block& each) {
-      return each.size != block.size ? each.size < block.size : address(each.start) < address(block.start);
-    });
+  /// Of the block that begins at `start`, or 0.
+  [[gnu::noinline]] static std::size_t size_at(const Blocks& blocks, std::byte* start) {
+    const auto place = blocks.lower_bound({start, 0});
+    return place != blocks.end() && place->start == start ? place->size : 0;
   }
 
-  /// The block that begins at `start`, or an empty one.
-  static Block at(const List<Block>& blocks, const std::byte* start) {
-    const std::size_t place = place_by_start(blocks, start);
-    return place < blocks.size() && blocks[place].start == start ? blocks[place] : Block{};
-  }
-
-  [[nodiscard]] bool begins_segment(const std::byte* start) const { return at(segments_, start).size > 0; }
+  /// `block` must be among them.
+  [[gnu::noinline]] static void erase(Blocks& blocks, Block block) { blocks.erase(blocks.lower_bound(block)); }
 
   [[gnu::noinline]] void add_free(Block block) {
-    const std::size_t place = place_by_start(free_, block.start);
-    free_.insert(place, block);
+    free_.insert(block);
     try {
-      by_size_.insert(place_by_size(block), block);
+      by_size_.insert(block);
     } catch (const std::bad_alloc&) {
-      free_.erase(place);
+      erase(free_, block);
       throw;
     }
   }
 
-  [[gnu::noinline]] void remove_free(Block block) {
-    by_size_.erase(place_by_size(block));
-    free_.erase(place_by_start(free_, block.start));
+  void remove_free(Block block) {
+    erase(by_size_, block);
+    erase(free_, block);
   }
 
-  // Sorted lists, since free neighbours merge and so are few.
-  List<Block> segments_;  // By start.
-  List<Block> free_;      // By start.
-  List<Block> by_size_;   // The free blocks again, by size and then by start.
+  Blocks segments_{&starts_before};
+  Blocks free_{&starts_before};
+  Blocks by_size_{&is_smaller};  // The free blocks again.
 };
 
 }  // namespace tessera::detail
