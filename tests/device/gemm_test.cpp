@@ -131,6 +131,14 @@ TEST_CASE("gemm sums the rows of its first factor once, however it is cut") {
   });
 }
 
+TEST_CASE("the sums of long rows do not drift") {
+  constexpr std::int64_t depth = 1'000'000;
+  const std::vector<float> tenths(depth, 0.1F);
+  float product = 0, sum = 0;
+  detail::Gemm<Cpu>::run_with_row_sums<float>({1, 1, depth, true}, tenths.data(), tenths.data(), &product, &sum);
+  CHECK(sum == doctest::Approx(1e5).epsilon(2e-6));
+}
+
 TEST_CASE("gemm takes sizes of zero; with no depth it gives the bias") {
   check_product<float>(0, 5, 3, 0);
   check_product<float>(5, 0, 3, 0);

@@ -56,14 +56,14 @@ template <FloatDtype T>
 void Gemm<Cpu>::run_with_row_sums(const GemmShape& shape, const T* a, const T* b, T* c, T* sums) {
   const tiled::WideInput<T> wide_a(a, shape.m * shape.k);
   const tiled::WideInput<T> wide_b(b, shape.k * shape.n);
+  const Scratch<Cpu, double> totals(shape.m);
   tiled::write_wide(c, shape.m * shape.n, [&](Wide<T>* wide_c) {
-    tiled::write_wide(sums, shape.m, [&](Wide<T>* wide_sums) {
-      tiled::multiply<ActiveSimd, Wide<T>>({.a = matrix(wide_a.data(), shape.m, shape.k, shape.transpose_a),
-                                            .b = matrix(wide_b.data(), shape.k, shape.n, shape.transpose_b),
-                                            .c = matrix(wide_c, shape.m, shape.n, false),
-                                            .row_sums = wide_sums});
-    });
+    tiled::multiply<ActiveSimd, Wide<T>>({.a = matrix(wide_a.data(), shape.m, shape.k, shape.transpose_a),
+                                          .b = matrix(wide_b.data(), shape.k, shape.n, shape.transpose_b),
+                                          .c = matrix(wide_c, shape.m, shape.n, false),
+                                          .row_sums = totals.data()});
   });
+  for (std::int64_t i = 0; i < shape.m; ++i) sums[i] = convert<T>(static_cast<Wide<T>>(totals.data()[i]));
 }
 
 template <FloatDtype T, FloatDtype Out>

@@ -166,9 +166,9 @@ class Blocking {
         load(total, sum), load(term, in), store(sum, total + term);
       }
     }
-    T* const out = product_.row_sums + rows.begin;
+    double* const out = product_.row_sums + rows.begin;
     for (std::int64_t i = 0; i < rows.size(); ++i)
-      out[i] = sums.data()[i] + (depth.begin == part_.depth.begin ? T{} : out[i]);
+      out[i] = sums.data()[i] + (depth.begin == part_.depth.begin ? 0 : out[i]);
   }
 
   const Product<T>& product_;

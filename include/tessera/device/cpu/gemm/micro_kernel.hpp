@@ -44,12 +44,12 @@ struct Block {
   const std::int64_t* a_rows;
   const std::int64_t* a_columns;
   Spacing a_spacing{};  ///< Of `a_columns`.
-  Panels<const T> b;  ///< Rows are `b.width` apart, and tiles `b.stride`: this also fits a row-major matrix.
+  Panels<const T> b;    ///< Rows are `b.width` apart, and tiles `b.stride`: this also fits a row-major matrix.
   T* c;
   const std::int64_t* c_rows;
   const T* bias = nullptr;
   bool accumulate = false;
-  CacheLines upcoming{};  ///< From a `Lookahead`.
+  CacheLines upcoming{};  ///< Always from a `Lookahead`, even if empty: the kernel writes to its headroom.
 
   [[nodiscard]] bool allows_turns(std::int64_t tile_width) const {
     return b.width == tile_width && a_spacing.run >= 2 * turn_steps;

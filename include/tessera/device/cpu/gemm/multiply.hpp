@@ -116,8 +116,8 @@ void multiply_in_parts(const Product<T>& product, const Method<T>& method) {
                             {method.group_unit, quad, method.column_unit, cache_line<T>});
   const std::int64_t copies = partition.depth_parts() - 1;
   const std::int64_t summed_rows = product.row_sums != nullptr ? product.rows() : 0;
-  const Scratch<Cpu, T> sums(copies * (outputs + summed_rows));
-  const auto row_sums = [&](std::int64_t copy) { return sums.data() + copies * outputs + copy * summed_rows; };
+  const Scratch<Cpu, T> sums(copies * outputs);
+  const Scratch<Cpu, double> row_sums(copies * summed_rows);
   const Scratch<Cpu, T> workspaces(partition.count() * method.workspace);
   std::vector<Progress> progress(static_cast<std::size_t>(partition.count()));
   const auto compute = [&](typename Method<T>::Function function, std::int64_t index, T* workspace) {
@@ -126,7 +126,7 @@ void multiply_in_parts(const Product<T>& product, const Method<T>& method) {
       mine.c = {sums.data() + (copy - 1) * outputs, {product.rows(), row_length}, product.c.columns, product.columns()};
       mine.bias = nullptr;
       mine.accumulate = false;
-      if (summed_rows > 0) mine.row_sums = row_sums(copy - 1);
+      if (summed_rows > 0) mine.row_sums = row_sums.data() + (copy - 1) * summed_rows;
     }
     function(mine, partition[index], workspace, progress.data()[index]);
   };
@@ -137,7 +137,7 @@ void multiply_in_parts(const Product<T>& product, const Method<T>& method) {
       compute(i == 0 ? method.multiply : method.help, (index + i) % partition.count(), workspace);
   });
   if (copies > 0) add_partial_sums(product, sums.data(), copies);
-  for (std::int64_t copy = 0; copy < copies; ++copy) add_row(product.row_sums, row_sums(copy), summed_rows);
+  for (std::int64_t i = 0; i < copies * summed_rows; ++i) product.row_sums[i % summed_rows] += row_sums.data()[i];
 }
 
 template <class Simd, class T>

@@ -116,8 +116,8 @@ struct Product {
   Matrix<T> c;
   const T* bias = nullptr;
   std::int64_t groups = 1;
-  bool accumulate = false;  ///< Adds to `c`, with no bias.
-  T* row_sums = nullptr;    ///< Receives the sum of each row of `a`, unless it is null. For one group only.
+  bool accumulate = false;     ///< Adds to `c`, with no bias.
+  double* row_sums = nullptr;  ///< Receives the sum of each row of `a`, unless it is null. For one group only.
 
   [[nodiscard]] std::int64_t rows() const { return a.rows.size(); }
   [[nodiscard]] std::int64_t columns() const { return b.columns.size(); }
