@@ -12,14 +12,14 @@ struct Copy {
   static constexpr std::string_view name = "copy";
 #endif
 
-#if CASE == 2  // expect: This op has no signatures for its operands. Declare static constexpr Signatures<N>
+#if CASE == 2    // expect: This op has no signatures for its operands. Declare static constexpr Signatures<N>
 #elif CASE == 3  // expect: This op has no signatures for its operands. Declare static constexpr Signatures<N>
   static constexpr Signatures<2> signatures() { return {}; }
 #else
   static constexpr Signatures<1> signatures() { return {}; }
 #endif
 
-#if CASE == 4  // expect: This op has no shape rule for its operands. Declare Shape<N> shape(
+#if CASE == 4    // expect: This op has no shape rule for its operands. Declare Shape<N> shape(
 #elif CASE == 5  // expect: This op has no shape rule for its operands. Declare Shape<N> shape(
   static Shape<3> shape(const Shape<3>& x) { return x; }
 #elif CASE == 6  // expect: This op has no shape rule for its operands. Declare Shape<N> shape(

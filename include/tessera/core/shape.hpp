@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -19,10 +20,9 @@ namespace detail {
 
 inline constexpr const char* too_many_elements = " has too many elements. Check the sizes that it was computed from";
 
-[[gnu::noinline]] inline std::string extents_text(const std::int64_t* extents, int count) {
-  std::string items;
-  for (int axis = 0; axis < count; ++axis) append_all(items, {axis == 0 ? "" : ", ", extents[axis]});
-  return text("[", items, "]");
+/// One function for shapes of all ranks.
+inline std::string extents_text(const std::int64_t* extents, int count) {
+  return list_text(std::span(extents, static_cast<std::size_t>(count)));
 }
 
 }  // namespace detail

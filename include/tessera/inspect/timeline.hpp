@@ -15,7 +15,6 @@
 #include <tessera/comm/world.hpp>
 #include <tessera/core/event.hpp>
 #include <tessera/core/list.hpp>
-#include <tessera/core/on_demand.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 
 namespace tessera {
@@ -29,7 +28,6 @@ class Timeline {
 
   /// Writes all ranks' events to one file in Chrome's trace format, which Perfetto and chrome://tracing show. Every
   /// rank calls it, and rank 0 writes.
-  template <class = detail::OnDemand>
   void save(const std::string& path) const {
     const detail::Current<detail::EventLog> paused(unlogged_);
     std::int64_t origin = log_.events.empty() ? std::numeric_limits<std::int64_t>::max() : log_.events[0].begin;
@@ -58,7 +56,6 @@ class Timeline {
     return {Collective::metadata, "Timeline::save", &detail::elements_of<Cpu, T>, {}, op};
   }
 
-  template <class = detail::OnDemand>
   void agree(ReduceOp op, std::int64_t& value) const {
     const detail::Segment whole{&value, &value, 1};
     communicator().all_reduce(mesh_of(all_)->group(), call<std::int64_t>(op), {&whole, 1});

@@ -10,7 +10,6 @@
 #include <tessera/comm/stages.hpp>
 #include <tessera/comm/world.hpp>
 #include <tessera/core/error.hpp>
-#include <tessera/core/on_demand.hpp>
 #include <tessera/nn/module.hpp>
 #include <tessera/sbp/sbp.hpp>
 #include <tessera/tensor/to_stage.hpp>
@@ -80,7 +79,6 @@ struct TensorParallel : DataParallel {
 /// Each stage has some of the blocks. A stage of several ranks is data parallel.
 struct Pipeline : DataParallel {
   /// Runs of consecutive ranks; by default one rank a stage.
-  template <class = detail::OnDemand>
   static Stages<1> place(const World& world, std::optional<int> stages = std::nullopt) {
     const int count = stages.value_or(world.size());
     require(count >= 1 && world.size() % count == 0, "Pipeline: ", world.size(), " ranks do not form ", count,

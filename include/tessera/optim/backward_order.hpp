@@ -8,6 +8,7 @@
 #include <tessera/comm/call.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/tensor/autograd.hpp>
+#include <tessera/tensor/backward_pass.hpp>
 
 namespace tessera::detail {
 

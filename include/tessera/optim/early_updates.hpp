@@ -8,6 +8,7 @@
 #include <tessera/core/rank_context.hpp>
 #include <tessera/optim/backward_order.hpp>
 #include <tessera/tensor/autograd.hpp>
+#include <tessera/tensor/backward_pass.hpp>
 
 namespace tessera::detail {
 

@@ -14,6 +14,7 @@
 #include <tessera/optim/backward_order.hpp>
 #include <tessera/optim/gradients.hpp>
 #include <tessera/tensor/autograd.hpp>
+#include <tessera/tensor/backward_pass.hpp>
 
 // Reducing gradients while the last backward before a step still runs.
 //

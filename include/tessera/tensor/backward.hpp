@@ -4,6 +4,7 @@
 
 #include <tessera/core/error.hpp>
 #include <tessera/tensor/autograd.hpp>
+#include <tessera/tensor/backward_pass.hpp>
 #include <tessera/tensor/creation.hpp>
 #include <tessera/tensor/tensor.hpp>
 

@@ -241,7 +241,9 @@ constexpr OpFault fault_of() {
     return OpFault::name;
   } else if constexpr (!requires { typename Typed<Op>; }) {
     return OpFault::forward;
-  } else if constexpr (!requires { { Op::signatures() } -> std::same_as<Signatures<Typed<Op>::arity>>; }) {
+  } else if constexpr (!requires {
+                         { Op::signatures() } -> std::same_as<Signatures<Typed<Op>::arity>>;
+                       }) {
     return OpFault::signatures;
   } else if constexpr (!Typed<Op>::has_shape_rule) {
     return OpFault::shape;

@@ -15,6 +15,7 @@
 #include <tessera/core/on_demand.hpp>
 #include <tessera/core/rank_context.hpp>
 #include <tessera/tensor/autograd.hpp>
+#include <tessera/tensor/backward_pass.hpp>
 #include <tessera/tensor/read_log.hpp>
 #include <tessera/tensor/tensor.hpp>
 

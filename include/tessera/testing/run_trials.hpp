@@ -15,6 +15,7 @@
 #include <tessera/core/error.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/tensor/autograd.hpp>
+#include <tessera/tensor/backward_pass.hpp>
 #include <tessera/testing/difference.hpp>
 #include <tessera/testing/samples.hpp>
 #include <tessera/testing/shards.hpp>

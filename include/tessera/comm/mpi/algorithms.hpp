@@ -47,7 +47,7 @@ class MpiMessage final : public MpiOperation {
   bool step() override {
     if (lane() == Lane::send) return false;
     const Dims shape = call_of(0).shape;
-    *parcel_ = {shape, std::make_shared<Storage>(elements().allocator(), elements().bytes(shape.product()))};
+    *parcel_ = {shape, make_storage(elements().allocator, elements().bytes(shape.product()))};
     receive(0, parcel_->storage->data(), shape.product());
     return false;
   }

@@ -58,7 +58,7 @@ class MpiTransport final : public Transport {
     auto task = std::make_shared<Task>(*this, Parcel{call.shape, std::move(input)});
     if (call.kind == Collective::all_reduce) {
       const std::int64_t count = call.shape.product();
-      auto output = std::make_shared<Storage>(call.elements->allocator(), call.elements->bytes(count));
+      auto output = make_storage(call.elements->allocator, call.elements->bytes(count));
       task->input = std::exchange(task->parcel.storage, std::move(output));
       const Segment whole{task->input->data(), task->parcel.storage->data(), count};
       task->operation = begin<MpiAllReduce>(call, channel_, Lane::background, group, call, std::span(&whole, 1));

@@ -133,7 +133,7 @@ class StagedMessage final : public Request {
     const Parcel arrived = on_host_->wait();
     if (call_.kind == Collective::send) return {};
     const std::size_t bytes = call_.elements->bytes(arrived.shape.product());
-    auto result = std::make_shared<Storage>(call_.elements->allocator(), bytes);
+    auto result = make_storage(call_.elements->allocator, bytes);
     Stage stage;
     std::memcpy(stage.landing(result->data(), bytes), arrived.storage->data(), bytes);
     stage.upload();

@@ -23,11 +23,10 @@
 namespace tessera::detail {
 
 /// What the ranks of one process share. It knows what each is doing, so it can tell when a wait cannot end.
+/// Times are in seconds.
 class ThreadJob {
  public:
-  using Seconds = double;
-
-  [[gnu::cold]] ThreadJob(int ranks, Seconds timeout, bool spin)
+  [[gnu::cold]] ThreadJob(int ranks, double timeout, bool spin)
       : statuses_(static_cast<std::size_t>(ranks)), running_(ranks), timeout_(timeout), spin_(spin) {}
 
   [[gnu::cold]] Rendezvous& rendezvous(const std::vector<int>& ranks) {
@@ -105,7 +104,7 @@ class ThreadJob {
   }
 
   /// Waits until every rank has finished, or for `grace` past a failure. Returns the ranks that still run.
-  [[gnu::cold]] std::vector<int> await_ranks(Seconds grace) {
+  [[gnu::cold]] std::vector<int> await_ranks(double grace) {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return failed_ || running_ == 0; });
     wait_for(changed_, lock, grace, [&] { return running_ == 0; });
@@ -132,7 +131,7 @@ class ThreadJob {
   Status& status(int rank) { return statuses_[static_cast<std::size_t>(rank)]; }
   [[nodiscard]] int ranks() const { return static_cast<int>(statuses_.size()); }
 
-  [[gnu::noinline]] static bool wait_for(std::condition_variable& signal, Lock& lock, Seconds limit,
+  [[gnu::noinline]] static bool wait_for(std::condition_variable& signal, Lock& lock, double limit,
                                          Condition condition) {
     const auto end =
         std::chrono::steady_clock::now() + std::chrono::nanoseconds(static_cast<std::int64_t>(limit * 1e9));
@@ -169,7 +168,7 @@ class ThreadJob {
   /// Returns when the job has failed or no rank is missing. Most sleeps end before it is worth looking for a cause.
   void sleep(Lock& lock, const Wait& wait, Condition complete) {
     const auto over = [&] { return complete() || failed_; };
-    const Seconds nap = std::min(timeout_, 0.05);
+    const double nap = std::min(timeout_, 0.05);
     Status& own = status(wait.place->ranks[wait.self]);
     own.wait = wait;
     if (!wait_for(wait.place->wake, lock, nap, over)) {
@@ -222,7 +221,7 @@ class ThreadJob {
   List<Status> statuses_;
   List<std::shared_ptr<void>> kept_;
   int running_;
-  Seconds timeout_;
+  double timeout_;
   bool spin_;
   std::atomic<bool> failed_ = false;
   std::string failure_;  // Written once, before `failed_`.

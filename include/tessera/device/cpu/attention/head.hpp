@@ -104,47 +104,46 @@ class Head {
 
   /// scores = the block's rows of `per_query`, times the transposed `per_key`.
   void against_keys(const ScoreRows<T>& rows, const T* per_query, const Panels& per_key, T* scores) {
-    multiply({rows.queries.size(),
-              shape_.keys_seen(rows.queries.end),
-              shape_.depth,
-              per_query + rows.queries.begin * token_stride_,
-              tokens_.data(),
-              steps_.data(),
-              {1, shape_.depth},
-              per_key,
-              scores,
-              score_rows_.data()});
+    multiply({.rows = rows.queries.size(),
+              .columns = shape_.keys_seen(rows.queries.end),
+              .depth = shape_.depth,
+              .a = per_query + rows.queries.begin * token_stride_,
+              .a_rows = tokens_.data(),
+              .a_columns = steps_.data(),
+              .a_spacing = {1, shape_.depth},
+              .b = per_key,
+              .c = scores,
+              .c_rows = score_rows_.data()});
   }
 
   /// The block's rows of `per_query` = `weights` times `per_key`.
   void mix_keys(const ScoreRows<T>& rows, const T* weights, const Panels& per_key, T* per_query) {
-    multiply({rows.queries.size(),
-              shape_.depth,
-              shape_.keys_seen(rows.queries.end),
-              weights,
-              score_rows_.data(),
-              steps_.data(),
-              {1, shape_.keys},
-              per_key,
-              per_query + rows.queries.begin * token_stride_,
-              tokens_.data()});
+    multiply({.rows = rows.queries.size(),
+              .columns = shape_.depth,
+              .depth = shape_.keys_seen(rows.queries.end),
+              .a = weights,
+              .a_rows = score_rows_.data(),
+              .a_columns = steps_.data(),
+              .a_spacing = {1, shape_.keys},
+              .b = per_key,
+              .c = per_query + rows.queries.begin * token_stride_,
+              .c_rows = tokens_.data()});
   }
 
   /// per_key += the transposed `weights` times the block's rows of `per_query`.
   void mix_queries(const ScoreRows<T>& rows, const T* weights, const T* per_query, T* per_key) {
     const Panels block = pack(block_, per_query + rows.queries.begin * token_stride_, rows.queries.size(), false);
-    multiply({shape_.keys_seen(rows.queries.end),
-              shape_.depth,
-              rows.queries.size(),
-              weights,
-              steps_.data(),
-              score_rows_.data(),
-              {score_stride_, block_rows},
-              block,
-              per_key,
-              tokens_.data(),
-              nullptr,
-              true});
+    multiply({.rows = shape_.keys_seen(rows.queries.end),
+              .columns = shape_.depth,
+              .depth = rows.queries.size(),
+              .a = weights,
+              .a_rows = steps_.data(),
+              .a_columns = score_rows_.data(),
+              .a_spacing = {score_stride_, block_rows},
+              .b = block,
+              .c = per_key,
+              .c_rows = tokens_.data(),
+              .accumulate = true});
   }
 
   /// A block of any depth.
