@@ -31,10 +31,7 @@ def flags_for(file):
 def checkable(names):
     """The files named, less those that need a CUDA toolkit which is not here."""
     files = [pathlib.Path(name).resolve() for name in names]
-    if NVCC or not any(map(needs_cuda, files)):
-        return files
-    print("dev: there is no nvcc, so the CUDA code is left out of this check")
-    return [file for file in files if not needs_cuda(file)]
+    return [file for file in files if NVCC or not needs_cuda(file)]
 
 
 def passes(name, command):

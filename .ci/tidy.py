@@ -9,6 +9,9 @@ import tempfile
 
 from flags import ROOT, checkable, flags_for, needs_cuda, passes
 
+sys.path.append(str(ROOT / "cmake"))
+from join_programs import enclosed
+
 
 def is_program(file):
     """Whether the file has names outside any namespace of its own."""
@@ -35,18 +38,11 @@ def batch_of(file):
 
 
 def joined(files):
-    """One source for `files`. A program goes into a namespace of its own, after the headers that it includes."""
+    """One source for `files`."""
     lines = []
     for index, file in enumerate(files):
-        include = f'#include "{file}"  // NOLINT(bugprone-suspicious-include,readability-duplicate-include)'
-        if not is_program(file):
-            lines.append(include)
-            continue
-        for directive in re.findall(r"^#(?:include|if|el|endif).*", file.read_text(), re.MULTILINE):
-            beside = re.sub(r'"(.*)"', lambda path: f'"{file.parent / path[1]}"' if (file.parent / path[1]).exists() else path[0], directive)
-            lines.append(f"{beside}  // NOLINT(readability-duplicate-include)")
-        lines += [f"namespace program_{index} {{", include, "}"]
-    return "\n".join(lines) + "\n"
+        lines += enclosed(file, f"program_{index}") if is_program(file) else [f'#include "{file}"']
+    return "".join(f"{line}  // NOLINT(bugprone-suspicious-include,readability-duplicate-include)\n" for line in lines)
 
 
 def main():

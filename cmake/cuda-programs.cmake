@@ -37,8 +37,7 @@ function(tessera_add_cuda_program target source directory optimization)
 endfunction()
 
 # Takes the programs that the target `group` builds out of the default build, which instead compiles and links them as
-# one, each in a namespace. nvcc parses a file's host code three times, so the headers that they share are most of
-# their cost. Call it in their folder.
+# one. Call it in their folder.
 function(tessera_join_cuda_programs group)
   set(joined ${group}_joined)
   set(unit "${CMAKE_CURRENT_BINARY_DIR}/${joined}.cpp")
@@ -47,7 +46,7 @@ function(tessera_join_cuda_programs group)
   # In a namespace, a `main` that does not return is no longer special.
   target_compile_options(${joined} PRIVATE --diag-suppress=940 -Xcompiler=-Wno-return-type)
 
-  set(text "")
+  set(sources "")
   get_target_property(programs ${group} MANUALLY_ADDED_DEPENDENCIES)
   foreach(program IN LISTS programs)
     set_target_properties(${program} PROPERTIES EXCLUDE_FROM_ALL ON)
@@ -56,10 +55,11 @@ function(tessera_join_cuda_programs group)
     target_compile_definitions(${joined} PRIVATE $<TARGET_PROPERTY:${program},COMPILE_DEFINITIONS>)
 
     get_target_property(source ${program} TESSERA_SOURCE)
-    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${source}")
-    file(READ "${source}" code)
-    string(REGEX REPLACE "\n[^#\n][^\n]*" "" directives "\n${code}")  # So its headers stay outside the namespace.
-    string(APPEND text "${directives}\nnamespace ${program} {\n#include \"${source}\"\n}\n")
+    list(APPEND sources "${source}")
   endforeach()
+  set(script "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/join_programs.py")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${script}" ${sources})
+  find_program(TESSERA_PYTHON python3 REQUIRED)
+  execute_process(COMMAND "${TESSERA_PYTHON}" "${script}" ${sources} OUTPUT_VARIABLE text COMMAND_ERROR_IS_FATAL ANY)
   file(CONFIGURE OUTPUT "${unit}" CONTENT "@text@\nint main() {}\n" @ONLY)
 endfunction()

@@ -19,6 +19,13 @@ namespace detail {
 
 class Storage;
 
+inline std::size_t round_bytes_up(std::size_t bytes, std::size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+inline void count_allocation(MemoryUse& use, std::size_t bytes) {
+  use.in_use += bytes;
+  if (use.in_use > use.peak) use.peak = use.in_use;
+}
+
 /// A device's source of memory.
 class Allocator {
  public:

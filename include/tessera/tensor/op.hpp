@@ -88,6 +88,9 @@ struct TypedOp {
   static constexpr std::size_t arity = sizeof...(Xs);
   using Variables = std::array<VariablePtr, arity>;
 
+  static constexpr bool has_signatures = requires {
+    { Op::signatures() } -> std::same_as<Signatures<arity>>;
+  };
   static constexpr bool has_shape_rule = requires(Op& op, const Shape<Xs::axes>&... shapes) {
     { op.shape(shapes...) } -> std::convertible_to<Shape<Y::axes>>;
   };
@@ -241,9 +244,7 @@ constexpr OpFault fault_of() {
     return OpFault::name;
   } else if constexpr (!requires { typename Typed<Op>; }) {
     return OpFault::forward;
-  } else if constexpr (!requires {
-                         { Op::signatures() } -> std::same_as<Signatures<Typed<Op>::arity>>;
-                       }) {
+  } else if constexpr (!Typed<Op>::has_signatures) {
     return OpFault::signatures;
   } else if constexpr (!Typed<Op>::has_shape_rule) {
     return OpFault::shape;

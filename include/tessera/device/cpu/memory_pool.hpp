@@ -42,8 +42,7 @@ class MemoryPool final : public Allocator {
       block = carve(size);
     }
     set_poisoned(block, bytes, false);
-    use_.in_use += size;
-    use_.peak = std::max(use_.peak, use_.in_use);
+    count_allocation(use_, size);
     return block;
   }
 
@@ -76,11 +75,9 @@ class MemoryPool final : public Allocator {
   static constexpr std::size_t smallest_segment = std::size_t{1} << 26U;
   static constexpr std::size_t largest_block = std::size_t{1} << 62U;  // Rounding it up cannot overflow.
 
-  static std::size_t rounded(std::size_t bytes, std::size_t unit) { return (bytes + unit - 1) / unit * unit; }
-
   static std::size_t block_size(std::size_t bytes) {
     if (bytes <= largest_small) return std::bit_ceil(std::max(bytes, alignment));
-    return rounded(bytes, alignment);
+    return round_bytes_up(bytes, alignment);
   }
 
   Link*& small_list(std::size_t size) { return small_[static_cast<std::size_t>(std::countr_zero(size))]; }
@@ -97,7 +94,7 @@ class MemoryPool final : public Allocator {
   /// Maps a segment that fits `size`. Idle segments are all too small, so they go back to the system first.
   [[gnu::cold]] void grow(std::size_t size) {
     arena_.drop_idle_segments([&](std::byte* start, std::size_t idle) { unmap(start, idle); });
-    const std::size_t least = rounded(with_gap(size), huge_page);
+    const std::size_t least = round_bytes_up(with_gap(size), huge_page);
     if (!map(std::max(smallest_segment, least)) && !map(least)) fail_out_of_memory(size);
   }
 

@@ -34,8 +34,7 @@ class CudaPool : public Allocator {
     const std::scoped_lock lock(mutex_);
     std::byte* block = arena_for(size).take(size);
     if (block == nullptr) block = grow(size);
-    use_.in_use += size;
-    use_.peak = std::max(use_.peak, use_.in_use);
+    count_allocation(use_, size);
     return block;
   }
 
@@ -65,16 +64,18 @@ class CudaPool : public Allocator {
   static constexpr std::size_t page = std::size_t{1} << 21U;
   static constexpr std::size_t smallest_large_segment = 16 * page;
 
-  static std::size_t rounded(std::size_t bytes, std::size_t unit) { return (bytes + unit - 1) / unit * unit; }
-  static std::size_t block_size(std::size_t bytes) { return rounded(std::max<std::size_t>(bytes, 1), alignment); }
+  static std::size_t block_size(std::size_t bytes) {
+    return round_bytes_up(std::max<std::size_t>(bytes, 1), alignment);
+  }
 
   /// Small blocks live long, and would keep large segments from merging.
   Arena& arena_for(std::size_t size) { return size <= largest_small ? small_ : large_; }
 
   std::byte* grow(std::size_t size) {
-    if (!add_segment(size, size <= largest_small ? page : std::max(smallest_large_segment, rounded(size, page)))) {
+    if (!add_segment(size,
+                     size <= largest_small ? page : std::max(smallest_large_segment, round_bytes_up(size, page)))) {
       drop_idle_segments();
-      if (!add_segment(size, rounded(size, page))) fail_out_of_memory(size);
+      if (!add_segment(size, round_bytes_up(size, page))) fail_out_of_memory(size);
     }
     return arena_for(size).take(size);
   }
