@@ -82,8 +82,8 @@ inline Dims stored_shape(const StoredView& view, int axes) {
 }
 
 template <class X>
-X read_stored(const StoredView& view, Distribution where) {
-  X x = uninitialised<X>("io::read", std::move(where));
+X read_stored(const StoredView& view, const Distribution& where) {
+  X x = uninitialised<X>("io::read", where);
   const std::string mismatch = stored_mismatch(view, array_of(x).layout);
   require(mismatch.empty(), "io::read: \"", view.name, "\" ", mismatch);
   if (takes_values(array_of(x))) read_stored_shard(view, array_of(x));

@@ -117,7 +117,7 @@ class Stack {
       ++row;
     }
     if constexpr (std::same_as<D, Cpu>) {
-      return make_variable(make_array(layout, std::move(memory_)));
+      return make_variable(make_array(layout, std::exchange(memory_, nullptr)));
     } else {
       ArrayPtr array = make_array(layout);
       D::upload({array->count()}, View<T*>{static_cast<T*>(array->data()), {1}}, View<const T*>{sample_at(0), {1}});
