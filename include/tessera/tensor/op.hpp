@@ -255,9 +255,15 @@ constexpr OpFault fault_of() {
   }
 }
 
+/// A class, because nvcc rejects variadic ops whose return type has this condition in it.
 template <class Op, class... Xs>
-using InferenceFor = std::conditional_t<fault_of<Op, sizeof...(Xs)>() == OpFault::none, Inference<Op, Xs...>,
-                                        FaultyOp<fault_of<Op, sizeof...(Xs)>(), Xs...>>;
+struct CheckedOp {
+  static constexpr OpFault fault = fault_of<Op, sizeof...(Xs)>();
+  using Type = std::conditional_t<fault == OpFault::none, Inference<Op, Xs...>, FaultyOp<fault, Xs...>>;
+};
+
+template <class Op, class... Xs>
+using InferenceFor = typename CheckedOp<Op, Xs...>::Type;
 
 }  // namespace detail
 
