@@ -6,6 +6,7 @@ import os
 import resource
 import sys
 import time
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -47,6 +48,21 @@ class Gpt(nn.Module):
         return F.cross_entropy(F.linear(x, self.token_embedding.weight).flatten(0, 1), labels.flatten())
 
 
+def multiply_with_onednn():
+    """Takes the linear layers' products from MKL, which is slow on some AMD cores, for as long as the result lives.
+    It replaces the kernels and not the layers, so that autograd, FSDP and DTensor work as before."""
+
+    def product(a, b, bias=None):
+        return torch.ops.mkldnn._linear_pointwise(a, b.t(), bias, "none", [], "")
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        library.impl("mm", product, "CPU")
+        library.impl("addmm", lambda bias, a, b: product(a, b, bias), "CPU")
+    return library
+
+
 def write_safetensors(path, tensors):
     """Under Tessera's names. PyTorch itself has no writer."""
     for name in [name for name in tensors if ".qkv." in name]:
@@ -67,11 +83,13 @@ parser.add_argument("--strategy", choices=["data", "zero3", "tensor"], default="
 parser.add_argument("--ranks", type=int, default=1)
 parser.add_argument("--rank", type=int, default=0)
 parser.add_argument("--compile", action="store_true", help="torch.compile each block")
+parser.add_argument("--onednn", action="store_true", help="multiply with oneDNN instead of MKL")
 parser.add_argument("--state", help="write the weights and tokens to this file")
 parser.add_argument("--rendezvous", help="a fresh file through which the ranks find each other")
 args = parser.parse_args()
 
 torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // args.ranks))
+kernels = multiply_with_onednn() if args.onednn else None
 torch.manual_seed(0)
 model = Gpt()
 tokens, labels = torch.randint(VOCABULARY, (2, BATCH, CONTEXT))
@@ -122,3 +140,4 @@ for _ in sys.stdin:
 
 if args.ranks > 1:
     dist.destroy_process_group()
+    os._exit(0)  # With gloo, PyTorch often aborts while the interpreter shuts down.

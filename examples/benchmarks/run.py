@@ -27,6 +27,7 @@ ONEFLOW_RATIOS = {16: 1.33, 8: 1.41, 4: 1.91, 2: 1.78, 1: 1.68}  # Its published
 STOCK = {name: value for name, value in os.environ.items() if not name.startswith(("OPENBLAS_", "MALLOC_"))}
 # glibc keeps its pages, and takes huge ones as our pool does.
 BEST = {**STOCK, "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+PEERS = {"best", "stock", "compiled", "MKL", "oneDNN"}
 
 
 def output_of(*command, env=None):
@@ -46,7 +47,7 @@ def cell(row, side):
 
 def with_ratios(row):
     """Adds each peer's time over ours."""
-    for side in row.keys() & {"best", "stock", "compiled"}:
+    for side in row.keys() & PEERS:
         row[side]["ratio"] = row[side]["ms"] / row["tessera"]["ms"]
     return row
 
@@ -101,7 +102,7 @@ class Benchmarks:
                 workers[side].step()
             for turn in range(2 + self.args.rounds):
                 if turn == 2:
-                    for side in workers.keys() & {"best", "stock", "compiled"}:
+                    for side in workers.keys() & PEERS:
                         check(workers["tessera"].losses, workers[side].losses)
                 for worker in workers.values():
                     worker.step()
@@ -144,7 +145,7 @@ class Benchmarks:
             if not all(abs(a - b) <= 1e-4 for a, b in zip(ours, theirs)):
                 sys.exit(f"From the same weights, our GPT's losses are {ours} and PyTorch's {theirs}.")
 
-        peers = ["best", *(["compiled"] if self.args.compile else [])]
+        peers = ["MKL", "oneDNN", *(["compiled"] if self.args.compile else [])]
         print_row("GPT step, ms", "Tessera", *(f"PyTorch, {side}" for side in peers))
         cases = {"1 rank": (1, "data"), "2 ranks, ZeRO-3 and FSDP": (2, "zero3"), "2 ranks, tensor parallel": (2, "tensor")}
         rows = {}
@@ -154,7 +155,7 @@ class Benchmarks:
             flags = ["--ranks", str(ranks), "--strategy", strategy]
             with tempfile.TemporaryDirectory() as folder:
                 state = ["--state", f"{folder}/state"] if self.torch else []
-                extra = {"best": state, "compiled": ["--compile"]}
+                extra = {"MKL": state, "oneDNN": ["--onednn"], "compiled": ["--compile"]}
                 sides = {
                     side: (self.peer_ranks("gpt.py", ranks, [*flags, *extra[side]], f"{folder}/{side}"), BEST)
                     for side in peers if self.torch
