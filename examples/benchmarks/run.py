@@ -345,9 +345,10 @@ def main():
         print()
         results[section] = getattr(benchmarks, section)()
         figures.write_text(json.dumps(results, indent=2) + "\n")
-    if "training" in args.only and not on_gpu:
+    charted = "training" in args.only and not on_gpu
+    if charted:
         (args.build / "resnet50.svg").write_text(chart.draw(results["training"], caption))
-    print(f"\nThe figures are in {figures}{'' if on_gpu else ', and the training chart beside it'}.")
+    print(f"\nThe figures are in {figures}{', and the training chart beside it' if charted else ''}.")
 
 
 main()
