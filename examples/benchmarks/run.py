@@ -27,7 +27,7 @@ ONEFLOW_RATIOS = {16: 1.33, 8: 1.41, 4: 1.91, 2: 1.78, 1: 1.68}  # Its published
 STOCK = {name: value for name, value in os.environ.items() if not name.startswith(("OPENBLAS_", "MALLOC_"))}
 # glibc keeps its pages, and takes huge ones as our pool does.
 BEST = {**STOCK, "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-PEERS = {"best", "stock", "compiled", "MKL", "oneDNN"}
+OURS = {"tessera", "synchronised"}  # Any other side is a peer.
 
 
 def output_of(*command, env=None):
@@ -47,7 +47,7 @@ def cell(row, side):
 
 def with_ratios(row):
     """Adds each peer's time over ours."""
-    for side in row.keys() & PEERS:
+    for side in row.keys() - OURS:
         row[side]["ratio"] = row[side]["ms"] / row["tessera"]["ms"]
     return row
 
@@ -102,7 +102,7 @@ class Benchmarks:
                 workers[side].step()
             for turn in range(2 + self.args.rounds):
                 if turn == 2:
-                    for side in workers.keys() & PEERS:
+                    for side in workers.keys() - OURS:
                         check(workers["tessera"].losses, workers[side].losses)
                 for worker in workers.values():
                     worker.step()
