@@ -11,6 +11,9 @@ add_library(tessera::tessera ALIAS tessera)
 target_compile_features(tessera INTERFACE cxx_std_20)
 target_include_directories(tessera INTERFACE "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_libraries(tessera INTERFACE Threads::Threads)
+# A program shares its run time with the libraries that it opens later. See core/process_wide.hpp.
+set(is_linux_program "$<AND:$<PLATFORM_ID:Linux>,$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>>")
+target_link_options(tessera INTERFACE "$<${is_linux_program}:$<HOST_LINK:LINKER:--export-dynamic-symbol=*tessera_0_2*>>")
 
 include(cmake/tessera-kernels.cmake)
 

@@ -39,7 +39,7 @@ void train(World& world, std::ostream& out) {
   optimizer.set_schedule(optim::warmup({.steps = 5}, optim::cosine({.steps = 45})));
 
   for (int step = 0; step < 50; ++step) {
-    for (int part = 0; part < 2; ++part) {  // Two micro-batches: their gradients add up, and are sent once.
+    for (int part = 0; part < 2; ++part) {  // Two equal micro-batches: their gradients add up, and are sent once.
       const auto x = randn<Matrix<Split<0>>>(world.placement(), {30, 4});
       backward(cross_entropy(model(x), argmax<1>(x)) / 2);
     }

@@ -57,7 +57,7 @@ double error_of(const Path& folder, int ranks) {
     const Model gradients(all, model.options());
     models::load_gpt2(folder / "gradients.safetensors", gradients);
     for (const NamedTensor<Device>& each : model.parameters())
-      expect(compare(whole_values(variable_of(each)->node->gradient),
+      expect(compare(whole_values(variable_of(each)->node->gradient.value()),
                      whole_values(variable_of(gradients.parameters()[each.name()])->array), 1e-5));
   });
   return error;

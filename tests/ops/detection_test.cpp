@@ -121,6 +121,11 @@ TEST_CASE("bad boxes and options are errors that name them") {
   for (const float x : {std::nanf(""), infinity, -infinity, 3e38F})
     CHECK(fails_with(detail::text("box 0 is [0, 0, 0, ", x, ", 4]"), 1, [&](World&) { pool_ones(0, x); }));
 
+  CHECK(fails_with("Half boxes cannot number 2050 images exactly", 1, [](World& world) {
+    roi_align(ones<Features>(world.placement(), {2050, 1, 1, 1}),
+              zeros<WithDtype<Boxes, Half>>(world.placement(), {1, 5}));
+  }));
+
   const auto refuses = [](const char* message, const Values& boxes, const RoiAlignOptions& options) {
     return fails_with(message, 2, [&](World& world) {
       roi_align(ones<Features>(world.placement(), {1, 1, 4, 4}), make_tensor<Boxes>(world.placement(), boxes), options);

@@ -1,5 +1,5 @@
 # Outside projects, which take Tessera in each of the ways that the README offers.
-foreach(way add_subdirectory find_package fetch_content)
+foreach(way add_subdirectory find_package fetch_content hidden)
   tessera_add_test(
     packaging/${way} "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" "-DWORK=${CMAKE_CURRENT_BINARY_DIR}/${way}"
     "-DCOMPILER=${CMAKE_CXX_COMPILER}" "-DGENERATOR=${CMAKE_GENERATOR}" -DVERSION=${PROJECT_VERSION}

@@ -58,7 +58,7 @@ inline Verdict check_large(const Reference& torch, const std::string& name, cons
     check(".y", y->array);
     detail::run_backward(y->node, scatter(pattern(y->array->shape(), 9), y->array->layout.gradient()), false);
     for (std::size_t i = 0; i < operands.size(); ++i)
-      if (operands[i]->node) check(text(".dx", i), operands[i]->node->gradient);
+      if (operands[i]->node) check(text(".dx", i), operands[i]->node->gradient.value());
   };
   return verdict_of([&] { launch({.ranks = 2, .threads = 3, .timeout = 60}, run); });
 }

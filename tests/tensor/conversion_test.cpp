@@ -83,8 +83,8 @@ void sweep_pairs(const MeshPtr& source, const MeshPtr& target, const Dims& shape
       expect(y->array->layout.same_as(after));
       check_holds(y->array, values, what);
       detail::run_backward(y->node, scatter(upstream, after.gradient()), false);
-      expect(x->node->gradient->layout.same_as(before.gradient()));
-      check_holds(x->node->gradient, upstream, "gradient of " + what);
+      expect(x->node->gradient.value()->layout.same_as(before.gradient()));
+      check_holds(x->node->gradient.value(), upstream, "gradient of " + what);
     }
   }
 }

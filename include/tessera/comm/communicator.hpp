@@ -16,6 +16,7 @@
 #include <tessera/core/error.hpp>
 #include <tessera/core/event.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/core/process_wide.hpp>
 #include <tessera/core/rank_context.hpp>
 
 namespace tessera::detail {
@@ -113,7 +114,7 @@ class Communicator {
     elements.copy({count}, {to, {1}}, {from, {1}});
   }
 
-  static std::uint64_t next_id() {
+  TESSERA_PROCESS_WIDE static std::uint64_t next_id() {
     static std::atomic<std::uint64_t> count = 0;
     return ++count;
   }
@@ -146,6 +147,16 @@ class Communicator {
           ": this placement belongs to another rank or to a launch that has ended. Let each rank make its own tensors "
           "and modules inside launch()");
   return *communicator;
+}
+
+/// A mesh with the ranks of both: `first` itself if it has them all.
+[[gnu::noinline]] inline MeshPtr joined(const MeshPtr& first, const Mesh& second, std::string_view op) {
+  if (first.get() == &second) return first;
+  std::vector<int> ranks = first->ranks();
+  for (const int rank : second.ranks())
+    if (first->position_of(rank) < 0) ranks.push_back(rank);
+  const auto size = static_cast<std::int64_t>(ranks.size());
+  return size == first->size() ? first : communicator_of(second, op).mesh({size}, std::move(ranks));
 }
 
 }  // namespace tessera::detail

@@ -19,6 +19,7 @@
 #include <tessera/core/error.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/core/process_wide.hpp>
 #include <tessera/core/rank_context.hpp>
 #include <tessera/device/cpu/cores.hpp>
 #include <tessera/device/cpu/memory_pool.hpp>
@@ -118,7 +119,7 @@ inline void refuse_exit_of_a_rank() {
 }
 
 /// Runs this process as one rank of several. `<tessera/mpi.hpp>` sets it before `main`.
-inline void (*launch_process)(const LaunchOptions&, FunctionRef<void(World&)>) = nullptr;
+TESSERA_PROCESS_WIDE inline void (*launch_process)(const LaunchOptions&, FunctionRef<void(World&)>) = nullptr;
 
 inline void check_options(const char* op, const LaunchOptions& options) {
   require(current<RankContext>() == nullptr, op, ": called inside another launch. Use world.placement({...})");

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include <tessera/comm/call.hpp>
+#include <tessera/core/process_wide.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/storage.hpp>
 
@@ -116,6 +117,6 @@ struct DeviceRoute {
   /// Makes the calling rank's, which ends with the rank's use of the device.
   std::weak_ptr<DeviceTransport> (*open)(Transport& host) = nullptr;
 };
-inline DeviceRoute device_route;
+TESSERA_PROCESS_WIDE inline DeviceRoute device_route;
 
 }  // namespace tessera::detail

@@ -13,7 +13,7 @@
 namespace tessera {
 
 /// Every run-time error of the library. The message names the op, the values and the rank.
-class Error : public std::runtime_error {
+class [[gnu::visibility("default")]] Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };

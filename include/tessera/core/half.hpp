@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include <tessera/core/host_device.hpp>
+#include <tessera/core/strict_math.hpp>
 
 // A GPU converts in one instruction, with the same results but for a NaN's bits. These are what the intrinsics of
 // <cuda_fp16.h> and <cuda_bf16.h> expand to, without the cost of those headers.

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <utility>
 
+#include <tessera/core/process_wide.hpp>
+
 namespace tessera::detail {
 
 /// Who the calling thread is within a `launch`.
@@ -19,7 +21,7 @@ struct RankContext {
 
 /// The calling thread's `T`, or null outside `launch`. Each layer keeps its share of a rank's state here.
 template <class T>
-T*& current() {
+TESSERA_PROCESS_WIDE T*& current() {
   static thread_local T* state = nullptr;
   return state;
 }

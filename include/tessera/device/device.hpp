@@ -40,6 +40,7 @@ struct Job {
 /// Where a tensor's elements live and its kernels run. A kernel is a namespace-scope functor, written once for all
 /// devices; it gets 16-bit elements as `float`, and its result is converted to the output's type.
 ///
+/// - `asynchronous`: whether kernels run beside the host, which then cannot read their results without waiting.
 /// - `allocator()`: the calling rank's memory pool.
 /// - `upload(shape, to, from)`, `download(shape, to, from)`: strided copies from and to host memory.
 /// - `read_later(data, bytes, judge)`: calls `judge(copy)` on the host, without waiting for the device. An exception
@@ -58,6 +59,7 @@ concept DevicePolicy = requires(const detail::Dims& shape, detail::View<float*> 
                                 std::int64_t count, detail::Identity kernel,
                                 const detail::List<detail::Job<detail::Identity>>& jobs, void (*judge)(const void*)) {
   { D::name } -> std::convertible_to<std::string_view>;
+  { D::asynchronous } -> std::convertible_to<bool>;
   { D::allocator() } -> std::same_as<std::shared_ptr<detail::Allocator>>;
   D::upload(shape, out, in);
   D::download(shape, out, in);

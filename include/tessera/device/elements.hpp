@@ -29,6 +29,10 @@ struct Elements {
   /// Strided copies from and to host memory.
   void (*upload)(const Dims& shape, const View<void*>& to, const View<const void*>& from);
   void (*download)(const Dims& shape, const View<void*>& to, const View<const void*>& from);
+  /// For the 16-bit dtypes, and null for the others: `float`, and the ways between dense arrays of the two.
+  const Elements* wide = nullptr;
+  void (*add_to_wide)(void* sum, const void* term, std::int64_t count) = nullptr;
+  void (*round_from_wide)(void* out, const void* sum, std::int64_t count) = nullptr;
 
   [[nodiscard]] std::size_t bytes(std::int64_t count) const { return static_cast<std::size_t>(count) * size; }
   void* advance(void* data, std::int64_t count) const { return static_cast<std::byte*>(data) + bytes(count); }
@@ -92,6 +96,15 @@ struct TypedElements {
     D::map({count}, DivideBy<Wide<T>>{static_cast<std::int64_t>(in.size())}, result, so_far);
   }
 
+  static void add_to_wide(void* sum, const void* term, std::int64_t count) {
+    fold(ReduceOp::sum, count, dense(static_cast<Wide<T>*>(sum)), dense(static_cast<const Wide<T>*>(sum)),
+         dense(static_cast<const T*>(term)));
+  }
+
+  static void round_from_wide(void* out, const void* sum, std::int64_t count) {
+    D::map({count}, Identity{}, dense(static_cast<T*>(out)), dense(static_cast<const Wide<T>*>(sum)));
+  }
+
  private:
   static View<T*> typed(const View<void*>& view) { return {static_cast<T*>(view.first), view.strides}; }
   static View<const T*> typed(const View<const void*>& view) {
@@ -111,15 +124,23 @@ struct TypedElements {
   }
 };
 
+template <class D, class T>
+constexpr Elements make_elements();
+
 template <DevicePolicy D, DtypePolicy T>
-inline constexpr Elements elements_of{D::name,
-                                      dtype_name<T>(),
-                                      sizeof(T),
-                                      &D::allocator,
-                                      &TypedElements<D, T>::zero,
-                                      &TypedElements<D, T>::copy,
-                                      &TypedElements<D, T>::combine,
-                                      &TypedElements<D, T>::upload,
-                                      &TypedElements<D, T>::download};
+inline constexpr Elements elements_of = make_elements<D, T>();
+
+template <class D, class T>
+constexpr Elements make_elements() {
+  using Typed = TypedElements<D, T>;
+  Elements elements{D::name,      dtype_name<T>(), sizeof(T),      &D::allocator,   &Typed::zero,
+                    &Typed::copy, &Typed::combine, &Typed::upload, &Typed::download};
+  if constexpr (Narrow<T>) {
+    elements.wide = &elements_of<D, float>;
+    elements.add_to_wide = &Typed::add_to_wide;
+    elements.round_from_wide = &Typed::round_from_wide;
+  }
+  return elements;
+}
 
 }  // namespace tessera::detail

@@ -16,6 +16,7 @@
 #include <tessera/io/gather.hpp>
 #include <tessera/io/header.hpp>
 #include <tessera/io/tensors.hpp>
+#include <tessera/tensor/replicas.hpp>
 
 namespace tessera {
 namespace io {
@@ -92,6 +93,12 @@ inline void save_listed(const AllRanks& all, const std::filesystem::path& path, 
   });
   require(all.agree_on(hash), all.op(),
           ": the ranks differ in the names, shapes or layouts of their tensors. Build the same model on every rank");
+  // Not buffers: batch norm may keep each rank's own statistics, of which the first rank's are saved.
+  std::vector<NamedArray> parameters;
+  for (const auto& [name, variable] : list)
+    if (variable->frozen || (variable->node && variable->node->is_leaf()))
+      parameters.push_back({name, variable->array.get()});
+  check_replicas(all.op(), *all.communicator().world(), parameters);
 
   std::optional<SaveDestination> destination;
   all.run([&] {

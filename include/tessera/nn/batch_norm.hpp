@@ -100,7 +100,7 @@ class BatchNorm : public Module<D> {
   detail::BatchNormResult<X, Weight, Weight, Residual...> run(bool with_relu, const X& x,
                                                               const Residual&... residual) const {
     using Op = detail::BatchNormFor<X, Residual...>;
-    const bool training = this->is_training() && !options_.frozen;
+    const bool training = !options_.frozen && this->is_training();
     const tessera::BatchNormOptions options{training, options_.momentum.value_or(0), options_.eps, options_.sync,
                                             with_relu};
     const bool counted_already = training && detail::is_recomputing();
@@ -116,6 +116,7 @@ class BatchNorm : public Module<D> {
     if (is_local) *saw_local_input_ = true;
     if (elements == 0) return;  // An empty batch must not dilute a cumulative average.
     Count count = num_batches_tracked;
+    detail::UndoLog::note(variable_of(count)->array);
     count += 1;
   }
 

@@ -11,6 +11,7 @@
 
 #include <tessera/core/error.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/nn/module_extent.hpp>
 #include <tessera/nn/parameters.hpp>
 #include <tessera/tensor/tensor.hpp>
 
@@ -73,10 +74,16 @@ class Members {
 
  private:
   friend class Module<D>;
+  using Extents = detail::extent::Access;
 
   struct Member {
     NamedTensor<D> tensor;
     bool learned;
+  };
+
+  struct Visited {
+    const Module<D>* module;
+    std::string prefix;
   };
 
   explicit Members(const Module<D>& root) { visit(root); }
@@ -88,7 +95,7 @@ class Members {
   }
 
   void visit(const Module<D>& visited) {
-    modules_.push_back(&visited);
+    modules_.push_back({&visited, prefix_});
     const bool outer = std::exchange(splits_state_, splits_state_ || visited.splits_state());
     visited.describe(*this);
     splits_state_ = outer;
@@ -100,7 +107,44 @@ class Members {
     return full;
   }
 
+  /// The modules that `holder` has as members, and that no `describe` has named.
+  [[nodiscard]] detail::List<const Module<D>*> left_out_by(const Visited& holder, bool follow_pointers) const {
+    detail::List<const Module<D>*> left_out;
+    if (Extents::living_beside(*holder.module) == modules_.size()) return left_out;
+    for (const detail::extent::ModuleExtent* held : Extents::held_by(*holder.module, follow_pointers)) {
+      bool named = false;
+      for (const Visited& each : modules_) named = named || each.module == held;
+      if (!named) left_out.push_back(static_cast<const Module<D>*>(held));
+    }
+    return left_out;
+  }
+
+  /// Makes it an error if a parameter that was left out gets a gradient, unless an optimizer has it all the same.
+  [[gnu::noinline]] void mark_left_out() const {
+    for (const Visited& holder : modules_) {
+      const auto mark = [&](const detail::NodePtr& leaf, const std::string& what, std::string_view call) {
+        if (!leaf) return;
+        for (const Member& each : tensors_)
+          if (variable_of(each.tensor)->node == leaf) return;
+        leaf->left_out = detail::Shared<const std::string>::make(detail::text(
+            "describe: ", title(holder), " leaves out ", what, ", which gets gradients but is never trained or saved. ",
+            "Name it with members.", call, ", or freeze it"));
+      };
+      for (const detail::NodePtr& leaf : Extents::leaves_of(*holder.module)) mark(leaf, "a parameter", "parameter");
+      for (const Module<D>* layer : left_out_by(holder, true))
+        for (const Member& each : Members(*layer).tensors_)
+          mark(variable_of(each.tensor)->node,
+               detail::text("a layer with \"", each.tensor.name(), "\" ", each.tensor.array().shape()), "child");
+    }
+  }
+
+  static std::string title(const Visited& holder) {
+    if (holder.prefix.empty()) return "the module";
+    return detail::text("the module \"", holder.prefix.substr(0, holder.prefix.size() - 1), "\"");
+  }
+
   [[nodiscard]] Parameters<D> select(bool learned) const {
+    if (learned) mark_left_out();
     Parameters<D> selected;
     for (const Member& each : tensors_)
       if (each.learned == learned) selected.add(each.tensor);
@@ -111,7 +155,7 @@ class Members {
   bool splits_state_ = false;
   std::set<std::string> paths_;
   detail::List<Member> tensors_;
-  detail::List<const Module<D>*> modules_;
+  detail::List<Visited> modules_;
 };
 
 /// The base of a network or layer on device `D`. A module keeps its tensors and children as plain members, names them
@@ -129,7 +173,7 @@ class Members {
 ///
 /// Nothing is registered ahead, so a member may be replaced or tied at any time. Copies share their tensors.
 template <DevicePolicy D>
-class Module {
+class Module : public detail::extent::ModuleExtent {
  public:
   virtual ~Module() = default;
 
@@ -151,13 +195,22 @@ class Module {
   }
 
   /// True until `eval()`.
-  [[nodiscard]] bool is_training() const { return training_; }
+  [[nodiscard]] bool is_training() const {
+    require(!training_ || !missed_eval_,
+            "eval: a layer is still training, since the describe of the module that holds it leaves it out. Name it "
+            "with members.child, or call its own eval() or train() afterwards");
+    return training_;
+  }
 
   /// Sets the mode of this module and all below it. Call it on every rank.
   void train(bool training = true) {
     const Members<D> members(*this);
-    for (const Module* module : members.modules_)
-      if (std::exchange(module->training_, training) && !training) module->end_training();
+    for (const auto& visited : members.modules_) {
+      const Module& module = *visited.module;
+      module.missed_eval_ = false;
+      for (const Module* layer : members.left_out_by(visited, false)) layer->missed_eval_ = !training;
+      if (std::exchange(module.training_, training) && !training) module.end_training();
+    }
   }
   /// `train(false)`.
   void eval() { train(false); }
@@ -169,7 +222,7 @@ class Module {
   ///@}
 
  protected:
-  Module() = default;
+  Module() : ModuleExtent(D::name) {}
   Module(const Module&) = default;             ///< Protected, so that no module is sliced.
   Module& operator=(const Module&) = default;  ///< Likewise.
 
@@ -182,6 +235,7 @@ class Module {
   [[nodiscard]] virtual bool splits_state() const { return false; }
 
   mutable bool training_ = true;  // `train` reaches children through `describe`, which is const.
+  mutable bool missed_eval_ = false;
 };
 
 /// A copy of `initial`, set to collect gradients: `weight(nn::parameter(randn<W>(all, {4, 4})))`.
@@ -189,6 +243,7 @@ template <AnyTensor X>
 X parameter(const X& initial) {
   X leaf = clone(detach(initial));
   leaf.set_requires_grad(true);
+  detail::extent::Access::note_leaf(&leaf, variable_of(leaf)->node);  // `leaf` is what the call initialises.
   return leaf;
 }
 

@@ -35,6 +35,16 @@ class NamedTensor : public detail::tag::OnDevice<D> {
                   "A parameter or buffer cannot be a partial sum. Convert it with to_global<Broadcast>(x).");
   }
 
+  ///@{
+  /// Copies the handle.
+  NamedTensor(const NamedTensor&) = default;
+  NamedTensor(NamedTensor&&) noexcept = default;
+  NamedTensor& operator=(const NamedTensor&) & = default;
+  ///@}
+  /// `parameters()["weight"] = x` would change nothing.
+  void operator=(const NamedTensor&) && = delete;  // This is a copy of a handle. Write its values with copy_.
+  ~NamedTensor() = default;
+
   /// The path from the root module, as in "layer1.0.conv1.weight".
   [[nodiscard]] const std::string& name() const { return name_; }
   ///@{
@@ -42,7 +52,7 @@ class NamedTensor : public detail::tag::OnDevice<D> {
   [[nodiscard]] std::vector<std::int64_t> shape() const { return {array().shape().begin(), array().shape().end()}; }
   [[nodiscard]] std::int64_t numel() const { return array().shape().product(); }
   [[nodiscard]] bool requires_grad() const { return variable_->node != nullptr; }
-  [[nodiscard]] bool has_grad() const { return requires_grad() && variable_->node->gradient != nullptr; }
+  [[nodiscard]] bool has_grad() const { return requires_grad() && static_cast<bool>(variable_->node->gradient); }
   ///@}
 
   /// Whether it comes from a module whose strategy is ZeRO-1, so that an optimizer splits its state.

@@ -72,6 +72,7 @@ struct IsZero {
 
 struct Div : Function {
   static constexpr std::string_view name = "div";
+  static constexpr bool divides = true;
   static constexpr Linearity linearity = Linearity::linear;
   template <class T>
   TESSERA_HOST_DEVICE T operator()(T a, T b) const {

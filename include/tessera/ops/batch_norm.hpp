@@ -11,6 +11,7 @@
 #include <tessera/device/cpu/batch_norm.hpp>
 #include <tessera/ops/batch_norm_kernels.hpp>
 #include <tessera/tensor/op.hpp>
+#include <tessera/tensor/undo_log.hpp>
 
 namespace tessera {
 
@@ -75,8 +76,11 @@ class BatchNormOp {
                   "Running statistics are Broadcast or Local vectors on the input's device, of its dtype or float for "
                   "a 16-bit one. Make them so.");
     from_batch_ = options.training;
-    for (const S* each : {&running.mean, &running.var})
-      if (options.training) array_of(*each).storage->mark_written();
+    for (const S* each : {&running.mean, &running.var}) {
+      if (!options.training) continue;
+      UndoLog::note(variable_of(*each)->array);
+      array_of(*each).storage->mark_written();
+    }
     running_mean_ = Running(variable_of(running.mean)->array);
     running_var_ = Running(variable_of(running.var)->array);
   }

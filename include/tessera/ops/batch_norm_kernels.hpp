@@ -43,7 +43,8 @@ struct MergeMoments {
       count += part[0];
     }
     statistics[c] = {mean, 1 / std::sqrt(count > 0 ? squares / count + eps : 1)};
-    if (running_mean == nullptr || count == 0) return;
+    // A batch that has overflowed would spoil the running statistics for good.
+    if (running_mean == nullptr || count == 0 || !std::isfinite(mean + squares)) return;
     const double momentum = batches != nullptr ? 1 / static_cast<double>(*batches + 1) : fixed_momentum;
     running_mean[c] = static_cast<W>((1 - momentum) * running_mean[c] + momentum * mean);
     running_var[c] = static_cast<W>((1 - momentum) * running_var[c] + momentum * squares / (count - 1));

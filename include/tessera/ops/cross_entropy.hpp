@@ -122,6 +122,12 @@ class NegativeLogLikelihood {
                                    aligned(labels), total_weight_);
   }
 
+  [[nodiscard]] Total mean_count(const OpContext& /*context*/) const
+    requires(R == Reduction::mean)
+  {
+    return total_weight_;
+  }
+
   void backward(const OpContext& /*context*/, const Y& dy, X& dx, Labels& /*none*/, Weight&... /*none*/) const {
     map_elements(targets(), dx, aligned(dy), dx.positions(class_axis), aligned(labels_), total_weight_);
   }

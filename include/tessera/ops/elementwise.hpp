@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -32,6 +33,7 @@ struct Function {
   static constexpr Reads reads = Reads::input;
   static constexpr bool floating_only = false;
   static constexpr bool subtracts = false;
+  static constexpr bool divides = false;
   /// The result's dtype for operands of `T`.
   template <class T>
   using Result = T;
@@ -88,6 +90,13 @@ class Unary {
     map_elements(function_, y, x);
     if constexpr (Fn::reads == Reads::input) saved_ = x;
     if constexpr (Fn::reads == Reads::output) saved_ = y;
+  }
+
+  /// A scalar that is divided by a number is a mean written by hand.
+  [[nodiscard]] double mean_count(const Shape<F::axes>& /*x*/) const
+    requires(F::axes == 0 && Fn::divides && Fn::linearity == Linearity::linear)
+  {
+    return function_.number;
   }
 
   void backward(const OpContext& /*context*/, const Y& dy, X& dx) const {
@@ -162,6 +171,8 @@ class Binary {
   using A = Shard<D, T, Fa>;
   using B = Shard<D, T, Fb>;
   using Y = Shard<D, typename Fn::template Result<T>, typename WidestFormat<Fa, Fb>::Type>;
+  static constexpr bool may_average = Fn::divides && FloatDtype<T> && Y::axes == 0;
+  using Count = Shard<D, double, Contiguous<0>>;
 
  public:
   static constexpr std::string_view name = Fn::name;
@@ -192,6 +203,16 @@ class Binary {
     const bool right = context.needs_gradient(1);
     if ((left && reads_own<Fn, true>) || (right && reads_other<Fn, false>)) a_ = a;
     if ((right && reads_own<Fn, false>) || (left && reads_other<Fn, true>)) b_ = b;
+    if constexpr (may_average) {
+      if (left && !right) copy_into(count_ = Count::empty({}), b);
+    }
+  }
+
+  /// So is one that is divided by a scalar without a gradient, as in `sum(terms * mask) / sum(mask)`.
+  [[nodiscard]] std::optional<Count> mean_count(const OpContext& context) const
+    requires may_average
+  {
+    return context.needs_gradient(1) ? std::nullopt : std::optional(count_);
   }
 
   void backward(const OpContext& /*context*/, const Y& dy, A& da, B& db) const {
@@ -218,6 +239,7 @@ class Binary {
 
   A a_;
   B b_;
+  [[no_unique_address]] std::conditional_t<may_average, Count, Function> count_;
 };
 
 /// A binary functor with a plain number for one argument, as a unary one. The tensor is on the left if `Left`.

@@ -83,6 +83,9 @@ class RoiAlignOp {
   [[nodiscard]] Shape<4> shape(const Shape<4>& features, const Shape<2>& boxes) const {
     require(boxes[1] == 5, "roi_align: the boxes are ", boxes, ". Give [K, 5]: image index, x1, y1, x2, y2");
     require(features[2] > 0 && features[3] > 0, "roi_align: the features ", features, " have no pixels to sample");
+    const std::int64_t last_exact = std::is_same_v<Coordinate, BFloat16> ? 256 : 2048;
+    require(!Narrow<Coordinate> || features[0] <= last_exact + 1, "roi_align: ", dtype_name<Coordinate>(),
+            " boxes cannot number ", features[0], " images exactly. Keep the boxes in float");
     return {boxes[0], features[1], options_.output_size[0], options_.output_size[1]};
   }
 

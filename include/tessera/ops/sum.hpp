@@ -32,6 +32,13 @@ class Sum {
 
   [[nodiscard]] Shape<Y::axes> shape(const Shape<X::axes>& x) const { return Axes::shape(x); }
 
+  /// Axis 0 is that of the samples. A mean within each sample, such as pooling, does not depend on their number.
+  [[nodiscard]] std::int64_t mean_count(const Shape<X::axes>& x) const
+    requires(Mean && contains(Axes::over, 0))
+  {
+    return Axes::terms(x);
+  }
+
   void forward(const OpContext& /*context*/, Y& y, const X& x) const {
     if constexpr (!Mean) {
       reduce_elements<ReduceOp::sum>(Identity{}, Axes::aligned(y), x);

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cmath>
-#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -61,15 +60,6 @@ struct ClippingFactor {
   TESSERA_HOST_DEVICE double operator()(double norm) const {
     const double factor = max_norm / (norm + 1e-6);
     return factor >= 1 ? 1 : factor;
-  }
-};
-
-template <class T>
-struct ScaleGradient {
-  T* values;
-  const double* factor;
-  TESSERA_HOST_DEVICE void operator()(std::int64_t i) const {
-    values[i] = convert<T>(widen(values[i]) * static_cast<Wide<T>>(*factor));
   }
 };
 
@@ -146,22 +136,16 @@ double grad_norm(const Parameters<D>& parameters) {
 /// Scales the gradients so that their `grad_norm` is at most `max_norm`, and returns the norm from before. On a GPU
 /// the result converts to `double`, and only that makes the host wait.
 template <DevicePolicy D>
-std::conditional_t<std::same_as<D, Cpu>, double, detail::PendingNumber<D>> clip_grad_norm_(
-    const Parameters<D>& parameters, double max_norm) {
+std::conditional_t<D::asynchronous, detail::PendingNumber<D>, double> clip_grad_norm_(const Parameters<D>& parameters,
+                                                                                      double max_norm) {
   require(max_norm >= 0, "clip_grad_norm_: max_norm is ", max_norm, ". Give 0 or more");
   const detail::DeviceDouble<D> norm = detail::norm_of_gradients(parameters);
   auto factor = detail::DeviceDouble<D>::empty({});
   map_elements(detail::ClippingFactor{max_norm}, factor, norm);
-  if constexpr (std::same_as<D, Cpu>) {
-    if (*factor.data() == 1) return *norm.data();
-  }
   detail::List<const detail::Array*> gradients;
   for (const NamedTensor<D>& each : parameters)
     if (const detail::Array* gradient = detail::gradient_here(*variable_of(each))) gradients.push_back(gradient);
-  detail::run_by_dtype<D>(gradients, [&]<class T>(T, std::size_t i) {
-    return detail::Job<detail::ScaleGradient<T>>{gradients[i]->count(),
-                                                 {static_cast<T*>(gradients[i]->data()), factor.data()}};
-  });
+  detail::scale_arrays<D>(gradients, factor.data());
   return detail::PendingNumber<D>(norm);
 }
 

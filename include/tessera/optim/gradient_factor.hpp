@@ -6,15 +6,18 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <memory>
 #include <optional>
 #include <utility>
 
 #include <tessera/core/list.hpp>
+#include <tessera/optim/agreement.hpp>
 #include <tessera/optim/clip.hpp>
 #include <tessera/optim/state.hpp>
 #include <tessera/optim/update.hpp>
 #include <tessera/tensor/creation.hpp>
 #include <tessera/tensor/read.hpp>
+#include <tessera/tensor/undo_log.hpp>
 
 namespace tessera {
 namespace optim {
@@ -65,10 +68,25 @@ struct DecideFactor {
 template <class D, class T>
 struct WriteSeed {
   T* seed;
-  KernelNumber<D> scale;
-  double weight;
+  KernelFactor<D> scale;
+  KernelFactor<D> weight;
   TESSERA_HOST_DEVICE void operator()(std::int64_t /*only*/) const {
-    *seed = convert<T>(static_cast<Wide<T>>(scale.get() * weight));
+    *seed = convert<T>(static_cast<Wide<T>>(scale.get() * weight.get()));
+  }
+};
+
+/// After a step, brings back what its forward passes overwrote if it was skipped, and otherwise keeps that for the
+/// next.
+struct UndoIfSkipped {
+  unsigned char* now;
+  unsigned char* before;
+  const double* factor;
+  TESSERA_HOST_DEVICE void operator()(std::int64_t i) const {
+    if (*factor < 0) {
+      now[i] = before[i];
+    } else {
+      before[i] = now[i];
+    }
   }
 };
 
@@ -91,6 +109,7 @@ class GradientFactor {
             "set_loss_scaling: the factors are ", options.growth_factor, " and ", options.backoff_factor,
             ". Give 1 or more for growth, and above 0 up to 1 for backoff");
     scaling_ = options;
+    undo_ = UndoLog::share();
     decide_ = &GradientFactor::decide_by_norm;
     on_host()[StepNumber::scale] = options.init_scale;
   }
@@ -103,20 +122,29 @@ class GradientFactor {
     return device_ ? download_shard<D, double>(*device_)[number] : host_[number];
   }
 
-  /// What the backward of a scalar loss of dtype `T` starts from, times `weight`.
+  /// What the backward of a scalar loss of dtype `T` starts from, times `weight` as a `KernelFactor`.
   template <class T>
-  ArrayPtr seed(const Layout& loss, double weight) {
+  ArrayPtr seed(const Layout& loss, const double* weight) {
     ArrayPtr seed = make_array(loss.gradient());
     if (takes_values(*seed)) {
-      const KernelNumber<D> scale(scales() ? on_device() + StepNumber::scale : nullptr);
-      D::for_each(seed->count(), WriteSeed<D, T>{static_cast<T*>(seed->data()), scale, weight});
+      const KernelFactor<D> scale(scales() ? on_device() + StepNumber::scale : nullptr);
+      D::for_each(seed->count(), WriteSeed<D, T>{static_cast<T*>(seed->data()), scale, KernelFactor<D>(weight)});
     }
     return seed;
   }
 
-  /// The factor on the gradients of `trainable`, as a `KernelNumber`. See `norm_of_reduced`.
+  /// The factor on the gradients of `trainable`, as a `KernelFactor`. See `norm_of_reduced`.
   const double* decide(const List<const Variable*>& trainable, bool scattered) {
     return is_needed() ? (this->*decide_)(trainable, scattered) : nullptr;
+  }
+
+  void add_options(StepAgreement<>& agreement) const {
+    const optim::LossScalingOptions scaling = scaling_.value_or(optim::LossScalingOptions{0, 0, 0, 0});
+    agreement.add_option("the largest norm", max_norm_);
+    agreement.add_option("init_scale", scaling.init_scale);
+    agreement.add_option("growth_factor", scaling.growth_factor);
+    agreement.add_option("backoff_factor", scaling.backoff_factor);
+    agreement.add_option("growth_interval", static_cast<double>(scaling.growth_interval));
   }
 
   void list_state(List<StateNumber>& numbers) {
@@ -133,7 +161,21 @@ class GradientFactor {
     const DeviceDouble<D> scaled_norm = norm_of_reduced<D>(trainable, scattered);
     D::for_each(1, DecideFactor{on_device(), scaled_norm.data(), max_norm_,
                                 scaling_.value_or(optim::LossScalingOptions{.growth_interval = 0})});
-    return on_device() + StepNumber::factor;
+    const double* factor = on_device() + StepNumber::factor;
+    if (undo_) undo_if_skipped(factor);
+    return factor;
+  }
+
+  void undo_if_skipped(const double* factor) const {
+    List<Job<UndoIfSkipped>> jobs;
+    for (const UndoLog::Entry& entry : undo_->close()) {
+      const Array& now = *entry.array;
+      if (now.elements().device != D::name) continue;
+      jobs.push_back(
+          {static_cast<std::int64_t>(now.elements().bytes(now.count())),
+           {static_cast<unsigned char*>(now.data()), static_cast<unsigned char*>(entry.before->data()), factor}});
+    }
+    D::for_each_of(jobs);
   }
 
   double* on_device() {
@@ -155,6 +197,7 @@ class GradientFactor {
   const double* (GradientFactor::*decide_)(const List<const Variable*>&, bool) = nullptr;
   double max_norm_ = std::numeric_limits<double>::infinity();
   std::optional<optim::LossScalingOptions> scaling_;
+  std::shared_ptr<UndoLog> undo_;
   Numbers host_{1};  // Current only while there is no copy on the device.
   ArrayPtr device_;
 };

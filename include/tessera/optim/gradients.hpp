@@ -83,7 +83,7 @@ List<bool> agree_on_pending(const Mesh& mesh, std::span<const Variable* const> p
             {static_cast<std::int64_t>(parameters.size())},
             ReduceOp::max};
   for (const Variable* parameter : parameters) {
-    const ArrayPtr& gradient = parameter->node->gradient;
+    const ArrayPtr& gradient = parameter->node->gradient.rounded();
     flags.push_back(gradient ? 1 : 0);
     flags.push_back(gradient && gradient->distribution().sbp == parameter->array->distribution().sbp ? 0 : 1);
     call.layout = hash_combine(call.layout, parameter->array->shape().product());
@@ -103,7 +103,7 @@ List<bool> agree_on_pending(const Mesh& mesh, std::span<const Variable* const> p
 /// Takes this rank's term of a parameter's gradient out of the parameter: zeros if it has none.
 inline ArrayPtr take_partial_gradient(const Variable& parameter) {
   const Layout partial = parameter.array->layout.gradient();
-  const ArrayPtr held = std::move(parameter.node->gradient);
+  const ArrayPtr held = parameter.node->gradient.take();
   return held ? convert_array(held, partial, "step") : zero_array(partial);
 }
 
@@ -114,7 +114,7 @@ void reduce_on_mesh(const Mesh& mesh, std::span<const Variable* const> parameter
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     if (!pending[i]) continue;
     const Layout& own = parameters[i]->array->layout;
-    ArrayPtr& gradient = parameters[i]->node->gradient;
+    ArrayPtr& gradient = parameters[i]->node->gradient.rounded();
     gradient = take_partial_gradient(*parameters[i]);
     if (broadcast_axes(own.distribution.sbp) != 0) bucket.add(*gradient);
     gradient = make_array(own, gradient->storage);
@@ -161,7 +161,8 @@ void collect_trainable(const Parameters<D>& parameters, List<const Variable*>& t
 
 /// This rank's share of a parameter's gradient, or null.
 inline const Array* gradient_here(const Variable& parameter) {
-  return parameter.node && parameter.array->distribution().has_self() ? parameter.node->gradient.get() : nullptr;
+  const bool holds = parameter.node && parameter.array->distribution().has_self();
+  return holds ? parameter.node->gradient.rounded().get() : nullptr;
 }
 
 }  // namespace tessera::detail

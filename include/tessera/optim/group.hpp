@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -9,41 +10,43 @@
 #include <tessera/core/shape.hpp>
 #include <tessera/nn/parameters.hpp>
 #include <tessera/optim/gradients.hpp>
+#include <tessera/optim/rule.hpp>
 #include <tessera/optim/split_state.hpp>
 #include <tessera/optim/state.hpp>
 #include <tessera/optim/update.hpp>
 
 namespace tessera::detail {
 
-/// Parameters that share options, with their state.
-///
-/// `Rule` supplies `Options` with `lr` and `split_state`, `check(options)`, `numbers(options)`, a `State` for each
-/// parameter with an array for each of `state_names`, `state_layout<D>(index, layout of the values)`, and
-/// `update<D>(options, shards)`. It sees shards only, so split state and masters come with any rule.
-template <class D, class Rule>
+/// Parameters that share options, with their state. The rule sees elements only, so split state and masters come with
+/// any rule.
+template <class D, optim::UpdateRule Rule>
 class ParameterGroup {
  public:
   Rule::Options options;
 
   ParameterGroup(const Parameters<D>& parameters, const Rule::Options& given)
-      : options(given), parameters_(parameters), slots_(parameters.size()) {
-    Rule::check(options);
+      : options(given), parameters_(parameters), states_(parameters.size()) {
+    check(options);
     require(parameters.size() > 0, Rule::name, ": no parameters. Name them in the module's describe()");
     for (const NamedTensor<D>& each : parameters) {
-      require(each.requires_grad() || variable_of(each)->frozen, Rule::name, ": the parameter \"", each.name(),
+      Variable& variable = *variable_of(each);
+      require(variable.node || variable.frozen, Rule::name, ": the parameter \"", each.name(),
               "\" collects no gradient, so it would never learn. Make it with nn::parameter(x), or freeze it");
-      options.split_state = options.split_state || each.splits_state();
+      variable.has_optimizer = true;
+      if (variable.node) variable.node->has_optimizer = true;
+      splits_state_ = splits_state_ || each.splits_state();
     }
-    splits_state_ = options.split_state;
+    if constexpr (has_split_option) options.split_state = splits_state_ = splits_state_ || options.split_state;
   }
 
   [[nodiscard]] const Parameters<D>& parameters() const { return parameters_; }
-  [[nodiscard]] std::int64_t size() const { return std::ssize(slots_); }
+  [[nodiscard]] std::int64_t size() const { return std::ssize(states_); }
   [[nodiscard]] const Variable& parameter(std::int64_t i) const { return *variable_of(parameters_.begin()[i]); }
 
   [[nodiscard]] bool splits_state() const {
-    require(options.split_state == splits_state_, Rule::name,
-            ": split_state cannot change. Make another optimizer, and carry the state over with a checkpoint");
+    if constexpr (has_split_option)
+      require(options.split_state == splits_state_, Rule::name,
+              ": split_state cannot change. Make another optimizer, and carry the state over with a checkpoint");
     return splits_state_;
   }
 
@@ -51,8 +54,10 @@ class ParameterGroup {
   void update(double lr, const double* factor, Range which) {
     typename Rule::Options now = options;
     now.lr = lr;
-    Rule::check(now);
-    ParameterShards<typename Rule::State> shards;
+    check(now);
+    bool keeps_state = true;
+    if constexpr (may_keep_no_state) keeps_state = Rule::keeps_state(now);
+    ParameterShards<states> shards;
     shards.factor = factor;
     List<Part> parts;
     for (std::int64_t i = which.begin; i < which.end; ++i) {
@@ -62,45 +67,75 @@ class ParameterGroup {
       whole->storage->mark_written();
       const ArrayPtr values = splits_state_ ? convert_array(whole, gradient->layout, "step") : whole;
       if (values != whole) parts.push_back({whole.get(), values});
-      Slot& slot = slots_[static_cast<std::size_t>(i)];
-      if (has_master(*whole) && !slot.master) slot.master = zero_array(wide_layout<D>(values->layout));
+      State& state = states_[static_cast<std::size_t>(i)];
+      if (has_master(*whole) && !state.master) state.master = zero_array(wide_layout(values->layout));
+      if (keeps_state && !state.steps) start(state, values->layout);
       shards.values.push_back(values.get());
       shards.gradients.push_back(gradient);
-      shards.masters.push_back(slot.master.get());
-      shards.states.push_back(&slot.state);
+      shards.states.push_back(&state);
     }
-    Rule::template update<D>(now, shards);
+    if (keeps_state) {
+      run_updates<D, Rule>(now, shards, std::make_index_sequence<states>());
+    } else if constexpr (may_keep_no_state) {
+      run_updates<D, Rule>(now, shards, std::index_sequence<>());
+    }
     for (auto& [whole, part] : parts) copy_shard(*whole, *convert_array(std::move(part), whole->layout, "step"));
   }
 
   void list_state(const std::string& name, OptimizerState& all) {
-    for (const auto& [option, value] : Rule::numbers(options)) all.numbers.push_back({text(name, ".", option), value});
+    all.numbers.push_back({text(name, ".lr"), &options.lr});
+    for (const auto& [option, value] : Rule::describe(options)) all.numbers.push_back({text(name, ".", option), value});
     for (std::int64_t i = 0; i < size(); ++i) {
       const Array& whole = *parameter(i).array;
       const Layout values = splits_state_ ? divided_layout(whole.layout) : whole.layout;
-      Slot& slot = slots_[static_cast<std::size_t>(i)];
-      for (std::size_t k = 0; k < Rule::state_names.size(); ++k)
-        all.tensors.push_back(
-            {Rule::state_names[k], &parameter(i), Rule::template state_layout<D>(k, values), &slot.state[k]});
-      if (has_master(whole)) all.tensors.push_back({"master", &parameter(i), wide_layout<D>(values), &slot.master});
+      State& state = states_[static_cast<std::size_t>(i)];
+      for (std::size_t k = 0; k != states; ++k)
+        all.tensors.push_back({Rule::state[k], &parameter(i), wide_layout(values), &state.arrays[k]});
+      all.tensors.push_back({"step", &parameter(i), steps_layout(values), &state.steps});
+      if (has_master(whole)) all.tensors.push_back({"master", &parameter(i), wide_layout(values), &state.master});
     }
   }
 
  private:
-  struct Slot {
-    Rule::State state;
-    ArrayPtr master;
-  };
+  static constexpr std::size_t states = Rule::state.size();
+  static constexpr bool has_split_option = requires(Rule::Options given) { given.split_state; };
+  static constexpr bool may_keep_no_state = requires(Rule::Options given) { Rule::keeps_state(given); };
+  using State = ParameterState<states>;
 
   struct Part {
     const Array* whole;  ///< The parameter that it is a copy from.
     ArrayPtr values;
   };
 
-  static bool has_master(const Array& values) { return values.elements().size < sizeof(float); }
+  static void check(const Rule::Options& given) {
+    if constexpr (requires { Rule::check(given); }) Rule::check(given);
+    require(given.lr >= 0 && std::isfinite(given.lr), Rule::name, ": lr ", given.lr, " must be finite and 0 or more");
+  }
+
+  static bool has_master(const Array& values) { return values.elements().wide != nullptr; }
+
+  static Layout wide_layout(const Layout& values) {
+    return values.elements->wide != nullptr ? values.with(*values.elements->wide) : values;
+  }
+
+  static Layout steps_layout(const Layout& values) {
+    const Distribution& where = values.distribution;
+    return layout_of<D, double, Contiguous<0>>({{}, where.mesh, MeshSbp{{}, where.sbp.mesh_axes}});
+  }
+
+  /// State that was loaded without its count of steps has had at least one.
+  static void start(State& state, const Layout& values) {
+    double steps = 0;
+    for (ArrayPtr& array : state.arrays) {
+      if (array) steps = 1;
+      if (!array) array = zero_array(wide_layout(values));
+    }
+    state.steps = make_array(steps_layout(values));
+    D::map({1}, Constant<double>{steps}, View<double*>{static_cast<double*>(state.steps->data()), {1}});
+  }
 
   Parameters<D> parameters_;
-  List<Slot> slots_;
+  List<State> states_;
   bool splits_state_ = false;
 };
 

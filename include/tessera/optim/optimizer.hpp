@@ -12,12 +12,14 @@
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/nn/parameters.hpp>
+#include <tessera/optim/agreement.hpp>
 #include <tessera/optim/early_updates.hpp>
 #include <tessera/optim/gradient_factor.hpp>
 #include <tessera/optim/gradients.hpp>
 #include <tessera/optim/group.hpp>
 #include <tessera/optim/micro_batches.hpp>
 #include <tessera/optim/overlap.hpp>
+#include <tessera/optim/rule.hpp>
 #include <tessera/optim/schedules.hpp>
 #include <tessera/optim/split_state.hpp>
 #include <tessera/optim/state.hpp>
@@ -30,11 +32,14 @@ template <class F>
 concept MicroBatchLoss =
     AnyTensor<std::invoke_result_t<const F&, int>> && std::invoke_result_t<const F&, int>::axes == 0;
 
-/// What `Sgd`, `Adam` and `AdamW` share. `Rule` is the arithmetic of one of them, and not for users to supply.
-template <DevicePolicy D, class Rule>
+/// Trains parameters by an `UpdateRule`, ours or yours. `Sgd`, `Adam` and `AdamW` derive from it.
+template <DevicePolicy D, UpdateRule Rule>
 class Optimizer {
  public:
   using Options = Rule::Options;  ///< Such as `SgdOptions`.
+
+  /// The parameters are group 0.
+  explicit Optimizer(const Parameters<D>& parameters, const Options& options = {}) { add_group(parameters, options); }
 
   /// Adds parameters with options of their own. The constructor's are group 0.
   void add_group(const Parameters<D>& parameters, const Options& options) {
@@ -83,18 +88,20 @@ class Optimizer {
   template <AnyTensor Loss>
   void backward(const Loss& loss) {
     static_assert(Loss::axes == 0, "An optimizer needs a scalar loss. Reduce it with sum or mean.");
-    differentiate<Loss>(*variable_of(loss), 1);
+    differentiate<Loss>(*variable_of(loss), nullptr);
   }
 
-  /// The backward of the mean of `loss_of(0)` to `loss_of(micro_batches - 1)`, which it returns. Every rank calls
-  /// `loss_of` in that order. Several stages work on different micro-batches at once, one forward, one backward.
+  /// The backward of the whole batch's loss, which it returns. `loss_of(i)` gives that of micro-batch `i`, and every
+  /// rank calls it for each in order. Several stages work on different micro-batches at once, one forward, one
+  /// backward.
   template <int N, MicroBatchLoss LossOf>
-  std::invoke_result_t<const LossOf&, int> backward(const Stages<N>& stages, int micro_batches, const LossOf& loss_of) {
+  std::invoke_result_t<const LossOf&, int> backward(const Stages<N>& stages, const MicroBatches& micro_batches,
+                                                    const LossOf& loss_of) {
     return run_micro_batches(stages, micro_batches, loss_of, false);
   }
   /// The same on one stage.
   template <int N, MicroBatchLoss LossOf>
-  std::invoke_result_t<const LossOf&, int> backward(const Placement<N>& placement, int micro_batches,
+  std::invoke_result_t<const LossOf&, int> backward(const Placement<N>& placement, const MicroBatches& micro_batches,
                                                     const LossOf& loss_of) {
     return backward(Stages<N>(placement), micro_batches, loss_of);
   }
@@ -123,16 +130,15 @@ class Optimizer {
 
   /// The same for micro-batches.
   template <int N, MicroBatchLoss LossOf>
-  std::invoke_result_t<const LossOf&, int> minimize(const Stages<N>& stages, int micro_batches, const LossOf& loss_of) {
-    const bool steps_within = stages.size() == 1;
-    const auto loss = run_micro_batches(stages, micro_batches, loss_of, steps_within);
-    if (!steps_within) step();
+  std::invoke_result_t<const LossOf&, int> minimize(const Stages<N>& stages, const MicroBatches& micro_batches,
+                                                    const LossOf& loss_of) {
+    const auto loss = run_micro_batches(stages, micro_batches, loss_of, true);
     zero_grad();
     return loss;
   }
   /// The same on one stage.
   template <int N, MicroBatchLoss LossOf>
-  std::invoke_result_t<const LossOf&, int> minimize(const Placement<N>& placement, int micro_batches,
+  std::invoke_result_t<const LossOf&, int> minimize(const Placement<N>& placement, const MicroBatches& micro_batches,
                                                     const LossOf& loss_of) {
     return minimize(Stages<N>(placement), micro_batches, loss_of);
   }
@@ -147,10 +153,6 @@ class Optimizer {
   }
   /// \endcond
 
- protected:
-  /// The parameters are group 0.
-  Optimizer(const Parameters<D>& parameters, const Options& options) { add_group(parameters, options); }
-
  private:
   using Group = detail::ParameterGroup<D, Rule>;
 
@@ -160,7 +162,7 @@ class Optimizer {
   }
 
   template <class Loss>
-  void differentiate(const detail::Variable& loss, double weight) {
+  void differentiate(const detail::Variable& loss, const double* weight) {
     static_assert(std::same_as<typename Loss::Device, D>,
                   "The loss is on another device than the optimizer. Move it with to_device<D>(loss).");
     seeded_ = true;
@@ -168,15 +170,31 @@ class Optimizer {
   }
 
   template <int N, class LossOf, class Loss = std::invoke_result_t<const LossOf&, int>>
-  Loss run_micro_batches(const Stages<N>& stages, int count, const LossOf& loss_of, bool last_steps) {
-    detail::MicroBatches batches(stages, count);
-    batches.run([&](int i) -> detail::VariablePtr { return variable_of(loss_of(i)); },
-                [&](const detail::Variable& loss, bool last) {
-                  const auto run = [&] { differentiate<Loss>(loss, 1.0 / count); };
-                  if (last && last_steps) return step_after(loss.node.get(), run);
-                  run();
-                });
-    return Loss(batches.mean_loss());
+  Loss run_micro_batches(const Stages<N>& stages, const MicroBatches& batches, const LossOf& loss_of, bool steps) {
+    const auto forward = [&](int i) -> detail::VariablePtr { return variable_of(loss_of(i)); };
+    const auto backward = [&](const detail::Variable& loss, const double* weight, bool completes) {
+      const auto run = [&] { differentiate<Loss>(loss, weight); };
+      if (completes && std::exchange(steps, false)) return step_after(loss.node.get(), run);
+      run();
+    };
+    const Loss whole(detail::MicroBatchRun<D, typename Loss::Dtype>(batches).run(stages, forward, backward));
+    if (steps) step();
+    return whole;
+  }
+
+  [[nodiscard]] detail::StepAgreement<> agreement() {
+    detail::StepAgreement<> shared(Rule::name);
+    factor_.add_options(shared);
+    for (std::size_t g = 0; g < groups_.size(); ++g) {
+      bool is_global = false;
+      for (const NamedTensor<D>& each : groups_[g].parameters())
+        is_global = shared.add_parameter(each.name(), *variable_of(each)->array) || is_global;
+      if (!is_global) continue;
+      shared.add_option("lr", lr(g), static_cast<int>(g));
+      for (const NamedOption& option : Rule::describe(groups_[g].options))
+        shared.add_option(option.name, detail::number_of(option), static_cast<int>(g));
+    }
+    return shared;
   }
 
   /// Runs `differentiate` and updates parameters meanwhile, but none where a factor depends on all the gradients.
@@ -197,10 +215,10 @@ class Optimizer {
     detail::List<const detail::Variable*> split;
     for (const Group& group : groups_)
       detail::collect_trainable(group.parameters(), group.splits_state() ? split : whole);
-    if constexpr (std::same_as<D, Cpu>) {
-      update_early(loss, differentiate);  // No core is idle, so nothing is gained by reducing meanwhile.
-    } else {
+    if constexpr (D::asynchronous) {
       detail::GradientOverlap(loss, whole).run(differentiate);
+    } else {
+      update_early(loss, differentiate);  // No core is idle, so nothing is gained by reducing meanwhile.
     }
     const detail::ScopedEvent event("optimizer", Rule::name);
     detail::List<const detail::Variable*> all = whole;
@@ -208,10 +226,13 @@ class Optimizer {
     for (const detail::Variable* each : all)
       require(!factor_.scales() || seeded_ || !each->node->gradient, Rule::name,
               ": these gradients lack the loss scale. Call optimizer.backward(loss), not backward(loss)");
+    const detail::StepAgreement<> shared = agreement();
+    shared.check(writes_);
     detail::reduce_gradients(whole);
     detail::scatter_gradients(split);
     const double* factor = factor_.decide(all, !split.empty());
     for (std::size_t i = 0; i < groups_.size(); ++i) groups_[i].update(lr(i), factor, {0, groups_[i].size()});
+    writes_ = shared.writes();
     ++steps_;
   }
 
@@ -219,7 +240,8 @@ class Optimizer {
   Schedule schedule_;
   detail::GradientFactor<D> factor_;
   std::int64_t steps_ = 0;
-  bool seeded_ = false;  // Whether the gradients come from this optimizer's `backward`.
+  std::int64_t writes_ = 0;  // To replicated parameters, up to the end of the last step.
+  bool seeded_ = false;      // Whether the gradients come from this optimizer's `backward`.
 };
 
 }  // namespace tessera::optim

@@ -178,8 +178,8 @@ class GradientOverlap {
         ArrayPtr gradient = std::move(bucket.gradients[i]);
         if (k < started_) gradient = make_array(parameter.array->layout, gradient->storage);
         // A backward within a node may have brought more. The step will reduce that.
-        if (const ArrayPtr late = std::exchange(parameter.node->gradient, std::move(gradient)))
-          parameter.node->accumulate(late, "backward");
+        if (ArrayPtr late = std::exchange(parameter.node->gradient, std::move(gradient)).take())
+          parameter.node->accumulate(std::move(late));
       }
     }
   }

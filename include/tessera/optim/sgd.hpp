@@ -2,15 +2,14 @@
 
 #include <array>
 #include <cmath>
-#include <cstddef>
 #include <cstdint>
 #include <initializer_list>
 #include <string_view>
+#include <vector>
 
 #include <tessera/core/host_device.hpp>
-#include <tessera/core/list.hpp>
 #include <tessera/optim/optimizer.hpp>
-#include <tessera/optim/update.hpp>
+#include <tessera/optim/rule.hpp>
 
 namespace tessera {
 namespace optim {
@@ -31,42 +30,14 @@ struct SgdOptions {
 
 namespace detail {
 
-/// No branches: the step is `from_gradient * g + from_velocity * v`, which covers Nesterov's too.
-template <class W, bool Momentum>
-struct SgdStep {
-  W* velocity;
-  W weight_decay;
-  W momentum;
-  W intake;
-  W from_gradient;
-  W from_velocity;
-
-  TESSERA_HOST_DEVICE W operator()(std::int64_t i, W value, W gradient) const {
-    const W g = gradient + weight_decay * value;
-    W step = from_gradient * g;
-    if constexpr (Momentum) {
-      const W v = momentum * velocity[i] + intake * g;
-      velocity[i] = v;
-      step += from_velocity * v;
-    }
-    return value - step;
-  }
-};
-
-struct SgdRule {
-  static constexpr std::string_view name = "Sgd";
+class SgdRule {
+ public:
   using Options = optim::SgdOptions;
-  static constexpr std::array<std::string_view, 1> state_names{"momentum_buffer"};
-  using State = std::array<ArrayPtr, 1>;
+  static constexpr std::string_view name = "Sgd";
+  static constexpr std::array state{"momentum_buffer"};
 
-  template <class D>
-  static Layout state_layout(std::size_t /*index*/, const Layout& values) {
-    return wide_layout<D>(values);
-  }
-
-  static List<StateNumber> numbers(Options& options) {
-    return {{"lr", &options.lr},
-            {"momentum", &options.momentum},
+  static std::vector<optim::NamedOption> describe(Options& options) {
+    return {{"momentum", &options.momentum},
             {"dampening", &options.dampening},
             {"weight_decay", &options.weight_decay},
             {"nesterov", &options.nesterov}};
@@ -81,32 +52,35 @@ struct SgdRule {
             "Sgd: nesterov needs a momentum above 0 and no dampening");
   }
 
-  template <class D>
-  static void update(const Options& options, const ParameterShards<State>& shards) {
-    if (options.momentum == 0) return update<D, false>(options, shards, {});
-    List<bool> fresh(shards.states.size());
-    for (std::size_t i = 0; i < fresh.size(); ++i) {
-      ArrayPtr& velocity = (*shards.states[i])[0];
-      fresh[i] = velocity == nullptr;
-      if (fresh[i]) velocity = zero_array(state_layout<D>(0, shards.values[i]->layout));
-    }
-    update<D, true>(options, shards, fresh);
+  static bool keeps_state(const Options& options) { return options.momentum != 0; }
+
+  /// The first gradient is taken undampened.
+  TESSERA_HOST_DEVICE SgdRule(const Options& options, std::int64_t step)
+      : decay_(options.weight_decay),
+        momentum_(options.momentum),
+        intake_(step == 1 ? 1 : 1 - options.dampening),
+        from_gradient_(options.nesterov || options.momentum == 0 ? options.lr : 0),
+        from_velocity_(options.nesterov ? options.lr * options.momentum : options.lr) {}
+
+  template <class W>
+  TESSERA_HOST_DEVICE W operator()(W value, W gradient) const {
+    return value - W(from_gradient_) * (gradient + W(decay_) * value);
+  }
+
+  /// No branches: a mix of gradient and velocity covers Nesterov's step too.
+  template <class W>
+  TESSERA_HOST_DEVICE W operator()(W value, W gradient, W& velocity) const {
+    const W g = gradient + W(decay_) * value;
+    const W v = velocity = W(momentum_) * velocity + W(intake_) * g;
+    return value - (W(from_gradient_) * g + W(from_velocity_) * v);
   }
 
  private:
-  template <class D, bool Momentum>
-  static void update(const Options& options, const ParameterShards<State>& shards, const List<bool>& fresh) {
-    run_updates<D>(shards, [&]<class W>(W, std::size_t i) {
-      const ArrayPtr& velocity = (*shards.states[i])[0];
-      const bool first = !Momentum || fresh[i];  // The first gradient is taken undampened.
-      return SgdStep<W, Momentum>{Momentum ? static_cast<W*>(velocity->data()) : nullptr,
-                                  static_cast<W>(options.weight_decay),
-                                  static_cast<W>(options.momentum),
-                                  static_cast<W>(first ? 1 : 1 - options.dampening),
-                                  static_cast<W>(options.nesterov || !Momentum ? options.lr : 0),
-                                  static_cast<W>(options.nesterov ? options.lr * options.momentum : options.lr)};
-    });
-  }
+  double decay_;
+  double momentum_;
+  double intake_;
+  double from_gradient_;
+  double from_velocity_;
 };
 
 }  // namespace detail

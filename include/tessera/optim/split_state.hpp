@@ -44,7 +44,7 @@ void scatter_gradients(std::span<const Variable* const> parameters) {
   for (const auto& [mesh, members] : group_by_mesh(parameters)) {
     const List<bool> pending = agree_on_pending(*mesh, members);
     for (std::size_t i = 0; i < members.size(); ++i) {
-      ArrayPtr& gradient = members[i]->node->gradient;
+      ArrayPtr& gradient = members[i]->node->gradient.rounded();
       if (pending[i]) gradient = take_partial_gradient(*members[i]);
       if (gradient) gradient = convert_array(std::move(gradient), divided_layout(members[i]->array->layout), "step");
     }

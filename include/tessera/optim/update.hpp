@@ -1,16 +1,16 @@
 #pragma once
 
-#include <algorithm>
-#include <concepts>
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
+#include <utility>
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/host_device.hpp>
 #include <tessera/core/list.hpp>
-#include <tessera/device/cpu/cpu.hpp>
-#include <tessera/device/cpu/pack.hpp>
-#include <tessera/device/cpu/rows.hpp>
+#include <tessera/device/cpu/streaming.hpp>
+#include <tessera/device/kernel_value.hpp>
 #include <tessera/optim/jobs.hpp>
 #include <tessera/tensor/array.hpp>
 
@@ -18,108 +18,95 @@
 
 namespace tessera::detail {
 
-/// A number that an earlier kernel has left in device memory, so that the host need not wait for it. Null stands for 1.
-template <class D>
-struct KernelNumber {
-  const double* address;
-  explicit KernelNumber(const double* number) : address(number) {}
-  [[nodiscard]] TESSERA_HOST_DEVICE double get() const { return address != nullptr ? *address : 1; }
-};
-
-/// Read at once, so that loops over elements see a constant.
-template <>
-struct KernelNumber<Cpu> {
-  double value;
-  explicit KernelNumber(const double* number) : value(number != nullptr ? *number : 1) {}
-  [[nodiscard]] TESSERA_HOST_DEVICE double get() const { return value; }
-};
-
 /// As a factor on the gradients: the step is skipped.
 inline constexpr double skip_step = -1;
 
+/// What a rank keeps for its part of a parameter. Each array is null until an update needs it.
+template <std::size_t States>
+struct ParameterState {
+  std::array<ArrayPtr, States> arrays;
+  ArrayPtr steps;   ///< A `double`. Each parameter counts its own, since one that is unused takes none.
+  ArrayPtr master;  ///< For 16-bit values.
+};
+
 /// What one rank has of the parameters of a group that take a step, entry by entry.
-template <class State>
+template <std::size_t States>
 struct ParameterShards {
   List<const Array*> values;
   List<const Array*> gradients;
-  List<const Array*> masters;  ///< Null unless the values have 16 bits.
-  List<State*> states;
-  const double* factor = nullptr;  ///< On all gradients, as a `KernelNumber`.
+  List<const ParameterState<States>*> states;
+  const double* factor = nullptr;  ///< On all gradients, as a `KernelFactor`.
 };
 
-/// The layout of a parameter's state: the parameter's, in at least `float`.
-template <class D>
-Layout wide_layout(Layout layout) {
-  if (layout.elements->size < sizeof(float)) layout.elements = &elements_of<D, float>;
-  return layout;
-}
+/// Counts a parameter's step and makes its rule. Only the device knows whether the step is skipped.
+template <class D, class Rule>
+struct BeginStep {
+  Rule::Options options;
+  KernelFactor<D> factor;
+  double* steps;  ///< Null for a rule that keeps no state.
+  Rule* rule;
 
-/// `step(i, value, gradient)` gives an element's new value. A 16-bit value is the rounding of its `float` master, which
-/// collects steps too small for it. A master that does not round to its value is stale, since the parameter is new or
-/// was written from outside, and starts again from the value.
-template <class D, class T, class Step>
+  TESSERA_HOST_DEVICE void operator()(std::int64_t /*only*/) const {
+    const double step = steps != nullptr ? *steps + 1 : 1;
+    if (steps != nullptr && !(factor.get() < 0)) *steps = step;
+    *rule = Rule(options, static_cast<std::int64_t>(step));
+  }
+};
+
+/// A 16-bit value is the rounding of its `float` master, which collects steps too small for it. A master that does not
+/// round to its value is stale, since the parameter is new or was written from outside, and starts again from the
+/// value.
+template <class D, class T, class Rule, std::size_t... State>
 struct UpdateKernel {
   using W = Wide<T>;
   T* values;
   const T* gradients;
   W* masters;
-  KernelNumber<D> factor;
-  Step step;
+  std::array<W*, sizeof...(State)> state;
+  KernelFactor<D> factor;
+  KernelValue<D, Rule> rule;
 
   TESSERA_HOST_DEVICE void operator()(std::int64_t i) const {
     const auto scale = static_cast<W>(factor.get());
-    if (!std::same_as<D, Cpu> && scale < 0) return;
+    if (D::asynchronous && scale < 0) return;
     W value = widen(values[i]);
     if constexpr (Narrow<T>) value = widen(convert<T>(masters[i])) == value ? masters[i] : value;
-    value = step(i, value, scale * widen(gradients[i]));
+    value = rule.get()(value, scale * widen(gradients[i]), state[State][i]...);
     if constexpr (Narrow<T>) masters[i] = value;
     values[i] = convert<T>(value);
   }
 };
 
-inline constexpr std::int64_t streamed_block = 1 << 12;
+template <class Rule>
+concept HeavyRule = Rule::heavy;
 
-/// A job on `Cpu` as blocks that are compiled for the machine's registers.
-template <class Kernel>
-struct StreamedBlocks {
-  Job<Kernel> job;
-
-  void operator()(std::int64_t block) const {
-    const std::int64_t first = block * streamed_block;
-    run_streaming<StreamedBlocks>(Range{first, std::min(first + streamed_block, job.count)}, job.kernel);
+/// Updates the shards by `Rule`, which gets the state arrays `State`.
+template <class D, class Rule, std::size_t States, std::size_t... State>
+void run_updates(const typename Rule::Options& options, const ParameterShards<States>& shards,
+                 std::index_sequence<State...> /*used*/) {
+  const KernelFactor<D> factor(shards.factor);
+  if (!D::asynchronous && factor.get() < 0) return;
+  const Scratch<D, Rule> rules(std::ssize(shards.states));
+  List<Job<BeginStep<D, Rule>>> beginnings;
+  for (std::size_t i = 0; i < shards.states.size(); ++i) {
+    const ArrayPtr& steps = shards.states[i]->steps;
+    beginnings.push_back(
+        {1, {options, factor, steps ? static_cast<double*>(steps->data()) : nullptr, rules.data() + i}});
   }
+  D::for_each_of(beginnings);
 
-  /// With `always_inline`, g++ would leave the loop outside, in baseline code.
-  template <int Bytes>
-  [[gnu::flatten]] static void run(Range range, const Kernel& kernel) {
-    for_each_in(range, kernel);
-  }
-};
-
-template <class Kernel>
-Job<StreamedBlocks<Kernel>> in_streamed_blocks(const Job<Kernel>& job) {
-  return {ceil_div(job.count, streamed_block), {job}};
-}
-
-/// Updates shard `i`, whose arithmetic is in `W`, by the step that `make_step(W{}, i)` gives. `Streamed` is for a step
-/// on `Cpu` with so much arithmetic that baseline registers would not keep up with memory.
-template <class D, bool Streamed = false, class State, class MakeStep>
-void run_updates(const ParameterShards<State>& shards, const MakeStep& make_step) {
-  const KernelNumber<D> factor(shards.factor);
-  const bool known_to_skip = std::same_as<D, Cpu> && factor.get() < 0;
-  const auto job_of = [&]<class T>(T, std::size_t i) {
+  const auto job = [&]<class T>(T, std::size_t i) {
     using W = Wide<T>;
-    return Job<UpdateKernel<D, T, decltype(make_step(W{}, i))>>{
-        known_to_skip ? 0 : shards.values[i]->count(),
-        {static_cast<T*>(shards.values[i]->data()), static_cast<const T*>(shards.gradients[i]->data()),
-         Narrow<T> ? static_cast<W*>(shards.masters[i]->data()) : nullptr, factor, make_step(W{}, i)}};
+    [[maybe_unused]] const ParameterState<States>& own = *shards.states[i];
+    return Job<UpdateKernel<D, T, Rule, State...>>{shards.values[i]->count(),
+                                                   {static_cast<T*>(shards.values[i]->data()),
+                                                    static_cast<const T*>(shards.gradients[i]->data()),
+                                                    Narrow<T> ? static_cast<W*>(own.master->data()) : nullptr,
+                                                    {static_cast<W*>(own.arrays[State]->data())...},
+                                                    factor,
+                                                    KernelValue<D, Rule>(rules.data() + i)}};
   };
-  if constexpr (Streamed) {
-    run_by_dtype<D>(
-        shards.values, [&](auto dtype, std::size_t i) { return in_streamed_blocks(job_of(dtype, i)); }, streamed_block);
-  } else {
-    run_by_dtype<D>(shards.values, job_of);
-  }
+  run_by_dtype<std::conditional_t<HeavyRule<Rule>, Streaming<D>, D>>(shards.values, job);
 }
 
 }  // namespace tessera::detail

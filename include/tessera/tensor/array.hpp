@@ -23,6 +23,7 @@ struct Layout {
   Distribution distribution;
 
   [[nodiscard, gnu::noinline]] Layout with(Distribution other) const { return {elements, order, std::move(other)}; }
+  [[nodiscard, gnu::noinline]] Layout with(const Elements& other) const { return {&other, order, distribution}; }
   [[nodiscard, gnu::noinline]] Layout with_sbp(const MeshSbp& sbp) const { return with(distribution.with_sbp(sbp)); }
   [[nodiscard, gnu::noinline]] Layout gradient() const { return with_sbp(gradient_of(distribution.sbp)); }
 

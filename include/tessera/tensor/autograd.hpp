@@ -1,91 +1,25 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <span>
 #include <string_view>
 #include <utility>
 
 #include <tessera/core/error.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/core/process_wide.hpp>
 #include <tessera/core/shared.hpp>
 #include <tessera/tensor/array.hpp>
+#include <tessera/tensor/node.hpp>
 #include <tessera/tensor/read_log.hpp>
 #include <tessera/tensor/redistribute.hpp>
 
 namespace tessera {
 namespace detail {
 
-inline bool& recording_enabled() {
+TESSERA_PROCESS_WIDE inline bool& recording_enabled() {
   static thread_local bool enabled = true;
   return enabled;
-}
-
-/// An op's way back: it turns the gradient of the op's result into its operands', and owns what was saved for that.
-class Pullback {
- public:
-  Pullback() = default;
-  Pullback(const Pullback&) = delete;
-  Pullback& operator=(const Pullback&) = delete;
-  virtual ~Pullback() = default;
-
-  /// Sets `operand_gradients[i]`, in the operand's gradient layout, for each operand that needs one.
-  virtual void run(ArrayPtr gradient, std::span<ArrayPtr> operand_gradients) = 0;
-};
-
-/// Make one as `PullbackPtr(new Derived(...))`: each type of `std::unique_ptr` is slow to compile.
-using PullbackPtr = std::unique_ptr<Pullback>;
-
-struct Node;
-using NodePtr = Shared<Node>;
-
-/// The origin of a tensor that requires a gradient: an op, or for a leaf the place where gradients add up.
-struct Node {
-  Node() = default;
-  Node(std::string_view op, List<NodePtr> operands, PullbackPtr pullback)
-      : op(op), operands(std::move(operands)), pullback(std::move(pullback)) {}
-  Node(const Node&) = delete;
-  Node& operator=(const Node&) = delete;
-
-  /// Unlinks in a loop, since a long chain of destructors would overflow the stack.
-  [[gnu::noinline]] ~Node() {
-    while (!operands.empty()) {
-      const NodePtr last = std::move(operands.back());
-      operands.pop_back();
-      if (last.use_count() != 1) continue;
-      for (NodePtr& next : last->operands) operands.push_back(std::move(next));
-    }
-  }
-
-  [[nodiscard]] bool is_leaf() const { return op.empty(); }
-
-  /// Adds to a leaf's gradient. The leaf owns its memory, so an optimizer may reduce and scale it in place.
-  [[gnu::noinline]] void accumulate(const ArrayPtr& addend, std::string_view origin) {
-    if (gradient) {
-      gradient = add_arrays(convert_array(std::move(gradient), addend->layout, origin), addend);
-    } else {
-      gradient = is_unique(addend) ? addend : copy_of(*addend);
-    }
-  }
-
-  std::string_view op;
-  List<NodePtr> operands;  ///< Null for an operand that needs no gradient.
-  PullbackPtr pullback;    ///< Null for a leaf, and after backward has freed it.
-  ArrayPtr gradient;       ///< A leaf's. An optimizer that has reduced it leaves it in the leaf's own SBP.
-  std::uint64_t sequence = next_sequence();
-
- private:
-  static std::uint64_t next_sequence() {
-    static thread_local std::uint64_t count = 0;
-    return ++count;
-  }
-};
-
-/// A leaf.
-[[gnu::noinline]] inline NodePtr make_node() { return NodePtr::make(); }
-
-[[gnu::noinline]] inline NodePtr make_node(std::string_view op, List<NodePtr> operands, PullbackPtr pullback) {
-  return NodePtr::make(op, std::move(operands), std::move(pullback));
 }
 
 /// What a `Tensor` is a handle to.
@@ -96,9 +30,19 @@ struct Variable {
   std::uint64_t version = 0;  ///< Of the memory, when `node` last described it.
   bool frozen = false;        ///< Whether it requires no gradient because the user said so.
   bool shares_leaf = false;   ///< Whether its memory is that of a leaf, as after `to_local` of a parameter.
+  bool has_optimizer = false;
+  const void* run_time = &creation_count();  ///< Tells apart copies of the library that a linker has not merged.
 
   [[nodiscard]] bool is_recorded() const { return node && recording_enabled(); }
   [[nodiscard]] bool holds_leaf() const { return shares_leaf || (node && node->is_leaf()); }
+
+  /// Call it wherever an op or a conversion takes this as an operand.
+  [[gnu::noinline]] void note_read(std::string_view op) const {
+    require(run_time == &creation_count(), op,
+            ": this tensor comes from a shared library or program with a run time of its own. Link the program with "
+            "-rdynamic, open libraries with RTLD_GLOBAL, and let version scripts export *tessera_0_2*");
+    ReadLog::note(array->storage);
+  }
 
   /// Handles with separate histories can share memory. Once one has changed it, the others' nodes no longer fit.
   void check_history(std::string_view op) const {
@@ -120,21 +64,23 @@ using VariablePtr = Shared<Variable>;
           "set_requires_grad: this tensor is the result of an op. Use detach(x) to leave the graph");
   variable.frozen = !wanted;
   if (wanted != (variable.node != nullptr)) variable.node = wanted ? make_node() : nullptr;
+  if (wanted) variable.node->has_optimizer = variable.has_optimizer;
 }
 
-/// The result `array` of an op on one operand. `pullback` is null unless the operand `is_recorded()`.
+/// The result `array` of a linear op on one operand. `pullback` is null unless the operand `is_recorded()`.
 [[gnu::noinline]] inline VariablePtr record_result(std::string_view op, ArrayPtr array, const Variable& operand,
                                                    PullbackPtr pullback) {
-  ReadLog::note(operand.array->storage);
+  operand.note_read(op);
   if (!pullback) return make_variable(std::move(array));
   operand.check_history(op);
-  VariablePtr result =
-      make_variable(std::move(array), make_node(op, List<NodePtr>(1, operand.node), std::move(pullback)));
+  NodePtr node = make_node(op, List<NodePtr>(1, operand.node), std::move(pullback), array->distribution());
+  node->is_linear = true;
+  VariablePtr result = make_variable(std::move(array), std::move(node));
   result->shares_leaf = result->array->storage == operand.array->storage && operand.holds_leaf();
   return result;
 }
 
-/// The result `array` of an op on one operand, whose gradient is `backward(gradient of the result)`.
+/// The result `array` of a linear op on one operand, whose gradient is `backward(gradient of the result)`.
 template <class Backward>
 VariablePtr record_unary(std::string_view op, ArrayPtr array, const Variable& operand, Backward backward) {
   struct Unary final : Pullback {
@@ -161,7 +107,7 @@ VariablePtr record_unary(std::string_view op, ArrayPtr array, const Variable& op
 }
 
 /// Thrown by a saved shard that an in-place op has changed. `run_backward` adds the op's name.
-struct SpoiledValue : Error {
+struct [[gnu::visibility("default")]] SpoiledValue : Error {
   SpoiledValue() : Error("a saved value was changed in place") {}
 };
 

@@ -25,6 +25,7 @@ namespace detail {
           "one, and compute outside NoGrad");
   require(seed->shape() == root.array->shape(), "backward: the gradient is ", seed->shape(), " but the tensor is ",
           root.array->shape());
+  root.note_read("backward");
   root.check_history("backward");
   run_backward(root.node, convert_array(seed, root.array->layout.gradient(), "backward"), options.retain_graph);
 }

@@ -17,19 +17,21 @@ namespace tessera::detail {
 
 /// While one is a rank's `current`, backward tells it of each node that has run and delivered its gradients.
 using BackwardHook = FunctionRef<void(const Node&)>;
+/// Likewise of each leaf that is about to get a gradient.
+using LeafHook = FunctionRef<void(const NodePtr&)>;
 
 /// The nodes that a backward has reached and not yet run, each with its gradient so far. The newest is taken first.
 class NodeQueue {
  public:
   struct Pending {
     NodePtr node;
-    ArrayPtr gradient;
+    GradientSum gradient;
   };
 
   [[nodiscard]] bool empty() const { return pending_.empty(); }
 
   /// Adds `node` if it is new, and returns its gradient.
-  [[gnu::noinline]] ArrayPtr& reach(const NodePtr& node) {
+  [[gnu::noinline]] GradientSum& reach(const NodePtr& node) {
     return pending_.insert(Entries::value_type(~node->sequence, {node, nullptr})).first->second.gradient;
   }
 
@@ -49,9 +51,9 @@ class NodeQueue {
 inline void run_backward(const NodePtr& root, ArrayPtr seed, bool retain_graph) {
   NodeQueue queue;
   const auto deliver = [&](const NodePtr& node, ArrayPtr gradient) {
-    if (node->is_leaf()) return node->accumulate(gradient, "backward");
-    ArrayPtr& so_far = queue.reach(node);
-    so_far = so_far ? add_arrays(so_far, gradient) : std::move(gradient);
+    if (!node->is_leaf()) return queue.reach(node).add(std::move(gradient));
+    if (const LeafHook* hook = current<LeafHook>()) (*hook)(node);
+    node->accumulate(std::move(gradient));
   };
 
   deliver(root, std::move(seed));
@@ -63,7 +65,7 @@ inline void run_backward(const NodePtr& root, ArrayPtr seed, bool retain_graph) 
     List<ArrayPtr> gradients(node.operands.size());
     try {
       const ScopedEvent event("backward", node.op);
-      node.pullback->run(std::move(next.gradient), gradients);
+      node.pullback->run(next.gradient.take(), gradients);
     } catch (const SpoiledValue&) {
       fail("backward: a tensor that ", node.op,
            " saved has since been changed in place. Change it after backward, or change a clone(x)");

@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <type_traits>
@@ -39,6 +40,9 @@ namespace tessera {
 /// that needs whole heads or the like names the result's `grouped_axis`, and says how many `groups(extent)` it has.
 ///
 /// With `static constexpr bool floating_only = true`, a call whose result would not be floating-point is refused.
+///
+/// An op that averages over samples says how many, so that micro-batches get their weights. `mean_count(shapes...)`
+/// gives a number, or else `mean_count(context)` gives a `double` shard without axes that forward has filled.
 ///
 /// A split parameter that is gathered for forward is gathered again for backward, so keep it as a shard, not a pointer.
 /// An op whose backward reads none spares that with `static constexpr bool saves_weights = false`.
@@ -114,8 +118,10 @@ struct TypedOp {
         op.forward(call.context(), result, Xs(operands[I]->array)...);
       }
       if constexpr (differentiable) {
-        if (call.needs_gradient())
+        if (call.needs_gradient()) {
+          report_count(op, call, operands[I]->array->shape().template as_shape<Xs::axes>()...);
           return call.finish(PullbackPtr(new TypedPullback<Op, Y, Xs...>(call, std::move(op))));
+        }
       }
       return call.finish(nullptr);
     }(std::index_sequence_for<Xs...>{});
@@ -127,9 +133,19 @@ struct TypedOp {
                                Broadcasts<Op>,
                                differentiable,
                                !SavesNoWeights<Op>,
+                               LinearOperands::of(Op::signatures()),
                                &elements_of<typename Y::Device, typename Y::Dtype>,
                                &order_of<typename Y::Format>,
                                orders};
+
+  static void report_count(const Op& op, OpCall& call, const Shape<Xs::axes>&... shapes) {
+    if constexpr (requires { op.mean_count(shapes...); }) {
+      call.set_count(static_cast<double>(op.mean_count(shapes...)));
+    } else if constexpr (requires { op.mean_count(call.context()); }) {
+      const std::optional<Shard<typename Y::Device, double, Contiguous<0>>> count = op.mean_count(call.context());
+      if (count) call.set_count(elements_of<typename Y::Device, double>, array_ptr_of(*count));
+    }
+  }
 
   static OpCall begin(const Op& op, Variables& operands, const ChosenSbps& sbps, const Dims& shape, bool in_place) {
     if constexpr (requires { op.result_boundary(0); }) {

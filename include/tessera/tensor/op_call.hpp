@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <span>
 #include <string_view>
@@ -8,16 +9,39 @@
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/event.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/sbp/signatures.hpp>
 #include <tessera/tensor/alignment.hpp>
 #include <tessera/tensor/array.hpp>
 #include <tessera/tensor/autograd.hpp>
 #include <tessera/tensor/gathered_weight.hpp>
 #include <tessera/tensor/op_context.hpp>
-#include <tessera/tensor/read_log.hpp>
 
 // All that calling an op involves apart from its own kernels, below the types and compiled once.
 
 namespace tessera::detail {
+
+/// The operands that an op is linear in, which are those that its signatures let be partial sums.
+struct LinearOperands {
+  unsigned each = 0;      ///< With the others fixed.
+  bool together = false;  ///< Also in several of those at once, as a sum is and a product is not.
+
+  template <std::size_t Arity>
+  static constexpr LinearOperands of(const Signatures<Arity>& signatures) {
+    LinearOperands linear;
+    for (const Signature<Arity>& signature : signatures) {
+      unsigned partial = 0;
+      for (std::size_t i = 0; i < Arity; ++i)
+        if (signature.operands[i] == sbp::partial_sum) partial |= axis_bit(static_cast<int>(i));
+      linear.each |= partial;
+      linear.together = linear.together || std::popcount(partial) > 1;
+    }
+    return linear;
+  }
+
+  [[nodiscard]] bool covers(unsigned operands) const {
+    return (operands & ~each) == 0 && (together || std::popcount(operands) <= 1);
+  }
+};
 
 /// What an op's type says about it.
 struct OpInfo {
@@ -25,6 +49,7 @@ struct OpInfo {
   bool broadcasts;
   bool differentiable;
   bool saves_weights;
+  LinearOperands linear;
   const Elements* result_elements;
   const Dims* result_order;
   std::span<const Dims* const> operand_orders;
@@ -56,7 +81,7 @@ class OpCall {
   /// With `in_place`, the result takes the first operand's memory.
   [[gnu::noinline]] OpCall(const OpInfo& info, const ChosenSbps& sbps, const Dims& shape, const BoundaryRule& rule,
                            std::span<VariablePtr> operands, bool in_place)
-      : event_("op", info.name), name_(info.name), operands_(operands) {
+      : event_("op", info.name), name_(info.name), linear_(info.linear), operands_(operands) {
     if (const Communicator* communicator = current<Communicator>()) communicator->check_alive();
     check_shape(name_, shape);
     const MeshPtr& mesh = common_mesh(name_, operands);
@@ -67,7 +92,7 @@ class OpCall {
     Layout result{info.result_elements, info.result_order, {shape, local ? nullptr : mesh, sbps.result}};
     bool all_lie_like_result = rule.axis < 0;  // Then there is nothing to align or convert.
     for (std::size_t i = 0; i < operands.size(); ++i) {
-      ReadLog::note(operands[i]->array->storage);
+      operands[i]->note_read(name_);
       const Layout& given = operands[i]->array->layout;
       all_lie_like_result = all_lie_like_result && given.order == info.operand_orders[i] &&
                             given.distribution.sbp == sbps.operands[i] && given.distribution == result.distribution;
@@ -100,13 +125,26 @@ class OpCall {
     return {name_, operands_[0]->array->distribution(), result_->distribution().sbp, needed_};
   }
 
+  /// Says that the op divides a sum over samples by `count`.
+  [[gnu::noinline]] void set_count(double count) { count_ = Shared<const MeanCount>::make(MeanCount{count, nullptr}); }
+
+  /// The same for a scalar of the elements `doubles`, which is null where the op has not run.
+  [[gnu::noinline]] void set_count(const Elements& doubles, const ArrayPtr& count) {
+    const Distribution& where = result_->distribution();
+    const MeshSbp whole = where.mesh ? MeshSbp{{}, where.sbp.mesh_axes} : Local::value;
+    const Layout layout{&doubles, &order_of<Contiguous<0>>, {{}, where.mesh, whole}};
+    count_ = Shared<const MeanCount>::make(MeanCount{1, make_array(layout, count ? count->storage : nullptr)});
+  }
+
   /// The result as a tensor. `pullback` is null unless `needs_gradient()`.
   [[gnu::noinline]] VariablePtr finish(PullbackPtr pullback) {
     NodePtr node;
     if (pullback) {
       List<NodePtr> sources(operands_.size());
       for (std::size_t i = 0; i < sources.size(); ++i) sources[i] = operands_[i]->node;
-      node = make_node(name_, std::move(sources), std::move(pullback));
+      node = make_node(name_, std::move(sources), std::move(pullback), result_->distribution());
+      node->is_linear = is_linear();
+      node->count = std::move(count_);
     }
     if (!overwritten_) return make_variable(std::move(result_), std::move(node));
     if (node) overwritten_->node = std::move(node);
@@ -115,6 +153,14 @@ class OpCall {
 
  private:
   friend class OpPullback;
+
+  /// A cast only rounds. A scalar that parameters alone decide, such as a learned temperature, counts as a constant.
+  [[nodiscard]] bool is_linear() const {
+    unsigned with_data = 0;
+    for (std::size_t i = 0; i < operands_.size(); ++i)
+      if (operands_[i]->node && operands_[i]->node->reads_data) with_data |= axis_bit(static_cast<int>(i));
+    return name_ == "cast" || linear_.covers(result_->shape().size() == 0 && with_data != 0 ? with_data : needed_);
+  }
 
   /// What the operands must be converted to. It also settles the boundaries of the result.
   List<Layout> aligned_layouts(const OpInfo& info, const ChosenSbps& sbps, const BoundaryRule& rule,
@@ -151,6 +197,8 @@ class OpCall {
 
   ScopedEvent event_;
   std::string_view name_;
+  LinearOperands linear_;
+  Shared<const MeanCount> count_;
   std::span<VariablePtr> operands_;
   unsigned needed_ = 0;
   ArrayPtr result_;

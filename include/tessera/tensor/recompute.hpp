@@ -16,6 +16,7 @@
 #include <tessera/core/rank_context.hpp>
 #include <tessera/tensor/autograd.hpp>
 #include <tessera/tensor/backward_pass.hpp>
+#include <tessera/tensor/loss_terms.hpp>
 #include <tessera/tensor/read_log.hpp>
 #include <tessera/tensor/tensor.hpp>
 
@@ -29,13 +30,13 @@ struct RecordedCall {
     std::size_t source;  ///< Its index in `sources`.
   };
 
+  std::uint64_t start = next_sequence();
   VariablePtr result;
   List<NodePtr> sources;  ///< The older nodes, in an order that the graph alone decides.
   List<Edge> edges;
 
   template <class = OnDemand>
   explicit RecordedCall(FunctionRef<VariablePtr()> call) {
-    const std::uint64_t start = Node().sequence;
     result = call();
     if (!result->node || result->node->sequence < start) return;
     List<Node*> open{result->node.get()};
@@ -69,7 +70,11 @@ class Recomputation final : public Pullback {
     const RecordedCall first = recomputation->call_first();
     if (first.sources.empty()) return first.result;
     for (const NodePtr& source : first.sources) recomputation->sources_.push_back(source->sequence);
-    VariablePtr result = make_variable(first.result->array, make_node("recompute", first.sources, std::move(pullback)));
+    const NodePtr node =
+        make_node("recompute", first.sources, std::move(pullback), first.result->array->distribution());
+    node->reads_data = first.result->node->reads_data;
+    recomputation->terms_ = Shared<const LossTerms>::make(*first.result->node, first.start);
+    VariablePtr result = make_variable(first.result->array, node);
     result->shares_leaf = first.result->shares_leaf;
     return result;
   }
@@ -86,8 +91,10 @@ class Recomputation final : public Pullback {
     for (NodePtr& leaf : stand_ins) leaf = make_node();
     for (const auto& [edge, source] : again.edges) *edge = stand_ins[source];
     run_backward(again.result->node, std::move(gradient), false);
-    for (std::size_t i = 0; i < stand_ins.size(); ++i) operand_gradients[i] = std::move(stand_ins[i]->gradient);
+    for (std::size_t i = 0; i < stand_ins.size(); ++i) operand_gradients[i] = stand_ins[i]->gradient.take();
   }
+
+  [[nodiscard]] const LossTerms* inner_terms() const override { return terms_.get(); }
 
  private:
   Recomputation(Function call, List<VariablePtr> inputs)
@@ -128,6 +135,7 @@ class Recomputation final : public Pullback {
   ReadLog reads_;
   RankContext context_;
   List<std::uint64_t> sources_;
+  Shared<const LossTerms> terms_;
 };
 
 }  // namespace detail

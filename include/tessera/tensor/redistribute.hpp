@@ -5,7 +5,6 @@
 #include <optional>
 #include <string_view>
 #include <utility>
-#include <vector>
 
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/list.hpp>
@@ -71,12 +70,7 @@ inline ArrayPtr run_collective(const Array& source, const Distribution& to, Coll
 /// The conversion that always works: one exchange among the ranks of both meshes.
 [[gnu::noinline]] inline ArrayPtr exchange_boxes(const Array& source, const Distribution& to, Collective kind,
                                                  std::string_view origin) {
-  const Mesh& from = *source.distribution().mesh;
-  std::vector<int> ranks = from.ranks();
-  for (const int rank : to.mesh->ranks())
-    if (from.position_of(rank) < 0) ranks.push_back(rank);
-  const auto size = static_cast<std::int64_t>(ranks.size());
-  const auto both = communicator_of(from, origin).mesh({size}, std::move(ranks));
+  const MeshPtr both = joined(source.distribution().mesh, *to.mesh, origin);
   return run_collective(source, to, kind, both->has_self() ? &both->group() : nullptr, origin);
 }
 

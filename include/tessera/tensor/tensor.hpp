@@ -70,8 +70,11 @@ class Tensor : public detail::tag::OnDevice<D> {
   ///@{
   /// Copies the handle, and `clone` the elements. There are no moves, so a handle is never empty.
   Tensor(const Tensor&) = default;
-  Tensor& operator=(const Tensor&) = default;
+  Tensor& operator=(const Tensor&) & = default;
   ///@}
+  /// A slice or a gradient is a copy, so assigning to it would change nothing. Compilers quote the line, with its
+  /// remedy.
+  void operator=(const Tensor&) && = delete;  // A slice or grad() is a copy. Use cat, where, copy_ or set_grad.
   ~Tensor() = default;
 
   /// Never compiles; it is here to name the remedy.
@@ -114,11 +117,11 @@ class Tensor : public detail::tag::OnDevice<D> {
   }
 
   /// Whether `grad()` has anything to give.
-  [[nodiscard]] bool has_grad() const { return requires_grad() && variable_->node->gradient != nullptr; }
+  [[nodiscard]] bool has_grad() const { return requires_grad() && static_cast<bool>(variable_->node->gradient); }
 
   /// A copy of the gradient that this leaf has collected. It does not communicate.
   [[nodiscard]] Gradient grad() const {
-    const detail::ArrayPtr& held = leaf("grad").gradient;
+    const detail::ArrayPtr held = leaf("grad").gradient.value();
     require(held != nullptr, "grad: this tensor has no gradient yet. Call backward first, or ask has_grad()");
     const detail::ArrayPtr typed = detail::convert_array(held, array().layout.gradient(), "grad");
     return Gradient(detail::make_variable(typed == held ? detail::copy_of(*held) : typed));

@@ -125,7 +125,7 @@ inline Parts run_on_rank(const Computation& computation, const Trial& trial, con
     run_backward(result->node, own_part(upstream, result->array->layout.gradient()), false);
   }
   for (const VariablePtr& operand : operands) {
-    const ArrayPtr gradient = operand->node ? operand->node->gradient : nullptr;
+    const ArrayPtr gradient = operand->node ? operand->node->gradient.value() : nullptr;
     require(!gradient || gradient->layout.same_as(operand->array->layout.gradient()), "a gradient has another layout");
     parts.push_back(gradient ? part_of(*gradient) : std::nullopt);
   }

@@ -38,6 +38,19 @@ if(COMPONENTS STREQUAL "kernels")
   target_link_libraries(kernels PRIVATE tessera::kernels)
 endif()
 
+# `sealed` is the extension with a version script that exports nothing of Tessera's.
+if(COMPONENTS STREQUAL "hidden")
+  add_executable(host hidden/host.cpp)
+  target_link_libraries(host PRIVATE tessera::tessera ${CMAKE_DL_LIBS})
+  add_library(op OBJECT hidden/extension.cpp)
+  set_target_properties(op PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_link_libraries(op PRIVATE tessera::tessera)
+  add_library(extension MODULE $<TARGET_OBJECTS:op>)
+  add_library(sealed MODULE $<TARGET_OBJECTS:op>)
+  file(WRITE "${PROJECT_BINARY_DIR}/sealed.map" "{ global: triple; local: *; };")
+  target_link_options(sealed PRIVATE "LINKER:--version-script=${PROJECT_BINARY_DIR}/sealed.map")
+endif()
+
 # The linker keeps the first copy that it meets of each symbol that the two files share.
 if(COMPONENTS STREQUAL "cuda")
   enable_language(CUDA)

@@ -20,6 +20,7 @@
 #include <tessera/comm/launch.hpp>
 #include <tessera/comm/mpi/mpi_transport.hpp>
 #include <tessera/core/function_ref.hpp>
+#include <tessera/core/process_wide.hpp>
 
 // How a process becomes a rank of an MPI job, and stops being one.
 
@@ -174,7 +175,7 @@ class MpiProcess {
     bool running = false;
   };
 
-  static State& state() {
+  TESSERA_PROCESS_WIDE static State& state() {
     static State only;
     return only;
   }

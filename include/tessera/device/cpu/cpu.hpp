@@ -27,6 +27,7 @@ struct Cpu {
   ///@{
   /// As `DevicePolicy` describes it. Ops of your own launch kernels through `map_elements` and `reduce_elements`.
   static constexpr std::string_view name = "Cpu";
+  static constexpr bool asynchronous = false;
   static constexpr std::int64_t longest_loop = std::numeric_limits<std::int64_t>::max();
 
   [[gnu::noinline]] static std::shared_ptr<detail::Allocator> allocator() { return detail::host_memory(); }

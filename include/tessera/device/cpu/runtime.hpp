@@ -5,6 +5,7 @@
 #include <memory>
 
 #include <tessera/core/function_ref.hpp>
+#include <tessera/core/process_wide.hpp>
 #include <tessera/core/rank_context.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/memory_pool.hpp>
@@ -33,7 +34,7 @@ class CpuRuntime {
   Current<CpuRuntime> current_;
 };
 
-inline const std::shared_ptr<MemoryPool>& host_memory() {
+TESSERA_PROCESS_WIDE inline const std::shared_ptr<MemoryPool>& host_memory() {
   if (const CpuRuntime* runtime = current<CpuRuntime>()) return runtime->memory();
   static const auto shared = make_memory_pool();
   return shared;

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include <tessera/core/error.hpp>
+#include <tessera/core/process_wide.hpp>
 
 // Tuned kernels are written once over the compiler's vector types, templated on the register width, and compiled under
 // a `target` attribute for each instruction set. A plain -O2 build thus runs at the full speed of the machine it is on.
@@ -41,7 +42,7 @@ inline InstructionSet default_instruction_set() {
 }
 
 /// The set that kernels use. Tests lower it, between kernels, to cover each one.
-inline std::atomic<InstructionSet>& instruction_set() {
+TESSERA_PROCESS_WIDE inline std::atomic<InstructionSet>& instruction_set() {
   static std::atomic<InstructionSet> set = default_instruction_set();
   return set;
 }

@@ -62,6 +62,7 @@ struct Cuda {
   ///@{
   /// Serves ops, as `DevicePolicy` describes. Programs have no need of it.
   static constexpr std::string_view name = "Cuda";
+  static constexpr bool asynchronous = true;
   static constexpr std::int64_t longest_loop = 32;
 
   static std::shared_ptr<detail::Allocator> allocator() { return detail::cuda_runtime().memory(); }

@@ -21,6 +21,7 @@
 
 #include <tessera/core/error.hpp>
 #include <tessera/core/function_ref.hpp>
+#include <tessera/core/process_wide.hpp>
 #include <tessera/core/rank_context.hpp>
 #include <tessera/device/cuda/allocator.hpp>
 #include <tessera/device/cuda/status.hpp>
@@ -236,7 +237,7 @@ class CudaRuntime final : public DeviceRuntime {
 };
 
 /// The calling rank's runtime, made on first use, on `gpu` if given. Outside `launch` the thread has one of its own.
-inline CudaRuntime& cuda_runtime(std::optional<int> gpu = std::nullopt) {
+TESSERA_PROCESS_WIDE inline CudaRuntime& cuda_runtime(std::optional<int> gpu = std::nullopt) {
   if (CudaRuntime* known = current<CudaRuntime>(); known != nullptr && known->serves_caller()) [[likely]]
     return *known;
   auto made = std::make_unique<CudaRuntime>(gpu);
