@@ -15,6 +15,7 @@ CONFINED = {
     r"mpi\.h|tessera/(comm/mpi/|mpi\.)": r"comm/mpi/|mpi\.",
     r"nlohmann/|tessera/io/": r"io/|models/gpt_pretrained\.",
     r"jpeglib|jerror|png\.h|zlib|tessera/data/": r"data/",
+    r"webp/|tessera/data/webp\.": r"data/webp\.",
 }
 
 

@@ -22,5 +22,6 @@ install(EXPORT tessera-cuda-targets NAMESPACE tessera:: DESTINATION "${package_d
 # Before 1.0, a minor version may break its callers.
 write_basic_package_version_file(tessera-config-version.cmake COMPATIBILITY SameMinorVersion ARCH_INDEPENDENT)
 install(FILES cmake/tessera-config.cmake cmake/tessera-cuda-libraries.cmake cmake/tessera-data-libraries.cmake
-              cmake/tessera-kernels.cmake cmake/tessera-kernels.cpp "${PROJECT_BINARY_DIR}/tessera-config-version.cmake"
+              cmake/tessera-kernels.cmake cmake/tessera-kernels.cpp cmake/tessera-webp.cpp
+              "${PROJECT_BINARY_DIR}/tessera-config-version.cmake"
         DESTINATION "${package_dir}")

@@ -1,6 +1,7 @@
 # find_package(tessera) gives tessera::tessera. The component `data` adds tessera::data, which needs zlib,
-# libjpeg-turbo and libpng; `mpi` adds tessera::mpi, which needs MPI; and `cuda` adds tessera::cuda, which needs the
-# CUDA Toolkit, cuDNN and NCCL. `io` adds tessera::io, which needs nlohmann_json, and `kernels` adds tessera::kernels.
+# libjpeg-turbo and libpng, and uses libwebp if it is there; `mpi` adds tessera::mpi, which needs MPI; and `cuda` adds
+# tessera::cuda, which needs the CUDA Toolkit, cuDNN and NCCL. `io` adds tessera::io, which needs nlohmann_json, and
+# `kernels` adds tessera::kernels.
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
 include("${CMAKE_CURRENT_LIST_DIR}/tessera-targets.cmake")
@@ -14,6 +15,7 @@ foreach(_tessera_component IN LISTS tessera_FIND_COMPONENTS)
     set(_tessera_reason "${tessera_data_missing}")
     if(NOT tessera_data_missing)
       include("${CMAKE_CURRENT_LIST_DIR}/tessera-data-targets.cmake")
+      tessera_link_webp(tessera::data)
       set(tessera_data_FOUND TRUE)
     endif()
   elseif(_tessera_component STREQUAL "io")

@@ -10,3 +10,26 @@ elseif(NOT JPEG_FOUND)
 elseif(NOT PNG_FOUND)
   set(tessera_data_missing "tessera::data needs libpng, which was not found. Install it (Debian: libpng-dev).")
 endif()
+
+# Where libwebp is installed, gives all that links `target` one small object file, which switches WebP on. An installed
+# copy looks for the library anew, on the machine that uses it.
+function(tessera_link_webp target)
+  if(CMAKE_DISABLE_FIND_PACKAGE_WebP)
+    return()
+  endif()
+  if(NOT TARGET tessera_webp)
+    find_path(TESSERA_WEBP_INCLUDE_DIR webp/demux.h)
+    find_library(TESSERA_WEBP_LIBRARY webp)
+    find_library(TESSERA_WEBP_DEMUX_LIBRARY webpdemux)
+    if(NOT TESSERA_WEBP_INCLUDE_DIR OR NOT TESSERA_WEBP_LIBRARY OR NOT TESSERA_WEBP_DEMUX_LIBRARY)
+      return()
+    endif()
+    add_library(tessera_webp OBJECT EXCLUDE_FROM_ALL "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/tessera-webp.cpp")
+    set_target_properties(tessera_webp PROPERTIES POSITION_INDEPENDENT_CODE ON)
+    target_include_directories(tessera_webp SYSTEM PUBLIC "${TESSERA_WEBP_INCLUDE_DIR}")
+    target_link_libraries(tessera_webp PRIVATE tessera::tessera
+                          PUBLIC "${TESSERA_WEBP_DEMUX_LIBRARY}" "${TESSERA_WEBP_LIBRARY}")
+  endif()
+  set_property(TARGET ${target} APPEND PROPERTY INTERFACE_LINK_LIBRARIES "$<BUILD_INTERFACE:tessera_webp>"
+                                                "$<BUILD_INTERFACE:$<TARGET_OBJECTS:tessera_webp>>")
+endfunction()

@@ -97,7 +97,7 @@ int main(int argc, char** argv) try {
   CLI::App flags("Prints the five likeliest classes of each photo.");
   flags.option_defaults()->always_capture_default();
   flags.add_option("weights", settings.weights, "A ResNet's safetensors file, index or folder")->required();
-  flags.add_option("photos", settings.photos, "JPEG or PNG files")->required();
+  flags.add_option("photos", settings.photos, "JPEG, PNG or WebP files")->required();
   flags.add_option("--labels", settings.labels, "Class names, one a line; if left out, labels.txt beside the weights")
       ->check(CLI::ExistingFile);
   flags.add_option("--size", settings.view.crop, "Side of the centre crop")->check(CLI::Range(1, 4096));

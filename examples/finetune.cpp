@@ -51,6 +51,8 @@ class Subset {
   Subset(data::ImageFolder folder, const auto& keep) : folder_(std::move(folder)) {
     for (std::int64_t i = 0; i < folder_.size(); ++i)
       if (keep(i)) kept_.push_back(i);
+    if (const auto& paths = folder_.left_out(); !paths.empty())
+      std::fprintf(stderr, "files left out: %zu, such as %s\n", paths.size(), paths.back().c_str());
   }
 
   [[nodiscard]] const std::vector<std::string>& classes() const { return folder_.classes(); }

@@ -17,6 +17,10 @@ take_sources(op_sources "^ops/")
 take_sources(network_sources "^(tensor|nn|optim|models)/|^comm/collectives")
 take_sources(kernel_sources "^device/")
 take_sources(launch_sources "^comm/launch")
+if(NOT TARGET tessera_webp)
+  message(WARNING "The tests of WebP are left out: libwebp was not found.")
+  list(REMOVE_ITEM sources data/webp_test.cpp)
+endif()
 
 # Kernels are tested as users build them. Elsewhere -Og compiles nearly as fast as -O0, and runs far faster.
 add_cpu_unit(ops -Og ${op_sources})

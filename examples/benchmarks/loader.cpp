@@ -51,6 +51,7 @@ int main(int argc, char** argv) try {
   if (!source.empty()) return cut_photos(source, folder, count), 0;
 
   const data::ImageFolder photos(folder, data::swin_train());
+  if (!photos.left_out().empty()) std::fprintf(stderr, "files left out: %zu\n", photos.left_out().size());
   launch({.ranks = 1}, [&](World& world) {
     for (const int each : workers) {
       auto loader = data::loader<Images>(photos, world.placement(), {.batch = 32, .shuffle = true, .workers = each});

@@ -25,6 +25,7 @@ void photos(World& world, std::ostream& out) {
   // [photos]
   using Images = Tensor<Cpu, float, ChannelsLast<4>, Split<0>>;
   const data::ImageFolder training(folder, data::swin_train({.size = 224}));
+  out << training.size() << " photos, " << training.left_out().size() << " files left out\n";
   auto loader = data::loader<Images>(training, world.placement(), {.batch = 4, .shuffle = true, .workers = 2});
   while (loader.epoch() < 2)
     for (const auto& [images, labels] : loader) out << to_string(images.shape()) << to_string(labels.shape()) << '\n';

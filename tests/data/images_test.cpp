@@ -7,8 +7,6 @@
 #include <cstdint>
 #include <cstdlib>
 #include <filesystem>
-#include <map>
-#include <sstream>
 #include <string>
 #include <vector>
 
@@ -16,45 +14,22 @@
 #include <tessera/data/image_folder.hpp>
 #include <tessera/data/transforms.hpp>
 
+#include "data/expected.hpp"
 #include "data/fixtures.hpp"
 
 namespace tessera::test::data_images {
 namespace {
 
+using namespace pillow;
 using data::Image;
 using data::Interpolation;
 using data::Size;
 using detail::text;
 namespace fs = std::filesystem;
 
-const fs::path samples = TESSERA_TEST_DIR "/data/images";
 const fs::path public_images = std::getenv("TESSERA_TEST_IMAGES") ? std::getenv("TESSERA_TEST_IMAGES") : "";
 
-/// The expected images whose names start with `prefix`, by the rest of their names.
-std::map<std::string, Image> expected(const std::string& prefix) {
-  std::map<std::string, Image> found;
-  std::istringstream file(bytes_in(samples / "expected.ppm"));
-  Size size;
-  for (std::string name, word; (file >> word >> word >> name >> size.width >> size.height >> word).ignore();) {
-    Image image(size);
-    detail::for_each_pixel(image, [&](data::Pixel& pixel) { file.read(reinterpret_cast<char*>(pixel.data()), 3); });
-    if (name.starts_with(prefix)) found.emplace(name.substr(prefix.size()), image);
-  }
-  REQUIRE(!found.empty());
-  return found;
-}
-
 Image reference(const std::string& name) { return expected(name).at(""); }
-
-/// The largest difference in levels.
-int distance(const Image& a, const Image& b) {
-  REQUIRE(to_string(a.size()) == to_string(b.size()));
-  int most = 0;
-  for (std::int64_t y = 0; y < a.height(); ++y)
-    for (std::int64_t x = 0; x < a.width(); ++x)
-      for (std::size_t c = 0; c < 3; ++c) most = std::max(most, std::abs(a.row(y)[x][c] - b.row(y)[x][c]));
-  return most;
-}
 
 Image apply(const data::Transform& transform, Image image, std::int64_t sample = 0) {
   data::Random random(0, 0, sample);
@@ -95,7 +70,7 @@ TEST_CASE("every kind of file decodes to Pillow's RGB, upright") {
     CHECK(distance(data::read_image(samples / entry.first), entry.second) <= 1);
   }
   CHECK(data::read_image(samples / "exif_6.jpg").size() == Size{16, 8});
-  for (const char* name : {"exif_6.jpg", "exif_8.png"})
+  for (const char* name : {"exif_6.jpg", "exif_8.png", "xmp.jpg", "raw_profile.png"})
     CHECK(data::read_image(samples / name, {}, {.exif_orientation = false}).size() == Size{8, 16});
 }
 
@@ -186,16 +161,11 @@ TEST_CASE("a broken or unsupported file is a BadSample that names it") {
 }
 
 TEST_CASE("damaged EXIF data means upright") {
-  using Bytes = std::vector<std::uint8_t>;
-  const Bytes turned{'M', 'M', 0, 42, 0, 0, 0, 8, 0, 1, 1, 0x12, 0, 3, 0, 0, 0, 1, 0, 6};
-  CHECK(detail::exif_orientation(turned).transposition);
-  for (auto end = turned.begin(); end != turned.end(); ++end)
-    CHECK(!detail::exif_orientation(Bytes(turned.begin(), end)).transposition);
-  for (const std::size_t at : {0, 4, 7, 13, 19}) {
-    Bytes damaged = turned;
-    damaged[at] = 0xff;
-    CHECK(!detail::exif_orientation(damaged).transposition);
-  }
+  const std::string turned{'M', 'M', 0, 42, 0, 0, 0, 8, 0, 1, 1, 0x12, 0, 3, 0, 0, 0, 1, 0, 6};
+  const auto turns = [](const std::string& exif) { return detail::ImageMetadata{exif}.orientation().transposition; };
+  CHECK(turns(turned));
+  for (std::size_t size = 0; size < turned.size(); ++size) CHECK(!turns(turned.substr(0, size)));
+  for (const std::size_t at : {0, 4, 7, 13, 19}) CHECK(!turns(std::string(turned).replace(at, 1, "\xff")));
 }
 
 TEST_CASE("transforms give the levels of Pillow, torchvision and timm, with each instruction set") {
@@ -302,6 +272,11 @@ TEST_CASE("a folder as people keep it") {
   CHECK(listing ==
         "0 a/10.jpeg; 0 a/2.JPG; 0 a/2019/été à Paris.Jpg; 1 b/1.jpg; 2 c/dangling.jpg; 2 c/link.jpg; 2 c/phone.HEIC; "
         "2 c/album.jpg/1.png; ");
+  std::string left_out;
+  for (const std::string& path : photos.left_out()) left_out += fs::path(path).lexically_relative(train).string() + " ";
+  CHECK(left_out ==
+        ".DS_Store .ipynb_checkpoints __MACOSX a/._2.JPG a/.ipynb_checkpoints a/2019/up a/@eaDir a/notes.txt c/project "
+        "c/root cover.jpg lost+found ");
   data::Random random;
   CHECK(photos.read(2, random).input.size() == Size{10, 12});
   CHECK(photos.read(5, random).label == 2);

@@ -315,6 +315,16 @@ TEST_CASE("photos arrive in any format and on any device, and a broken one is na
   });
 }
 
+TEST_CASE("ranks whose copies of a folder have other classes are refused") {
+  on_ranks(2, [](World& world) {
+    const TemporaryFolder folder;
+    write_photo(folder.path / "cats/1.jpg", 4, 4);
+    if (world.rank() == 1) std::filesystem::create_directory(folder.path / "birds");
+    const data::ImageFolder photos(folder.path);
+    CHECK_REFUSED("rank 1 has other classes()", data::loader<Images>(photos, world.placement()).begin());
+  });
+}
+
 TEST_CASE("IDX files are a data set, and so are arrays") {
   using namespace std::string_literals;
   const TemporaryFolder folder;

@@ -16,7 +16,7 @@ from unittest import mock
 import numpy as np
 import timm.data
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 from timm.data import auto_augment, random_erasing
 from torchvision import transforms
 from torchvision.transforms import functional
@@ -147,7 +147,55 @@ def kinds():
         exif.update({0x10F: "maker", 0x112: tag})
         files[f"exif_{tag}.jpg"] = encoded(rgb, "JPEG", exif=exif, optimize=True)
     files["exif_8.png"] = encoded(rgb, "PNG", exif=exif)
-    return files
+    return files | other_orientations(rgb)
+
+
+def exif_data(tags):
+    exif = Image.Exif()
+    exif.update(tags)
+    return exif.tobytes()
+
+
+def xmp_data(tag):
+    return f'<rdf:Description tiff:Orientation="{tag}"/>'.encode()
+
+
+def other_orientations(rgb):
+    def png(key, value, add=PngImagePlugin.PngInfo.add_text, exif=None, **options):
+        add(info := PngImagePlugin.PngInfo(), key, value, **options)
+        return encoded(rgb, "PNG", pnginfo=info, exif=exif)
+
+    def profile(tag):
+        data = exif_data({0x10F: "a maker with a long name", 0x112: tag})
+        return f"\nexif\n{len(data):8}\n{data[:36].hex()}\n{data[36:].hex()}\n"
+
+    xmp, itxt = "XML:com.adobe.xmp", PngImagePlugin.PngInfo.add_itxt
+    early = png(xmp, xmp_data(3))
+    text, pixels = early.index(b"tEXt") - 4, early.index(b"IDAT") - 4
+    return {
+        "xmp.jpg": encoded(rgb, "JPEG", optimize=True, xmp=xmp_data(6), exif=exif_data({0x10F: "maker"})),
+        "xmp_element.jpg": encoded(rgb, "JPEG", optimize=True, xmp=b"<tiff:Orientation/><tiff:Orientation>7<"),
+        "exif_over_xmp.jpg": encoded(rgb, "JPEG", optimize=True, xmp=xmp_data(6), exif=exif_data({0x112: 1})),
+        "xmp.png": png(xmp, xmp_data(5), itxt, lang="en", tkey="XMP"),
+        "xmp_packed.png": png(xmp, b" " * 70000 + xmp_data(8), itxt, zip=True),
+        "xmp_after_pixels.png": early[:text] + early[pixels:-12] + early[text:pixels] + early[-12:],
+        "exif_text.png": png("exif", exif_data({0x112: 2})),
+        "raw_profile.png": png("Raw profile type exif", profile(6), zip=True),
+        "exif_over_profile.png": png("Raw profile type exif", profile(6), exif=exif_data({0x112: 4})),
+        "other_text.png": png("Comment", xmp_data(6)),
+    }
+
+
+def webp_kinds():
+    rgb = picture(7, 13)
+    return {
+        "lossy.webp": encoded(rgb, "WEBP"),
+        "lossless.webp": encoded(rgb, "WEBP", lossless=True),
+        "alpha.webp": encoded(Image.merge("RGBA", [*rgb.split(), rgb.split()[0]]), "WEBP"),
+        "animated.webp": encoded(rgb, "WEBP", save_all=True, append_images=[ImageOps.invert(rgb)]),
+        "exif.webp": encoded(rgb, "WEBP", exif=exif_data({0x112: 6}), xmp=xmp_data(3)),
+        "xmp.webp": encoded(rgb, "WEBP", xmp=xmp_data(7)),
+    }
 
 
 def decoded(path):
@@ -158,9 +206,10 @@ def decoded(path):
 
 
 def cases(public):
-    for name, contents in kinds().items():
-        (FOLDER / name).write_bytes(contents)
-        yield f"file/{name}", decoded(FOLDER / name)
+    for group, files in {"file": kinds(), "webp": webp_kinds()}.items():
+        for name, contents in files.items():
+            (FOLDER / name).write_bytes(contents)
+            yield f"{group}/{name}", decoded(FOLDER / name)
     for path in sorted([*public.glob("jpeg/*"), *public.glob("png/*")]):
         if "dnl" not in path.name:  # libjpeg-turbo cannot decode these.
             yield f"public/{path.relative_to(public)}", decoded(path).diagonal().T[None]

@@ -3,7 +3,8 @@ foreach(way add_subdirectory find_package fetch_content)
   tessera_add_test(
     packaging/${way} "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" "-DWORK=${CMAKE_CURRENT_BINARY_DIR}/${way}"
     "-DCOMPILER=${CMAKE_CXX_COMPILER}" "-DGENERATOR=${CMAKE_GENERATOR}" -DVERSION=${PROJECT_VERSION}
-    -DWITH_MPI=${MPI_CXX_FOUND} -P "${CMAKE_CURRENT_SOURCE_DIR}/${way}.cmake")
+    -DWITH_MPI=${MPI_CXX_FOUND} -DWITH_WEBP=$<TARGET_EXISTS:tessera_webp>
+    -P "${CMAKE_CURRENT_SOURCE_DIR}/${way}.cmake")
 endforeach()
 
 if(TESSERA_BUILD_CUDA)

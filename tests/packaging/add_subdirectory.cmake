@@ -9,5 +9,8 @@ endif()
 run(${configure} -S "${consumer}" -B kernels "-DSOURCE_FOLDER=${ROOT}" -DCOMPONENTS=kernels ${without_mpi} ${without_cuda})
 
 consume(data data "-DSOURCE_FOLDER=${ROOT}" -DCOMPONENTS=data)
+if(WITH_WEBP)
+  run("${WORK}/data/data" "${webp_photo}")
+endif()
 run_to_failure("ZLIB::ZLIB" ${configure} -S "${consumer}" -B no_zlib "-DSOURCE_FOLDER=${ROOT}" -DCOMPONENTS=data
                ${without_zlib})

@@ -89,6 +89,7 @@ class ByteReader {
     stream_.avail_out = room;
     const int status = inflate(&stream_, Z_NO_FLUSH);
     member_ended_ = status == Z_STREAM_END;
+    require(status != Z_MEM_ERROR, what_, "there is no memory to unpack it");
     if (status != Z_OK && !member_ended_)
       fail(what_, "the gzip data is corrupt: ", stream_.msg != nullptr ? stream_.msg : zError(status), ", by byte ",
            consumed_ - stream_.avail_in, ". Fetch it again");

@@ -11,7 +11,8 @@
 
 namespace tessera::data {
 
-/// A sample that cannot be read, such as a broken image. It is the only error that a loader's `.skip_bad` passes over.
+/// A sample that is at fault itself, such as a broken image. It is the only error that a loader's `.skip_bad` passes
+/// over, so do not throw it for a fault of the machine, such as a lack of memory.
 class BadSample : public Error {
  public:
   using Error::Error;

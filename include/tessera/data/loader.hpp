@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -119,6 +120,19 @@ template <class Inputs>
 using LabelsFor = Tensor<typename Inputs::Device, std::int64_t, Contiguous<1>,
                          std::conditional_t<lies_by_sample<Inputs>, typename Inputs::Sbp, Local>>;
 
+/// Of the names in `classes()`, if the data set has that. Each machine may have listed its own copy of a folder.
+template <class D>
+std::uint64_t hash_of_classes(const D& dataset) {
+  std::uint64_t hash = 0;
+  if constexpr (requires { std::string_view(*dataset.classes().begin()); }) {
+    for (const auto& name : dataset.classes()) {
+      for (const unsigned char letter : std::string_view(name)) hash = hash_combine(hash, letter);
+      hash = hash_combine(hash, -1);
+    }
+  }
+  return hash;
+}
+
 /// Borrows an lvalue and keeps an rvalue. `make_share(dataset, slots)` starts a batch; `Local` ones are split.
 template <class D, int N, class MakeShare>
 std::unique_ptr<Feed> make_feed(D&& dataset, const Placement<N>& placement, MeshSbp sbp,
@@ -134,7 +148,7 @@ std::unique_ptr<Feed> make_feed(D&& dataset, const Placement<N>& placement, Mesh
     for (; sbp.mesh_axes < N; ++sbp.mesh_axes) sbp[sbp.mesh_axes] = sbp::split(0);
   SampleSource source{static_cast<std::int64_t>(held->size()),
                       [held, make = std::move(make_share)](std::int64_t slots) { return make(*held, slots); },
-                      [held](std::int64_t index) { return sample_file(*held, index); }};
+                      [held](std::int64_t index) { return sample_file(*held, index); }, hash_of_classes(*held)};
   return std::make_unique<Feed>(std::move(source), Distribution({0}, mesh_of(placement), sbp), options);
 }
 

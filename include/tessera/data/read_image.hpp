@@ -1,53 +1,38 @@
 #pragma once
 
-#include <algorithm>
-#include <cerrno>
-#include <cstddef>
 #include <cstdint>
 #include <filesystem>
-#include <fstream>
+#include <new>
 #include <span>
 #include <string>
 #include <string_view>
-#include <system_error>
 
 #include <tessera/core/error.hpp>
 #include <tessera/data/dataset.hpp>
 #include <tessera/data/image.hpp>
 #include <tessera/data/image/decoder.hpp>
+#include <tessera/data/image/file.hpp>
 #include <tessera/data/image/jpeg.hpp>
 #include <tessera/data/image/png.hpp>
+#include <tessera/data/image/webp.hpp>
 #include <tessera/data/random.hpp>
 #include <tessera/data/transform.hpp>
 
 namespace tessera::detail {
 
-/// Whether a file that starts so is a JPEG rather than a PNG. It refuses all else.
-inline bool is_jpeg(std::string_view start) {
+/// It refuses all that we cannot decode.
+inline ImageFormat known_format(std::string_view start) {
   require_good(!start.empty(), "the file is empty");
-  require_good(start.starts_with(JpegDecoder::signature) || start.starts_with(PngDecoder::signature),
-               "it is neither a JPEG nor a PNG. Convert or remove it");
-  return start.starts_with(JpegDecoder::signature);
+  const ImageFormat format = image_format(start);
+  require_good(format != ImageFormat::unknown, "it is neither a JPEG nor a PNG nor a WebP. Convert or remove it");
+  return format;
 }
 
 /// It looks at the start first, so that a large file of another kind is never read.
 inline std::string image_file_contents(const std::filesystem::path& path) {
-  std::error_code error;
-  const std::uintmax_t size = std::filesystem::file_size(path, error);  // Refuses pipes, which could block.
-  if (error) throw data::BadSample(text("cannot open it: ", error.message()));
-  std::ifstream file(path, std::ios::binary);
-  if (!file) throw data::BadSample(text("cannot open it: ", std::generic_category().message(errno)));
-  std::string contents;
-  const auto read_up_to = [&](std::size_t end) {
-    const std::size_t start = contents.size();
-    contents.resize(end);
-    require_good(file.read(contents.data() + start, static_cast<std::streamsize>(end - start)).good(),
-                 "cannot read all of its ", size, " bytes");
-  };
-  read_up_to(std::min<std::size_t>(size, PngDecoder::signature.size()));
-  is_jpeg(contents);
-  read_up_to(size);
-  return contents;
+  const ImageFile file(path);
+  known_format(file.start());
+  return file.contents();
 }
 
 inline data::Image decode_image(std::string_view contents, const data::Transform& transform, data::Random& random,
@@ -58,8 +43,10 @@ inline data::Image decode_image(std::string_view contents, const data::Transform
     return crops_first ? steps.front().crop(size, random) : Region{0, 0, size};
   };
   const FileBytes bytes(reinterpret_cast<const std::uint8_t*>(contents.data()), contents.size());
-  data::Image image =
-      is_jpeg(contents) ? JpegDecoder(bytes, options).decode(choose) : PngDecoder(bytes, options).decode(choose);
+  const ImageFormat format = known_format(contents);
+  data::Image image = format == ImageFormat::jpeg  ? JpegDecoder(bytes, options).decode(choose)
+                      : format == ImageFormat::png ? PngDecoder(bytes, options).decode(choose)
+                                                   : decode_webp(contents, options, choose);
   apply_steps(steps.subspan(crops_first ? 1 : 0), image, random);
   return image;
 }
@@ -68,14 +55,20 @@ inline data::Image decode_image(std::string_view contents, const data::Transform
 
 namespace tessera::data {
 
-/// Reads a JPEG or a PNG, whatever its name, as RGB, and transforms it. If the transform starts with a crop, a JPEG is
-/// decoded only there. A file that cannot be decoded is a `BadSample` that names it.
+/// Reads a JPEG, a PNG or a WebP, whatever its name, as RGB, and transforms it. If the transform starts with a crop, a
+/// JPEG is decoded only there. A missing or broken file is a `BadSample` that names it. A fault of the machine, such as
+/// a lack of memory or of libwebp, is a plain `Error`.
 inline Image read_image(const std::filesystem::path& path, const Transform& transform, Random& random,
                         const DecodeOptions& options = {}) {
   try {
     return detail::decode_image(detail::image_file_contents(path), transform, random, options);
   } catch (const BadSample& error) {
     throw BadSample(detail::text("read_image: ", path.string(), ": ", error.what()));
+  } catch (const detail::MachineFault& error) {
+    detail::fail("read_image: ", path.string(), ": ", error.what());
+  } catch (const std::bad_alloc&) {
+    detail::fail("read_image: ", path.string(),
+                 ": there is no memory to decode it. Give the job more, or use fewer workers");
   }
 }
 

@@ -5,7 +5,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstdio>
-#include <cstring>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -28,8 +27,6 @@ namespace tessera::detail {
 /// Decodes one JPEG file with libjpeg-turbo, and of it only the blocks that the wanted region needs.
 class JpegDecoder {
  public:
-  static constexpr std::string_view signature = "\xff\xd8\xff";
-
   JpegDecoder(FileBytes bytes, const data::DecodeOptions& options)
       : bytes_(bytes),
         options_(options),
@@ -63,7 +60,10 @@ class JpegDecoder {
   static JpegDecoder& self(j_common_ptr info) { return *static_cast<JpegDecoder*>(info->client_data); }
 
   static void on_error(j_common_ptr info) {
-    if (info->err->msg_code == JWRN_JPEG_EOF) self(info).jump_.leave(cut_off_text);
+    const int code = info->err->msg_code;
+    // The library asks for a backing store when it reaches the limit that the variable JPEGMEM sets.
+    if (code == JERR_OUT_OF_MEMORY || code == JERR_NO_BACKING_STORE) self(info).jump_.note_no_memory();
+    if (code == JWRN_JPEG_EOF) self(info).jump_.leave(cut_off_text);
     std::array<char, JMSG_LENGTH_MAX> message{};
     info->err->format_message(info, message.data());
     self(info).jump_.leave("broken or unsupported JPEG: ", message.data());
@@ -90,11 +90,14 @@ class JpegDecoder {
   }
 
   [[nodiscard]] Orientation find_orientation() const {
-    constexpr std::size_t prefix = 6;
-    for (jpeg_saved_marker_ptr marker = info_.marker_list; marker != nullptr; marker = marker->next)
-      if (marker->data_length >= prefix && std::memcmp(marker->data, "Exif\0", prefix) == 0)
-        return exif_orientation({marker->data + prefix, marker->data_length - prefix});
-    return {};
+    constexpr std::string_view xmp_prefix = "http://ns.adobe.com/xap/1.0/";
+    ImageMetadata metadata;
+    for (jpeg_saved_marker_ptr marker = info_.marker_list; marker != nullptr; marker = marker->next) {
+      const std::string_view contents(reinterpret_cast<const char*>(marker->data), marker->data_length);
+      if (contents.starts_with(exif_prefix)) metadata.exif += contents.substr(exif_prefix.size());
+      if (contents.starts_with(xmp_prefix)) metadata.xmp = contents;
+    }
+    return metadata.orientation();
   }
 
   data::Image decode_region(Region region) {

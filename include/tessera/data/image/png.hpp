@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 #include <string_view>
 #include <utility>
 
@@ -12,30 +13,31 @@
 #include <tessera/data/image.hpp>
 #include <tessera/data/image/decoder.hpp>
 #include <tessera/data/image/exif.hpp>
+#include <tessera/data/image/png_metadata.hpp>
 
 namespace tessera::detail {
 
 /// Decodes one PNG file with libpng. Alpha is dropped and gamma is ignored, as by Pillow's `convert("RGB")`.
 class PngDecoder {
  public:
-  static constexpr std::string_view signature = "\x89PNG\r\n\x1a\n";
-
   PngDecoder(FileBytes bytes, const data::DecodeOptions& options) : rest_(bytes), options_(options) {}
   PngDecoder(const PngDecoder&) = delete;
   PngDecoder& operator=(const PngDecoder&) = delete;
   ~PngDecoder() { png_destroy_read_struct(&png_, &info_, nullptr); }
 
   data::Image decode(ChooseRegion choose) {
+    const std::string_view file(reinterpret_cast<const char*>(rest_.data()), rest_.size());
     jump_.guard([&] {
-      png_ = png_create_read_struct(PNG_LIBPNG_VER_STRING, this, &on_error, [](png_structp, png_const_charp) {});
+      png_ = png_create_read_struct_2(
+          PNG_LIBPNG_VER_STRING, this, &on_error, [](png_structp, png_const_charp) {}, this, &on_allocate, nullptr);
       info_ = png_create_info_struct(png_);
     });
-    require(info_ != nullptr, "libpng could not start");
+    require(info_ != nullptr, "read_image: libpng could not start: there is no memory, or its version is not ",
+            PNG_LIBPNG_VER_STRING);
     jump_.guard([&] {
       png_set_read_fn(png_, this, &on_read);
-      // Text and colour profiles are of no use here, and may unpack to any size.
+      // Text and colour profiles may unpack to any size.
       png_set_keep_unknown_chunks(png_, PNG_HANDLE_CHUNK_NEVER, nullptr, -1);
-      png_set_keep_unknown_chunks(png_, PNG_HANDLE_CHUNK_AS_DEFAULT, reinterpret_cast<png_const_bytep>("eXIf"), 1);
       png_read_info(png_, info_);
     });
     const data::Size stored{png_get_image_height(png_, info_), png_get_image_width(png_, info_)};
@@ -52,17 +54,19 @@ class PngDecoder {
         for (std::int64_t y = 0; y < stored.height; ++y) png_read_row(png_, image.row(y)->data(), nullptr);
       png_read_end(png_, info_);
     });
-    png_bytep exif = nullptr;
-    png_uint_32 exif_size = 0;
-    if (options_.exif_orientation) png_get_eXIf_1(png_, info_, &exif_size, &exif);
-    const Orientation orientation = exif_orientation({exif, exif_size});
-    const Region region = orientation.stored_region(choose(orientation.upright(stored)), stored);
-    return orientation.upright(cropped(std::move(image), region));
+    const Orientation orientation = options_.exif_orientation ? png_metadata(file).orientation() : Orientation{};
+    return upright_region(std::move(image), orientation, choose);
   }
 
  private:
   static void on_error(png_structp png, png_const_charp message) {
     static_cast<PngDecoder*>(png_get_error_ptr(png))->jump_.leave("broken or unsupported PNG: ", message);
+  }
+
+  static png_voidp on_allocate(png_structp png, png_alloc_size_t bytes) {
+    void* memory = std::malloc(bytes);
+    if (memory == nullptr) static_cast<PngDecoder*>(png_get_mem_ptr(png))->jump_.note_no_memory();
+    return memory;
   }
 
   static void on_read(png_structp png, png_bytep to, std::size_t count) {

@@ -77,6 +77,7 @@ struct SampleSource {
   std::int64_t samples = 0;
   std::function<std::unique_ptr<Share>(std::int64_t slots)> make_share;
   std::function<std::string(std::int64_t index)> file_of;
+  std::uint64_t classes = 0;  ///< A hash of their names.
 };
 
 /// All of a loader that does not depend on types: its position, its workers, and the agreement on each batch.
@@ -94,7 +95,8 @@ class Feed {
             options.batch, " among ", source_.samples, " samples. Use a smaller batch");
     plan_ = {.samples = source_.samples,
              .batch = options.batch,
-             .seed = options.seed.value_or(current<RankContext>()->seed)};
+             .seed = options.seed.value_or(current<RankContext>()->seed),
+             .classes = source_.classes};
     plan_.options = rows_.hash(rows_.splitting(0));
     for (const bool flag : {options.shuffle, options.drop_last, options.skip_bad})
       plan_.options = hash_combine(plan_.options, flag ? 1 : 0);

@@ -40,6 +40,7 @@ struct LoaderPlan {
   std::int64_t batch = 0;
   std::uint64_t seed = 0;
   std::uint64_t options = 0;  ///< A hash of the others, and of the layout.
+  std::uint64_t classes = 0;  ///< A hash of their names, in order.
 
   friend bool operator==(const LoaderPlan&, const LoaderPlan&) = default;
   friend std::string to_string(const LoaderPlan& plan) {
@@ -85,6 +86,8 @@ inline std::vector<Report> exchange_reports(Communicator& communicator, Report m
   std::vector<Report> reports = gather_from_world(communicator, std::vector{mine});
   std::int64_t most = 0;
   for (std::size_t rank = 0; rank < reports.size(); ++rank) {
+    require(reports[rank].plan.classes == reports[0].plan.classes, "loader: ranks disagree: rank ", rank,
+            " has other classes() than rank 0, so their labels differ. Give every rank the same class folders");
     require(reports[rank].plan == reports[0].plan, "loader: ranks disagree: rank 0 is ", reports[0].plan, ", and rank ",
             rank, " is ", reports[rank].plan, ". Give every rank the same data set, placement, options and state");
     most = std::max(most, reports[rank].fault_words);
