@@ -7,7 +7,11 @@ import sys
 LIBRARY = pathlib.Path(__file__).resolve().parent.parent / "include" / "tessera"
 
 # A layer includes only itself and those before it.
-LAYERS = ["core", "sbp", "device", "comm", "tensor", "ops", "inspect", "nn", "optim", "io", "data", "models", "testing"]
+LAYERS = ["core", "sbp", "device", "comm", "array", "autograd", "op", "tensor", "ops", "inspect", "nn", "parallel", "optim",
+          "io", "data", "models", "testing"]
+
+# These see only the families of tuned kernels, and no device's own.
+PORTABLE = ["array", "autograd", "op", "tensor", "ops", "nn", "parallel", "optim"]
 
 # What needs a library beyond the standard's stays apart, so that only those who use it need that library.
 CONFINED = {
@@ -31,6 +35,8 @@ def objections(header, text):
             yield f"write {name} as <tessera/...>"
         if layer and ours and ours[1] not in LAYERS[: LAYERS.index(layer) + 1]:
             yield f"{name} is above the layer {layer}. Move what both need down"
+        if layer in PORTABLE and re.match(r"tessera/device/cpu/(?!policy)", name):
+            yield f"{name} is one device's. Include the family's header from device/"
         for library, homes in CONFINED.items():
             if re.match(library, name) and not re.match(homes, header):
                 yield f"{name} would make all who include this need an optional library"
@@ -40,6 +46,7 @@ def main():
     assert list(objections("sbp/x.hpp", "#include <tessera/tensor/tensor.hpp>"))
     assert list(objections("tessera.hpp", "#include <tessera/io/load.hpp>"))
     assert list(objections("ops/x.hpp", "#include <cudnn.h>"))
+    assert list(objections("ops/x.hpp", "#include <tessera/device/cpu/gemm.hpp>"))
     files = [file for file in (pathlib.Path(name).resolve() for name in sys.argv[1:]) if file.is_relative_to(LIBRARY)]
     found = [f"{file}: {text}" for file in files for text in objections(str(file.relative_to(LIBRARY)), file.read_text())]
     sys.exit("\n".join(found) or 0)

@@ -34,7 +34,7 @@ class MpiConnection {
     check_mpi(MPI_Comm_test_inter(comm, &is_inter), "MPI_Comm_test_inter");
     require(is_inter == 0, "mpi::attach: this is an intercommunicator. Use MPI_Intercomm_merge first");
     transport = connect(comm, options.timeout);
-    seat = take_seat(*transport, "mpi::attach", options);
+    joined_as = join_job(*transport, "mpi::attach", options);
   }
 
   /// An exception must reach the program's own handler, so unwinding does not wait for the other ranks. They end the
@@ -45,14 +45,14 @@ class MpiConnection {
     if (std::uncaught_exceptions() == exceptions_) {
       transport->leave("detached");
     } else {
-      transport->say_farewell("threw an exception");
+      transport->announce_shutdown("threw an exception");
       static std::vector<std::unique_ptr<MpiTransport>> abandoned;  // MPI may still write to them.
       abandoned.push_back(std::move(transport));
     }
   }
 
   std::unique_ptr<MpiTransport> transport;
-  MpiRank seat;
+  MpiRank joined_as;
 
  private:
   int exceptions_ = std::uncaught_exceptions();
@@ -70,7 +70,7 @@ class [[nodiscard]] Attachment : detail::MpiConnection, public World {
   friend Attachment attach(MPI_Comm comm, const LaunchOptions& options);
 
   Attachment(MPI_Comm comm, const LaunchOptions& options)
-      : MpiConnection(comm, options), World(*transport, seat.context, seat.threads, seat.spin) {}
+      : MpiConnection(comm, options), World(*transport, joined_as.context, joined_as.threads, joined_as.spin) {}
 };
 
 /// For a program that initialises and finalises MPI itself. Every process of `comm` calls it, and lets the result go

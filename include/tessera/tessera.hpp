@@ -16,7 +16,7 @@
 #include <tessera/nn/layer_norm.hpp>
 #include <tessera/nn/linear.hpp>
 #include <tessera/nn/module.hpp>
-#include <tessera/nn/strategy.hpp>
+#include <tessera/parallel/strategy.hpp>
 #include <tessera/nn/trunc_normal.hpp>
 #include <tessera/ops/activations.hpp>
 #include <tessera/ops/arithmetic.hpp>
@@ -74,4 +74,4 @@
 #include <tessera/tensor/tensor.hpp>
 #include <tessera/tensor/to_device.hpp>
 #include <tessera/tensor/to_global.hpp>
-#include <tessera/tensor/to_stage.hpp>
+#include <tessera/parallel/pipeline/to_stage.hpp>

@@ -69,7 +69,7 @@ Floats train_unevenly(World& world) {
   const bool first = world.rank() == 0;
   const auto x = tensor_of<On<D>>(world.rank(), {Chain<D>::width});
   const auto loss = [&](const std::vector<int>& layers) { return sum(chain.through(layers, x)); };
-  const auto meeting = [&] { comm::barrier(world.placement()); };  // Stands for the collective of a batch norm.
+  const auto barrier = [&] { comm::barrier(world.placement()); };  // Stands for the collective of a batch norm.
   Floats results;
   for (int step = 0; step < 6; ++step) {
     const Traffic before = world.traffic();
@@ -77,17 +77,17 @@ Floats train_unevenly(World& world) {
       backward(loss({0, 1}));  // An earlier micro-batch.
       optimizer.minimize(loss({0, 1, 2, 3, 1}));
     } else if (step == 1) {  // Other heads on one trunk.
-      const On<D> trunk = on_backward(chain.through({0, 1}, x), meeting);
+      const On<D> trunk = on_backward(chain.through({0, 1}, x), barrier);
       optimizer.minimize(sum(first ? chain.through({2, 3, 2}, trunk) : trunk));
     } else if (step == 2) {  // Other trunks under one head.
       optimizer.minimize(sum(chain.through(
-          {2, 3}, on_backward(chain.through(first ? std::vector{0, 1, 1} : std::vector{1}, x), meeting))));
+          {2, 3}, on_backward(chain.through(first ? std::vector{0, 1, 1} : std::vector{1}, x), barrier))));
     } else if (step == 3) {
       if (first) optimizer.minimize(loss({0, 1, 2, 3}));
       if (!first) optimizer.step();
       optimizer.zero_grad();
     } else if (step == 4) {  // As many nodes, with the collective at another place among them.
-      const auto met = [&](const On<D>& y, bool here) { return here ? on_backward(y, meeting) : y; };
+      const auto met = [&](const On<D>& y, bool here) { return here ? on_backward(y, barrier) : y; };
       optimizer.minimize(sum(met(chain.through({1, 2, 3}, met(chain.through({0}, x), first)), !first)));
     } else {  // A backward within a node adds to a weight that is on its way.
       optimizer.minimize(

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include <tessera/comm/launch.hpp>
-#include <tessera/tensor/backward_pass.hpp>
+#include <tessera/autograd/backward_pass.hpp>
 
 #include "support/reference.hpp"
 

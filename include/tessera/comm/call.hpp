@@ -10,7 +10,7 @@
 #include <tessera/core/error.hpp>
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/core/shape.hpp>
-#include <tessera/device/elements.hpp>
+#include <tessera/device/memory/elements.hpp>
 #include <tessera/sbp/collective.hpp>
 #include <tessera/sbp/sbp.hpp>
 
@@ -36,7 +36,7 @@ struct Call {
   std::string_view subject{};
   std::string_view subject_device{};
 
-  [[nodiscard]] std::string_view dtype() const { return subject.empty() ? elements->dtype : subject; }
+  [[nodiscard]] std::string_view dtype() const { return subject.empty() ? to_string(elements->dtype) : subject; }
   [[nodiscard]] std::string_view device() const { return subject_device.empty() ? elements->device : subject_device; }
   [[nodiscard]] bool is_message() const { return kind == Collective::send || kind == Collective::recv; }
 
@@ -68,7 +68,7 @@ struct Call {
       append_all(out, {" of ", call.dtype(), " ["});
       const char* comma = "";
       for (const std::int64_t extent : call.shape)
-        append_all(out, {std::exchange(comma, ", "), extent == any_extent ? Piece("?") : Piece(extent)});
+        append_all(out, {std::exchange(comma, ", "), extent == any_extent ? TextPart("?") : TextPart(extent)});
       append_all(out, {"]"});
       if (call.device() != "Cpu") append_all(out, {" on ", call.device()});
     }

@@ -21,8 +21,9 @@
 #include <tessera/core/list.hpp>
 #include <tessera/core/process_wide.hpp>
 #include <tessera/core/rank_context.hpp>
-#include <tessera/device/cpu/cores.hpp>
-#include <tessera/device/cpu/memory_pool.hpp>
+#include <tessera/device/cpu/cpu.hpp>
+#include <tessera/device/cpu/runtime/cores.hpp>
+#include <tessera/device/cpu/runtime/memory_pool.hpp>
 
 namespace tessera {
 

@@ -11,7 +11,7 @@
 #include <tessera/comm/call.hpp>
 #include <tessera/core/process_wide.hpp>
 #include <tessera/core/shape.hpp>
-#include <tessera/device/storage.hpp>
+#include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail {
 
@@ -40,7 +40,7 @@ struct Segment {
 };
 
 /// A dense array with its memory.
-struct Parcel {
+struct Buffer {
   Dims shape{};
   std::shared_ptr<Storage> storage{};
 };
@@ -54,7 +54,7 @@ class Request {
   virtual ~Request() = default;
 
   /// Returns the result, which means nothing for a send, once every rank of the group has started its part.
-  virtual Parcel wait() = 0;
+  virtual Buffer wait() = 0;
 };
 
 /// How one rank reaches the others. No call waits for ever: ranks that disagree on the call, have ended or do not

@@ -13,7 +13,7 @@
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/runtime.hpp>
 #include <tessera/device/rank_devices.hpp>
-#include <tessera/device/storage.hpp>
+#include <tessera/device/memory/storage.hpp>
 
 namespace tessera {
 

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <array>
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <string_view>
 #include <type_traits>
@@ -51,16 +53,31 @@ TESSERA_HOST_DEVICE constexpr To convert(From value) {
   return static_cast<To>(static_cast<Wide<To>>(widen(value)));
 }
 
+/// A dtype as a value. The floating-point ones come first.
+enum class DtypeId : std::uint8_t { float32, float64, half, bfloat16, int32, int64, uint8, boolean };
+
+template <DtypePolicy T>
+inline constexpr DtypeId dtype_id = std::same_as<T, float>          ? DtypeId::float32
+                                    : std::same_as<T, double>       ? DtypeId::float64
+                                    : std::same_as<T, Half>         ? DtypeId::half
+                                    : std::same_as<T, BFloat16>     ? DtypeId::bfloat16
+                                    : std::same_as<T, std::int32_t> ? DtypeId::int32
+                                    : std::same_as<T, std::int64_t> ? DtypeId::int64
+                                    : std::same_as<T, bool>         ? DtypeId::boolean
+                                                                    : DtypeId::uint8;
+
+constexpr bool is_floating(DtypeId dtype) { return dtype <= DtypeId::bfloat16; }
+constexpr bool is_summable(DtypeId dtype) { return dtype <= DtypeId::int64; }
+
 /// The type as a user spells it.
+constexpr std::string_view to_string(DtypeId dtype) {
+  constexpr std::array names{"float", "double", "Half", "BFloat16", "int32_t", "int64_t", "uint8_t", "bool"};
+  return names[static_cast<std::size_t>(dtype)];
+}
+
 template <DtypePolicy T>
 constexpr std::string_view dtype_name() {
-  if (std::same_as<T, float>) return "float";
-  if (std::same_as<T, double>) return "double";
-  if (std::same_as<T, Half>) return "Half";
-  if (std::same_as<T, BFloat16>) return "BFloat16";
-  if (std::same_as<T, std::int32_t>) return "int32_t";
-  if (std::same_as<T, std::int64_t>) return "int64_t";
-  return std::same_as<T, bool> ? "bool" : "uint8_t";
+  return to_string(dtype_id<T>);
 }
 
 }  // namespace detail

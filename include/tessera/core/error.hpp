@@ -22,11 +22,11 @@ namespace detail {
 
 /// One part of a message: text, a number, or anything with a `to_string`. Formatting is deferred and erased, so that a
 /// check costs its caller a branch and a few stores.
-class Piece {
+class TextPart {
  public:
   template <class T>
-  Piece(const T& value) : value_(static_cast<const void*>(&value)), append_(&append<T>) {}
-  Piece(const char* text) : value_(text), append_(&append_letters) {}
+  TextPart(const T& value) : value_(static_cast<const void*>(&value)), append_(&append<T>) {}
+  TextPart(const char* text) : value_(text), append_(&append_letters) {}
 
   void append_to(std::string& out) const { append_(out, value_); }
 
@@ -60,20 +60,20 @@ class Piece {
   void (*append_)(std::string&, const void*);
 };
 
-[[gnu::noinline]] inline void append_all(std::string& out, std::initializer_list<Piece> pieces) {
-  for (const Piece& piece : pieces) piece.append_to(out);
+[[gnu::noinline]] inline void append_all(std::string& out, std::initializer_list<TextPart> parts) {
+  for (const TextPart& part : parts) part.append_to(out);
 }
 
-[[gnu::noinline]] inline std::string join(std::initializer_list<Piece> pieces) {
+[[gnu::noinline]] inline std::string join(std::initializer_list<TextPart> parts) {
   std::string out;
-  append_all(out, pieces);
+  append_all(out, parts);
   return out;
 }
 
 /// The parts, one after the other.
 template <class... Parts>
 std::string text(const Parts&... parts) {
-  return join({Piece(parts)...});
+  return join({TextPart(parts)...});
 }
 
 /// The items of a range, as "[1, 2, 3]".
@@ -89,15 +89,15 @@ template <class Range>
   return text(" (rank ", context.rank, " of ", context.ranks, ")");
 }
 
-[[noreturn, gnu::cold, gnu::noinline]] inline void throw_error(std::initializer_list<Piece> pieces) {
+[[noreturn, gnu::cold, gnu::noinline]] inline void throw_error(std::initializer_list<TextPart> parts) {
   const RankContext* context = current<RankContext>();
-  throw Error(context != nullptr ? text(join(pieces), rank_suffix(*context)) : join(pieces));
+  throw Error(context != nullptr ? text(join(parts), rank_suffix(*context)) : join(parts));
 }
 
 /// Throws an `Error` made of the parts. Messages read "op: cause: values. Remedy".
 template <class... Parts>
 [[noreturn]] void fail(const Parts&... parts) {
-  throw_error({Piece(parts)...});
+  throw_error({TextPart(parts)...});
 }
 
 }  // namespace detail
@@ -106,7 +106,7 @@ template <class... Parts>
 template <class... Parts>
 constexpr void require(bool holds, const Parts&... parts) {
   if (!holds) [[unlikely]]
-    detail::throw_error({detail::Piece(parts)...});
+    detail::throw_error({detail::TextPart(parts)...});
 }
 
 }  // namespace tessera

@@ -5,6 +5,7 @@
 
 #include <tessera/core/philox.hpp>
 #include <tessera/core/shape.hpp>
+#include <tessera/device/family.hpp>
 
 namespace tessera::detail {
 
@@ -53,8 +54,13 @@ struct AttentionOperands {
 ///     static void backward(const AttentionShape&, const AttentionOperands<const T>& x, const T* dy,
 ///                          const AttentionOperands<T>& dx);
 ///
-/// ops/attention_kernels.hpp defines it for any device, from batched products.
+/// A device need not define it: the op then composes it from batched products.
 template <class Device>
-struct Attention;
+struct Attention {
+  static constexpr bool is_tuned = false;
+};
+
+template <>
+struct Attention<Cpu>;
 
 }  // namespace tessera::detail

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include <tessera/core/dtype.hpp>
+#include <tessera/device/family.hpp>
 
 namespace tessera::detail {
 
@@ -45,6 +46,6 @@ struct NormalizedGradient {
 ///     static void input_gradient(const ChannelShape&, NormalizedGradient<T> g, const T* x, const Wide<T>* gain,
 ///                                ChannelAffine<T> correction, T* dx, T* dresidual);
 template <class Device>
-struct BatchNorm;
+struct BatchNorm : MissingKernels<Device> {};
 
 }  // namespace tessera::detail

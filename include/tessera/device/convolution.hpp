@@ -3,7 +3,8 @@
 #include <compare>
 #include <cstdint>
 
-#include <tessera/device/window.hpp>
+#include <tessera/device/family.hpp>
+#include <tessera/device/loops/window.hpp>
 
 namespace tessera::detail {
 
@@ -37,6 +38,6 @@ struct ConvolutionShape {
 /// `bias` is [out_channels] or null. Every element of the last argument is overwritten. Only a device that also
 /// defines `takes_contiguous` is given data that is not channels-last.
 template <class Device>
-struct Convolution;
+struct Convolution : MissingKernels<Device> {};
 
 }  // namespace tessera::detail

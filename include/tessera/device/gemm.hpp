@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include <tessera/device/family.hpp>
+
 namespace tessera::detail {
 
 /// c[m, n] = op(a)[m, k] x op(b)[k, n], all dense and row-major. A transposed `a` is stored as [k, m], and a transposed
@@ -31,7 +33,7 @@ struct GemmBatch {
 /// `bias` is [n], added to each row, or null. `c` is overwritten. `Out` is `Wide<T>`, or `T` for a dense batch that
 /// does not accumulate.
 template <class Device>
-struct Gemm;
+struct Gemm : MissingKernels<Device> {};
 
 /// A device may also offer a product that writes the sum of each row of op(a) to `sums` [m], for `n` above 0. That
 /// saves a linear layer's backward a pass over memory.

@@ -2,7 +2,8 @@
 
 #include <cstdint>
 
-#include <tessera/device/window.hpp>
+#include <tessera/device/family.hpp>
+#include <tessera/device/loops/window.hpp>
 
 namespace tessera::detail {
 
@@ -26,6 +27,6 @@ struct PoolingShape {
 /// a NaN over any number. Every element of an output is overwritten. A device that also defines `takes_contiguous` is
 /// given contiguous tensors as they are, each plane as an image of one channel.
 template <class Device>
-struct Pooling;
+struct Pooling : MissingKernels<Device> {};
 
 }  // namespace tessera::detail

@@ -5,7 +5,8 @@
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/host_device.hpp>
-#include <tessera/device/taps.hpp>
+#include <tessera/device/family.hpp>
+#include <tessera/device/loops/taps.hpp>
 
 namespace tessera::detail {
 
@@ -117,6 +118,6 @@ struct RoiBox {
 /// Every element of the last argument is overwritten. The op checks the boxes first; a device whose checks are deferred
 /// must survive unsound ones.
 template <class Device>
-struct RoiAlign;
+struct RoiAlign : MissingKernels<Device> {};
 
 }  // namespace tessera::detail

@@ -7,8 +7,9 @@
 #include <tessera/core/host_device.hpp>
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/device/device.hpp>
-#include <tessera/device/storage.hpp>
-#include <tessera/device/view.hpp>
+#include <tessera/device/family.hpp>
+#include <tessera/device/memory/storage.hpp>
+#include <tessera/device/loops/view.hpp>
 
 namespace tessera::detail {
 
@@ -120,5 +121,8 @@ struct RowNorm {
     return {norm.centered ? 1 / static_cast<Wide<T>>(norm.width) : 0};
   }
 };
+
+template <>
+struct RowNorm<Cpu>;
 
 }  // namespace tessera::detail

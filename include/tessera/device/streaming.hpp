@@ -2,6 +2,7 @@
 
 #include <tessera/core/list.hpp>
 #include <tessera/device/device.hpp>
+#include <tessera/device/family.hpp>
 
 namespace tessera::detail {
 
@@ -14,5 +15,8 @@ struct Streaming {
     D::for_each_of(jobs);
   }
 };
+
+template <>
+struct Streaming<Cpu>;
 
 }  // namespace tessera::detail

@@ -6,6 +6,7 @@
 #include <numbers>
 
 #include <tessera/core/host_device.hpp>
+#include <tessera/device/family.hpp>
 
 // The quantile function of a truncated normal. An element is one draw and a fixed number of steps, whatever the bounds.
 
@@ -142,6 +143,6 @@ class TruncatedNormal {
 ///
 /// Unless T is `double` it may take the estimate where that holds, but a value must depend on its position alone.
 template <class Device>
-struct TruncatedNormalSampler;
+struct TruncatedNormalSampler : MissingKernels<Device> {};
 
 }  // namespace tessera::detail

@@ -6,7 +6,7 @@
 #include <string>
 
 #include <tessera/core/list.hpp>
-#include <tessera/tensor/distribution.hpp>
+#include <tessera/array/distribution.hpp>
 #include <tessera/tensor/tensor.hpp>
 
 namespace tessera {

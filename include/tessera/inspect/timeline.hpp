@@ -15,7 +15,7 @@
 #include <tessera/comm/world.hpp>
 #include <tessera/core/event.hpp>
 #include <tessera/core/list.hpp>
-#include <tessera/device/cpu/cpu.hpp>
+#include <tessera/device/cpu/policy.hpp>
 
 namespace tessera {
 

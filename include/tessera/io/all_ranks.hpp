@@ -10,7 +10,7 @@
 #include <tessera/core/error.hpp>
 #include <tessera/core/event.hpp>
 #include <tessera/core/function_ref.hpp>
-#include <tessera/device/cpu/cpu.hpp>
+#include <tessera/device/cpu/policy.hpp>
 
 namespace tessera::detail {
 

@@ -6,12 +6,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <type_traits>
 
 #include <tessera/core/dtype.hpp>
-#include <tessera/device/elements.hpp>
+#include <tessera/device/memory/elements.hpp>
 
 namespace tessera::detail {
 
@@ -22,7 +23,7 @@ static_assert(std::endian::native == std::endian::little, "tessera::io needs a l
 struct StoredDtype {
   std::string_view name;
   int bits;
-  std::string_view own{};  ///< Our name for it, if a tensor can have it.
+  std::optional<DtypeId> own{};  ///< Ours, if a tensor can have it.
   void (*to_reals)(const void* in, std::span<double> out) = nullptr;
   void (*from_reals)(std::span<const double> in, void* out) = nullptr;
   bool (*to_integers)(const void* in, std::span<std::int64_t> out) = nullptr;
@@ -67,7 +68,7 @@ struct StoredValues {
 
   static constexpr StoredDtype named(std::string_view name) {
     StoredDtype dtype{.name = name, .bits = 8 * sizeof(T), .to_reals = &to_reals};
-    if constexpr (DtypePolicy<T>) dtype.own = dtype_name<T>();
+    if constexpr (DtypePolicy<T>) dtype.own = dtype_id<T>;
     if constexpr (FloatDtype<T>) dtype.from_reals = &from_reals;
     if constexpr (!FloatDtype<T>) dtype.to_integers = &to_integers;
     if constexpr (!FloatDtype<T> && DtypePolicy<T>) dtype.from_integers = &from_integers;

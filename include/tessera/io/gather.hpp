@@ -11,7 +11,7 @@
 #include <tessera/core/function_ref.hpp>
 #include <tessera/io/all_ranks.hpp>
 #include <tessera/io/pieces.hpp>
-#include <tessera/tensor/array.hpp>
+#include <tessera/array/array.hpp>
 
 namespace tessera::detail {
 

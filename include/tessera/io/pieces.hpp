@@ -5,7 +5,7 @@
 
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/shape.hpp>
-#include <tessera/tensor/distribution.hpp>
+#include <tessera/array/distribution.hpp>
 
 namespace tessera::detail {
 

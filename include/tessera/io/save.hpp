@@ -16,7 +16,7 @@
 #include <tessera/io/gather.hpp>
 #include <tessera/io/header.hpp>
 #include <tessera/io/tensors.hpp>
-#include <tessera/tensor/replicas.hpp>
+#include <tessera/array/replicas.hpp>
 
 namespace tessera {
 namespace io {

@@ -17,7 +17,7 @@
 #include <tessera/io/dtypes.hpp>
 #include <tessera/io/file.hpp>
 #include <tessera/io/pieces.hpp>
-#include <tessera/tensor/array.hpp>
+#include <tessera/array/array.hpp>
 
 namespace tessera::detail {
 
@@ -100,7 +100,7 @@ class StoredPieces {
 
   std::span<const std::byte> converted(std::size_t count) {
     const StoredDtype& stored = *view_->dtype;
-    if (&stored == wanted_ && stored.own != dtype_name<bool>()) return raw_;
+    if (&stored == wanted_ && stored.own != DtypeId::boolean) return raw_;
     converted_.resize(count * static_cast<std::size_t>(wanted_->bits / 8));
     if (wanted_->is_integer()) {
       std::vector<std::int64_t> integers(count);

@@ -8,10 +8,11 @@
 #include <utility>
 #include <vector>
 
+#include <tessera/device/cpu/cpu.hpp>
 #include <tessera/nn/embedding.hpp>
 #include <tessera/nn/layer_norm.hpp>
 #include <tessera/nn/linear.hpp>
-#include <tessera/nn/strategy.hpp>
+#include <tessera/parallel/strategy.hpp>
 #include <tessera/ops/arithmetic.hpp>
 #include <tessera/ops/attention.hpp>
 #include <tessera/ops/cast.hpp>

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include <tessera/device/cpu/cpu.hpp>
 #include <tessera/nn/batch_norm.hpp>
 #include <tessera/nn/convolution.hpp>
 #include <tessera/nn/init.hpp>

@@ -9,7 +9,7 @@
 #include <tessera/core/list.hpp>
 #include <tessera/core/process_wide.hpp>
 #include <tessera/core/shared.hpp>
-#include <tessera/tensor/node.hpp>
+#include <tessera/autograd/node.hpp>
 
 // C++ cannot list a class's members, so `describe` does. To notice one that it forgets, each module records the bytes
 // that it occupies: another module that lies within them, or that they point to, is a member.

@@ -62,7 +62,7 @@ class NamedTensor : public detail::tag::OnDevice<D> {
   template <AnyTensor X>
   [[nodiscard]] bool is() const {
     return array().elements().device == X::Device::name &&
-           array().elements().dtype == detail::dtype_name<typename X::Dtype>() &&
+           array().elements().dtype == detail::dtype_id<typename X::Dtype> &&
            *array().layout.order == detail::order_of<typename X::Format> &&
            array().distribution().sbp == detail::sbp_of<X>;
   }

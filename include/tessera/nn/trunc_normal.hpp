@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include <tessera/device/cpu/truncated_normal.hpp>
 #include <tessera/device/truncated_normal.hpp>
 #include <tessera/nn/init.hpp>
 

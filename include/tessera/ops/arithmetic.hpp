@@ -6,7 +6,7 @@
 #include <type_traits>
 
 #include <tessera/ops/elementwise.hpp>
-#include <tessera/tensor/findings.hpp>
+#include <tessera/op/deferred_check.hpp>
 
 namespace tessera {
 namespace detail {
@@ -98,7 +98,7 @@ struct Div : Function {
   }
   template <class D, std::integral T, class F>
   static void check_right(const Shard<D, T, F>& divisors) {
-    const Findings<D, bool> found;
+    const DeferredCheck<D, bool> found;
     reduce_elements<ReduceOp::max>(IsZero{}, found[0], divisors);
     found.check([](const bool* has_zero) { check_right(*has_zero ? 0 : 1); });
   }

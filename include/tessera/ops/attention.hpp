@@ -7,8 +7,7 @@
 #include <string_view>
 
 #include <tessera/device/attention.hpp>
-#include <tessera/device/cpu/attention.hpp>
-#include <tessera/ops/attention_kernels.hpp>
+#include <tessera/ops/detail/composed_attention.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {
@@ -74,7 +73,7 @@ class DotProductAttention {
     value_ = value;
     if (is_empty()) return zero(y);
     measure();
-    Attention<D>::template forward<T>(shape_, operands(), y.data());
+    AttentionKernels<D>::template forward<T>(shape_, operands(), y.data());
   }
 
   void backward(const OpContext& /*context*/, const X& dy, X& dquery, X& dkey, X& dvalue) const {
@@ -84,7 +83,7 @@ class DotProductAttention {
     if (is_empty()) {
       for (X* gradient : std::array{&for_query, &for_key, &for_value}) zero(*gradient);
     } else {
-      Attention<D>::template backward<T>(shape_, operands(), dy.data(),
+      AttentionKernels<D>::template backward<T>(shape_, operands(), dy.data(),
                                          {for_query.data(), for_key.data(), for_value.data()});
     }
   }

@@ -8,10 +8,9 @@
 #include <type_traits>
 
 #include <tessera/device/batch_norm.hpp>
-#include <tessera/device/cpu/batch_norm.hpp>
-#include <tessera/ops/batch_norm_kernels.hpp>
+#include <tessera/ops/detail/batch_norm_kernels.hpp>
 #include <tessera/tensor/op.hpp>
-#include <tessera/tensor/undo_log.hpp>
+#include <tessera/autograd/undo_log.hpp>
 
 namespace tessera {
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include <tessera/tensor/findings.hpp>
+#include <tessera/op/deferred_check.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {
@@ -108,7 +108,7 @@ class BoxIou {
 
  private:
   static void check_finite(const X& boxes) {
-    const Findings<D, std::int64_t> found;
+    const DeferredCheck<D, std::int64_t> found;
     reduce_elements<ReduceOp::min>(RowIfNotFinite{}, found[0], boxes, boxes.positions(axis_set(0)));
     found.check([shape = boxes.global_shape()](const std::int64_t* box) {
       require(*box == RowIfNotFinite::none, "box_iou: box ", *box, " of ", shape,

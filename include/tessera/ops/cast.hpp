@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include <tessera/ops/elementwise.hpp>
-#include <tessera/tensor/findings.hpp>
+#include <tessera/op/deferred_check.hpp>
 
 namespace tessera {
 namespace detail {

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include <tessera/ops/axes.hpp>
+#include <tessera/ops/detail/axes.hpp>
 #include <tessera/ops/reshape.hpp>
 #include <tessera/tensor/op.hpp>
 

@@ -5,9 +5,8 @@
 #include <string_view>
 
 #include <tessera/device/convolution.hpp>
-#include <tessera/device/cpu/convolution.hpp>
-#include <tessera/ops/bias.hpp>
-#include <tessera/ops/window.hpp>
+#include <tessera/ops/detail/bias.hpp>
+#include <tessera/ops/detail/window.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {

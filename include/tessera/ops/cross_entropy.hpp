@@ -7,7 +7,7 @@
 
 #include <tessera/ops/reduction.hpp>
 #include <tessera/ops/softmax.hpp>
-#include <tessera/tensor/findings.hpp>
+#include <tessera/op/deferred_check.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {
@@ -142,7 +142,7 @@ class NegativeLogLikelihood {
 
   void check_range(const Labels& labels) const {
     const PositionIfBadLabel find{classes_, options_.ignore_index};
-    const Findings<D, std::int64_t, 2> found;
+    const DeferredCheck<D, std::int64_t, 2> found;
     reduce_elements<ReduceOp::min>(find, found[0], labels, labels.positions());
     reduce_elements<ReduceOp::sum>(LabelAt{}, found[1], labels, labels.positions(), found[0]);
     found.check([find](const std::int64_t* bad) {

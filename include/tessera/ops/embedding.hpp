@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include <tessera/ops/index_select.hpp>
-#include <tessera/ops/indexing.hpp>
+#include <tessera/ops/detail/indexing.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include <tessera/ops/axes.hpp>
+#include <tessera/ops/detail/axes.hpp>
 #include <tessera/tensor/op.hpp>
 
 // Over a split axis these reduce across the ranks inside, and the result is `Broadcast`. A NaN beats every number.

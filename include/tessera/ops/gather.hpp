@@ -4,10 +4,10 @@
 #include <string_view>
 #include <utility>
 
-#include <tessera/ops/axes.hpp>
-#include <tessera/ops/indexing.hpp>
+#include <tessera/ops/detail/axes.hpp>
+#include <tessera/ops/detail/indexing.hpp>
 #include <tessera/ops/slice.hpp>
-#include <tessera/ops/sorting.hpp>
+#include <tessera/ops/detail/sorting.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {

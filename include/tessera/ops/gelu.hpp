@@ -5,7 +5,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include <tessera/device/cpu/vector_math.hpp>
+#include <tessera/device/loops/vector_math.hpp>
 #include <tessera/ops/elementwise.hpp>
 
 // GELU and SiLU are x times a gate, which rises from 0 to 1. A gate gives its value and slope for one number, and as

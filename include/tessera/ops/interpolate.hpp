@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <string_view>
 
-#include <tessera/ops/resample.hpp>
-#include <tessera/ops/window.hpp>
+#include <tessera/ops/detail/resample.hpp>
+#include <tessera/ops/detail/window.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {

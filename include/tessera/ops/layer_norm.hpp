@@ -3,9 +3,8 @@
 #include <cstdint>
 #include <string_view>
 
-#include <tessera/device/cpu/row_norm.hpp>
 #include <tessera/device/row_norm.hpp>
-#include <tessera/ops/bias.hpp>
+#include <tessera/ops/detail/bias.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {

@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <string_view>
 
-#include <tessera/device/cpu/gemm.hpp>
 #include <tessera/device/gemm.hpp>
 #include <tessera/tensor/op.hpp>
 

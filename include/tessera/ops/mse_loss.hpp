@@ -1,7 +1,7 @@
 #pragma once
 
 #include <tessera/ops/arithmetic.hpp>
-#include <tessera/ops/pointwise_loss.hpp>
+#include <tessera/ops/detail/pointwise_loss.hpp>
 #include <tessera/ops/reduction.hpp>
 #include <tessera/ops/unary.hpp>
 

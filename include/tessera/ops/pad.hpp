@@ -7,7 +7,7 @@
 #include <cstdlib>
 #include <string_view>
 
-#include <tessera/ops/resample.hpp>
+#include <tessera/ops/detail/resample.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {

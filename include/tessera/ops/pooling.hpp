@@ -5,11 +5,10 @@
 #include <limits>
 #include <string_view>
 
-#include <tessera/device/cpu/pooling.hpp>
 #include <tessera/device/pooling.hpp>
 #include <tessera/ops/extrema.hpp>
 #include <tessera/ops/sum.hpp>
-#include <tessera/ops/window.hpp>
+#include <tessera/ops/detail/window.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {

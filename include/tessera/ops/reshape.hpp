@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string_view>
 
-#include <tessera/ops/axes.hpp>
+#include <tessera/ops/detail/axes.hpp>
 #include <tessera/tensor/op.hpp>
 
 // Ops that regroup axes. They follow the logical order whatever the operand's format, give `Contiguous`, and copy:

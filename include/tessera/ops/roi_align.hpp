@@ -8,10 +8,9 @@
 #include <string_view>
 #include <type_traits>
 
-#include <tessera/device/cpu/roi_align.hpp>
 #include <tessera/device/roi_align.hpp>
-#include <tessera/ops/window.hpp>
-#include <tessera/tensor/findings.hpp>
+#include <tessera/ops/detail/window.hpp>
+#include <tessera/op/deferred_check.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {
@@ -113,7 +112,7 @@ class RoiAlignOp {
 
  private:
   static void check_boxes(const RoiAlignShape& shape, const Boxes& boxes) {
-    const Findings<D, double, 6> found;
+    const DeferredCheck<D, double, 6> found;
     const Strided<D, Counter> numbers({shape.boxes}, {Counter{}, {1}});
     reduce_elements<ReduceOp::min>(NumberIfUnsound<W, Coordinate>{shape, boxes.data()}, found[0], numbers);
     D::for_each(5, CopyFoundBox<Coordinate>{boxes.data(), shape.boxes, found[0].raw().first});

@@ -5,7 +5,7 @@
 #include <limits>
 #include <string_view>
 
-#include <tessera/ops/axes.hpp>
+#include <tessera/ops/detail/axes.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {

@@ -5,7 +5,7 @@
 
 #include <tessera/ops/arithmetic.hpp>
 #include <tessera/ops/elementwise.hpp>
-#include <tessera/ops/pointwise_loss.hpp>
+#include <tessera/ops/detail/pointwise_loss.hpp>
 #include <tessera/ops/reduction.hpp>
 
 namespace tessera {

@@ -3,8 +3,8 @@
 #include <cmath>
 #include <string_view>
 
-#include <tessera/device/cpu/vector_math.hpp>
-#include <tessera/ops/axes.hpp>
+#include <tessera/device/loops/vector_math.hpp>
+#include <tessera/ops/detail/axes.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include <tessera/ops/axes.hpp>
+#include <tessera/ops/detail/axes.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {

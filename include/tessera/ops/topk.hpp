@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <string_view>
 
-#include <tessera/ops/axes.hpp>
+#include <tessera/ops/detail/axes.hpp>
 #include <tessera/ops/gather.hpp>
-#include <tessera/ops/sorting.hpp>
+#include <tessera/ops/detail/sorting.hpp>
 #include <tessera/tensor/op.hpp>
 #include <tessera/tensor/to_global.hpp>
 

@@ -3,7 +3,7 @@
 #include <string_view>
 #include <utility>
 
-#include <tessera/ops/axes.hpp>
+#include <tessera/ops/detail/axes.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {

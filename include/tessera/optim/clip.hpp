@@ -9,9 +9,9 @@
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/nn/parameters.hpp>
-#include <tessera/optim/gradients.hpp>
-#include <tessera/optim/jobs.hpp>
-#include <tessera/tensor/kernels.hpp>
+#include <tessera/parallel/reduce_gradients.hpp>
+#include <tessera/array/jobs.hpp>
+#include <tessera/op/kernels.hpp>
 #include <tessera/tensor/read.hpp>
 
 namespace tessera {

@@ -6,9 +6,9 @@
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/rank_context.hpp>
-#include <tessera/optim/backward_order.hpp>
-#include <tessera/tensor/autograd.hpp>
-#include <tessera/tensor/backward_pass.hpp>
+#include <tessera/autograd/backward_order.hpp>
+#include <tessera/autograd/variable.hpp>
+#include <tessera/autograd/backward_pass.hpp>
 
 namespace tessera::detail {
 

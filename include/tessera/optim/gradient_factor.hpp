@@ -11,13 +11,13 @@
 #include <utility>
 
 #include <tessera/core/list.hpp>
-#include <tessera/optim/agreement.hpp>
+#include <tessera/parallel/agreement.hpp>
 #include <tessera/optim/clip.hpp>
 #include <tessera/optim/state.hpp>
 #include <tessera/optim/update.hpp>
 #include <tessera/tensor/creation.hpp>
 #include <tessera/tensor/read.hpp>
-#include <tessera/tensor/undo_log.hpp>
+#include <tessera/autograd/undo_log.hpp>
 
 namespace tessera {
 namespace optim {

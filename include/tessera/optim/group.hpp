@@ -9,9 +9,9 @@
 #include <tessera/core/list.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/nn/parameters.hpp>
-#include <tessera/optim/gradients.hpp>
+#include <tessera/parallel/reduce_gradients.hpp>
 #include <tessera/optim/rule.hpp>
-#include <tessera/optim/split_state.hpp>
+#include <tessera/parallel/split_state.hpp>
 #include <tessera/optim/state.hpp>
 #include <tessera/optim/update.hpp>
 

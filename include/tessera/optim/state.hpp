@@ -6,8 +6,8 @@
 #include <variant>
 
 #include <tessera/core/list.hpp>
-#include <tessera/tensor/array.hpp>
-#include <tessera/tensor/autograd.hpp>
+#include <tessera/array/array.hpp>
+#include <tessera/autograd/variable.hpp>
 
 namespace tessera::detail {
 

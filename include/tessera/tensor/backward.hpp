@@ -3,8 +3,8 @@
 #include <concepts>
 
 #include <tessera/core/error.hpp>
-#include <tessera/tensor/autograd.hpp>
-#include <tessera/tensor/backward_pass.hpp>
+#include <tessera/autograd/variable.hpp>
+#include <tessera/autograd/backward_pass.hpp>
 #include <tessera/tensor/creation.hpp>
 #include <tessera/tensor/tensor.hpp>
 

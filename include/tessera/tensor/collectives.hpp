@@ -9,7 +9,7 @@
 #include <tessera/comm/placement.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/reduce_op.hpp>
-#include <tessera/tensor/collectives_erased.hpp>
+#include <tessera/array/collectives.hpp>
 #include <tessera/tensor/tensor.hpp>
 
 // Collectives on `Local` tensors. The ranks of the placement call them, and no others. Lists follow the order of
@@ -17,6 +17,11 @@
 
 namespace tessera {
 namespace detail {
+
+inline const ArrayPtr& comm_operand(std::string_view op, const Variable& x) {
+  require(!x.is_recorded(), op, ": collectives on local tensors have no gradient. Pass detach(x), or use to_global");
+  return x.array;
+}
 
 template <class X>
 Layout local_layout(const Dims& shape = Dims::filled(X::axes, any_extent)) {

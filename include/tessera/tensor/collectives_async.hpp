@@ -29,7 +29,7 @@ class Started {
     world_ = current<Communicator>()->world();
   }
 
-  Parcel wait() {
+  Buffer wait() {
     require(request_ != nullptr, origin_, ": wait() was called already. Keep what it returns");
     communicator_of(*world_, origin_);
     const ScopedEvent event("collective", origin_);
@@ -37,8 +37,8 @@ class Started {
   }
 
   VariablePtr result() {
-    const Parcel parcel = wait();
-    return make_variable(make_array(with_shape(like_, parcel.shape), parcel.storage));
+    const Buffer buffer = wait();
+    return make_variable(make_array(with_shape(like_, buffer.shape), buffer.storage));
   }
 
  private:

@@ -16,7 +16,7 @@
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/host_device.hpp>
 #include <tessera/core/philox.hpp>
-#include <tessera/device/view.hpp>
+#include <tessera/device/loops/view.hpp>
 #include <tessera/tensor/tensor.hpp>
 
 // Making a tensor never communicates: each rank computes its own shard. A global tensor takes a placement first, and a
@@ -35,17 +35,6 @@ Wide<T> scalar_as(std::string_view op, V value) {
             op, ": ", widen(value), " is not a value of ", dtype_name<T>(), ". Use cast<float>(x) first");
   }
   return static_cast<Wide<T>>(widen(value));
-}
-
-/// The row-major position in the global tensor of each element of a shard, counting only the axes `along`.
-[[gnu::noinline]] inline View<Counter> positions_of(const Array& array, AxisSet along = ~AxisSet{0}) {
-  Dims strides = array.shape();
-  std::int64_t stride = 1;
-  for (int axis = strides.size() - 1; axis >= 0; --axis) {
-    strides[axis] = contains(along, axis) ? stride : 0;
-    if (contains(along, axis)) stride *= array.shape()[axis];
-  }
-  return {{dot(array.box.offset, strides)}, strides};
 }
 
 /// Zeroes a shard that must not hold a new value: of the summands of a partial sum, only the first does.

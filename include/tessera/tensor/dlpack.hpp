@@ -9,7 +9,7 @@
 #include <utility>
 
 #include <tessera/core/error.hpp>
-#include <tessera/device/foreign_memory.hpp>
+#include <tessera/device/memory/foreign_memory.hpp>
 #include <tessera/tensor/tensor.hpp>
 
 // Tensors to and from other libraries. The structs are those of the caller's own <dlpack.h>, so that there is only one.

@@ -5,7 +5,7 @@
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/error.hpp>
-#include <tessera/device/foreign_memory.hpp>
+#include <tessera/device/memory/foreign_memory.hpp>
 #include <tessera/tensor/tensor.hpp>
 
 namespace tessera {

@@ -10,10 +10,10 @@
 #include <tessera/comm/placement.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/on_demand.hpp>
-#include <tessera/device/cpu/cpu.hpp>
-#include <tessera/tensor/autograd.hpp>
+#include <tessera/device/cpu/policy.hpp>
+#include <tessera/autograd/variable.hpp>
 #include <tessera/tensor/creation.hpp>
-#include <tessera/tensor/redistribute.hpp>
+#include <tessera/array/redistribute.hpp>
 #include <tessera/tensor/tensor.hpp>
 
 // The ways between `Local` tensors and global ones.

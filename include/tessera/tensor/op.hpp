@@ -13,11 +13,12 @@
 #include <tessera/sbp/choice.hpp>
 #include <tessera/sbp/route.hpp>
 #include <tessera/sbp/signatures.hpp>
-#include <tessera/tensor/kernels.hpp>
-#include <tessera/tensor/op_call.hpp>
-#include <tessera/tensor/op_context.hpp>
-#include <tessera/tensor/op_fault.hpp>
-#include <tessera/tensor/shard.hpp>
+#include <tessera/op/kernels.hpp>
+#include <tessera/op/call.hpp>
+#include <tessera/op/context.hpp>
+#include <tessera/op/fault.hpp>
+#include <tessera/op/shard.hpp>
+#include <tessera/tensor/creation.hpp>
 #include <tessera/tensor/tensor.hpp>
 
 namespace tessera {
@@ -282,6 +283,10 @@ template <class Op, class... Xs>
 using InferenceFor = typename CheckedOp<Op, Xs...>::Type;
 
 }  // namespace detail
+
+/// The shard of a tensor type.
+template <AnyTensor X>
+using ShardOf = Shard<typename X::Device, typename X::Dtype, typename X::Format>;
 
 /// The tensor type that the `Operation` `Op` gives for operands `Xs`.
 template <std::movable Op, AnyTensor... Xs>

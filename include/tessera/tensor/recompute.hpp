@@ -14,10 +14,10 @@
 #include <tessera/core/list.hpp>
 #include <tessera/core/on_demand.hpp>
 #include <tessera/core/rank_context.hpp>
-#include <tessera/tensor/autograd.hpp>
-#include <tessera/tensor/backward_pass.hpp>
-#include <tessera/tensor/loss_terms.hpp>
-#include <tessera/tensor/read_log.hpp>
+#include <tessera/autograd/variable.hpp>
+#include <tessera/autograd/backward_pass.hpp>
+#include <tessera/autograd/loss_terms.hpp>
+#include <tessera/autograd/read_log.hpp>
 #include <tessera/tensor/tensor.hpp>
 
 namespace tessera {

@@ -11,8 +11,8 @@
 #include <tessera/device/device.hpp>
 #include <tessera/sbp/sbp.hpp>
 #include <tessera/sbp/traced.hpp>
-#include <tessera/tensor/array.hpp>
-#include <tessera/tensor/autograd.hpp>
+#include <tessera/array/array.hpp>
+#include <tessera/autograd/variable.hpp>
 
 namespace tessera {
 

@@ -4,7 +4,7 @@
 
 #include <tessera/comm/placement.hpp>
 #include <tessera/sbp/sbp.hpp>
-#include <tessera/tensor/autograd.hpp>
+#include <tessera/autograd/variable.hpp>
 #include <tessera/tensor/creation.hpp>
 #include <tessera/tensor/tensor.hpp>
 

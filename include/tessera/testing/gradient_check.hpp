@@ -56,7 +56,7 @@ inline void compare_with_differences(const Computation& computation, const std::
 
   bool checked = false;
   for (std::size_t i = 0; i + options.constants < operands.size(); ++i) {
-    if (computation.operands[i].elements->dtype != "double") continue;
+    if (computation.operands[i].elements->dtype != DtypeId::float64) continue;
     require(outcome[i + 1].has_value(), "gradient ", i,
             " is missing. Write a backward, or count the operand among .constants");
     const Values slopes = central_differences(computation, exact, i, upstream, options.step);

@@ -14,8 +14,8 @@
 #include <tessera/comm/launch.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/function_ref.hpp>
-#include <tessera/tensor/autograd.hpp>
-#include <tessera/tensor/backward_pass.hpp>
+#include <tessera/autograd/variable.hpp>
+#include <tessera/autograd/backward_pass.hpp>
 #include <tessera/testing/difference.hpp>
 #include <tessera/testing/samples.hpp>
 #include <tessera/testing/shards.hpp>
@@ -94,10 +94,6 @@ inline void make_ragged(Distribution& where, std::mt19937_64& engine) {
   }
 }
 
-inline bool is_floating(const Elements& elements) {
-  return elements.dtype != "bool" && elements.dtype.find("int") == std::string_view::npos;
-}
-
 inline Parts run_on_rank(const Computation& computation, const Trial& trial, const MeshPtr& mesh, int rank,
                          std::uint64_t seed) {
   std::mt19937_64 engine(seed);
@@ -115,7 +111,7 @@ inline Parts run_on_rank(const Computation& computation, const Trial& trial, con
     require(where.shape.size() == type.order->size(), where.shape, " does not have ", type.order->size(), " axes");
     if (operand.ragged) make_ragged(where, engine);
     operands.push_back(make_variable(own_part(*operand.values, {type.elements, type.order, where})));
-    set_requires_grad(*operands.back(), trial.backward && !operand.frozen && is_floating(*type.elements));
+    set_requires_grad(*operands.back(), trial.backward && !operand.frozen && is_floating(type.elements->dtype));
   }
 
   const VariablePtr result = computation.run(operands);

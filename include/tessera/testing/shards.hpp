@@ -7,7 +7,7 @@
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/error.hpp>
-#include <tessera/tensor/array.hpp>
+#include <tessera/array/array.hpp>
 #include <tessera/tensor/creation.hpp>
 #include <tessera/testing/values.hpp>
 
@@ -21,7 +21,7 @@ using testing::Values;
 template <class Visit>
 void with_dtype(const Array& array, const Visit& visit) {
   const auto among = [&](auto... each) {
-    ((array.elements().dtype == dtype_name<decltype(each)>() ? visit(each) : void()), ...);
+    ((array.elements().dtype == dtype_id<decltype(each)> ? visit(each) : void()), ...);
   };
   among(float{}, double{}, Half{}, BFloat16{}, std::int32_t{}, std::int64_t{}, std::uint8_t{}, bool{});
 }

@@ -43,8 +43,7 @@ inline constexpr auto orders = both_formats(std::make_integer_sequence<int, max_
 
 inline std::vector<AxisSbp> sbps_for(const Operand& operand) {
   std::vector<AxisSbp> sbps{sbp::broadcast};
-  const std::string_view dtype = operand.type.elements->dtype;
-  if (dtype != "bool" && dtype != "uint8_t") sbps.push_back(sbp::partial_sum);
+  if (is_summable(operand.type.elements->dtype)) sbps.push_back(sbp::partial_sum);
   for (int axis = 0; axis < operand.values->shape.size(); ++axis) sbps.push_back(sbp::split(axis));
   return sbps;
 }

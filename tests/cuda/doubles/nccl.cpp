@@ -61,7 +61,7 @@ struct Communicator {
   int size;
   int gpu = 0;
   bool blocking = true;
-  std::map<int, std::string> seats;  ///< The GPU and the thread of each rank that has arrived.
+  std::map<int, std::string> bindings;  ///< The GPU and the thread of each rank that has arrived.
   std::map<std::string, int> calls;  ///< Of each sequence that is matched in order.
   /// What is in progress. It says whether it has ended.
   std::function<bool()> pending;
@@ -208,7 +208,7 @@ void announce(Operation& call) {
     if (collective ? peer == communicator.rank : peer != call.other) continue;
     std::string words = "count " + std::to_string(call.count) + " of type " + std::to_string(call.type);
     if (collective) {
-      const std::string thread = communicator.seats[peer].substr(communicator.seats[peer].find(' '));
+      const std::string thread = communicator.bindings[peer].substr(communicator.bindings[peer].find(' '));
       words += tessera::detail::text(" in ", call.function, ", op ", static_cast<int>(call.op), " and root ",
                                      call.other, ", at place ", caller().collectives_with[thread]++,
                                      " in the order over all communicators");
@@ -297,15 +297,15 @@ ncclResult_t submit(ncclComm_t handle, Operation call) {
 }
 
 /// Says whether all ranks have arrived.
-bool gather_seats(Communicator& communicator) {
+bool gather_bindings(Communicator& communicator) {
   std::set<std::string> gpus;
   for (int peer = 0; peer < communicator.size; ++peer) {
-    if (!communicator.seats.contains(peer)) {
-      std::optional<std::string> seat = communicator.mail.take(peer, "seat");
-      if (!seat) return false;
-      communicator.seats[peer] = std::move(*seat);
+    if (!communicator.bindings.contains(peer)) {
+      std::optional<std::string> binding = communicator.mail.take(peer, "binding");
+      if (!binding) return false;
+      communicator.bindings[peer] = std::move(*binding);
     }
-    gpus.insert(communicator.seats[peer].substr(0, communicator.seats[peer].find(' ')));
+    gpus.insert(communicator.bindings[peer].substr(0, communicator.bindings[peer].find(' ')));
   }
   if (std::ssize(gpus) < communicator.size) communicator.error = ncclInvalidUsage;
   return true;
@@ -368,7 +368,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
   communicator->blocking = config == nullptr || config->blocking != 0;
   if (cudaGetDevice(&communicator->gpu) != cudaSuccess) return ncclUnhandledCudaError;
   for (int peer = 0; peer < size && *thread.fault != doubles::NcclFault::absent; ++peer)
-    communicator->mail.post(peer, "seat", std::to_string(communicator->gpu) + " " + thread.name);
+    communicator->mail.post(peer, "binding", std::to_string(communicator->gpu) + " " + thread.name);
   if (doubles::Mail::crosses_processes()) {
     communicator->ticker = std::jthread([](const std::stop_token& stop) {
       for (; !stop.stop_requested(); std::this_thread::sleep_for(std::chrono::milliseconds(1))) nccl::let_streams_run();
@@ -379,7 +379,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId i
     *handle = reinterpret_cast<ncclComm_t>(++nccl::registry().handles);  // NOLINT(performance-no-int-to-ptr)
     nccl::registry().alive[*handle] = communicator;
   }
-  return nccl::begin(*communicator, [raw = communicator.get()] { return nccl::gather_seats(*raw); });
+  return nccl::begin(*communicator, [raw = communicator.get()] { return nccl::gather_bindings(*raw); });
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* status) {

@@ -13,7 +13,7 @@
 #include <tessera/comm/mpi/operation.hpp>
 #include <tessera/comm/transport.hpp>
 #include <tessera/core/shape.hpp>
-#include <tessera/device/storage.hpp>
+#include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail {
 
@@ -38,21 +38,21 @@ class MpiExchange final : public MpiOperation {
 /// A send, whose data leaves at once, or a receive, which learns the shape from the sender's header.
 class MpiMessage final : public MpiOperation {
  public:
-  MpiMessage(MpiChannel& channel, const Group& group, const Call& call, Parcel& parcel)
-      : MpiOperation(channel, group.self == 0 ? Lane::send : Lane::recv, group, call), parcel_(&parcel) {
-    if (lane() == Lane::send) send(1, parcel.storage->data(), call.shape.product());
+  MpiMessage(MpiChannel& channel, const Group& group, const Call& call, Buffer& buffer)
+      : MpiOperation(channel, group.self == 0 ? Lane::send : Lane::recv, group, call), buffer_(&buffer) {
+    if (lane() == Lane::send) send(1, buffer.storage->data(), call.shape.product());
   }
 
  private:
   bool step() override {
     if (lane() == Lane::send) return false;
     const Dims shape = call_of(0).shape;
-    *parcel_ = {shape, make_storage(elements().allocator, elements().bytes(shape.product()))};
-    receive(0, parcel_->storage->data(), shape.product());
+    *buffer_ = {shape, make_storage(elements().allocator, elements().bytes(shape.product()))};
+    receive(0, buffer_->storage->data(), shape.product());
     return false;
   }
 
-  Parcel* parcel_;
+  Buffer* buffer_;
 };
 
 /// Piece by piece, each rank collects one share from all ranks, combines it and hands it back.

@@ -20,7 +20,7 @@
 #include <tessera/comm/mpi/operation.hpp>
 #include <tessera/comm/mpi/probes.hpp>
 #include <tessera/comm/transport.hpp>
-#include <tessera/device/cpu/cpu.hpp>
+#include <tessera/device/cpu/policy.hpp>
 
 namespace tessera::detail {
 
@@ -55,15 +55,15 @@ class MpiTransport final : public Transport {
   }
 
   std::shared_ptr<Request> start(const Group& group, const Call& call, std::shared_ptr<Storage> input) override {
-    auto task = std::make_shared<Task>(*this, Parcel{call.shape, std::move(input)});
+    auto task = std::make_shared<Task>(*this, Buffer{call.shape, std::move(input)});
     if (call.kind == Collective::all_reduce) {
       const std::int64_t count = call.shape.product();
       auto output = make_storage(call.elements->allocator, call.elements->bytes(count));
-      task->input = std::exchange(task->parcel.storage, std::move(output));
-      const Segment whole{task->input->data(), task->parcel.storage->data(), count};
+      task->input = std::exchange(task->buffer.storage, std::move(output));
+      const Segment whole{task->input->data(), task->buffer.storage->data(), count};
       task->operation = begin<MpiAllReduce>(call, channel_, Lane::background, group, call, std::span(&whole, 1));
     } else {
-      task->operation = begin<MpiMessage>(call, channel_, group, call, task->parcel);
+      task->operation = begin<MpiMessage>(call, channel_, group, call, task->buffer);
     }
     background_.push_back(task);
     guarded([&] { return task->operation->advance(); });
@@ -78,20 +78,20 @@ class MpiTransport final : public Transport {
   void keep_to_the_end(std::shared_ptr<void> resource) override { kept_.push_back(std::move(resource)); }
 
   /// Tells every rank, in every lane, that this one makes no more calls. `how` is a verb, such as "returned".
-  void say_farewell(std::string_view how) {
+  void announce_shutdown(std::string_view how) {
     Group listeners = everyone();  // This rank too: it may have sent to itself.
     listeners.self = listeners.size();
     listeners.ranks.push_back(rank());
     for (const Lane lane : all_lanes) {
-      background_.push_back(std::make_shared<Task>(*this, Parcel{}));
+      background_.push_back(std::make_shared<Task>(*this, Buffer{}));
       background_.back()->operation = std::make_unique<MpiOperation>(
           channel_, lane, listeners, Call{Collective::none, how, &elements_of<Cpu, std::int64_t>});
     }
   }
 
-  /// Says farewell, and waits for all ranks to. That has no time-out: the last rank may have much left to do.
+  /// Announces the shutdown, and waits for all ranks to. That has no time-out: the last rank may have much left to do.
   void leave(std::string_view how) {
-    say_farewell(how);
+    announce_shutdown(how);
     for (Clock::time_point moved = Clock::now(); !background_.empty(); pause(Clock::now() - moved, false))
       if (advance_background()) moved = Clock::now();
     probes_.drain();
@@ -103,15 +103,15 @@ class MpiTransport final : public Transport {
   using Seconds = std::chrono::duration<double>;
 
   struct Task final : Request {
-    Task(MpiTransport& transport, Parcel parcel) : transport(&transport), parcel(std::move(parcel)) {}
+    Task(MpiTransport& transport, Buffer buffer) : transport(&transport), buffer(std::move(buffer)) {}
 
-    Parcel wait() override {
+    Buffer wait() override {
       transport->await(*operation);
-      return parcel;
+      return buffer;
     }
 
     MpiTransport* transport;
-    Parcel parcel;
+    Buffer buffer;
     std::shared_ptr<Storage> input;
     std::unique_ptr<MpiOperation> operation;
   };

@@ -16,7 +16,7 @@
 
 namespace tessera::detail {
 
-/// A call as it travels. A call of kind `none` is a farewell, whose origin says how the rank left.
+/// A call as it travels. A call of kind `none` is a shutdown, whose origin says how the rank left.
 struct CallHeader {
   CallHeader() = default;
   CallHeader(const Call& call, std::uint64_t group)
@@ -106,7 +106,7 @@ class MpiOperation {
   /// Whether every rank has arrived.
   [[nodiscard]] bool met() const { return met_; }
   [[nodiscard]] bool done() const { return met_ && !more_ && messages_.done(); }
-  [[nodiscard]] bool is_farewell() const { return peers_[self_].told.kind == Collective::none; }
+  [[nodiscard]] bool is_shutdown() const { return peers_[self_].told.kind == Collective::none; }
   /// Empty if the ranks agree.
   [[nodiscard]] const std::string& mismatch() const { return mismatch_; }
   [[nodiscard]] std::vector<int> missing() const { return (met_ ? messages_ : headers_).awaited(); }
@@ -162,9 +162,9 @@ class MpiOperation {
     for (std::size_t i = 0; i < size(); ++i) {
       const int rank = peers_[i].rank;
       if (i == self_ || std::find(absent.begin(), absent.end(), rank) != absent.end()) continue;
-      if (peers_[i].heard.kind != Collective::none && !is_farewell()) continue;
+      if (peers_[i].heard.kind != Collective::none && !is_shutdown()) continue;
       const Call theirs = call_of(i);
-      if (!is_farewell()) end_mpi_job(departure_text(rank, theirs.origin, to_string(*this)));
+      if (!is_shutdown()) end_mpi_job(departure_text(rank, theirs.origin, to_string(*this)));
       if (theirs.kind != Collective::none)
         end_mpi_job(departure_text(channel_->rank(), own.origin, text("rank ", rank, " waits for ", theirs)));
       if (theirs.origin != own.origin) end_mpi_job(text("rank ", rank, " ", theirs.origin));
@@ -172,7 +172,7 @@ class MpiOperation {
   }
 
   void compare_headers() {
-    if (is_farewell()) return;
+    if (is_shutdown()) return;
     const Call first = call_of(0);
     for (std::size_t i = 1; i < size() && mismatch_.empty(); ++i)
       if (const Call other = call_of(i); !agree(first, other))

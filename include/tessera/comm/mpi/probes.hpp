@@ -46,7 +46,7 @@ class DeadlockProbes {
     if (sending_.done()) buffers_.clear();
   }
 
-  /// Leaves no probe in flight. Collective, for when every rank has said farewell and so sends no more.
+  /// Leaves no probe in flight. Collective, for when every rank has announced its shutdown and so sends no more.
   void drain() {
     std::int64_t expected = 0;
     check_mpi(MPI_Reduce_scatter_block(sent_.data(), &expected, 1, MPI_INT64_T, MPI_SUM, channel_->comm()),

@@ -49,33 +49,33 @@ inline void with_deadline(const char* function, double timeout, FunctionRef<void
 }
 
 /// Where a rank runs, and with what seed.
-struct Seat {
+struct CpuBinding {
   std::uint64_t seed = 0;
   std::uint64_t node = 0;
   std::bitset<1024> cores;
 
-  static Seat own(std::uint64_t seed) {
-    Seat seat{seed, 0, {}};
+  static CpuBinding own(std::uint64_t seed) {
+    CpuBinding binding{seed, 0, {}};
     std::array<char, MPI_MAX_PROCESSOR_NAME> name{};
     int length = 0;
     check_mpi(MPI_Get_processor_name(name.data(), &length), "MPI_Get_processor_name");
-    for (const char letter : name) seat.node = hash_combine(seat.node, letter);
+    for (const char letter : name) binding.node = hash_combine(binding.node, letter);
 #ifdef __linux__
     if (cpu_set_t mask; sched_getaffinity(0, sizeof(mask), &mask) == 0)
-      for (std::size_t core = 0; core < seat.cores.size(); ++core) seat.cores[core] = CPU_ISSET(core, &mask) != 0;
+      for (std::size_t core = 0; core < binding.cores.size(); ++core) binding.cores[core] = CPU_ISSET(core, &mask) != 0;
 #endif
-    if (seat.cores.none()) seat.cores = ~(~seat.cores << static_cast<std::size_t>(available_cores()));
-    return seat;
+    if (binding.cores.none()) binding.cores = ~(~binding.cores << static_cast<std::size_t>(available_cores()));
+    return binding;
   }
 };
 
 /// The whole cores that fall to `own` when each core is divided among the ranks that may run on it. It can be 0.
-inline int share_of_cores(const Seat& own, std::span<const Seat> all) {
+inline int share_of_cores(const CpuBinding& own, std::span<const CpuBinding> all) {
   double share = 0;
   for (std::size_t core = 0; core < own.cores.size(); ++core) {
     if (!own.cores[core]) continue;
     int users = 0;
-    for (const Seat& seat : all) users += seat.node == own.node && seat.cores[core] ? 1 : 0;
+    for (const CpuBinding& binding : all) users += binding.node == own.node && binding.cores[core] ? 1 : 0;
     share += 1.0 / users;
   }
   return static_cast<int>(share + 1e-9);
@@ -89,29 +89,29 @@ struct MpiRank {
 };
 
 /// The first collective of a launch.
-inline MpiRank take_seat(MpiTransport& transport, const char* origin, const LaunchOptions& options) {
+inline MpiRank join_job(MpiTransport& transport, const char* origin, const LaunchOptions& options) {
   int level = MPI_THREAD_SINGLE;
   check_mpi(MPI_Query_thread(&level), "MPI_Query_thread");
   require(level != MPI_THREAD_SINGLE || options.threads.value_or(1) == 1, origin,
           ": MPI was initialised for a process of one thread. Use MPI_Init_thread with MPI_THREAD_FUNNELED or more");
 
-  const Seat own = Seat::own(options.seed);
-  std::vector<Seat> seats(static_cast<std::size_t>(transport.size()), own);
-  constexpr std::int64_t words = sizeof(Seat) / sizeof(std::int64_t);
-  std::vector<Transfer> transfers(seats.size());
-  for (std::size_t rank = 0; rank < seats.size(); ++rank)
-    if (rank != static_cast<std::size_t>(transport.rank())) transfers[rank] = {&own, words, &seats[rank], words};
+  const CpuBinding own = CpuBinding::own(options.seed);
+  std::vector<CpuBinding> bindings(static_cast<std::size_t>(transport.size()), own);
+  constexpr std::int64_t words = sizeof(CpuBinding) / sizeof(std::int64_t);
+  std::vector<Transfer> transfers(bindings.size());
+  for (std::size_t rank = 0; rank < bindings.size(); ++rank)
+    if (rank != static_cast<std::size_t>(transport.rank())) transfers[rank] = {&own, words, &bindings[rank], words};
   transport.set_waiting(options.timeout, false);
   transport.exchange(transport.everyone(), {Collective::barrier, origin, &elements_of<Cpu, std::int64_t>}, transfers);
-  for (std::size_t rank = 0; rank < seats.size(); ++rank)
-    require(seats[rank].seed == seats[0].seed, origin, ": .seed is ", seats[0].seed, " on rank 0 and ",
-            seats[rank].seed, " on rank ", rank, ", so replicas would differ. Give every process the same seed");
+  for (std::size_t rank = 0; rank < bindings.size(); ++rank)
+    require(bindings[rank].seed == bindings[0].seed, origin, ": .seed is ", bindings[0].seed, " on rank 0 and ",
+            bindings[rank].seed, " on rank ", rank, ", so replicas would differ. Give every process the same seed");
 
-  const int cores = share_of_cores(own, seats);
+  const int cores = share_of_cores(own, bindings);
   const int threads = options.threads.value_or(level == MPI_THREAD_SINGLE ? 1 : std::max(1, cores));
   transport.set_waiting(options.timeout, threads <= cores);
-  const auto local_rank = std::count_if(seats.begin(), seats.begin() + transport.rank(),
-                                        [&](const Seat& seat) { return seat.node == own.node; });
+  const auto local_rank = std::count_if(bindings.begin(), bindings.begin() + transport.rank(),
+                                        [&](const CpuBinding& binding) { return binding.node == own.node; });
   const RankContext context{.rank = transport.rank(),
                             .ranks = transport.size(),
                             .local_rank = static_cast<int>(local_rank),
@@ -157,7 +157,7 @@ class MpiProcess {
             launcher.processes, ", but MPI sees ", transport.size(),
             " processes. Use the mpirun of the MPI that this program links, or srun --mpi=pmix");
 
-    const MpiRank rank = take_seat(transport, "launch", options);
+    const MpiRank rank = join_job(transport, "launch", options);
     state().running = true;
     try {
       World world = make_world(transport, rank.context, rank.threads, rank.spin);

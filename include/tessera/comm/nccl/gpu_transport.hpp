@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include <tessera/comm/nccl/gpu_seat.hpp>
+#include <tessera/comm/nccl/gpu_binding.hpp>
 #include <tessera/comm/nccl/nccl_calls.hpp>
 #include <tessera/comm/nccl/nccl_stream.hpp>
 #include <tessera/comm/nccl/staging.hpp>
@@ -31,14 +31,14 @@ struct GpuAllReduce final : Request {
       ignore_cuda(cudaStreamWaitEvent(runtime->stream(), end->get(), 0));
   }
 
-  Parcel wait() override {
+  Buffer wait() override {
     if (end) std::exchange(end, nullptr)->block(cuda_runtime().stream());
     wire.decode();
-    return parcel;
+    return buffer;
   }
 
   Wire wire;
-  Parcel parcel;
+  Buffer buffer;
   std::shared_ptr<const CudaEvent> end;  ///< Null unless it runs on another stream than the rank's kernels.
 };
 
@@ -68,7 +68,7 @@ class GpuTransport final : public DeviceTransport {
     if (call.is_message()) return std::make_shared<StagedMessage>(*host_, group, call, std::move(input));
     const Segment whole{input->data(), input->data(), call.shape.product()};
     const std::shared_ptr<GpuAllReduce> request = all_reduce(group, call, {&whole, 1});
-    request->parcel = {call.shape, std::move(input)};
+    request->buffer = {call.shape, std::move(input)};
     return request;
   }
 
@@ -143,9 +143,9 @@ class GpuTransport final : public DeviceTransport {
   /// Only the ranks of a group take part in its set-up, at its first call, so others need not even have a GPU.
   const Channel& channel_of(const Group& group, const Call& call) {
     if (const auto known = channels_.find(group.ranks); known != channels_.end()) return known->second;
-    const std::vector<GpuSeat> seats = swap_notes(group, call, std::vector(group.size(), seat_));
-    Channel channel{.threads = any_share(seats, &GpuSeat::process)};
-    if (!any_share(seats, &GpuSeat::uuid) && !any_share(seats, &GpuSeat::slot)) {
+    const std::vector<GpuBinding> bindings = swap_notes(group, call, std::vector(group.size(), binding_));
+    Channel channel{.threads = any_share(bindings, &GpuBinding::process)};
+    if (!any_share(bindings, &GpuBinding::uuid) && !any_share(bindings, &GpuBinding::slot)) {
       struct Note {  // nvcc 13.0 crashes on a vector of the bare id, whose struct has no name.
         ncclUniqueId id;
       } own{};
@@ -156,7 +156,7 @@ class GpuTransport final : public DeviceTransport {
   }
 
   Transport* host_;
-  GpuSeat seat_ = GpuSeat::of(cuda_runtime().gpu());
+  GpuBinding binding_ = GpuBinding::of(cuda_runtime().gpu());
   NcclStream stream_;
   std::map<std::vector<int>, Channel> channels_;
 };

@@ -20,7 +20,7 @@
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/rank_context.hpp>
 #include <tessera/device/cuda/runtime.hpp>
-#include <tessera/device/cuda/stream.hpp>
+#include <tessera/device/cuda/runtime/stream.hpp>
 
 namespace tessera::detail {
 

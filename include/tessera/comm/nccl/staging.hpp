@@ -12,10 +12,10 @@
 
 #include <tessera/comm/nccl/wire.hpp>
 #include <tessera/comm/transport.hpp>
-#include <tessera/device/cpu/cpu.hpp>
+#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cuda/runtime.hpp>
-#include <tessera/device/cuda/transfer.hpp>
-#include <tessera/device/storage.hpp>
+#include <tessera/device/cuda/runtime/transfer.hpp>
+#include <tessera/device/memory/storage.hpp>
 
 // What NCCL cannot carry goes through pinned memory and the host's transport. The host then waits for the GPU.
 
@@ -129,8 +129,8 @@ class StagedMessage final : public Request {
     on_host_ = host.start(pair, staged_call(call), std::move(input));
   }
 
-  Parcel wait() override {
-    const Parcel arrived = on_host_->wait();
+  Buffer wait() override {
+    const Buffer arrived = on_host_->wait();
     if (call_.kind == Collective::send) return {};
     const std::size_t bytes = call_.elements->bytes(arrived.shape.product());
     auto result = make_storage(call_.elements->allocator, bytes);

@@ -16,9 +16,9 @@
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/host_device.hpp>
 #include <tessera/core/reduce_op.hpp>
-#include <tessera/device/cpu/cpu.hpp>
-#include <tessera/device/cuda/launch.hpp>
-#include <tessera/device/elements.hpp>
+#include <tessera/device/cpu/policy.hpp>
+#include <tessera/device/cuda/loops/launch.hpp>
+#include <tessera/device/memory/elements.hpp>
 
 // NCCL's reductions are not ours: it adds 16-bit floats in 16 bits, lets a NaN lose `min` and `max`, rounds 1/n for a
 // mean, and has no `bool`. So values travel in a form on which its plain operators give our results.
@@ -127,7 +127,7 @@ class Wire {
 
  private:
   /// Says whether the elements must change their form.
-  bool choose_type(std::string_view dtype) {
+  bool choose_type(DtypeId dtype) {
     constexpr WireType float32{ncclFloat32, &elements_of<Cpu, float>};
     constexpr WireType float64{ncclFloat64, &elements_of<Cpu, double>};
     constexpr WireType int32{ncclInt32, &elements_of<Cpu, std::int32_t>};
@@ -138,13 +138,13 @@ class Wire {
       type_ = to;
       return changes;
     };
-    if (dtype == dtype_name<Half>()) return choose(Recoded::half, keys ? int32 : float32, true);
-    if (dtype == dtype_name<BFloat16>()) return choose(Recoded::bfloat16, keys ? int32 : float32, true);
-    if (dtype == dtype_name<float>()) return choose(Recoded::float32, keys ? int32 : float32, keys);
-    if (dtype == dtype_name<double>()) return choose(Recoded::float64, keys ? int64 : float64, keys);
-    if (dtype == dtype_name<std::int32_t>()) return choose(Recoded::int32, int32, false);
-    if (dtype == dtype_name<std::int64_t>()) return choose(Recoded::int64, int64, false);
-    if (dtype == dtype_name<bool>() && !keys) op_ = op_ == ReduceOp::sum ? ReduceOp::max : ReduceOp::min;
+    if (dtype == dtype_id<Half>) return choose(Recoded::half, keys ? int32 : float32, true);
+    if (dtype == dtype_id<BFloat16>) return choose(Recoded::bfloat16, keys ? int32 : float32, true);
+    if (dtype == dtype_id<float>) return choose(Recoded::float32, keys ? int32 : float32, keys);
+    if (dtype == dtype_id<double>) return choose(Recoded::float64, keys ? int64 : float64, keys);
+    if (dtype == dtype_id<std::int32_t>) return choose(Recoded::int32, int32, false);
+    if (dtype == dtype_id<std::int64_t>) return choose(Recoded::int64, int64, false);
+    if (dtype == dtype_id<bool> && !keys) op_ = op_ == ReduceOp::sum ? ReduceOp::max : ReduceOp::min;
     return false;
   }
 

@@ -18,7 +18,7 @@
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/shared.hpp>
-#include <tessera/device/cpu/thread_pool.hpp>
+#include <tessera/device/cpu/runtime/thread_pool.hpp>
 
 namespace tessera::detail {
 
@@ -47,31 +47,31 @@ class ThreadJob {
   /// Waits until no rank of the group reads another's buffers. All are on their way, so this cannot fail.
   void leave(Rendezvous& place) { meet(place, {}); }
 
-  /// Adds a rank's part to the oldest meeting that lacks it.
-  Shared<Meeting> join(Rendezvous& place, std::size_t self, const Call& call, std::shared_ptr<Storage> input,
+  /// Adds a rank's part to the oldest pending call that lacks it.
+  Shared<PendingCall> join(Rendezvous& place, std::size_t self, const Call& call, std::shared_ptr<Storage> input,
                        std::shared_ptr<Storage> output) {
     const std::scoped_lock lock(mutex_);
     auto& open = place.open[call.is_message() ? 1 : 0];
     const std::size_t next = open.partition_point([&](const auto& each) { return each->parts[self].present; });
-    auto meeting = next < open.size() ? open[next] : open.push_back(Shared<Meeting>::make(place.ranks.size()));
-    Meeting::Part& part = meeting->parts[self];
+    auto pending = next < open.size() ? open[next] : open.push_back(Shared<PendingCall>::make(place.ranks.size()));
+    PendingCall::Part& part = pending->parts[self];
     part.present = true;
     part.call = call;
     part.input = std::move(input);
     part.output = std::move(output);
-    if (--meeting->absent > 0) return meeting;
+    if (--pending->absent > 0) return pending;
     open.erase(0);
     for (std::size_t peer = 1; peer < place.ranks.size(); ++peer)
-      if (const Call& other = meeting->parts[peer].call; !agree(meeting->parts[0].call, other))
-        fail_locked(mismatch_text(place.ranks[0], meeting->parts[0].call, place.ranks[peer], other));
+      if (const Call& other = pending->parts[peer].call; !agree(pending->parts[0].call, other))
+        fail_locked(mismatch_text(place.ranks[0], pending->parts[0].call, place.ranks[peer], other));
     place.wake.notify_all();
-    return meeting;
+    return pending;
   }
 
-  /// Waits for every rank to join `wait.meeting`.
+  /// Waits for every rank to join `wait.pending`.
   void await(const Wait& wait) {
     std::unique_lock lock(mutex_);
-    sleep(lock, wait, [&] { return wait.meeting->absent == 0; });
+    sleep(lock, wait, [&] { return wait.pending->absent == 0; });
     check_alive();
   }
 

@@ -14,12 +14,12 @@
 #include <tessera/comm/transport.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/shared.hpp>
-#include <tessera/device/storage.hpp>
+#include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail {
 
 /// One asynchronous operation among threads. It owns all the memory concerned, so that ranks need not stay for it.
-struct Meeting {
+struct PendingCall {
   struct Part {
     bool present = false;
     Call call;
@@ -29,13 +29,13 @@ struct Meeting {
     bool worked = false;  ///< Guarded by `working`.
   };
 
-  explicit Meeting(std::size_t ranks) : parts(ranks), absent(ranks) {}
+  explicit PendingCall(std::size_t ranks) : parts(ranks), absent(ranks) {}
 
   List<Part> parts;
   std::size_t absent;
 };
 
-/// Where the ranks of one group meet: a barrier, a slot for each to show its buffers, and the open meetings.
+/// Where the ranks of one group meet: a barrier, a slot for each to show its buffers, and the pending calls.
 struct Rendezvous {
   struct alignas(64) Slot {
     const Call* call = nullptr;
@@ -63,23 +63,23 @@ struct Rendezvous {
   std::atomic<int> last_core = -1;  ///< Of the rank that completed the round, if ranks have cores of their own.
   std::condition_variable wake;
   /// The all-reduces and the messages that lack a rank, oldest first. Guarded by the job's mutex.
-  std::array<List<Shared<Meeting>>, 2> open;
+  std::array<List<Shared<PendingCall>>, 2> open;
 };
 
-/// What a sleeping rank waits for: a meeting, or else the others' entry into a collective.
+/// What a sleeping rank waits for: a pending call, or else the others' entry into a collective.
 struct Wait {
   Rendezvous* place = nullptr;
   std::size_t self = 0;
-  const Meeting* meeting = nullptr;
+  const PendingCall* pending = nullptr;
 
   [[nodiscard]] const Call& call() const {
-    return meeting != nullptr ? meeting->parts[self].call : *place->slots[self].call;
+    return pending != nullptr ? pending->parts[self].call : *place->slots[self].call;
   }
 
   [[nodiscard, gnu::cold]] std::vector<int> missing() const {
     std::vector<int> found;
     for (std::size_t peer = 0; place != nullptr && peer < place->ranks.size(); ++peer)
-      if (meeting != nullptr ? !meeting->parts[peer].present : place->slots[peer].entries < place->slots[self].entries)
+      if (pending != nullptr ? !pending->parts[peer].present : place->slots[peer].entries < place->slots[self].entries)
         found.push_back(place->ranks[peer]);
     return found;
   }

@@ -41,16 +41,16 @@ inline void reduce_share(const Call& call, std::size_t share, std::span<const vo
   }
 }
 
-/// The work of a meeting falls to the ranks that wait for it: each does its own share, then any that is left. So a
+/// The work of a pending call falls to the ranks that wait for it: each does its own share, then any that is left. So a
 /// rank never waits for a peer that has started the operation and is busy with something else.
 class ThreadRequest final : public Request {
  public:
-  ThreadRequest(ThreadJob& job, Rendezvous& place, std::size_t self, Shared<Meeting> meeting)
-      : job_(&job), wait_{&place, self, meeting.get()}, meeting_(std::move(meeting)) {}
+  ThreadRequest(ThreadJob& job, Rendezvous& place, std::size_t self, Shared<PendingCall> pending)
+      : job_(&job), wait_{&place, self, pending.get()}, pending_(std::move(pending)) {}
 
-  Parcel wait() override {
+  Buffer wait() override {
     job_->await(wait_);
-    List<Meeting::Part>& parts = meeting_->parts;
+    List<PendingCall::Part>& parts = pending_->parts;
     const Call& call = parts[0].call;
     if (call.is_message()) return {call.shape, parts[0].input};  // The sender's copy changes hands.
     List<const void*> inputs(parts.size());
@@ -69,7 +69,7 @@ class ThreadRequest final : public Request {
  private:
   ThreadJob* job_;
   Wait wait_;
-  Shared<Meeting> meeting_;
+  Shared<PendingCall> pending_;
 };
 
 /// Ranks as threads of one process. A collective is two barriers, between which ranks work in each other's buffers.
@@ -105,8 +105,8 @@ class ThreadTransport final : public Transport {
     if (call.kind == Collective::all_reduce)
       output = make_storage(call.elements->allocator, call.elements->bytes(call.shape.product()));
     Rendezvous& place = place_of(group);
-    auto meeting = job_->join(place, group.self, call, std::move(input), std::move(output));
-    return std::shared_ptr<Request>(new ThreadRequest(*job_, place, group.self, std::move(meeting)));
+    auto pending = job_->join(place, group.self, call, std::move(input), std::move(output));
+    return std::shared_ptr<Request>(new ThreadRequest(*job_, place, group.self, std::move(pending)));
   }
 
   void check_alive() const override { job_->check_alive(); }

@@ -10,7 +10,7 @@
 
 #include <tessera/data/image.hpp>
 #include <tessera/data/image/lanes.hpp>
-#include <tessera/device/cpu/pack.hpp>
+#include <tessera/device/cpu/loops/pack.hpp>
 #include <tessera/device/cpu/simd.hpp>
 
 namespace tessera::detail {

@@ -5,7 +5,7 @@
 
 #include <tessera/data/image.hpp>
 #include <tessera/device/cpu/simd.hpp>
-#include <tessera/device/cpu/transpose.hpp>
+#include <tessera/device/cpu/loops/transpose.hpp>
 
 // Image kernels hold a whole pixel in each 32-bit lane, and take its channels out with shifts.
 

@@ -10,7 +10,7 @@
 #include <tessera/core/shape.hpp>
 #include <tessera/data/image.hpp>
 #include <tessera/data/image/lanes.hpp>
-#include <tessera/device/cpu/pack.hpp>
+#include <tessera/device/cpu/loops/pack.hpp>
 #include <tessera/device/cpu/simd.hpp>
 
 // Antialiased resizing with Pillow's arithmetic: one axis at a time, in fixed point, with 8 bits between the passes.

@@ -13,7 +13,7 @@
 #include <tessera/core/philox.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/data/image.hpp>
-#include <tessera/device/cpu/random_bits.hpp>
+#include <tessera/device/cpu/loops/random_bits.hpp>
 
 namespace tessera::detail {
 

@@ -25,7 +25,7 @@
 #include <tessera/data/loader/reports.hpp>
 #include <tessera/data/random.hpp>
 #include <tessera/device/cpu/runtime.hpp>
-#include <tessera/tensor/distribution.hpp>
+#include <tessera/array/distribution.hpp>
 
 namespace tessera::data {
 

@@ -14,8 +14,8 @@
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/shape.hpp>
-#include <tessera/device/cpu/cpu.hpp>
-#include <tessera/device/elements.hpp>
+#include <tessera/device/cpu/policy.hpp>
+#include <tessera/device/memory/elements.hpp>
 
 // What the ranks tell each other about a batch, so that all go on, skip or throw alike.
 

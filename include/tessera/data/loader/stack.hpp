@@ -19,8 +19,8 @@
 #include <tessera/core/shape.hpp>
 #include <tessera/data/image.hpp>
 #include <tessera/data/image/values.hpp>
-#include <tessera/device/cpu/cpu.hpp>
-#include <tessera/device/storage.hpp>
+#include <tessera/device/cpu/policy.hpp>
+#include <tessera/device/memory/storage.hpp>
 #include <tessera/tensor/creation.hpp>
 #include <tessera/tensor/tensor.hpp>
 

@@ -9,7 +9,7 @@
 #include <tessera/device/attention.hpp>
 #include <tessera/device/cpu/attention/head.hpp>
 #include <tessera/device/cpu/compile_once.hpp>
-#include <tessera/device/cpu/cpu.hpp>
+#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/gemm/widened.hpp>
 
 namespace tessera::detail {
@@ -17,6 +17,8 @@ namespace tessera::detail {
 /// Threads take whole heads, so no sum depends on how many there are.
 template <>
 struct Attention<Cpu> {
+  static constexpr bool is_tuned = true;
+
   template <FloatDtype T>
   static void forward(const AttentionShape& shape, const AttentionOperands<const T>& x, T* y);
 

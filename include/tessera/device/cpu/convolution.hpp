@@ -6,7 +6,7 @@
 #include <tessera/device/cpu/convolution/direct.hpp>
 #include <tessera/device/cpu/convolution/image.hpp>
 #include <tessera/device/cpu/convolution/winograd.hpp>
-#include <tessera/device/cpu/cpu.hpp>
+#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/gemm/widened.hpp>
 #include <tessera/device/cpu/simd.hpp>
 

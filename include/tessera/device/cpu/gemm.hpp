@@ -5,7 +5,7 @@
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/device/cpu/compile_once.hpp>
-#include <tessera/device/cpu/cpu.hpp>
+#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/gemm/multiply.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
 #include <tessera/device/cpu/gemm/widened.hpp>

@@ -8,9 +8,9 @@
 #include <tessera/core/process_wide.hpp>
 #include <tessera/core/rank_context.hpp>
 #include <tessera/core/shape.hpp>
-#include <tessera/device/cpu/memory_pool.hpp>
-#include <tessera/device/cpu/task_shares.hpp>
-#include <tessera/device/cpu/thread_pool.hpp>
+#include <tessera/device/cpu/runtime/memory_pool.hpp>
+#include <tessera/device/cpu/runtime/task_shares.hpp>
+#include <tessera/device/cpu/runtime/thread_pool.hpp>
 
 namespace tessera::detail {
 

@@ -8,6 +8,7 @@
 
 #include <tessera/core/error.hpp>
 #include <tessera/core/process_wide.hpp>
+#include <tessera/device/loops/vector.hpp>
 
 // Tuned kernels are written once over the compiler's vector types, templated on the register width, and compiled under
 // a `target` attribute for each instruction set. A plain -O2 build thus runs at the full speed of the machine it is on.
@@ -45,26 +46,6 @@ inline InstructionSet default_instruction_set() {
 TESSERA_PROCESS_WIDE inline std::atomic<InstructionSet>& instruction_set() {
   static std::atomic<InstructionSet> set = default_instruction_set();
   return set;
-}
-
-template <class T, int Bytes>
-struct VectorOf {
-  using Type [[gnu::vector_size(Bytes)]] = T;
-  using Unaligned [[gnu::vector_size(Bytes), gnu::aligned(alignof(T)), gnu::may_alias]] = T;
-};
-
-/// A register of `Bytes` bytes. Pass it by reference: by value, its calling convention depends on the target.
-template <class T, int Bytes>
-using Vector = typename VectorOf<T, Bytes>::Type;
-
-template <class V, class T>
-[[gnu::always_inline]] inline void load(V& to, const T* from) {
-  to = *reinterpret_cast<const typename VectorOf<T, sizeof(V)>::Unaligned*>(from);
-}
-
-template <class V, class T>
-[[gnu::always_inline]] inline void store(T* to, const V& from) {
-  *reinterpret_cast<typename VectorOf<T, sizeof(V)>::Unaligned*>(to) = from;
 }
 
 #ifdef __x86_64__

@@ -7,9 +7,9 @@
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/host_device.hpp>
 #include <tessera/device/batch_norm.hpp>
-#include <tessera/device/cuda/batch_norm_sums.hpp>
+#include <tessera/device/cuda/batch_norm/sums.hpp>
 #include <tessera/device/cuda/cuda.hpp>
-#include <tessera/device/cuda/packs.hpp>
+#include <tessera/device/cuda/loops/packs.hpp>
 
 namespace tessera::detail {
 

@@ -13,16 +13,16 @@
 #include <tessera/core/list.hpp>
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/core/shape.hpp>
-#include <tessera/device/cuda/jobs.hpp>
-#include <tessera/device/cuda/launch.hpp>
-#include <tessera/device/cuda/map.hpp>
-#include <tessera/device/cuda/reduce.hpp>
+#include <tessera/device/cuda/loops/jobs.hpp>
+#include <tessera/device/cuda/loops/launch.hpp>
+#include <tessera/device/cuda/loops/map.hpp>
+#include <tessera/device/cuda/loops/reduce.hpp>
 #include <tessera/device/cuda/runtime.hpp>
-#include <tessera/device/cuda/stream.hpp>
-#include <tessera/device/cuda/transfer.hpp>
+#include <tessera/device/cuda/runtime/stream.hpp>
+#include <tessera/device/cuda/runtime/transfer.hpp>
 #include <tessera/device/device.hpp>
-#include <tessera/device/storage.hpp>
-#include <tessera/device/view.hpp>
+#include <tessera/device/memory/storage.hpp>
+#include <tessera/device/loops/view.hpp>
 
 namespace tessera {
 

@@ -3,9 +3,9 @@
 #include <concepts>
 
 #include <tessera/core/dtype.hpp>
-#include <tessera/device/cuda/cublas.hpp>
+#include <tessera/device/cuda/vendor/cublas.hpp>
 #include <tessera/device/cuda/cuda.hpp>
-#include <tessera/device/elements.hpp>
+#include <tessera/device/memory/elements.hpp>
 #include <tessera/device/gemm.hpp>
 
 namespace tessera::detail {

@@ -7,10 +7,10 @@
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/host_device.hpp>
 #include <tessera/device/cuda/cuda.hpp>
-#include <tessera/device/cuda/packs.hpp>
-#include <tessera/device/divisor.hpp>
+#include <tessera/device/cuda/loops/packs.hpp>
+#include <tessera/device/loops/divisor.hpp>
 #include <tessera/device/pooling.hpp>
-#include <tessera/device/window.hpp>
+#include <tessera/device/loops/window.hpp>
 
 // Both directions of pooling are gathers. A thread has a pack of channels of one target pixel, y's forward and x's
 // backward, and folds the source pixels that a tap links it to. So there are no atomics, and results repeat.

@@ -11,11 +11,11 @@
 #include <tessera/core/host_device.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cuda/cuda.hpp>
-#include <tessera/device/cuda/packs.hpp>
-#include <tessera/device/cuda/roi_align_weights.hpp>
-#include <tessera/device/divisor.hpp>
+#include <tessera/device/cuda/loops/packs.hpp>
+#include <tessera/device/cuda/roi_align/weights.hpp>
+#include <tessera/device/loops/divisor.hpp>
 #include <tessera/device/roi_align.hpp>
-#include <tessera/device/storage.hpp>
+#include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail {
 

@@ -23,11 +23,11 @@
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/process_wide.hpp>
 #include <tessera/core/rank_context.hpp>
-#include <tessera/device/cuda/allocator.hpp>
-#include <tessera/device/cuda/status.hpp>
-#include <tessera/device/cuda/stream.hpp>
+#include <tessera/device/cuda/runtime/allocator.hpp>
+#include <tessera/device/cuda/runtime/status.hpp>
+#include <tessera/device/cuda/runtime/stream.hpp>
 #include <tessera/device/rank_devices.hpp>
-#include <tessera/device/storage.hpp>
+#include <tessera/device/memory/storage.hpp>
 
 namespace tessera {
 

@@ -8,7 +8,7 @@
 #include <tessera/core/philox.hpp>
 #include <tessera/device/cuda/cuda.hpp>
 #include <tessera/device/truncated_normal.hpp>
-#include <tessera/device/view.hpp>
+#include <tessera/device/loops/view.hpp>
 
 namespace tessera::detail {
 

@@ -7,9 +7,9 @@
 
 #include <tessera/core/shape.hpp>
 #include <tessera/device/attention.hpp>
-#include <tessera/device/cpu/pack.hpp>
-#include <tessera/device/cpu/random_bits.hpp>
-#include <tessera/device/cpu/vector_math.hpp>
+#include <tessera/device/cpu/loops/pack.hpp>
+#include <tessera/device/cpu/loops/random_bits.hpp>
+#include <tessera/device/loops/vector_math.hpp>
 
 // What attention does between its products, a row of scores at a time. Rows have room to be read in whole registers.
 

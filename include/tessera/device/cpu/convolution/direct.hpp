@@ -15,7 +15,7 @@
 #include <tessera/device/cpu/gemm/multiply.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
 #include <tessera/device/cpu/runtime.hpp>
-#include <tessera/device/window.hpp>
+#include <tessera/device/loops/window.hpp>
 
 namespace tessera::detail::tiled {
 

@@ -8,7 +8,7 @@
 #include <tessera/device/cpu/convolution/winograd_correlation.hpp>
 #include <tessera/device/cpu/convolution/winograd_tiling.hpp>
 #include <tessera/device/cpu/convolution/winograd_weight_gradient.hpp>
-#include <tessera/device/window.hpp>
+#include <tessera/device/loops/window.hpp>
 
 namespace tessera::detail::tiled {
 

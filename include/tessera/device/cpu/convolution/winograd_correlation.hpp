@@ -14,7 +14,7 @@
 #include <tessera/device/cpu/gemm/panels.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
 #include <tessera/device/cpu/runtime.hpp>
-#include <tessera/device/storage.hpp>
+#include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail::tiled::winograd {
 

@@ -6,11 +6,11 @@
 
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/convolution/winograd_spectra.hpp>
-#include <tessera/device/cpu/cpu.hpp>
+#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/gemm/lookahead.hpp>
 #include <tessera/device/cpu/gemm/micro_kernel.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
-#include <tessera/device/storage.hpp>
+#include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail::tiled::winograd {
 

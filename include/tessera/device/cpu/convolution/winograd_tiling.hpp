@@ -8,9 +8,9 @@
 #include <tessera/device/convolution.hpp>
 #include <tessera/device/cpu/convolution/winograd_spectra.hpp>
 #include <tessera/device/cpu/convolution/winograd_transforms.hpp>
-#include <tessera/device/cpu/cpu.hpp>
+#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/runtime.hpp>
-#include <tessera/device/storage.hpp>
+#include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail::tiled::winograd {
 

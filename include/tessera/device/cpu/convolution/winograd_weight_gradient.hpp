@@ -13,7 +13,7 @@
 #include <tessera/device/cpu/gemm/multiply.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
 #include <tessera/device/cpu/runtime.hpp>
-#include <tessera/device/storage.hpp>
+#include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail::tiled::winograd {
 

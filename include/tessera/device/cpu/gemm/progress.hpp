@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <thread>
 
-#include <tessera/device/cpu/thread_pool.hpp>
+#include <tessera/device/cpu/runtime/thread_pool.hpp>
 
 namespace tessera::detail::tiled {
 

@@ -4,9 +4,9 @@
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/shape.hpp>
-#include <tessera/device/cpu/cpu.hpp>
+#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/runtime.hpp>
-#include <tessera/device/storage.hpp>
+#include <tessera/device/memory/storage.hpp>
 
 // The tuned kernels exist for `float` and `double`. 16-bit operands pass through `float` copies.
 

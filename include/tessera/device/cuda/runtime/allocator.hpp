@@ -1,0 +1,124 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <mutex>
+
+#include <tessera/core/error.hpp>
+#include <tessera/device/memory/arena.hpp>
+#include <tessera/device/cuda/runtime/status.hpp>
+#include <tessera/device/memory/storage.hpp>
+
+namespace tessera::detail {
+
+enum class CudaMemory : std::uint8_t { device, pinned };
+
+/// A rank's cache of GPU or pinned memory: `cudaMalloc` and `cudaFree` are slow and wait for the GPU.
+///
+/// A released block is free at once, although kernels may still be due to use it: its next user's kernels come later
+/// in the rank's one sequence. Whoever else uses a block, be it another stream or the host after a copy from pinned
+/// memory, holds on to it until done; see `CudaRuntime::keep_until_done`.
+class CudaPool : public Allocator {
+ public:
+  CudaPool(CudaMemory kind, int gpu) : kind_(kind), gpu_(gpu) {}
+  ~CudaPool() override {
+    for (const Arena* arena : {&small_, &large_})
+      for (const auto& [start, size] : arena->segments()) free_segment(start, size);
+  }
+
+  void* allocate(std::size_t bytes) override {
+    const std::size_t size = block_size(bytes);
+    const std::scoped_lock lock(mutex_);
+    std::byte* block = arena_for(size).take(size);
+    if (block == nullptr) block = grow(size);
+    count_allocation(use_, size);
+    return block;
+  }
+
+  void release(void* data, std::size_t bytes) noexcept override {
+    const std::size_t size = block_size(bytes);
+    const std::scoped_lock lock(mutex_);
+    use_.in_use -= size;
+    arena_for(size).give_back(static_cast<std::byte*>(data), size);
+  }
+
+  /// Returns the memory that no tensor uses to the driver.
+  void trim() {
+    const std::scoped_lock lock(mutex_);
+    drop_idle_segments();
+  }
+
+  [[nodiscard]] int gpu() const { return gpu_; }
+
+  [[nodiscard]] MemoryUse use() const {
+    const std::scoped_lock lock(mutex_);
+    return use_;
+  }
+
+ private:
+  static constexpr std::size_t alignment = 256;  // What cuBLAS assumes of a workspace.
+  static constexpr std::size_t largest_small = std::size_t{1} << 20U;
+  static constexpr std::size_t page = std::size_t{1} << 21U;
+  static constexpr std::size_t smallest_large_segment = 16 * page;
+
+  static std::size_t block_size(std::size_t bytes) {
+    return round_bytes_up(std::max<std::size_t>(bytes, 1), alignment);
+  }
+
+  /// Small blocks live long, and would keep large segments from merging.
+  Arena& arena_for(std::size_t size) { return size <= largest_small ? small_ : large_; }
+
+  std::byte* grow(std::size_t size) {
+    if (!add_segment(size,
+                     size <= largest_small ? page : std::max(smallest_large_segment, round_bytes_up(size, page)))) {
+      drop_idle_segments();
+      if (!add_segment(size, round_bytes_up(size, page))) fail_out_of_memory(size);
+    }
+    return arena_for(size).take(size);
+  }
+
+  bool add_segment(std::size_t for_size, std::size_t size) {
+    void* start = nullptr;
+    const cudaError_t status =
+        kind_ == CudaMemory::device ? cudaMalloc(&start, size) : cudaHostAlloc(&start, size, cudaHostAllocPortable);
+    if (status == cudaErrorMemoryAllocation) {
+      forget_cuda_error();
+      return false;
+    }
+    check_cuda(status, call());
+    arena_for(for_size).add_segment(static_cast<std::byte*>(start), size);
+    use_.reserved += size;
+    return true;
+  }
+
+  /// Both calls wait for the kernels that are under way.
+  void free_segment(std::byte* start, std::size_t size) {
+    ignore_cuda(kind_ == CudaMemory::device ? cudaFree(start) : cudaFreeHost(start));
+    use_.reserved -= size;
+  }
+
+  void drop_idle_segments() {
+    for (Arena* arena : {&small_, &large_})
+      arena->drop_idle_segments([&](std::byte* start, std::size_t size) { free_segment(start, size); });
+  }
+
+  [[nodiscard]] const char* call() const { return kind_ == CudaMemory::device ? "cudaMalloc" : "cudaHostAlloc"; }
+
+  [[noreturn]] void fail_out_of_memory(std::size_t size) const {
+    fail(call(), ": out of memory ", kind_ == CudaMemory::device ? "on" : "on the host of", " GPU ", gpu_,
+         ": asked for ", size, " bytes with ", use_.in_use, " in use and ", use_.reserved,
+         " reserved. Use a smaller batch, or split the tensor over more GPUs");
+  }
+
+  CudaMemory kind_;
+  int gpu_;
+  mutable std::mutex mutex_;  // A tensor may be dropped on another thread than the one that made it.
+  Arena small_;
+  Arena large_;
+  MemoryUse use_;
+};
+
+}  // namespace tessera::detail

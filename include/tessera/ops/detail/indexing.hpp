@@ -1,0 +1,128 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <utility>
+
+#include <tessera/op/deferred_check.hpp>
+#include <tessera/tensor/op.hpp>
+
+// What the ops that pick elements along an axis share.
+
+namespace tessera::detail {
+
+/// The lines along one axis of a dense shard, numbered in the order of memory.
+struct Lines {
+  std::int64_t count = 1;
+  std::int64_t length;
+  std::int64_t stride;
+
+  template <class S>
+  Lines(const S& shard, int axis) : length(shard.shape()[axis]), stride(shard.strides()[axis]) {
+    for (int other = 0; other < S::axes; ++other)
+      if (other != axis) count *= shard.shape()[other];
+  }
+
+  /// The offset of a line's first element.
+  [[nodiscard]] TESSERA_HOST_DEVICE std::int64_t start(std::int64_t line) const {
+    return line / stride * length * stride + line % stride;
+  }
+};
+
+/// How many of the first `count` indices `holds` for, which is true up to some index and false from there on.
+template <class Predicate>
+TESSERA_HOST_DEVICE std::int64_t count_leading(std::int64_t count, const Predicate& holds) {
+  std::int64_t low = 0;
+  while (low < count) {
+    const std::int64_t middle = low + (count - low) / 2;
+    if (holds(middle)) {
+      low = middle + 1;
+    } else {
+      count = middle;
+    }
+  }
+  return low;
+}
+
+/// `held` is this rank's range of the axis.
+template <class T>
+struct PickElement {
+  const T* x;
+  std::int64_t stride;
+  Range held;
+
+  TESSERA_HOST_DEVICE Wide<T> operator()(std::int64_t line, std::int64_t index) const {
+    return index >= held.begin && index < held.end ? widen(x[line + (index - held.begin) * stride]) : Wide<T>{};
+  }
+};
+
+/// Each element of `y` is the one of `x` that `index`, an operand of the shape of `y`, names along `axis`.
+template <class X, class Index>
+void pick(X& y, const X& x, int axis, const Index& index) {
+  Dims others = x.strides();
+  const Range held{x.offset()[axis], x.offset()[axis] + x.shape()[axis]};
+  const PickElement<typename X::Dtype> kernel{x.data(), std::exchange(others[axis], 0), held};
+  map_elements(kernel, y, offsets<typename X::Device>(y.shape(), others), index);
+}
+
+/// The gradient of a pick gathers by sorted indices, so that repeated ones need no atomics and add in a fixed order.
+struct SortedPicks {
+  const std::int64_t* index;
+  const std::int64_t* order;  ///< Lies like `index`, and holds each line's positions by rising index.
+  Lines lines;
+
+  [[nodiscard]] TESSERA_HOST_DEVICE std::int64_t position(std::int64_t line, std::int64_t rank) const {
+    return order[line + rank * lines.stride];
+  }
+
+  /// How many indices of the line that starts at `line` are below `bound`.
+  TESSERA_HOST_DEVICE std::int64_t operator()(std::int64_t line, std::int64_t bound) const {
+    return count_leading(lines.length,
+                         [&](std::int64_t rank) { return index[line + position(line, rank) * lines.stride] < bound; });
+  }
+};
+
+template <class T>
+struct SumPicks {
+  const T* dy;
+  std::int64_t stride;
+  SortedPicks picks;
+
+  /// Sums the line of `dy` that starts at `at` over the sorted picks from `begin` to `end`.
+  TESSERA_HOST_DEVICE Wide<T> operator()(std::int64_t at, std::int64_t begin, std::int64_t end,
+                                         std::int64_t line = 0) const {
+    Wide<T> sum = 0;
+    for (std::int64_t rank = begin; rank < end; ++rank) sum += widen(dy[at + picks.position(line, rank) * stride]);
+    return sum;
+  }
+
+  /// For an index that lies like `dy`: sums over the picks of `wanted`.
+  TESSERA_HOST_DEVICE Wide<T> operator()(std::int64_t at, std::int64_t wanted) const {
+    return (*this)(at, picks(at, wanted), picks(at, wanted + 1), at);
+  }
+};
+
+/// Picking along the axis `picked` of an operand with `axes` axes, by an index whose axes line up with the operand's or
+/// which is a vector. Where that axis itself is split, each rank picks what it holds and leaves zeros elsewhere.
+template <class T>
+constexpr Signatures<2> picking_signatures(int axes, int picked, bool index_is_vector) {
+  using sbp::split, sbp::broadcast, sbp::partial_sum;
+  Signatures<2> list;
+  for (int axis = 0; axis < axes; ++axis)
+    if (axis != picked) list.add({split(axis), index_is_vector ? broadcast : split(axis)}, split(axis));
+  list.add({broadcast, split(index_is_vector ? 0 : picked)}, split(picked));
+  if (Summable<T>) list.add({split(picked), broadcast}, partial_sum).add({partial_sum, broadcast}, partial_sum);
+  return list;
+}
+
+/// `op` must be a static text.
+template <class Index>
+void check_indices(std::string_view op, const Index& indices, int axis, const Dims& shape) {
+  check_extremes<std::int64_t>(indices, [=](std::int64_t least, std::int64_t largest) {
+    for (const std::int64_t index : {least, largest})
+      require(index >= 0 && index < shape[axis], op, ": index ", index, " is out of range for axis ", axis, " of ",
+              shape, ". Give 0 or more, and less than ", shape[axis]);
+  });
+}
+
+}  // namespace tessera::detail

@@ -1,0 +1,117 @@
+#pragma once
+
+#include <algorithm>
+#include <concepts>
+#include <cstddef>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include <tessera/parallel/pipeline/stages.hpp>
+#include <tessera/comm/world.hpp>
+#include <tessera/core/error.hpp>
+#include <tessera/nn/module.hpp>
+#include <tessera/sbp/sbp.hpp>
+#include <tessera/parallel/pipeline/to_stage.hpp>
+
+namespace tessera::nn {
+
+/// How a model lies on its ranks. A strategy has no code in a step: it names layouts, and the ops do the rest.
+///
+///     Batch    the inputs, and the activations between blocks
+///     Column   a weight [out, in] whose outputs may be split: the first of a pair of layers, or an embedding
+///     Row      a weight [out, in] whose inputs may be split: the second of a pair
+///     Weight   any other parameter
+///
+/// With `split_state`, optimizers split the state of a `ParallelModule`'s parameters. Our strategies also have
+/// `place(world)`, which gives the stages.
+template <class S>
+concept Strategy = GlobalSbp<typename S::Batch> && GlobalSbp<typename S::Column> && GlobalSbp<typename S::Row> &&
+                   GlobalSbp<typename S::Weight> && std::same_as<decltype(S::split_state), const bool>;
+
+/// The stages that a model with strategy `S` lies on.
+template <Strategy S>
+using StagesFor = Stages<S::Batch::value.mesh_axes>;
+
+/// The base of a model that takes a strategy. It tells optimizers of `S::split_state`, which no layout shows.
+template <DevicePolicy D, Strategy S>
+class ParallelModule : public Module<D> {
+  [[nodiscard]] bool splits_state() const final { return S::split_state; }
+};
+
+/// Each rank has the whole model and a part of the batch.
+struct DataParallel {
+  using Batch = Split<0>;  ///< By sample.
+  ///@{
+  /// Whole on every rank.
+  using Column = Broadcast;
+  using Row = Broadcast;
+  using Weight = Broadcast;
+  ///@}
+  static constexpr bool split_state = false;  ///< Every rank has all of the optimizer's state.
+
+  /// All ranks, as one stage.
+  static Stages<1> place(const World& world) { return world.placement(); }
+};
+
+/// Data parallelism in which each rank keeps the optimizer's state for a part of each parameter, and updates that part.
+struct Zero1 : DataParallel {
+  static constexpr bool split_state = true;  ///< All that sets it apart.
+};
+
+/// Data parallelism with split parameters, also called FSDP. An op gathers its weight for as long as it runs.
+struct Zero3 : DataParallel {
+  ///@{
+  /// By outputs.
+  using Column = Split<0>;
+  using Row = Split<0>;
+  using Weight = Split<0>;
+  ///@}
+};
+
+/// Each rank has the whole batch and a part of each pair of layers, as in Megatron-LM.
+struct TensorParallel : DataParallel {
+  using Batch = Broadcast;  ///< Whole on every rank.
+  using Column = Split<0>;  ///< By outputs.
+  using Row = Split<1>;     ///< By inputs, so the pair ends in a partial sum.
+};
+
+/// Each stage has some of the blocks. A stage of several ranks is data parallel.
+struct Pipeline : DataParallel {
+  /// Runs of consecutive ranks; by default one rank a stage.
+  static Stages<1> place(const World& world, std::optional<int> stages = std::nullopt) {
+    const int count = stages.value_or(world.size());
+    require(count >= 1 && world.size() % count == 0, "Pipeline: ", world.size(), " ranks do not form ", count,
+            " equal stages. Use a multiple of the stages");
+    const Placement<2> mesh = world.mesh(count, world.size() / count);
+    std::vector<Placement<1>> rows;
+    rows.reserve(static_cast<std::size_t>(count));
+    for (int stage = 0; stage < count; ++stage) rows.push_back(mesh.slice<0>(stage));
+    return Stages<1>(std::move(rows));
+  }
+};
+
+/// On a 2-D mesh: `Inner` within each row, whose ranks are neighbours, and `Outer` across the rows.
+template <Strategy Outer = DataParallel, Strategy Inner = TensorParallel>
+struct Hybrid {
+  static_assert(!std::derived_from<Outer, Pipeline> && !std::derived_from<Inner, Pipeline>,
+                "Stages are placements, not a mesh axis. Keep the other strategy, and give the model several Stages.");
+  ///@{
+  /// `Outer`'s on the first mesh axis, and `Inner`'s on the second.
+  using Batch = Nd<typename Outer::Batch, typename Inner::Batch>;
+  using Column = Nd<typename Outer::Column, typename Inner::Column>;
+  using Row = Nd<typename Outer::Row, typename Inner::Row>;
+  using Weight = Nd<typename Outer::Weight, typename Inner::Weight>;
+  ///@}
+  static constexpr bool split_state = Outer::split_state || Inner::split_state;  ///< If either asks for it.
+
+  /// Rows of `inner` ranks; by default 2, unless there is only one.
+  static Stages<2> place(const World& world, std::optional<int> inner = std::nullopt) {
+    const int row = inner.value_or(std::min(2, world.size()));
+    require(row >= 1 && world.size() % row == 0, "Hybrid: ", world.size(), " ranks do not form a mesh with rows of ",
+            row, ". Use a multiple of the row's ranks");
+    return world.mesh(world.size() / row, row);
+  }
+};
+
+}  // namespace tessera::nn
