@@ -24,7 +24,7 @@ def batch_of(file):
     name = file.relative_to(ROOT)
     if is_program(file) and re.search(r"^(#define DOCTEST|namespace tessera)", file.read_text(), re.MULTILINE):
         kind = str(name)  # It would not compile inside another namespace.
-    elif name.parts[0] == "examples" or is_program(file):
+    elif name.parts[0] in ("examples", "benchmarks") or is_program(file):
         kind = "programs"
     elif name.parts[:2] == ("tests", "ops"):
         kind = "op tests"

@@ -1,9 +1,11 @@
-// What an op costs apart from its arithmetic: adding two small split tensors. Prints "case<TAB>milliseconds".
+// What an op costs apart from its arithmetic: adding two small split tensors, and flattening a small and a large one.
+// Prints "case<TAB>milliseconds".
 #include <cstdio>
 
 #include <tessera/comm/launch.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/ops/arithmetic.hpp>
+#include <tessera/ops/reshape.hpp>
 
 #include "timing.hpp"
 
@@ -23,4 +25,13 @@ int main() {
       std::printf("add, %d ranks\t%.6f\n", ranks, benchmark::median_seconds({add}, 15)[0] / calls * 1e3);
     });
   }
+  launch([](World& world) {
+    for (const int side : {8, 4096}) {
+      const auto a = ones<Matrix>(world.placement(), {side, side});
+      const auto reshape = [&] {
+        for (int call = 0; call < calls; ++call) flatten(a);
+      };
+      std::printf("flatten, %d x %d\t%.6f\n", side, side, benchmark::median_seconds({reshape}, 15)[0] / calls * 1e3);
+    }
+  });
 }

@@ -1,4 +1,4 @@
-"""PyTorch's side of dispatch.cpp: adding two 8 x 8 DTensors that are split over 2 ranks."""
+"""PyTorch's side of dispatch.cpp: adding and flattening DTensors that are split over 2 ranks."""
 
 import os
 import statistics
@@ -7,7 +7,7 @@ import timeit
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor, init_device_mesh
 
 
 def run(rank, rendezvous):
@@ -18,6 +18,10 @@ def run(rank, rendezvous):
     if rank == 0:
         seconds = statistics.median(timeit.repeat(lambda: a + a, number=2000, repeat=16)[1:])
         print(f"add, 2 ranks\t{seconds / 2000 * 1e3:.6f}", flush=True)
+        for side in (8, 4096):
+            b = DTensor.from_local(torch.ones(side // 2, side), a.device_mesh, [Shard(0)])
+            seconds = statistics.median(timeit.repeat(b.flatten, number=2000, repeat=16)[1:])
+            print(f"flatten, {side} x {side}\t{seconds / 2000 * 1e3:.6f}", flush=True)
     dist.barrier()
     dist.destroy_process_group()
 

@@ -246,7 +246,7 @@ class Benchmarks:
 
     def build_time(self):
         """Compiles each program in turn, header-only and with no cache."""
-        root = HERE.parents[1]
+        root = HERE.parent
         programs = {name: [f"-I{root}/include", root / "tests" / "samples" / name] for name in ["basics.cpp", "training.cpp"]}
         if self.torch:
             folders = output_of(self.args.python, "-c", "from torch.utils import cpp_extension as e; print(*e.include_paths(), sep='\\n')")

@@ -10,13 +10,15 @@
 #include <tessera/nn/batch_norm.hpp>
 #include <tessera/nn/conv_transpose.hpp>
 #include <tessera/nn/convolution.hpp>
+#include <tessera/nn/deep_copy.hpp>
 #include <tessera/nn/dropout.hpp>
 #include <tessera/nn/embedding.hpp>
 #include <tessera/nn/init.hpp>
 #include <tessera/nn/layer_norm.hpp>
 #include <tessera/nn/linear.hpp>
+#include <tessera/nn/map.hpp>
 #include <tessera/nn/module.hpp>
-#include <tessera/parallel/strategy.hpp>
+#include <tessera/nn/skip_init.hpp>
 #include <tessera/nn/trunc_normal.hpp>
 #include <tessera/ops/activations.hpp>
 #include <tessera/ops/arithmetic.hpp>
@@ -60,6 +62,8 @@
 #include <tessera/optim/clip.hpp>
 #include <tessera/optim/schedules.hpp>
 #include <tessera/optim/sgd.hpp>
+#include <tessera/parallel/pipeline/to_stage.hpp>
+#include <tessera/parallel/strategy.hpp>
 #include <tessera/tensor/backward.hpp>
 #include <tessera/tensor/collectives.hpp>
 #include <tessera/tensor/collectives_async.hpp>
@@ -74,4 +78,3 @@
 #include <tessera/tensor/tensor.hpp>
 #include <tessera/tensor/to_device.hpp>
 #include <tessera/tensor/to_global.hpp>
-#include <tessera/parallel/pipeline/to_stage.hpp>

@@ -117,7 +117,9 @@ TEST_CASE("a rank that only computes still serves an asynchronous all-reduce") {
 }
 
 TEST_CASE("ranks of a node share the cores that their affinity masks allow") {
-  const auto share = [](const std::vector<detail::CpuBinding>& bindings) { return detail::share_of_cores(bindings[0], bindings); };
+  const auto share = [](const std::vector<detail::CpuBinding>& bindings) {
+    return detail::share_of_cores(bindings[0], bindings);
+  };
   CHECK(share({{0, 1, 0xff}, {0, 1, 0xff}, {0, 1, 0xff}}) == 2);
   CHECK(share({{0, 1, 0x3f}, {0, 1, 0x3f}, {0, 1, 0x3f}}) == 2);
   CHECK(share({{0, 1, 0xff}, {0, 2, 0xff}}) == 8);

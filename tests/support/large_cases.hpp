@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include <tessera/comm/launch.hpp>
 #include <tessera/autograd/backward_pass.hpp>
+#include <tessera/comm/launch.hpp>
 
 #include "support/reference.hpp"
 

@@ -10,8 +10,8 @@
 #include <string>
 #include <vector>
 
-#include <tessera/tensor/backward.hpp>
 #include <tessera/autograd/backward_pass.hpp>
+#include <tessera/tensor/backward.hpp>
 #include <tessera/tensor/local.hpp>
 #include <tessera/tensor/read.hpp>
 #include <tessera/tensor/to_global.hpp>

@@ -5,14 +5,14 @@
 #include <memory>
 #include <utility>
 
+#include <tessera/array/distribution.hpp>
 #include <tessera/core/format.hpp>
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/core/shared.hpp>
+#include <tessera/device/loops/view.hpp>
 #include <tessera/device/memory/elements.hpp>
 #include <tessera/device/memory/storage.hpp>
-#include <tessera/device/loops/view.hpp>
-#include <tessera/array/distribution.hpp>
 
 namespace tessera::detail {
 
@@ -61,6 +61,20 @@ struct Array {
     return distribution().has_self() ? box.shape.product() : 0;
   }
 
+  /// Gives the storage a block of its own, if it shares one.
+  [[gnu::noinline]] void unshare() const {
+    if (!storage->is_shared()) return;
+    Storage own(elements().allocator, elements().bytes(count()));
+    elements().copy({count()}, {own.data(), {1}}, {data(), {1}});
+    storage->swap_memory(own);
+  }
+
+  /// Call it before each write in place, and take `data()` afterwards.
+  void mark_written() const {
+    unshare();
+    storage->count_write();
+  }
+
   /// Where `part`, which lies within this rank's box, starts in the shard.
   [[nodiscard, gnu::noinline]] std::int64_t index_of(const Box& part) const {
     return dot(part.offset, strides) - dot(box.offset, strides);
@@ -103,6 +117,13 @@ using ArrayPtr = Shared<const Array>;
   return copy;
 }
 
+/// The same elements under a layout whose shard has as many, in the same order. They are copied only if one of the two
+/// arrays is written.
+[[gnu::noinline]] inline ArrayPtr lazy_copy(const Array& array, Layout as) {
+  const std::shared_ptr<Storage> shared = array.storage->share();
+  return make_array(std::move(as), shared ? shared : copy_of(array)->storage);
+}
+
 /// The row-major position in the global tensor of each element of a shard, counting only the axes `along`.
 [[gnu::noinline]] inline View<Counter> positions_of(const Array& array, AxisSet along = ~AxisSet{0}) {
   Dims strides = array.shape();
@@ -116,7 +137,8 @@ using ArrayPtr = Shared<const Array>;
 
 /// Whether nothing else can see the array's memory, so that it may be overwritten.
 inline bool is_unique(const ArrayPtr& array) {
-  return array.use_count() == 1 && array->storage.use_count() == 1 && !array->storage->borrowed();
+  const Storage& storage = *array->storage;
+  return array.use_count() == 1 && array->storage.use_count() == 1 && !storage.borrowed() && !storage.is_shared();
 }
 
 /// The sum of two arrays of one layout, in the memory of either if it is free.

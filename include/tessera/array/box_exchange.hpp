@@ -5,11 +5,11 @@
 #include <memory>
 #include <optional>
 
+#include <tessera/array/array.hpp>
+#include <tessera/array/distribution.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/comm/transport.hpp>
 #include <tessera/core/list.hpp>
-#include <tessera/array/array.hpp>
-#include <tessera/array/distribution.hpp>
 
 namespace tessera::detail {
 

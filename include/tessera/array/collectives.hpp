@@ -6,13 +6,13 @@
 #include <string_view>
 #include <utility>
 
+#include <tessera/array/array.hpp>
+#include <tessera/array/box_exchange.hpp>
+#include <tessera/array/redistribute.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/on_demand.hpp>
 #include <tessera/device/cpu/policy.hpp>
-#include <tessera/array/array.hpp>
-#include <tessera/array/box_exchange.hpp>
-#include <tessera/array/redistribute.hpp>
 
 // The collectives on local tensors, below the types.
 
@@ -21,8 +21,8 @@ namespace tessera::detail {
 /// A call on local tensors of the given layout.
 inline Call local_call(Collective kind, std::string_view origin, const Layout& layout, ReduceOp op = ReduceOp::sum) {
   const DtypeId dtype = layout.elements->dtype;
-  require(op != ReduceOp::mean || is_summable(dtype), origin,
-          ": the mean of ", dtype, " would overflow. Use cast<float>(x) first");
+  require(op != ReduceOp::mean || is_summable(dtype), origin, ": the mean of ", dtype,
+          " would overflow. Use cast<float>(x) first");
   Call call{kind, origin, layout.elements, layout.distribution.shape, op};
   for (const std::int64_t axis : *layout.order) call.layout = hash_combine(call.layout, axis);
   return call;

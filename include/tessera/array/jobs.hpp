@@ -4,11 +4,11 @@
 #include <cstdint>
 #include <span>
 
+#include <tessera/array/array.hpp>
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/device/device.hpp>
 #include <tessera/device/loops/kernel_value.hpp>
-#include <tessera/array/array.hpp>
 
 namespace tessera::detail {
 
@@ -16,16 +16,12 @@ namespace tessera::detail {
 /// arrays of one dtype are a bucket, which takes one launch. `cost` is as for the device's `for_each_of`.
 template <class D, class MakeJob, class... Cost>
 void run_by_dtype(std::span<const Array* const> arrays, const MakeJob& make_job, Cost... cost) {
-  const auto run = [&]<class T>(T dtype) {
+  for_each_float_dtype([&]<class T>(T dtype) {
     List<decltype(make_job(dtype, 0))> jobs;
     for (std::size_t i = 0; i < arrays.size(); ++i)
       if (arrays[i]->elements().dtype == dtype_id<T>) jobs.push_back(make_job(dtype, i));
     D::for_each_of(jobs, cost...);
-  };
-  run(float{});
-  run(double{});
-  run(Half{});
-  run(BFloat16{});
+  });
 }
 
 template <class D, class T>

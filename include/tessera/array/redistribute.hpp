@@ -6,13 +6,13 @@
 #include <string_view>
 #include <utility>
 
+#include <tessera/array/array.hpp>
+#include <tessera/array/box_exchange.hpp>
+#include <tessera/array/distribution.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/sbp/collective.hpp>
 #include <tessera/sbp/route.hpp>
-#include <tessera/array/array.hpp>
-#include <tessera/array/box_exchange.hpp>
-#include <tessera/array/distribution.hpp>
 
 namespace tessera::detail {
 

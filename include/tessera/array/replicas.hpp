@@ -7,11 +7,11 @@
 #include <span>
 #include <string_view>
 
+#include <tessera/array/array.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/on_demand.hpp>
 #include <tessera/device/cpu/policy.hpp>
-#include <tessera/array/array.hpp>
 
 // Ranks that hold replicas of a parameter compute the same bits, so a difference means that one rank wrote its own.
 

@@ -5,10 +5,10 @@
 #include <limits>
 #include <string_view>
 
+#include <tessera/autograd/backward_pass.hpp>
+#include <tessera/autograd/variable.hpp>
 #include <tessera/comm/call.hpp>
 #include <tessera/core/list.hpp>
-#include <tessera/autograd/variable.hpp>
-#include <tessera/autograd/backward_pass.hpp>
 
 namespace tessera::detail {
 

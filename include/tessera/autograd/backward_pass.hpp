@@ -5,13 +5,13 @@
 #include <map>
 #include <utility>
 
+#include <tessera/array/array.hpp>
+#include <tessera/autograd/variable.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/event.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/rank_context.hpp>
-#include <tessera/array/array.hpp>
-#include <tessera/autograd/variable.hpp>
 
 namespace tessera::detail {
 

@@ -5,9 +5,9 @@
 #include <set>
 #include <utility>
 
+#include <tessera/autograd/node.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/on_demand.hpp>
-#include <tessera/autograd/node.hpp>
 
 namespace tessera::detail {
 

@@ -8,13 +8,13 @@
 #include <string_view>
 #include <utility>
 
+#include <tessera/array/array.hpp>
+#include <tessera/autograd/gradient_sum.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/process_wide.hpp>
 #include <tessera/core/rank_context.hpp>
 #include <tessera/core/shared.hpp>
-#include <tessera/array/array.hpp>
-#include <tessera/autograd/gradient_sum.hpp>
 
 namespace tessera::detail {
 

@@ -5,10 +5,10 @@
 #include <memory>
 #include <utility>
 
-#include <tessera/core/list.hpp>
-#include <tessera/core/process_wide.hpp>
 #include <tessera/array/array.hpp>
 #include <tessera/autograd/variable.hpp>
+#include <tessera/core/list.hpp>
+#include <tessera/core/process_wide.hpp>
 
 namespace tessera::detail {
 
@@ -49,7 +49,7 @@ class UndoLog {
     List<Entry> kept;
     for (Entry& entry : entries_) {
       if (!entry.written || entry.version != entry.array->storage->version()) continue;
-      entry.array->storage->mark_written();
+      entry.array->mark_written();
       kept.push_back({std::move(entry.array), std::move(entry.before), entry.version + 1, false});
     }
     return entries_ = std::move(kept);

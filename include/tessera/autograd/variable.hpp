@@ -5,14 +5,14 @@
 #include <string_view>
 #include <utility>
 
+#include <tessera/array/array.hpp>
+#include <tessera/array/redistribute.hpp>
+#include <tessera/autograd/node.hpp>
+#include <tessera/autograd/read_log.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/process_wide.hpp>
 #include <tessera/core/shared.hpp>
-#include <tessera/array/array.hpp>
-#include <tessera/autograd/node.hpp>
-#include <tessera/autograd/read_log.hpp>
-#include <tessera/array/redistribute.hpp>
 
 namespace tessera {
 namespace detail {
@@ -31,16 +31,18 @@ struct Variable {
   bool frozen = false;        ///< Whether it requires no gradient because the user said so.
   bool shares_leaf = false;   ///< Whether its memory is that of a leaf, as after `to_local` of a parameter.
   bool has_optimizer = false;
+  bool differs_by_rank = false;  ///< Whether the replicas of this buffer have each been updated from a rank's own data.
   const void* run_time = &creation_count();  ///< Tells apart copies of the library that a linker has not merged.
 
   [[nodiscard]] bool is_recorded() const { return node && recording_enabled(); }
   [[nodiscard]] bool holds_leaf() const { return shares_leaf || (node && node->is_leaf()); }
 
   /// Call it wherever an op or a conversion takes this as an operand.
-  [[gnu::noinline]] void note_read(std::string_view op) const {
+  [[gnu::noinline]] void note_read(std::string_view op, bool overwrites = false) const {
     require(run_time == &creation_count(), op,
             ": this tensor comes from a shared library or program with a run time of its own. Link the program with "
             "-rdynamic, open libraries with RTLD_GLOBAL, and let version scripts export *tessera_0_2*");
+    if (!overwrites) array->storage->check_set(op);
     ReadLog::note(array->storage);
   }
 

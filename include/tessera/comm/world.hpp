@@ -12,8 +12,8 @@
 #include <tessera/core/rank_context.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/runtime.hpp>
-#include <tessera/device/rank_devices.hpp>
 #include <tessera/device/memory/storage.hpp>
+#include <tessera/device/rank_devices.hpp>
 
 namespace tessera {
 

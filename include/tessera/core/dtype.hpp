@@ -66,6 +66,15 @@ inline constexpr DtypeId dtype_id = std::same_as<T, float>          ? DtypeId::f
                                     : std::same_as<T, bool>         ? DtypeId::boolean
                                                                     : DtypeId::uint8;
 
+/// Calls `visit(T{})` for each `FloatDtype`.
+template <class Visit>
+void for_each_float_dtype(const Visit& visit) {
+  visit(float{});
+  visit(double{});
+  visit(Half{});
+  visit(BFloat16{});
+}
+
 constexpr bool is_floating(DtypeId dtype) { return dtype <= DtypeId::bfloat16; }
 constexpr bool is_summable(DtypeId dtype) { return dtype <= DtypeId::int64; }
 

@@ -9,8 +9,8 @@
 #include <tessera/core/list.hpp>
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/core/shape.hpp>
-#include <tessera/device/memory/storage.hpp>
 #include <tessera/device/loops/view.hpp>
+#include <tessera/device/memory/storage.hpp>
 
 namespace tessera {
 namespace detail {

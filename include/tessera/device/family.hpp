@@ -12,8 +12,9 @@ namespace detail {
 /// The base of a family's primary template, which is reached only where the device's own kernels are not included.
 template <class Device>
 struct MissingKernels {
-  static_assert(sizeof(Device) == 0,
-                "This op needs the device's kernels. Include <tessera/tessera.hpp> for Cpu, <tessera/cuda.hpp> for Cuda.");
+  static_assert(
+      sizeof(Device) == 0,
+      "This op needs the device's kernels. Include <tessera/tessera.hpp> for Cpu, <tessera/cuda.hpp> for Cuda.");
 };
 
 }  // namespace detail

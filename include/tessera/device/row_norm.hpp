@@ -8,8 +8,8 @@
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/device/device.hpp>
 #include <tessera/device/family.hpp>
-#include <tessera/device/memory/storage.hpp>
 #include <tessera/device/loops/view.hpp>
+#include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail {
 

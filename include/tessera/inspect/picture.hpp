@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <string>
 
-#include <tessera/core/list.hpp>
 #include <tessera/array/distribution.hpp>
+#include <tessera/core/list.hpp>
 #include <tessera/tensor/tensor.hpp>
 
 namespace tessera {

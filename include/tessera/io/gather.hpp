@@ -7,11 +7,11 @@
 #include <utility>
 #include <vector>
 
+#include <tessera/array/array.hpp>
 #include <tessera/core/format.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/io/all_ranks.hpp>
 #include <tessera/io/pieces.hpp>
-#include <tessera/array/array.hpp>
 
 namespace tessera::detail {
 

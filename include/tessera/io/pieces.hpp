@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstdint>
 
+#include <tessera/array/distribution.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/shape.hpp>
-#include <tessera/array/distribution.hpp>
 
 namespace tessera::detail {
 

@@ -10,13 +10,13 @@
 #include <string>
 #include <vector>
 
+#include <tessera/array/replicas.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/io/all_ranks.hpp>
 #include <tessera/io/destination.hpp>
 #include <tessera/io/gather.hpp>
 #include <tessera/io/header.hpp>
 #include <tessera/io/tensors.hpp>
-#include <tessera/array/replicas.hpp>
 
 namespace tessera {
 namespace io {
@@ -87,6 +87,8 @@ inline void save_listed(const AllRanks& all, const std::filesystem::path& path, 
         const Distribution& where = variable->array->distribution();
         require(where.mesh || all.group().size() == 1, "\"", name, "\" is Local, so each rank has its own. Make it ",
                 "global with to_global<Split<0>>(x, placement) or to_global<Broadcast>(x, placement)");
+        require(!variable->array->storage->is_unset(), "\"", name,
+                "\" was made under nn::skip_init and has no values. Load it, or initialise it with nn::init");
         hash = where.hash(hash_text(hash, text(name, variable->array->elements().dtype, where.shape, where.sbp)));
       }
     }

@@ -11,13 +11,13 @@
 #include <string>
 #include <vector>
 
+#include <tessera/array/array.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/format.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/io/dtypes.hpp>
 #include <tessera/io/file.hpp>
 #include <tessera/io/pieces.hpp>
-#include <tessera/array/array.hpp>
 
 namespace tessera::detail {
 
@@ -134,8 +134,8 @@ inline std::string stored_mismatch(const StoredView& view, const Layout& layout)
 
 /// Fills this rank's shard of `array` from its part of `view`, which has no mismatch.
 inline void read_stored_shard(const StoredView& view, const Array& array) {
+  array.mark_written();
   if (array.count() == 0) return;
-  array.storage->mark_written();
   StoredPieces pieces(view, stored_dtype_of(array.elements()));
   const Dims order = view.order();
   for_each_piece(array.box, order, [&](const Box& piece) {

@@ -12,7 +12,6 @@
 #include <tessera/nn/embedding.hpp>
 #include <tessera/nn/layer_norm.hpp>
 #include <tessera/nn/linear.hpp>
-#include <tessera/parallel/strategy.hpp>
 #include <tessera/ops/arithmetic.hpp>
 #include <tessera/ops/attention.hpp>
 #include <tessera/ops/cast.hpp>
@@ -20,6 +19,7 @@
 #include <tessera/ops/dropout.hpp>
 #include <tessera/ops/gelu.hpp>
 #include <tessera/ops/reshape.hpp>
+#include <tessera/parallel/strategy.hpp>
 #include <tessera/tensor/recompute.hpp>
 
 // GPT-2 (Radford et al., 2019), written once for every strategy: a strategy only says how the weights and the batch

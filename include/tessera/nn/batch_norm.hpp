@@ -4,7 +4,6 @@
 #include <optional>
 #include <utility>
 
-#include <tessera/core/shared.hpp>
 #include <tessera/nn/layer_input.hpp>
 #include <tessera/nn/module.hpp>
 #include <tessera/ops/arithmetic.hpp>
@@ -113,7 +112,7 @@ class BatchNorm : public Module<D> {
   }
 
   [[gnu::noinline]] void count_batch(bool is_local, std::int64_t elements) const {
-    if (is_local) *saw_local_input_ = true;
+    if (is_local) variable_of(running_mean)->differs_by_rank = true;
     if (elements == 0) return;  // An empty batch must not dilute a cumulative average.
     Count count = num_batches_tracked;
     detail::UndoLog::note(variable_of(count)->array);
@@ -121,7 +120,7 @@ class BatchNorm : public Module<D> {
   }
 
   void end_training() const override {
-    const bool per_rank = std::exchange(*saw_local_input_, false) || !options_.sync;
+    const bool per_rank = std::exchange(variable_of(running_mean)->differs_by_rank, false) || !options_.sync;
     if (!per_rank || options_.frozen || !options_.track_running_stats) return;
     for (const Statistic* each : {&running_mean, &running_var})
       detail::adopt_first_replica(detail::array_of(*each), "eval");
@@ -129,8 +128,6 @@ class BatchNorm : public Module<D> {
   }
 
   BatchNormOptions options_;
-  // Shared by copies, like the tensors.
-  detail::Shared<bool> saw_local_input_ = detail::Shared<bool>::make(false);
 };
 
 ///@{

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include <tessera/core/philox.hpp>
+#include <tessera/nn/skip_init.hpp>
 #include <tessera/tensor/creation.hpp>
 #include <tessera/tensor/tensor.hpp>
 
@@ -99,8 +100,7 @@ struct UniformBetween {
 
 template <class X, class Kernel>
 X& overwrite(X& x, const Kernel& kernel) {
-  array_of(x).storage->mark_written();
-  generate<typename X::Device, typename X::Dtype>(array_of(x), kernel);
+  if (begin_init(array_of(x))) generate<typename X::Device, typename X::Dtype>(array_of(x), kernel);
   return x;
 }
 
@@ -126,7 +126,7 @@ namespace nn::init {
 template <AnyTensor X, Number V>
 X& constant_(X& x, V value) {
   const auto element = detail::scalar_as<typename X::Dtype>("constant_", value);
-  detail::array_of(x).storage->mark_written();
+  detail::array_of(x).mark_written();
   detail::fill<typename X::Device, typename X::Dtype>(detail::array_of(x), element);
   return x;
 }

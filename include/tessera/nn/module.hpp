@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <set>
 #include <string>
@@ -10,10 +11,18 @@
 #include <vector>
 
 #include <tessera/core/error.hpp>
+#include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/nn/module_extent.hpp>
 #include <tessera/nn/parameters.hpp>
 #include <tessera/tensor/tensor.hpp>
+
+namespace tessera::detail {
+
+/// Sees a module's own handle to a tensor, while `describe` names it.
+using HandleVisitor = FunctionRef<void(const std::string& name, const VariablePtr& handle)>;
+
+}  // namespace tessera::detail
 
 namespace tessera::nn {
 
@@ -25,7 +34,7 @@ class Members {
   template <class T, class F, class S>
   void parameter(std::string_view name, const Tensor<D, T, F, S>& tensor) {
     static_assert(FloatDtype<T>, "A parameter is floating-point. Name this tensor as a buffer.");
-    add(name, tensor, true);
+    add(name, tensor, variable_of(tensor), true);
   }
   /// The same, if there is one.
   template <AnyTensor X>
@@ -42,7 +51,7 @@ class Members {
   /// A tensor that is part of the module's state but is not learned.
   template <class T, class F, class S>
   void buffer(std::string_view name, const Tensor<D, T, F, S>& tensor) {
-    add(name, tensor, false);
+    add(name, tensor, variable_of(tensor), false);
   }
 
   /// A module, whose members are then named "name.weight" and so on.
@@ -78,6 +87,7 @@ class Members {
 
   struct Member {
     NamedTensor<D> tensor;
+    std::uintptr_t address;
     bool learned;
   };
 
@@ -86,12 +96,17 @@ class Members {
     std::string prefix;
   };
 
-  explicit Members(const Module<D>& root) { visit(root); }
+  explicit Members(const Module<D>& root, const detail::HandleVisitor* visit_handle = nullptr)
+      : visit_handle_(visit_handle) {
+    visit(root);
+  }
 
-  [[gnu::noinline]] void add(std::string_view name, NamedTensor<D> tensor, bool learned) {
+  [[gnu::noinline]] void add(std::string_view name, NamedTensor<D> tensor, const detail::VariablePtr& handle,
+                             bool learned) {
     tensor.name_ = path(name);
+    if (visit_handle_ != nullptr) (*visit_handle_)(tensor.name_, handle);
     tensor.splits_state_ = learned && splits_state_;
-    tensors_.push_back({std::move(tensor), learned});
+    tensors_.push_back({std::move(tensor), reinterpret_cast<std::uintptr_t>(&handle), learned});
   }
 
   void visit(const Module<D>& visited) {
@@ -130,7 +145,12 @@ class Members {
             "describe: ", title(holder), " leaves out ", what, ", which gets gradients but is never trained or saved. ",
             "Name it with members.", call, ", or freeze it"));
       };
-      for (const detail::NodePtr& leaf : Extents::leaves_of(*holder.module)) mark(leaf, "a parameter", "parameter");
+      for (const auto& [offset, leaf] : Extents::leaves_of(*holder.module)) {
+        bool named = false;
+        for (const Member& each : tensors_)
+          named = named || each.address == reinterpret_cast<std::uintptr_t>(holder.module) + offset;
+        if (!named) mark(leaf, "a parameter", "parameter");
+      }
       for (const Module<D>* layer : left_out_by(holder, true))
         for (const Member& each : Members(*layer).tensors_)
           mark(variable_of(each.tensor)->node,
@@ -151,6 +171,7 @@ class Members {
     return selected;
   }
 
+  const detail::HandleVisitor* visit_handle_;
   std::string prefix_;
   bool splits_state_ = false;
   std::set<std::string> paths_;
@@ -171,7 +192,8 @@ class Members {
 ///       auto operator()(const AnyTensor auto& x) const { return output(relu(hidden(x))); }
 ///     };
 ///
-/// Nothing is registered ahead, so a member may be replaced or tied at any time. Copies share their tensors.
+/// Nothing is registered ahead, so a member may be replaced or tied at any time. Copies share their tensors, and
+/// `deep_copy` makes one that does not.
 template <DevicePolicy D>
 class Module : public detail::extent::ModuleExtent {
  public:
@@ -221,6 +243,10 @@ class Module : public detail::extent::ModuleExtent {
   void unfreeze() { parameters().set_requires_grad(true); }
   ///@}
 
+  /// \cond
+  friend void for_each_handle(const Module& module, detail::HandleVisitor visit) { module.walk(visit); }
+  /// \endcond
+
  protected:
   Module() : ModuleExtent(D::name) {}
   Module(const Module&) = default;             ///< Protected, so that no module is sliced.
@@ -231,6 +257,8 @@ class Module : public detail::extent::ModuleExtent {
 
  private:
   friend class Members<D>;
+
+  void walk(detail::HandleVisitor visit) const { const Members<D> members(*this, &visit); }
 
   [[nodiscard]] virtual bool splits_state() const { return false; }
 

@@ -6,10 +6,10 @@
 #include <mutex>
 #include <string_view>
 
+#include <tessera/autograd/node.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/process_wide.hpp>
 #include <tessera/core/shared.hpp>
-#include <tessera/autograd/node.hpp>
 
 // C++ cannot list a class's members, so `describe` does. To notice one that it forgets, each module records the bytes
 // that it occupies: another module that lies within them, or that they point to, is a member.
@@ -20,6 +20,12 @@ namespace tessera::detail::extent {
 /// Compilers lay out a virtual base after all the members of the most derived class.
 struct EndOfMembers {
   char unused = 0;
+};
+
+/// A member that `nn::parameter` has made.
+struct MemberLeaf {
+  std::uintptr_t offset;  ///< Of the tensor, within the module.
+  NodePtr node;
 };
 
 class ModuleExtent : public virtual EndOfMembers {
@@ -76,7 +82,7 @@ class ModuleExtent : public virtual EndOfMembers {
   std::string_view device_;
   std::uint64_t sequence_;  // A copy has that of the original.
   std::uintptr_t end_;
-  List<NodePtr> leaves_;  // The members that `nn::parameter` has made.
+  List<MemberLeaf> leaves_;
 };
 
 /// Not members, since every name in a base class is taken from the modules that users write.
@@ -85,11 +91,12 @@ struct Access {
   [[gnu::noinline]] static void note_leaf(const void* handle, const NodePtr& leaf) {
     ModuleExtent::Registry& registry = *ModuleExtent::thread_registry();
     const std::lock_guard lock(registry.mutex);
-    if (ModuleExtent* holder = registry.holder_of(reinterpret_cast<std::uintptr_t>(handle)))
-      holder->leaves_.push_back(leaf);
+    const auto address = reinterpret_cast<std::uintptr_t>(handle);
+    if (ModuleExtent* holder = registry.holder_of(address))
+      holder->leaves_.push_back({address - holder->begin(), leaf});
   }
 
-  static const List<NodePtr>& leaves_of(const ModuleExtent& module) { return module.leaves_; }
+  static const List<MemberLeaf>& leaves_of(const ModuleExtent& module) { return module.leaves_; }
 
   /// The modules of `holder`'s device that lie within it. With `follow_pointers`, also those that were made after it
   /// and that it points to, as it does to the first in a vector.

@@ -34,8 +34,7 @@ X& trunc_normal_(X& x, const TruncNormalOptions& options = {}) {
 
   const detail::RandomDraw draw = detail::next_draw(LocalTensor<X>);
   const detail::Array& array = detail::array_of(x);
-  array.storage->mark_written();
-  if (!detail::takes_values(array)) return x;
+  if (!detail::begin_init(array) || !detail::takes_values(array)) return x;
   detail::TruncatedNormalSampler<typename X::Device>::template fill<T>(
       array.box.shape, {static_cast<T*>(array.data()), array.strides}, detail::positions_of(array), draw,
       {mean, std, a, b}, kept.least, kept.greatest);

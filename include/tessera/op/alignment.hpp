@@ -6,12 +6,12 @@
 #include <string_view>
 #include <utility>
 
+#include <tessera/array/array.hpp>
+#include <tessera/array/distribution.hpp>
+#include <tessera/autograd/variable.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/sbp/sbp.hpp>
-#include <tessera/array/array.hpp>
-#include <tessera/autograd/variable.hpp>
-#include <tessera/array/distribution.hpp>
 
 // The part of an op's plan that types cannot know: which operands have extent 1, and where shards begin and end.
 

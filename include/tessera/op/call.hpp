@@ -6,15 +6,15 @@
 #include <string_view>
 #include <utility>
 
+#include <tessera/array/array.hpp>
+#include <tessera/autograd/variable.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/event.hpp>
 #include <tessera/core/list.hpp>
-#include <tessera/sbp/signatures.hpp>
 #include <tessera/op/alignment.hpp>
-#include <tessera/array/array.hpp>
-#include <tessera/autograd/variable.hpp>
-#include <tessera/op/gathered_weight.hpp>
 #include <tessera/op/context.hpp>
+#include <tessera/op/gathered_weight.hpp>
+#include <tessera/sbp/signatures.hpp>
 
 // All that calling an op involves apart from its own kernels, below the types and compiled once.
 
@@ -49,6 +49,8 @@ struct OpInfo {
   bool broadcasts;
   bool differentiable;
   bool saves_weights;
+  bool reshapes;
+  bool overwrites;
   LinearOperands linear;
   const Elements* result_elements;
   const Dims* result_order;
@@ -81,7 +83,7 @@ class OpCall {
   /// With `in_place`, the result takes the first operand's memory.
   [[gnu::noinline]] OpCall(const OpInfo& info, const ChosenSbps& sbps, const Dims& shape, const BoundaryRule& rule,
                            std::span<VariablePtr> operands, bool in_place)
-      : event_("op", info.name), name_(info.name), linear_(info.linear), operands_(operands) {
+      : event_("op", info.name), name_(info.name), linear_(info.linear), reshapes_(info.reshapes), operands_(operands) {
     if (const Communicator* communicator = current<Communicator>()) communicator->check_alive();
     check_shape(name_, shape);
     const MeshPtr& mesh = common_mesh(name_, operands);
@@ -92,7 +94,7 @@ class OpCall {
     Layout result{info.result_elements, info.result_order, {shape, local ? nullptr : mesh, sbps.result}};
     bool all_lie_like_result = rule.axis < 0;  // Then there is nothing to align or convert.
     for (std::size_t i = 0; i < operands.size(); ++i) {
-      operands[i]->note_read(name_);
+      operands[i]->note_read(name_, info.overwrites && i == 0);
       const Layout& given = operands[i]->array->layout;
       all_lie_like_result = all_lie_like_result && given.order == info.operand_orders[i] &&
                             given.distribution.sbp == sbps.operands[i] && given.distribution == result.distribution;
@@ -110,7 +112,11 @@ class OpCall {
       if (info.saves_weights && GatheredWeight::applies(*given, layouts[i].distribution, layouts[0].distribution))
         weights_.push_back({given->array, operands[i]->array});
     }
-    result_ = in_place ? overwritten_->array : make_array(std::move(result));
+    if (in_place) {
+      result_ = overwritten_->array;
+    } else {
+      result_ = info.reshapes ? lazy_copy(*operands[0]->array, std::move(result)) : make_array(std::move(result));
+    }
   }
 
   OpCall(const OpCall&) = delete;
@@ -186,18 +192,20 @@ class OpCall {
             " must have the first operand's shape ", target.array->shape(), ". Use the op without the underscore");
     require(!target.is_recorded() || !target.holds_leaf(), name_,
             ": a leaf that requires a gradient cannot change in place. Do it under NoGrad");
+    if (target.array->storage->is_unset()) target.array->mark_written();  // Only an op that overwrites it gets here.
     if (needs_gradient()) {
       const VariablePtr before = clone_variable(target, name_);
       for (VariablePtr& operand : operands_)
         if (operand == overwritten_) operand = before;
     }
-    target.array->storage->mark_written();
+    target.array->mark_written();
     overwritten_->version = target.array->storage->version();
   }
 
   ScopedEvent event_;
   std::string_view name_;
   LinearOperands linear_;
+  bool reshapes_;
   Shared<const MeanCount> count_;
   std::span<VariablePtr> operands_;
   unsigned needed_ = 0;
@@ -210,7 +218,7 @@ class OpCall {
 class OpPullback : public Pullback {
  public:
   [[gnu::noinline]] explicit OpPullback(OpCall& call)
-      : context_(call.context()), op_(call.name_), weights_(std::move(call.weights_)) {
+      : context_(call.context()), op_(call.name_), reshapes_(call.reshapes_), weights_(std::move(call.weights_)) {
     for (const GatheredWeight& weight : weights_) weight.release();
     layouts_.reserve(call.operands_.size());
     for (const VariablePtr& operand : call.operands_) layouts_.push_back(operand->array->layout.gradient());
@@ -218,6 +226,10 @@ class OpPullback : public Pullback {
   [[gnu::noinline]] ~OpPullback() override = default;
 
   void run(ArrayPtr gradient, std::span<ArrayPtr> operand_gradients) final {
+    if (reshapes_) {
+      operand_gradients[0] = lazy_copy(*gradient, layouts_[0]);
+      return;
+    }
     for (const GatheredWeight& weight : weights_) weight.gather(op_);
     weights_ = {};
     for (std::size_t i = 0; i < layouts_.size(); ++i)
@@ -230,6 +242,7 @@ class OpPullback : public Pullback {
 
   OpContext context_;
   std::string_view op_;
+  bool reshapes_;
   List<Layout> layouts_;
   List<GatheredWeight> weights_;
 };

@@ -6,9 +6,9 @@
 
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/reduce_op.hpp>
-#include <tessera/sbp/sbp.hpp>
 #include <tessera/op/implicit_communication.hpp>
 #include <tessera/op/shard.hpp>
+#include <tessera/sbp/sbp.hpp>
 
 namespace tessera {
 

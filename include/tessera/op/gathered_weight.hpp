@@ -5,8 +5,8 @@
 #include <utility>
 
 #include <tessera/array/array.hpp>
-#include <tessera/autograd/variable.hpp>
 #include <tessera/array/redistribute.hpp>
+#include <tessera/autograd/variable.hpp>
 
 // ZeRO-3 is no more than this file: an op keeps its batch split and so gathers a split weight, and between forward and
 // backward the gathered copy has no memory.

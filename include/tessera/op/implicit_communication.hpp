@@ -3,10 +3,10 @@
 #include <cstddef>
 #include <string_view>
 
+#include <tessera/array/distribution.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/rank_context.hpp>
 #include <tessera/sbp/route.hpp>
-#include <tessera/array/distribution.hpp>
 
 namespace tessera {
 

@@ -3,14 +3,14 @@
 #include <cstdint>
 #include <utility>
 
+#include <tessera/array/array.hpp>
+#include <tessera/autograd/variable.hpp>
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/format.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/device.hpp>
 #include <tessera/device/loops/view.hpp>
-#include <tessera/array/array.hpp>
-#include <tessera/autograd/variable.hpp>
 #include <tessera/op/strided.hpp>
 
 namespace tessera {

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <type_traits>
 
-#include <tessera/ops/elementwise.hpp>
 #include <tessera/op/deferred_check.hpp>
+#include <tessera/ops/elementwise.hpp>
 
 namespace tessera {
 namespace detail {

@@ -10,6 +10,7 @@ namespace detail {
 template <bool Fills>
 struct Assign : Function {
   static constexpr std::string_view name = Fills ? "fill_" : "copy_";
+  static constexpr bool overwrites = true;
   static constexpr Linearity linearity = Linearity::additive;
   template <class T>
   TESSERA_HOST_DEVICE T operator()(T /*old*/, T value) const {

@@ -84,7 +84,7 @@ class DotProductAttention {
       for (X* gradient : std::array{&for_query, &for_key, &for_value}) zero(*gradient);
     } else {
       AttentionKernels<D>::template backward<T>(shape_, operands(), dy.data(),
-                                         {for_query.data(), for_key.data(), for_value.data()});
+                                                {for_query.data(), for_key.data(), for_value.data()});
     }
   }
 

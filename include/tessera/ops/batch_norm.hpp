@@ -7,10 +7,10 @@
 #include <string_view>
 #include <type_traits>
 
+#include <tessera/autograd/undo_log.hpp>
 #include <tessera/device/batch_norm.hpp>
 #include <tessera/ops/detail/batch_norm_kernels.hpp>
 #include <tessera/tensor/op.hpp>
-#include <tessera/autograd/undo_log.hpp>
 
 namespace tessera {
 
@@ -78,7 +78,7 @@ class BatchNormOp {
     for (const S* each : {&running.mean, &running.var}) {
       if (!options.training) continue;
       UndoLog::note(variable_of(*each)->array);
-      array_of(*each).storage->mark_written();
+      array_of(*each).mark_written();
     }
     running_mean_ = Running(variable_of(running.mean)->array);
     running_var_ = Running(variable_of(running.var)->array);

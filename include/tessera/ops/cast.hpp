@@ -6,8 +6,8 @@
 #include <limits>
 #include <string_view>
 
-#include <tessera/ops/elementwise.hpp>
 #include <tessera/op/deferred_check.hpp>
+#include <tessera/ops/elementwise.hpp>
 
 namespace tessera {
 namespace detail {

@@ -5,9 +5,9 @@
 #include <string_view>
 #include <type_traits>
 
+#include <tessera/op/deferred_check.hpp>
 #include <tessera/ops/reduction.hpp>
 #include <tessera/ops/softmax.hpp>
-#include <tessera/op/deferred_check.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {

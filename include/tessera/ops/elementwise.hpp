@@ -34,6 +34,7 @@ struct Function {
   static constexpr bool floating_only = false;
   static constexpr bool subtracts = false;
   static constexpr bool divides = false;
+  static constexpr bool overwrites = false;
   /// The result's dtype for operands of `T`.
   template <class T>
   using Result = T;
@@ -76,6 +77,7 @@ class Unary {
  public:
   static constexpr std::string_view name = Fn::name;
   static constexpr bool floating_only = Fn::floating_only;
+  static constexpr bool overwrites = Fn::overwrites;
 
   explicit Unary(Fn function = {}) : function_(function) { check_subtraction<Fn, T>(); }
 
@@ -177,6 +179,7 @@ class Binary {
  public:
   static constexpr std::string_view name = Fn::name;
   static constexpr bool floating_only = Fn::floating_only;
+  static constexpr bool overwrites = Fn::overwrites;
   static constexpr bool broadcasts = true;
 
   Binary() { check_subtraction<Fn, T>(); }

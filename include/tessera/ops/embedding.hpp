@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <string_view>
 
-#include <tessera/ops/index_select.hpp>
 #include <tessera/ops/detail/indexing.hpp>
+#include <tessera/ops/index_select.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {

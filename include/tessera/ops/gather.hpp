@@ -6,8 +6,8 @@
 
 #include <tessera/ops/detail/axes.hpp>
 #include <tessera/ops/detail/indexing.hpp>
-#include <tessera/ops/slice.hpp>
 #include <tessera/ops/detail/sorting.hpp>
+#include <tessera/ops/slice.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {

@@ -6,9 +6,9 @@
 #include <string_view>
 
 #include <tessera/device/pooling.hpp>
+#include <tessera/ops/detail/window.hpp>
 #include <tessera/ops/extrema.hpp>
 #include <tessera/ops/sum.hpp>
-#include <tessera/ops/detail/window.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {

@@ -8,8 +8,8 @@
 #include <tessera/ops/detail/axes.hpp>
 #include <tessera/tensor/op.hpp>
 
-// Ops that regroup axes. They follow the logical order whatever the operand's format, give `Contiguous`, and copy:
-// whether memory could be shared depends on where shards end, which must not show in a program's results.
+// Ops that regroup axes. They follow the logical order whatever the operand's format, and give `Contiguous`. The result
+// behaves as a copy, but a `Contiguous` operand's memory is copied only when one of the two is written.
 
 namespace tessera {
 namespace detail {
@@ -26,6 +26,7 @@ class Regroup {
                                            : New == 0 ? "squeeze"
                                            : New == 1 ? "flatten"
                                                       : "unflatten";
+  static constexpr bool reshapes = true;
 
   /// One of the `extents` may be -1, for whatever is left.
   explicit Regroup(const Shape<New>& extents) : extents_(extents) {}
@@ -63,8 +64,8 @@ class Regroup {
     return result.as_shape<Y::axes>();
   }
 
-  void forward(const OpContext& /*context*/, Y& y, const X& x) const { copy_into(flat(y), flat(x)); }
-  void backward(const OpContext& /*context*/, const Y& dy, X& dx) const { copy_into(flat(dx), flat(dy)); }
+  void forward(const OpContext& /*context*/, Y& /*y*/, const X& /*x*/) const {}
+  void backward(const OpContext& /*context*/, const Y& /*dy*/, X& /*dx*/) const {}
 
  private:
   Shape<New> extents_;

@@ -9,8 +9,8 @@
 #include <type_traits>
 
 #include <tessera/device/roi_align.hpp>
-#include <tessera/ops/detail/window.hpp>
 #include <tessera/op/deferred_check.hpp>
+#include <tessera/ops/detail/window.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {

@@ -4,8 +4,8 @@
 #include <string_view>
 
 #include <tessera/ops/arithmetic.hpp>
-#include <tessera/ops/elementwise.hpp>
 #include <tessera/ops/detail/pointwise_loss.hpp>
+#include <tessera/ops/elementwise.hpp>
 #include <tessera/ops/reduction.hpp>
 
 namespace tessera {

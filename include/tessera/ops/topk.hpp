@@ -5,8 +5,8 @@
 #include <string_view>
 
 #include <tessera/ops/detail/axes.hpp>
-#include <tessera/ops/gather.hpp>
 #include <tessera/ops/detail/sorting.hpp>
+#include <tessera/ops/gather.hpp>
 #include <tessera/tensor/op.hpp>
 #include <tessera/tensor/to_global.hpp>
 

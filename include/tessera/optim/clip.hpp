@@ -6,12 +6,12 @@
 #include <type_traits>
 #include <utility>
 
+#include <tessera/array/jobs.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/nn/parameters.hpp>
-#include <tessera/parallel/reduce_gradients.hpp>
-#include <tessera/array/jobs.hpp>
 #include <tessera/op/kernels.hpp>
+#include <tessera/parallel/reduce_gradients.hpp>
 #include <tessera/tensor/read.hpp>
 
 namespace tessera {

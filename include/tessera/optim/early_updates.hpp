@@ -3,12 +3,12 @@
 #include <cstddef>
 #include <cstdint>
 
+#include <tessera/autograd/backward_order.hpp>
+#include <tessera/autograd/backward_pass.hpp>
+#include <tessera/autograd/variable.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/rank_context.hpp>
-#include <tessera/autograd/backward_order.hpp>
-#include <tessera/autograd/variable.hpp>
-#include <tessera/autograd/backward_pass.hpp>
 
 namespace tessera::detail {
 

@@ -10,14 +10,14 @@
 #include <optional>
 #include <utility>
 
+#include <tessera/autograd/undo_log.hpp>
 #include <tessera/core/list.hpp>
-#include <tessera/parallel/agreement.hpp>
 #include <tessera/optim/clip.hpp>
 #include <tessera/optim/state.hpp>
 #include <tessera/optim/update.hpp>
+#include <tessera/parallel/agreement.hpp>
 #include <tessera/tensor/creation.hpp>
 #include <tessera/tensor/read.hpp>
-#include <tessera/autograd/undo_log.hpp>
 
 namespace tessera {
 namespace optim {

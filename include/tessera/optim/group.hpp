@@ -9,11 +9,11 @@
 #include <tessera/core/list.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/nn/parameters.hpp>
-#include <tessera/parallel/reduce_gradients.hpp>
 #include <tessera/optim/rule.hpp>
-#include <tessera/parallel/split_state.hpp>
 #include <tessera/optim/state.hpp>
 #include <tessera/optim/update.hpp>
+#include <tessera/parallel/reduce_gradients.hpp>
+#include <tessera/parallel/split_state.hpp>
 
 namespace tessera::detail {
 
@@ -64,7 +64,7 @@ class ParameterGroup {
       const Array* gradient = gradient_here(parameter(i));
       if (gradient == nullptr) continue;
       const ArrayPtr& whole = parameter(i).array;
-      whole->storage->mark_written();
+      whole->mark_written();
       const ArrayPtr values = splits_state_ ? convert_array(whole, gradient->layout, "step") : whole;
       if (values != whole) parts.push_back({whole.get(), values});
       State& state = states_[static_cast<std::size_t>(i)];

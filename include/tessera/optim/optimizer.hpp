@@ -7,22 +7,22 @@
 #include <utility>
 
 #include <tessera/comm/placement.hpp>
-#include <tessera/parallel/pipeline/stages.hpp>
 #include <tessera/core/event.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/nn/parameters.hpp>
-#include <tessera/parallel/agreement.hpp>
 #include <tessera/optim/early_updates.hpp>
 #include <tessera/optim/gradient_factor.hpp>
-#include <tessera/parallel/reduce_gradients.hpp>
 #include <tessera/optim/group.hpp>
-#include <tessera/parallel/micro_batches.hpp>
-#include <tessera/parallel/overlap.hpp>
 #include <tessera/optim/rule.hpp>
 #include <tessera/optim/schedules.hpp>
-#include <tessera/parallel/split_state.hpp>
 #include <tessera/optim/state.hpp>
+#include <tessera/parallel/agreement.hpp>
+#include <tessera/parallel/micro_batches.hpp>
+#include <tessera/parallel/overlap.hpp>
+#include <tessera/parallel/pipeline/stages.hpp>
+#include <tessera/parallel/reduce_gradients.hpp>
+#include <tessera/parallel/split_state.hpp>
 #include <tessera/tensor/backward.hpp>
 
 namespace tessera::optim {

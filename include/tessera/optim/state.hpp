@@ -5,9 +5,9 @@
 #include <string_view>
 #include <variant>
 
-#include <tessera/core/list.hpp>
 #include <tessera/array/array.hpp>
 #include <tessera/autograd/variable.hpp>
+#include <tessera/core/list.hpp>
 
 namespace tessera::detail {
 

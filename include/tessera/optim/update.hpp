@@ -6,12 +6,12 @@
 #include <type_traits>
 #include <utility>
 
+#include <tessera/array/array.hpp>
+#include <tessera/array/jobs.hpp>
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/host_device.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/device/loops/kernel_value.hpp>
-#include <tessera/array/jobs.hpp>
-#include <tessera/array/array.hpp>
 #include <tessera/device/streaming.hpp>
 
 // The one pass over memory that every optimizer makes. A rule supplies only the arithmetic of one element.

@@ -6,11 +6,11 @@
 #include <cstdint>
 #include <string_view>
 
+#include <tessera/array/array.hpp>
+#include <tessera/array/replicas.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/on_demand.hpp>
-#include <tessera/array/array.hpp>
-#include <tessera/array/replicas.hpp>
 
 namespace tessera::detail {
 

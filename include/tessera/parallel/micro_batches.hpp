@@ -7,11 +7,11 @@
 #include <utility>
 #include <vector>
 
-#include <tessera/parallel/pipeline/stages.hpp>
 #include <tessera/core/function_ref.hpp>
+#include <tessera/parallel/micro_batches/gradients.hpp>
 #include <tessera/parallel/micro_batches/weights.hpp>
 #include <tessera/parallel/pipeline/schedule.hpp>
-#include <tessera/parallel/micro_batches/gradients.hpp>
+#include <tessera/parallel/pipeline/stages.hpp>
 
 namespace tessera {
 namespace optim {

@@ -7,14 +7,14 @@
 #include <span>
 #include <utility>
 
+#include <tessera/autograd/backward_order.hpp>
+#include <tessera/autograd/backward_pass.hpp>
+#include <tessera/autograd/variable.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/on_demand.hpp>
-#include <tessera/autograd/backward_order.hpp>
 #include <tessera/parallel/reduce_gradients.hpp>
-#include <tessera/autograd/variable.hpp>
-#include <tessera/autograd/backward_pass.hpp>
 
 // Reducing gradients while the last backward before a step still runs.
 //

@@ -8,12 +8,12 @@
 #include <string_view>
 #include <utility>
 
+#include <tessera/autograd/variable.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/on_demand.hpp>
 #include <tessera/device/cpu/policy.hpp>
 #include <tessera/nn/parameters.hpp>
-#include <tessera/autograd/variable.hpp>
 
 // Data parallelism is no more than this file: a `Broadcast` parameter has a `PartialSum` gradient, and before anything
 // reads it, it is all-reduced into the parameter's own SBP.

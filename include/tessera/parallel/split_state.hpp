@@ -5,10 +5,10 @@
 #include <span>
 #include <utility>
 
+#include <tessera/autograd/variable.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/on_demand.hpp>
 #include <tessera/parallel/reduce_gradients.hpp>
-#include <tessera/autograd/variable.hpp>
 
 // ZeRO-1 is no more than this file: the all-reduce of a gradient is a reduce-scatter and an all-gather, and the update
 // happens between the two.

@@ -7,12 +7,12 @@
 #include <utility>
 #include <vector>
 
-#include <tessera/parallel/pipeline/stages.hpp>
 #include <tessera/comm/world.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/nn/module.hpp>
-#include <tessera/sbp/sbp.hpp>
+#include <tessera/parallel/pipeline/stages.hpp>
 #include <tessera/parallel/pipeline/to_stage.hpp>
+#include <tessera/sbp/sbp.hpp>
 
 namespace tessera::nn {
 

@@ -2,9 +2,9 @@
 
 #include <concepts>
 
-#include <tessera/core/error.hpp>
-#include <tessera/autograd/variable.hpp>
 #include <tessera/autograd/backward_pass.hpp>
+#include <tessera/autograd/variable.hpp>
+#include <tessera/core/error.hpp>
 #include <tessera/tensor/creation.hpp>
 #include <tessera/tensor/tensor.hpp>
 

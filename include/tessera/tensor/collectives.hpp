@@ -6,10 +6,10 @@
 #include <utility>
 #include <vector>
 
+#include <tessera/array/collectives.hpp>
 #include <tessera/comm/placement.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/reduce_op.hpp>
-#include <tessera/array/collectives.hpp>
 #include <tessera/tensor/tensor.hpp>
 
 // Collectives on `Local` tensors. The ranks of the placement call them, and no others. Lists follow the order of
@@ -82,9 +82,10 @@ template <AnyTensor X, int N>
 /// `all_reduce` into `x`'s own memory.
 template <AnyTensor X, int N>
 void all_reduce_(X& x, const Placement<N>& placement, ReduceOp op = ReduceOp::sum) {
+  detail::array_of(x).storage->check_set();
+  detail::array_of(x).mark_written();
   detail::collective_on(Collective::all_reduce, "comm::all_reduce", detail::local_variable(x), *mesh_of(placement), op)
       .all_reduce(detail::array_of(x), detail::array_of(x));
-  detail::array_of(x).storage->mark_written();
 }
 
 /// `all_reduce` with the result on `root` alone.
@@ -165,10 +166,11 @@ template <AnyTensor X, int N>
 /// `broadcast` into `x`'s own memory.
 template <AnyTensor X, int N>
 void broadcast_(X& x, const Placement<N>& placement, int root) {
+  detail::array_of(x).storage->check_set();
+  detail::array_of(x).mark_written();
   detail::collective_on(Collective::broadcast, "comm::broadcast", detail::local_variable(x), *mesh_of(placement))
       .with_root(root)
       .broadcast(detail::array_of(x), detail::array_of(x));
-  detail::array_of(x).storage->mark_written();
 }
 
 }  // namespace comm

@@ -93,6 +93,8 @@ template <DlpackTensor M, AnyTensor X>
   require(!variable_of(x)->is_recorded(), "to_dlpack: gradients cannot follow. Pass detach(x)");
   const bool copies = options.copy.value_or(false);
   const detail::ArrayPtr array = copies ? detail::copy_of(detail::array_of(x)) : variable_of(x)->array;
+  array->unshare();
+  array->storage->mark_lent();
   auto owner = std::make_unique<Export>(
       Export{{}, array->storage, array->shape(), array->strides, Foreign::lend(options.stream)});
 

@@ -6,14 +6,14 @@
 #include <utility>
 #include <vector>
 
+#include <tessera/array/redistribute.hpp>
+#include <tessera/autograd/variable.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/comm/placement.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/on_demand.hpp>
 #include <tessera/device/cpu/policy.hpp>
-#include <tessera/autograd/variable.hpp>
 #include <tessera/tensor/creation.hpp>
-#include <tessera/array/redistribute.hpp>
 #include <tessera/tensor/tensor.hpp>
 
 // The ways between `Local` tensors and global ones.
@@ -104,7 +104,7 @@ inline void adopt_first_replica(const Array& array, std::string_view origin) {
   const Distribution& everywhere = array.distribution();
   Layout first = array.layout;
   first.distribution.mesh = first_ranks(*everywhere.mesh, broadcast_axes(everywhere.sbp));
-  array.storage->mark_written();
+  array.mark_written();
   copy_shard(array, *exchange_boxes(*relabel(array, first), everywhere, Collective::broadcast, origin));
 }
 

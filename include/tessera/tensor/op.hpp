@@ -10,14 +10,14 @@
 #include <type_traits>
 #include <utility>
 
-#include <tessera/sbp/choice.hpp>
-#include <tessera/sbp/route.hpp>
-#include <tessera/sbp/signatures.hpp>
-#include <tessera/op/kernels.hpp>
 #include <tessera/op/call.hpp>
 #include <tessera/op/context.hpp>
 #include <tessera/op/fault.hpp>
+#include <tessera/op/kernels.hpp>
 #include <tessera/op/shard.hpp>
+#include <tessera/sbp/choice.hpp>
+#include <tessera/sbp/route.hpp>
+#include <tessera/sbp/signatures.hpp>
 #include <tessera/tensor/creation.hpp>
 #include <tessera/tensor/tensor.hpp>
 
@@ -41,6 +41,11 @@ namespace tessera {
 /// that needs whole heads or the like names the result's `grouped_axis`, and says how many `groups(extent)` it has.
 ///
 /// With `static constexpr bool floating_only = true`, a call whose result would not be floating-point is refused.
+///
+/// With `static constexpr bool reshapes = true`, the result's shard is the operand's elements in the same order. It
+/// shares their memory until one of the two is written, so `forward` and `backward` have nothing to do.
+///
+/// With `static constexpr bool overwrites = true`, an op in place does not read its first operand.
 ///
 /// An op that averages over samples says how many, so that micro-batches get their weights. `mean_count(shapes...)`
 /// gives a number, or else `mean_count(context)` gives a `double` shard without axes that forward has filled.
@@ -82,6 +87,12 @@ concept Broadcasts = Op::broadcasts;
 
 template <class Op>
 concept FloatingOnly = Op::floating_only;
+
+template <class Op>
+concept Reshapes = Op::reshapes;
+
+template <class Op>
+concept Overwrites = Op::overwrites;
 
 template <class Op>
 concept SavesNoWeights = !Op::saves_weights;
@@ -134,6 +145,8 @@ struct TypedOp {
                                Broadcasts<Op>,
                                differentiable,
                                !SavesNoWeights<Op>,
+                               Reshapes<Op>,
+                               Overwrites<Op>,
                                LinearOperands::of(Op::signatures()),
                                &elements_of<typename Y::Device, typename Y::Dtype>,
                                &order_of<typename Y::Format>,

@@ -9,15 +9,15 @@
 #include <type_traits>
 #include <utility>
 
+#include <tessera/autograd/backward_pass.hpp>
+#include <tessera/autograd/loss_terms.hpp>
+#include <tessera/autograd/read_log.hpp>
+#include <tessera/autograd/variable.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/on_demand.hpp>
 #include <tessera/core/rank_context.hpp>
-#include <tessera/autograd/variable.hpp>
-#include <tessera/autograd/backward_pass.hpp>
-#include <tessera/autograd/loss_terms.hpp>
-#include <tessera/autograd/read_log.hpp>
 #include <tessera/tensor/tensor.hpp>
 
 namespace tessera {

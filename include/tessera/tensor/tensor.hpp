@@ -3,6 +3,8 @@
 #include <type_traits>
 #include <utility>
 
+#include <tessera/array/array.hpp>
+#include <tessera/autograd/variable.hpp>
 #include <tessera/comm/placement.hpp>
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/error.hpp>
@@ -11,8 +13,6 @@
 #include <tessera/device/device.hpp>
 #include <tessera/sbp/sbp.hpp>
 #include <tessera/sbp/traced.hpp>
-#include <tessera/array/array.hpp>
-#include <tessera/autograd/variable.hpp>
 
 namespace tessera {
 

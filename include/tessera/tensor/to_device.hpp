@@ -2,9 +2,9 @@
 
 #include <concepts>
 
-#include <tessera/device/cpu/policy.hpp>
 #include <tessera/array/array.hpp>
 #include <tessera/autograd/variable.hpp>
+#include <tessera/device/cpu/policy.hpp>
 #include <tessera/tensor/tensor.hpp>
 
 namespace tessera {

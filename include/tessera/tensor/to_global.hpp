@@ -2,9 +2,9 @@
 
 #include <cstdint>
 
+#include <tessera/autograd/variable.hpp>
 #include <tessera/comm/placement.hpp>
 #include <tessera/sbp/sbp.hpp>
-#include <tessera/autograd/variable.hpp>
 #include <tessera/tensor/creation.hpp>
 #include <tessera/tensor/tensor.hpp>
 

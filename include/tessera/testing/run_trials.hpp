@@ -11,11 +11,11 @@
 #include <utility>
 #include <vector>
 
+#include <tessera/autograd/backward_pass.hpp>
+#include <tessera/autograd/variable.hpp>
 #include <tessera/comm/launch.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/function_ref.hpp>
-#include <tessera/autograd/variable.hpp>
-#include <tessera/autograd/backward_pass.hpp>
 #include <tessera/testing/difference.hpp>
 #include <tessera/testing/samples.hpp>
 #include <tessera/testing/shards.hpp>

@@ -5,9 +5,9 @@
 #include <random>
 #include <vector>
 
+#include <tessera/array/array.hpp>
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/error.hpp>
-#include <tessera/array/array.hpp>
 #include <tessera/tensor/creation.hpp>
 #include <tessera/testing/values.hpp>
 

@@ -62,7 +62,7 @@ struct Communicator {
   int gpu = 0;
   bool blocking = true;
   std::map<int, std::string> bindings;  ///< The GPU and the thread of each rank that has arrived.
-  std::map<std::string, int> calls;  ///< Of each sequence that is matched in order.
+  std::map<std::string, int> calls;     ///< Of each sequence that is matched in order.
   /// What is in progress. It says whether it has ended.
   std::function<bool()> pending;
   std::atomic<ncclResult_t> error = ncclSuccess;

@@ -49,7 +49,7 @@ class ThreadJob {
 
   /// Adds a rank's part to the oldest pending call that lacks it.
   Shared<PendingCall> join(Rendezvous& place, std::size_t self, const Call& call, std::shared_ptr<Storage> input,
-                       std::shared_ptr<Storage> output) {
+                           std::shared_ptr<Storage> output) {
     const std::scoped_lock lock(mutex_);
     auto& open = place.open[call.is_message() ? 1 : 0];
     const std::size_t next = open.partition_point([&](const auto& each) { return each->parts[self].present; });

@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include <tessera/data/image.hpp>
-#include <tessera/device/cpu/simd.hpp>
 #include <tessera/device/cpu/loops/transpose.hpp>
+#include <tessera/device/cpu/simd.hpp>
 
 // Image kernels hold a whole pixel in each 32-bit lane, and take its channels out with shifts.
 

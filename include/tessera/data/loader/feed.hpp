@@ -16,6 +16,7 @@
 #include <utility>
 #include <vector>
 
+#include <tessera/array/distribution.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/event.hpp>
@@ -25,7 +26,6 @@
 #include <tessera/data/loader/reports.hpp>
 #include <tessera/data/random.hpp>
 #include <tessera/device/cpu/runtime.hpp>
-#include <tessera/array/distribution.hpp>
 
 namespace tessera::data {
 

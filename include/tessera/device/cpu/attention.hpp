@@ -9,8 +9,8 @@
 #include <tessera/device/attention.hpp>
 #include <tessera/device/cpu/attention/head.hpp>
 #include <tessera/device/cpu/compile_once.hpp>
-#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/gemm/widened.hpp>
+#include <tessera/device/cpu/policy.hpp>
 
 namespace tessera::detail {
 

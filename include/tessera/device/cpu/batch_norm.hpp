@@ -9,8 +9,8 @@
 #include <tessera/device/batch_norm.hpp>
 #include <tessera/device/cpu/batch_norm/channel_loops.hpp>
 #include <tessera/device/cpu/compile_once.hpp>
-#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/loops/pack.hpp>
+#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail {

@@ -6,8 +6,8 @@
 #include <tessera/device/cpu/convolution/direct.hpp>
 #include <tessera/device/cpu/convolution/image.hpp>
 #include <tessera/device/cpu/convolution/winograd.hpp>
-#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/gemm/widened.hpp>
+#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/simd.hpp>
 
 namespace tessera::detail {

@@ -5,10 +5,10 @@
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/device/cpu/compile_once.hpp>
-#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/gemm/multiply.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
 #include <tessera/device/cpu/gemm/widened.hpp>
+#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/simd.hpp>
 #include <tessera/device/gemm.hpp>
 

@@ -17,8 +17,8 @@
 #include <tessera/device/cpu/loops/rows.hpp>
 #include <tessera/device/cpu/runtime.hpp>
 #include <tessera/device/device.hpp>
-#include <tessera/device/memory/storage.hpp>
 #include <tessera/device/loops/view.hpp>
+#include <tessera/device/memory/storage.hpp>
 
 namespace tessera {
 

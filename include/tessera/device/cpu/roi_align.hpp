@@ -7,12 +7,12 @@
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/compile_once.hpp>
-#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/loops/pack.hpp>
-#include <tessera/device/cpu/runtime.hpp>
 #include <tessera/device/cpu/loops/transpose.hpp>
-#include <tessera/device/roi_align.hpp>
+#include <tessera/device/cpu/policy.hpp>
+#include <tessera/device/cpu/runtime.hpp>
 #include <tessera/device/memory/storage.hpp>
+#include <tessera/device/roi_align.hpp>
 
 namespace tessera::detail {
 

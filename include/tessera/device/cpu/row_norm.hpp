@@ -4,9 +4,9 @@
 #include <cstdint>
 
 #include <tessera/device/cpu/compile_once.hpp>
-#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/loops/pack.hpp>
 #include <tessera/device/cpu/loops/prefetch.hpp>
+#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/row_norm.hpp>
 
 namespace tessera::detail {

@@ -4,9 +4,9 @@
 #include <cstdint>
 
 #include <tessera/core/list.hpp>
-#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/loops/pack.hpp>
 #include <tessera/device/cpu/loops/rows.hpp>
+#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/streaming.hpp>
 
 namespace tessera::detail {

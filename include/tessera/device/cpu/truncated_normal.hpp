@@ -9,13 +9,13 @@
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/philox.hpp>
 #include <tessera/device/cpu/compile_once.hpp>
-#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/loops/loop_nest.hpp>
 #include <tessera/device/cpu/loops/pack.hpp>
 #include <tessera/device/cpu/loops/random_bits.hpp>
 #include <tessera/device/cpu/loops/rows.hpp>
-#include <tessera/device/truncated_normal.hpp>
+#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/loops/view.hpp>
+#include <tessera/device/truncated_normal.hpp>
 
 namespace tessera::detail {
 

@@ -11,8 +11,8 @@
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/device/convolution.hpp>
-#include <tessera/device/cuda/vendor/convolution_plans.hpp>
 #include <tessera/device/cuda/cuda.hpp>
+#include <tessera/device/cuda/vendor/convolution_plans.hpp>
 #include <tessera/device/memory/elements.hpp>
 #include <tessera/device/memory/storage.hpp>
 

@@ -21,8 +21,8 @@
 #include <tessera/device/cuda/runtime/stream.hpp>
 #include <tessera/device/cuda/runtime/transfer.hpp>
 #include <tessera/device/device.hpp>
-#include <tessera/device/memory/storage.hpp>
 #include <tessera/device/loops/view.hpp>
+#include <tessera/device/memory/storage.hpp>
 
 namespace tessera {
 

@@ -3,10 +3,10 @@
 #include <concepts>
 
 #include <tessera/core/dtype.hpp>
-#include <tessera/device/cuda/vendor/cublas.hpp>
 #include <tessera/device/cuda/cuda.hpp>
-#include <tessera/device/memory/elements.hpp>
+#include <tessera/device/cuda/vendor/cublas.hpp>
 #include <tessera/device/gemm.hpp>
+#include <tessera/device/memory/elements.hpp>
 
 namespace tessera::detail {
 

@@ -9,8 +9,8 @@
 #include <tessera/device/cuda/cuda.hpp>
 #include <tessera/device/cuda/loops/packs.hpp>
 #include <tessera/device/loops/divisor.hpp>
-#include <tessera/device/pooling.hpp>
 #include <tessera/device/loops/window.hpp>
+#include <tessera/device/pooling.hpp>
 
 // Both directions of pooling are gathers. A thread has a pack of channels of one target pixel, y's forward and x's
 // backward, and folds the source pixels that a tap links it to. So there are no atomics, and results repeat.

@@ -14,8 +14,8 @@
 #include <tessera/device/cuda/loops/packs.hpp>
 #include <tessera/device/cuda/roi_align/weights.hpp>
 #include <tessera/device/loops/divisor.hpp>
-#include <tessera/device/roi_align.hpp>
 #include <tessera/device/memory/storage.hpp>
+#include <tessera/device/roi_align.hpp>
 
 namespace tessera::detail {
 

@@ -26,8 +26,8 @@
 #include <tessera/device/cuda/runtime/allocator.hpp>
 #include <tessera/device/cuda/runtime/status.hpp>
 #include <tessera/device/cuda/runtime/stream.hpp>
-#include <tessera/device/rank_devices.hpp>
 #include <tessera/device/memory/storage.hpp>
+#include <tessera/device/rank_devices.hpp>
 
 namespace tessera {
 

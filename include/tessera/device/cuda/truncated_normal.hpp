@@ -7,8 +7,8 @@
 #include <tessera/core/host_device.hpp>
 #include <tessera/core/philox.hpp>
 #include <tessera/device/cuda/cuda.hpp>
-#include <tessera/device/truncated_normal.hpp>
 #include <tessera/device/loops/view.hpp>
+#include <tessera/device/truncated_normal.hpp>
 
 namespace tessera::detail {
 

@@ -10,8 +10,8 @@
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/device.hpp>
-#include <tessera/device/memory/storage.hpp>
 #include <tessera/device/loops/view.hpp>
+#include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail {
 
@@ -133,7 +133,7 @@ inline constexpr Elements elements_of = make_elements<D, T>();
 template <class D, class T>
 constexpr Elements make_elements() {
   using Typed = TypedElements<D, T>;
-  Elements elements{D::name,      dtype_id<T>, sizeof(T),      &D::allocator,   &Typed::zero,
+  Elements elements{D::name,      dtype_id<T>,     sizeof(T),      &D::allocator,   &Typed::zero,
                     &Typed::copy, &Typed::combine, &Typed::upload, &Typed::download};
   if constexpr (Narrow<T>) {
     elements.wide = &elements_of<D, float>;

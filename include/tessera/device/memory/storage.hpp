@@ -4,7 +4,12 @@
 #include <cstdint>
 #include <limits>
 #include <memory>
+#include <mutex>
+#include <string_view>
 #include <utility>
+
+#include <tessera/core/error.hpp>
+#include <tessera/core/process_wide.hpp>
 
 namespace tessera {
 
@@ -44,6 +49,9 @@ class Allocator {
 using AllocatorSource = std::shared_ptr<Allocator> (*)();
 
 /// A block of device memory. It keeps its allocator alive, so a tensor may outlive its `launch`.
+///
+/// Arrays with one storage see each other's writes. Storages that `share` a block do not: whichever is written first
+/// gets a copy.
 class Storage {
  public:
   [[gnu::noinline]] Storage(std::shared_ptr<Allocator> allocator, std::size_t bytes)
@@ -55,7 +63,7 @@ class Storage {
   Storage(const Storage&) = delete;
   Storage& operator=(const Storage&) = delete;
   [[gnu::noinline]] ~Storage() {
-    if (allocator_) allocator_->release(data_, bytes_);
+    if (allocator_ && !owner_) allocator_->release(data_, bytes_);
   }
 
   [[nodiscard]] void* data() const { return data_; }
@@ -63,6 +71,7 @@ class Storage {
 
   /// `data()` of a block that may have come from another thread.
   friend void* data_for_caller(const std::shared_ptr<Storage>& storage) {
+    storage->check_set();
     if (storage->allocator_) storage->allocator_->admit(storage);
     return storage->data_;
   }
@@ -72,17 +81,58 @@ class Storage {
     std::swap(allocator_, other.allocator_);
     std::swap(data_, other.data_);
     std::swap(bytes_, other.bytes_);
+    std::swap(owner_, other.owner_);
   }
+
+  /// Another storage with the same block, or null if someone outside the library may write the block.
+  [[nodiscard, gnu::noinline]] std::shared_ptr<Storage> share() {
+    check_set();
+    if (borrowed() || lent_) return nullptr;
+    const auto alias = [&] {
+      auto other = std::make_shared<Storage>(data_);
+      other->allocator_ = allocator_;
+      other->bytes_ = bytes_;
+      other->owner_ = owner_;
+      return other;
+    };
+    const std::lock_guard lock(sharing());  // Threads that only read a tensor may share it at the same time.
+    if (!owner_) owner_ = alias();
+    return alias();
+  }
+
+  [[nodiscard]] bool is_shared() const { return owner_.use_count() > 1; }
+  /// Another library has the block's address from now on.
+  void mark_lent() { lent_ = true; }
 
   /// Counts in-place writes, so that backward can tell when a saved value was spoiled.
   [[nodiscard]] std::uint64_t version() const { return version_; }
-  void mark_written() { ++version_; }
+  /// See `Array::mark_written`.
+  void count_write() {
+    ++version_;
+    unset_ = false;
+  }
+
+  /// Until the next write, reading is an error.
+  void mark_unset() { unset_ = true; }
+  [[nodiscard]] bool is_unset() const { return unset_; }
+  void check_set(std::string_view op = "skip_init") const {
+    require(!unset_, op,
+            ": a weight that was made under nn::skip_init has no values. Load it, or initialise it with nn::init");
+  }
 
  private:
+  TESSERA_PROCESS_WIDE static std::mutex& sharing() {
+    static std::mutex mutex;
+    return mutex;
+  }
+
   std::shared_ptr<Allocator> allocator_;
   void* data_;
   std::size_t bytes_ = 0;
+  std::shared_ptr<Storage> owner_;  // Releases the block, once that has been shared.
   std::uint64_t version_ = 0;
+  bool lent_ = false;
+  bool unset_ = false;
 };
 
 [[gnu::noinline]] inline std::shared_ptr<Storage> make_storage(AllocatorSource source, std::size_t bytes) {

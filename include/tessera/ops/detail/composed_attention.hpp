@@ -6,9 +6,9 @@
 
 #include <tessera/device/attention.hpp>
 #include <tessera/device/gemm.hpp>
+#include <tessera/op/kernels.hpp>
 #include <tessera/ops/dropout.hpp>
 #include <tessera/ops/softmax.hpp>
-#include <tessera/op/kernels.hpp>
 
 namespace tessera::detail {
 

@@ -8,11 +8,11 @@
 #include <string_view>
 #include <type_traits>
 
+#include <tessera/array/distribution.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/format.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/loops/window.hpp>
-#include <tessera/array/distribution.hpp>
 
 namespace tessera {
 

@@ -6,11 +6,11 @@
 #include <utility>
 #include <vector>
 
+#include <tessera/array/jobs.hpp>
+#include <tessera/autograd/backward_pass.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/device/cpu/policy.hpp>
-#include <tessera/array/jobs.hpp>
-#include <tessera/autograd/backward_pass.hpp>
 
 namespace tessera::detail {
 

@@ -6,13 +6,13 @@
 #include <utility>
 #include <vector>
 
+#include <tessera/array/redistribute.hpp>
+#include <tessera/autograd/variable.hpp>
 #include <tessera/comm/confinement.hpp>
 #include <tessera/comm/mesh.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/rank_context.hpp>
-#include <tessera/autograd/variable.hpp>
-#include <tessera/array/redistribute.hpp>
 
 // What crosses stages under the one-forward-one-backward schedule.
 //

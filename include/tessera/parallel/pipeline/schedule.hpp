@@ -2,12 +2,12 @@
 
 #include <cstddef>
 
+#include <tessera/autograd/variable.hpp>
 #include <tessera/comm/confinement.hpp>
-#include <tessera/parallel/pipeline/stages.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
-#include <tessera/autograd/variable.hpp>
 #include <tessera/parallel/pipeline/links.hpp>
+#include <tessera/parallel/pipeline/stages.hpp>
 
 namespace tessera::detail {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <string_view>
 
-#include <tessera/comm/placement.hpp>
 #include <tessera/autograd/variable.hpp>
+#include <tessera/comm/placement.hpp>
 #include <tessera/parallel/pipeline/links.hpp>
 #include <tessera/tensor/to_global.hpp>
 

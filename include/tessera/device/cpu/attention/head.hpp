@@ -9,10 +9,10 @@
 #include <tessera/core/shape.hpp>
 #include <tessera/device/attention.hpp>
 #include <tessera/device/cpu/attention/rows.hpp>
-#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/gemm/lookahead.hpp>
 #include <tessera/device/cpu/gemm/micro_kernel.hpp>
 #include <tessera/device/cpu/gemm/panels.hpp>
+#include <tessera/device/cpu/policy.hpp>
 
 namespace tessera::detail::attention {
 

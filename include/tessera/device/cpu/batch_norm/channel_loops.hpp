@@ -8,10 +8,10 @@
 
 #include <tessera/core/shape.hpp>
 #include <tessera/device/batch_norm.hpp>
-#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/loops/pack.hpp>
 #include <tessera/device/cpu/loops/past_caches.hpp>
 #include <tessera/device/cpu/loops/prefetch.hpp>
+#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/runtime.hpp>
 #include <tessera/device/memory/storage.hpp>
 

@@ -7,8 +7,8 @@
 
 #include <tessera/core/shape.hpp>
 #include <tessera/device/convolution.hpp>
-#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
+#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/runtime.hpp>
 #include <tessera/device/memory/storage.hpp>
 

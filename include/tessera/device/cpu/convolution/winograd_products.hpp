@@ -6,10 +6,10 @@
 
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/convolution/winograd_spectra.hpp>
-#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/gemm/lookahead.hpp>
 #include <tessera/device/cpu/gemm/micro_kernel.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
+#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail::tiled::winograd {

@@ -7,14 +7,14 @@
 #include <vector>
 
 #include <tessera/core/shape.hpp>
-#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/gemm/blocking.hpp>
 #include <tessera/device/cpu/gemm/panels.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
 #include <tessera/device/cpu/gemm/progress.hpp>
+#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/runtime.hpp>
-#include <tessera/device/cpu/simd.hpp>
 #include <tessera/device/cpu/runtime/task_shares.hpp>
+#include <tessera/device/cpu/simd.hpp>
 #include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail::tiled {

@@ -8,12 +8,12 @@
 
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/shape.hpp>
-#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/loops/pack.hpp>
+#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/runtime.hpp>
-#include <tessera/device/pooling.hpp>
-#include <tessera/device/memory/storage.hpp>
 #include <tessera/device/loops/window.hpp>
+#include <tessera/device/memory/storage.hpp>
+#include <tessera/device/pooling.hpp>
 
 // Both directions of pooling are gathers: a target pixel folds the source pixels that a tap links it to. Forward, the
 // targets are y's pixels; backward, they are x's. Each target is thus written once, by one thread.

@@ -11,9 +11,9 @@
 #include <utility>
 
 #include <tessera/core/error.hpp>
-#include <tessera/device/memory/arena.hpp>
 #include <tessera/device/cpu/runtime/memory_limit.hpp>
 #include <tessera/device/cpu/runtime/poison.hpp>
+#include <tessera/device/memory/arena.hpp>
 #include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail {

@@ -16,11 +16,11 @@
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cuda/loops/launch.hpp>
 #include <tessera/device/cuda/loops/plan.hpp>
-#include <tessera/device/cuda/runtime.hpp>
 #include <tessera/device/cuda/loops/walk.hpp>
+#include <tessera/device/cuda/runtime.hpp>
 #include <tessera/device/loops/divisor.hpp>
-#include <tessera/device/memory/storage.hpp>
 #include <tessera/device/loops/view.hpp>
+#include <tessera/device/memory/storage.hpp>
 
 // A reduction goes in stages. First each output's terms are dealt out to some threads in turn, and each makes a
 // partial result. Then short trees merge those. The order depends on shapes and strides alone, so results repeat.

@@ -8,8 +8,8 @@
 #include <mutex>
 
 #include <tessera/core/error.hpp>
-#include <tessera/device/memory/arena.hpp>
 #include <tessera/device/cuda/runtime/status.hpp>
+#include <tessera/device/memory/arena.hpp>
 #include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail {

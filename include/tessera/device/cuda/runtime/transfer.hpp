@@ -12,13 +12,13 @@
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/policy.hpp>
-#include <tessera/device/cuda/loops/plan.hpp>
 #include <tessera/device/cuda/loops/map.hpp>
+#include <tessera/device/cuda/loops/plan.hpp>
 #include <tessera/device/cuda/runtime.hpp>
 #include <tessera/device/cuda/runtime/status.hpp>
 #include <tessera/device/device.hpp>
-#include <tessera/device/memory/storage.hpp>
 #include <tessera/device/loops/view.hpp>
+#include <tessera/device/memory/storage.hpp>
 
 // Copies between host and GPU pass through pinned memory, laid out as on the GPU, so that each is one transfer.
 
