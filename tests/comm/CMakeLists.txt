@@ -53,6 +53,9 @@ else()
   tessera_add_program(comm_attach attach.cpp "${CMAKE_CURRENT_BINARY_DIR}" -O0)
   target_link_libraries(comm_attach PRIVATE doctest::doctest)
   add_under_mpirun(comm/attach comm_attach 3)
+  tessera_add_test(comm/attach/alone comm_attach --no-colors --no-skip --test-case=alone*)
+  set_tests_properties(comm/attach/alone PROPERTIES FAIL_REGULAR_EXPRESSION "assertions: +0 " ENVIRONMENT
+                       "OMPI_MCA_pml=ob1;OMPI_MCA_btl=self;OMPI_MCA_oob_tcp_if_include=lo")
   add_test(NAME comm/attach/mpirun/throws
            COMMAND "${CMAKE_COMMAND}" "-DCOMMAND=${mpirun};3;$<TARGET_FILE:comm_attach>;--no-skip;--test-case=fault*"
                    "-DMESSAGE=rank 1 threw an exception while rank . waits .*comm::barrier"

@@ -1,4 +1,4 @@
-// A program that owns MPI. It runs under mpirun only, on three processes.
+// A program that owns MPI. It runs under mpirun on three processes, but for the case that says "alone".
 #define DOCTEST_CONFIG_IMPLEMENT
 #include <doctest/doctest.h>
 
@@ -85,6 +85,11 @@ TEST_CASE("fault: an exception on one rank ends the job" * doctest::skip()) {
   } catch (const std::runtime_error&) {
     MPI_Barrier(MPI_COMM_WORLD);  // The others never come.
   }
+}
+
+TEST_CASE("alone: a process that has initialised MPI may run its ranks as threads" * doctest::skip()) {
+  launch({.ranks = 4}, [](World& world) { CHECK(item(comm::all_reduce(ones<Vector>({1}), world.placement())) == 4); });
+  launch([](World& world) { CHECK(world.size() == 1); });
 }
 
 TEST_CASE("arrays longer than the message limit go in pieces") {

@@ -10,11 +10,13 @@
 #include <ctime>
 #include <exception>
 #include <fstream>
+#include <initializer_list>
 #include <limits>
 #include <optional>
 #include <random>
 #include <stdexcept>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include <tessera/comm/launch.hpp>
@@ -69,6 +71,38 @@ TEST_CASE("a program without MPI refuses to be one of several copies") {
   setenv("SLURM_STEP_NUM_TASKS", "1", 1);
   launch({.ranks = 2}, [](World& world) { CHECK(world.size() == 2); });
   unsetenv("SLURM_STEP_NUM_TASKS");
+}
+
+/// Variables that are set while it lives.
+struct Environment {
+  Environment(std::initializer_list<std::pair<const char*, const char*>> given) : variables(given) {
+    for (const auto& [name, value] : variables) setenv(name, value, 1);
+  }
+  Environment(const Environment&) = delete;
+  Environment& operator=(const Environment&) = delete;
+  ~Environment() {
+    for (const auto& [name, value] : variables) unsetenv(name);
+  }
+
+  std::vector<std::pair<const char*, const char*>> variables;
+};
+
+TEST_CASE("copies that torchrun starts are refused, under srun too") {
+  const auto runs = [] { launch({.ranks = 2}, [](World& world) { CHECK(world.size() == 2); }); };
+  for (const char* tasks : {"", "1", "2"}) {
+    const Environment torchrun{
+        {"TORCHELASTIC_RUN_ID", "none"}, {"WORLD_SIZE", "4"}, {"RANK", "0"}, {"SLURM_STEP_NUM_TASKS", tasks}};
+    CHECK_THROWS_WITH_AS(launch(nothing), Contains("torchrun or its like started this as one of 4"), Error);
+    CHECK_THROWS_WITH_AS(runs(), Contains("WORLD_SIZE is set"), Error);
+  }
+  {
+    const Environment one_process{{"TORCHELASTIC_RUN_ID", "none"}, {"WORLD_SIZE", "1"}, {"RANK", "0"}};
+    runs();
+  }
+  const Environment job_script{{"WORLD_SIZE", "4"}};
+  runs();
+  const Environment srun{{"RANK", "1"}, {"SLURM_STEP_NUM_TASKS", "4"}};
+  CHECK(detail::find_launcher().serves_mpi);
 }
 
 TEST_CASE("the error of a launch names the rank and holds the original exception") {

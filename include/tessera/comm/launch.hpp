@@ -133,6 +133,9 @@ inline void check_options(const char* op, const LaunchOptions& options) {
   check_options("launch", options);
   const Launcher launcher = find_launcher();
   if (!launcher.started_several()) return launch_threads(options, body);
+  require(launcher.serves_mpi, "launch: torchrun or its like started this as one of ", launcher.processes,
+          " processes (", launcher.variable, " is set), and each would run a copy of the whole job. Start it with ",
+          "mpirun or srun, or once with .ranks");
   require(launch_process != nullptr && !options.ranks, "launch: this is one of several processes (", launcher.variable,
           " is set), and each would run a copy of the whole job. To make each a rank, ",
           launch_process != nullptr ? "" : "include <tessera/mpi.hpp>, link tessera::mpi and ", "leave .ranks out");

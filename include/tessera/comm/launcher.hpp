@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdlib>
+#include <cstring>
 #include <initializer_list>
 
 namespace tessera::detail {
@@ -9,16 +10,35 @@ namespace tessera::detail {
 struct Launcher {
   const char* variable = nullptr;  ///< The variable that tells; null without a launcher.
   long processes = 1;              ///< 0 if the launcher does not say.
+  bool serves_mpi = true;          ///< Whether MPI can join its processes.
 
   [[nodiscard]] bool started_several() const { return processes != 1; }
 };
 
+/// 0 if it is not set.
+inline long count_in_environment(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value != nullptr ? std::strtol(value, nullptr, 10) : 0;
+}
+
 /// Knows Open MPI, MPICH and its kin, `srun`, and any PMIx launcher. A Slurm allocation alone starts no processes.
-inline Launcher find_launcher() {
+inline Launcher find_mpi_launcher() {
   for (const char* variable : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"})
-    if (const char* value = std::getenv(variable); value != nullptr && std::strtol(value, nullptr, 10) > 0)
-      return {variable, std::strtol(value, nullptr, 10)};
-  return std::getenv("PMIX_RANK") != nullptr ? Launcher{"PMIX_RANK", 0} : Launcher{};
+    if (const long processes = count_in_environment(variable); processes > 0) return {variable, processes};
+  // In a process that no launcher started, Open MPI's MPI_Init sets both of these.
+  const char* start = std::getenv("OMPI_MCA_ess");
+  const bool alone = std::getenv("PMIX_RANK") == nullptr || (start != nullptr && std::strcmp(start, "singleton") == 0);
+  return alone ? Launcher{} : Launcher{"PMIX_RANK", 0};
+}
+
+/// Knows `torchrun` too, and the launchers that set its variables.
+inline Launcher find_launcher() {
+  const Launcher mpi = find_mpi_launcher();
+  const long processes = count_in_environment("WORLD_SIZE");
+  if (processes <= 1 || (std::getenv("RANK") == nullptr && std::getenv("LOCAL_RANK") == nullptr)) return mpi;
+  // Job scripts export PyTorch's variables under srun too. But a torchrun that srun starts multiplies its processes.
+  const bool multiplied = std::getenv("TORCHELASTIC_RUN_ID") != nullptr && processes != mpi.processes;
+  return mpi.started_several() && !multiplied ? mpi : Launcher{"WORLD_SIZE", processes, false};
 }
 
 }  // namespace tessera::detail
