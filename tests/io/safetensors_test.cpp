@@ -154,7 +154,7 @@ TEST_CASE("safetensors: dtypes convert, unless values would be lost") {
     }
     for (const char* name : {"u8", "foreign.u16", "foreign.u32", "foreign.u64"})
       CHECK(to_vector(io::read<Integers>(file[name])) == std::vector{1, 2, 255});
-    CHECK(to_vector(io::read<Dense<Half, 1, Local>>(file["f64"]))[0] == Half(0.1));
+    CHECK(to_vector(io::read<Dense<Half, 1, Local>>(file["f64"].slice(0, 0, 2)))[0] == Half(0.1));
     CHECK(shard_of(io::read<Dense<float, 1, PartialSum>>(world.placement(), file["u8"]))[0] ==
           (world.rank() == 0 ? 1 : 0));
     check_refused([&] { io::read<Integers>(file["f16"]); }, {"is F16 in the file, which does not convert to int32_t"});

@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <filesystem>
 #include <initializer_list>
-#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -13,10 +12,11 @@
 #include <vector>
 
 #include <tessera/core/error.hpp>
+#include <tessera/io/groups.hpp>
 #include <tessera/io/run_parts.hpp>
 #include <tessera/io/safetensors.hpp>
 
-// docs/checkpoints.md defines the format. Files of every released version must keep loading: see tests/io/version1.*.
+// docs/checkpoints.md defines the format. Files of every released version must keep loading: see tests/io/files/.
 
 namespace tessera {
 namespace detail {
@@ -47,13 +47,14 @@ class RunTransfer {
       auto is_present = present.begin();
       for (const auto& [optimizer, tensor] : state_.optimizer_tensors) {
         if (*++is_present == 0) continue;
-        const std::vector<std::string> names = names_of(optimizer, tensor);
+        const std::vector<std::string> names = state_names(names_, optimizer, tensor);
         require(!names.empty(), "\"", optimizer, "\" trains a ", tensor.layout.distribution.shape,
                 " parameter that the checkpoint lacks. Add its module, or the tensor itself");
         state_.tensors.push_back({names[0], make_variable(*tensor.array ? *tensor.array : zero_array(tensor.layout))});
       }
     });
     for (const auto& [name, value] : state_.values) options.metadata[text(checkpoint_value_prefix, name)] = value;
+    record_groups(state_.groups, names_, options.metadata);
     options.metadata[checkpoint_version_key] = checkpoint_version;
     save_listed(*all_, path, state_.tensors, std::move(options));
   }
@@ -68,7 +69,7 @@ class RunTransfer {
       values = planned_values(*plan);
       plan->want(tied_);
       for (const auto& [optimizer, tensor] : state_.optimizer_tensors) {
-        const std::vector<std::string> names = names_of(optimizer, tensor);
+        const std::vector<std::string> names = state_names(names_, optimizer, tensor);
         if (!plan->want(names, tensor.layout, *tensor.array) && !names.empty() && !plan->skips(names[0]))
           unborn.push_back(tensor.array);
       }
@@ -96,21 +97,13 @@ class RunTransfer {
             ", and this Tessera reads version ", checkpoint_version, ". Use a newer one");
   }
 
-  /// State is named after its parameter's place in the checkpoint, so that groups and their order do not matter.
-  [[nodiscard]] std::vector<std::string> names_of(const std::string& optimizer, const StateTensor& tensor) const {
-    std::vector<std::string> names;
-    if (const auto found = names_.find(tensor.parameter); found != names_.end())
-      for (const std::string& name : *found->second)
-        names.push_back(text(optimizer, ".state.", name, ".", tensor.name));
-    return names;
-  }
-
   /// The file's values, and the present ones for those that are skipped.
   [[nodiscard]] io::Metadata planned_values(LoadPlan& plan) const {
     io::Metadata values;
+    GroupMatch groups(state_, names_, plan);
     for (const auto& [key, value] : plan.file().metadata())
       if (key.starts_with(checkpoint_value_prefix))
-        plan.admit(values, key.substr(checkpoint_value_prefix.size()), value);
+        groups.admit(values, plan.renamed(key.substr(checkpoint_value_prefix.size())), value);
     for (const auto& [name, value] : values)
       if (!state_.values.contains(name)) plan.extra(name);
     for (const auto& [name, value] : state_.values)
@@ -126,7 +119,7 @@ class RunTransfer {
   std::vector<RunPart> parts_;
   RunState state_;
   std::vector<TiedNames> tied_;
-  std::map<const Variable*, const std::vector<std::string>*> names_;
+  NamesOfTensors names_;
 };
 
 }  // namespace detail

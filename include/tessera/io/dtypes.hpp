@@ -32,6 +32,10 @@ struct StoredDtype {
   [[nodiscard]] bool converts_to(const StoredDtype& other) const {
     return other.is_integer() ? is_integer() : to_reals != nullptr;
   }
+  /// Whether it converts to `other` whatever its values are.
+  [[nodiscard]] bool always_fits(const StoredDtype& other) const {
+    return this == &other || (!is_integer() && !other.is_integer() && bits < other.bits);
+  }
 };
 
 template <class T>

@@ -8,13 +8,11 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstddef>
-#include <cstdint>
 #include <cstdio>
 #include <filesystem>
 #include <string>
 #include <string_view>
 #include <system_error>
-#include <utility>
 
 #include <tessera/core/error.hpp>
 
@@ -45,43 +43,6 @@ class Descriptor {
 
  private:
   int number_;
-};
-
-/// A file to read at any offset, from any thread. It stays the same file when its path is replaced.
-class OpenFile {
- public:
-  explicit OpenFile(std::filesystem::path path) : path_(std::move(path)), descriptor_(path_, O_RDONLY, "open it") {
-    struct stat status{};
-    check_file_call(::fstat(descriptor_.number(), &status) == 0, path_, "examine it");
-    require(S_ISREG(status.st_mode), name(), ": not a regular file");
-    size_ = status.st_size;
-  }
-
-  [[nodiscard]] const std::string& name() const { return path_.native(); }
-  [[nodiscard]] std::int64_t size() const { return size_; }
-
-  void read(std::int64_t offset, void* to, std::size_t bytes) const {
-    for (std::size_t done = 0; done < bytes;) {
-      const ssize_t count =
-          ::pread(descriptor_.number(), static_cast<std::byte*>(to) + done,
-                  std::min(bytes - done, Descriptor::longest_call), offset + static_cast<off_t>(done));
-      if (count < 0 && errno == EINTR) continue;
-      check_file_call(count >= 0, path_, "read it");
-      require(count > 0, name(), ": cut off since it was opened");
-      done += static_cast<std::size_t>(count);
-    }
-  }
-
-  [[nodiscard]] std::string read_text(std::int64_t offset, std::int64_t bytes) const {
-    std::string content(static_cast<std::size_t>(bytes), '\0');
-    read(offset, content.data(), content.size());
-    return content;
-  }
-
- private:
-  std::filesystem::path path_;
-  Descriptor descriptor_;
-  std::int64_t size_ = 0;
 };
 
 /// The next content of `path`. It is written to `path`.partial, and `commit` moves it into place in one step, so that

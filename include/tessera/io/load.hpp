@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -59,7 +60,7 @@ inline std::vector<TiedNames> tied_names(const std::vector<NamedVariable>& list)
 class LoadPlan {
  public:
   LoadPlan(io::Reader file, io::LoadOptions options) : file_(std::move(file)), options_(std::move(options)) {
-    for (const auto& [name, tensor] : file_) admit(unclaimed_, name, &view_of(tensor));
+    for (const auto& [name, tensor] : file_) admit(unclaimed_, renamed(name), &view_of(tensor));
   }
   LoadPlan(const LoadPlan&) = delete;
   LoadPlan& operator=(const LoadPlan&) = delete;
@@ -72,11 +73,21 @@ class LoadPlan {
                        [&](const std::string& pattern) { return match_stars(pattern, name).has_value(); });
   }
 
-  /// Adds something from the file to `offered` under its new name, unless that is skipped.
-  template <class Value>
-  void admit(std::map<std::string, Value>& offered, std::string name, const Value& value) {
+  [[nodiscard]] std::string renamed(std::string name) const {
     for (const auto& [from, to] : options_.rename) name = rename_by_stars(from, to, name);
+    return name;
+  }
+
+  /// Adds something from the file to `offered` under its new `name`, unless that is skipped.
+  template <class Value>
+  void admit(std::map<std::string, Value>& offered, const std::string& name, const Value& value) {
     if (!skips(name) && !offered.emplace(name, value).second) unfit(name, "is the new name of two in the file");
+  }
+
+  /// The file's tensor that now has `name`, if it is neither skipped nor wanted yet.
+  [[nodiscard]] const StoredView* offered(const std::string& name) const {
+    const auto found = unclaimed_.find(name);
+    return found != unclaimed_.end() ? found->second : nullptr;
   }
 
   void missing(const std::string& name) { missing_ += text(missing_.empty() ? "\n  missing: " : ", ", name); }
@@ -117,21 +128,27 @@ class LoadPlan {
     require(missing_.empty() && extra_.empty() && unfit_.empty(), file_.path().native(),
             " does not match, so nothing was loaded:", missing_, extra_, unfit_,
             "\nLeave names out with .skip, or change the file's with .rename");
-    for (const Step& step : steps_) {
-      const StoredDtype& wanted = stored_dtype_of(*step.layout.elements);
-      if (wanted.is_integer() && &wanted != step.view->dtype) compare(step, *step.view);  // Throws unless all fit.
-    }
+    for (const Step& step : steps_) check_values(step);
     for (const auto& [view, step] : ties_) compare(steps_[step], *view);
   }
 
-  /// Fails unless every rank has opened a file with the same header.
+  /// Fails unless every rank has opened the same file, or an equal copy. Only copies are read to find out.
   void check_same_file(const AllRanks& all) const {
     std::uint64_t hash = 0;
+    std::uint64_t stamps = 0;
+    std::set<const OpenFile*> seen;
+    std::vector<const OpenFile*> files;
     for (const auto& [key, value] : file_.metadata()) hash = hash_text(hash_text(hash, key), value);
     for (const auto& [name, tensor] : file_) {
       const StoredView& view = view_of(tensor);
       hash = hash_combine(hash_text(hash, text(name, view.dtype->name, list_text(view.shape))), view.start);
+      if (seen.insert(view.file.get()).second) files.push_back(view.file.get());
     }
+    for (const OpenFile* file : files) stamps = hash_text(stamps, file->stamp());
+    if (all.agree_on(hash ^ stamps)) return;
+    all.run([&] {
+      for (const OpenFile* file : files) hash = file->hash_content(hash);
+    });
     require(all.agree_on(hash), all.op(), ": the ranks opened different files at ", file_.path().native(),
             ". Put it on a shared disk, or the same copy on every machine");
   }
@@ -149,6 +166,15 @@ class LoadPlan {
     Layout layout;
     ArrayPtr* array;
   };
+
+  /// Fails unless this rank's part of a step's view fits its dtype here.
+  static void check_values(const Step& step) {
+    const StoredDtype& wanted = stored_dtype_of(*step.layout.elements);
+    if (!step.layout.distribution.has_self() || step.view->dtype->always_fits(wanted)) return;
+    StoredPieces pieces(*step.view, wanted);
+    const Dims order = step.view->order();
+    for_each_piece(step.layout.distribution.own_box(), order, [&](const Box& piece) { pieces.check(piece, order); });
+  }
 
   /// Reads this rank's part of a step's view and of `other`, which must be equal.
   static void compare(const Step& step, const StoredView& other) {
@@ -196,7 +222,8 @@ namespace io {
 /// Fills a module's parameters and buffers, or other `Tensors`, from a file, converting dtype, format and layout. Every
 /// rank calls it, and reads only its own part. See `Reader` for what `path` may be.
 ///
-/// If tensors are missing, extra or misshapen, one error on every rank lists them all, and nothing has changed.
+/// If tensors are missing, extra or misshapen, one error on every rank lists them all, and nothing has changed. Nor has
+/// it after the error for a value that does not fit its dtype here.
 inline void load(const std::filesystem::path& path, const Tensors& tensors, const LoadOptions& options = {}) {
   detail::load_listed([&] { return Reader(path); }, list_of(tensors), options);
 }

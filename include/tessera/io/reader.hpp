@@ -12,9 +12,9 @@
 #include <vector>
 
 #include <tessera/core/error.hpp>
-#include <tessera/io/file.hpp>
 #include <tessera/io/header.hpp>
 #include <tessera/io/index.hpp>
+#include <tessera/io/open_file.hpp>
 #include <tessera/io/stored_tensor.hpp>
 
 namespace tessera::io {
@@ -74,11 +74,18 @@ class Reader {
   static std::filesystem::path located(const std::filesystem::path& path) {
     std::error_code left_to_open;
     if (!is_directory(path, left_to_open)) return path;
-    const bool single = exists(path / "model.safetensors", left_to_open);
-    require(single != exists(path / "model.safetensors.index.json", left_to_open), path.native(), ": a folder with ",
-            single ? "both model.safetensors and" : "neither model.safetensors nor",
-            " model.safetensors.index.json. Name the file");
-    return path / (single ? "model.safetensors" : "model.safetensors.index.json");
+    std::filesystem::path single = path / "model.safetensors";
+    std::filesystem::path index = path / "model.safetensors.index.json";
+    const bool has_index = exists(index, left_to_open);
+    if (!exists(single, left_to_open)) {
+      require(has_index, path.native(),
+              ": a folder with neither model.safetensors nor model.safetensors.index.json. Name the file");
+      return index;
+    }
+    for (const auto& [name, file] : has_index ? detail::read_stored_index(index) : detail::StoredIndex{})
+      require(file == "model.safetensors", path.native(), ": a folder with both model.safetensors and ",
+              "model.safetensors.index.json, which lists ", file, ". Name the one to load");
+    return single;
   }
 
   Map open(const std::filesystem::path& path) {
@@ -89,6 +96,10 @@ class Reader {
     detail::StoredHeader header =
         detail::StoredHeaderParser::parse(file->name(), file->read_text(8, length), file->size() - data);
     metadata_.merge(header.metadata);
+    for (const auto& [key, value] : header.metadata)  // Those that an earlier file had too.
+      require(!key.starts_with("tessera.") || metadata_[key] == value, path_.native(),
+              ": its files are from different ", "saves: ", file->name(), " has another ", key,
+              ". Copy all the files of one save again");
     Map tensors;
     for (detail::StoredEntry& entry : header.entries) {
       std::vector<std::int64_t> strides(entry.shape.size());

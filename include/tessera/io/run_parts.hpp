@@ -75,10 +75,18 @@ void parse_run_value(const std::string& name, std::string_view written, T& value
   require(fits, name, " is \"", written, "\" in the file, which its type here cannot hold");
 }
 
+/// A parameter group of an optimizer.
+struct RunGroup {
+  std::string optimizer;
+  std::string prefix;  ///< Of its options' names, such as "optimizer.groups.1.".
+  std::vector<StateTensor> tensors;
+};
+
 /// What the parts of a run hold at one moment.
 struct RunState {
   std::vector<NamedVariable> tensors;
   std::vector<std::pair<std::string, StateTensor>> optimizer_tensors;  ///< Each with the name of its optimizer.
+  std::vector<RunGroup> groups;
   io::Metadata values;
 
   template <RunValue T>
@@ -126,6 +134,10 @@ RunPart run_part(const std::string& name, T& optimizer) {
   return {[name, &optimizer](RunState& state) {
             const OptimizerState own = state_of(optimizer);
             for (const StateTensor& each : own.tensors) state.optimizer_tensors.emplace_back(name, each);
+            for (std::size_t i = 0, begin = 0; i < own.group_ends.size(); begin = own.group_ends[i++])
+              state.groups.push_back({name,
+                                      text(name, ".groups.", i, "."),
+                                      {own.tensors.begin() + begin, own.tensors.begin() + own.group_ends[i]}});
             for (const StateNumber& each : own.numbers)
               std::visit([&](auto* value) { state.add_value(text(name, ".", each.name), *value); }, each.value);
           },

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <set>
 #include <sstream>
@@ -14,6 +15,7 @@
 #include <tessera/comm/together.hpp>
 #include <tessera/io/file.hpp>
 #include <tessera/io/index.hpp>
+#include <tessera/io/open_file.hpp>
 
 namespace tessera::detail {
 
@@ -65,6 +67,14 @@ class ShardFiles {
     for (const auto& [tensor, file] : read_stored_index(index)) names.insert(file);
   }
 
+  /// Spares us reading the large files of a folder. A safetensors file has zero bytes among its first eight.
+  static bool starts_as_index(const std::filesystem::path& path) {
+    const OpenFile file(path);
+    const std::string start = file.read_text(0, std::min<std::int64_t>(file.size(), 8));
+    const std::size_t first = start.find_first_not_of(" \t\r\n");
+    return start.find('\0') == std::string::npos && (first == std::string::npos || start[first] == '{');
+  }
+
   static std::string padded(std::size_t number) {
     const std::string digits = text(number);
     return std::string(5 - std::min<std::size_t>(digits.size(), 5), '0') + digits;
@@ -78,13 +88,15 @@ class ShardFiles {
     return name.native() + '-';
   }
 
-  /// By the folder's other indexes, such as best.json or model.safetensors.index.json.bak.
+  /// By the folder's other indexes, whatever their names.
   [[nodiscard]] Names used_by_others() const {
     Names used;
     for (const auto& entry : std::filesystem::directory_iterator(absolute(path_).parent_path())) {
       const std::filesystem::path name = entry.path().filename();
-      if (name == path_.filename() || name.native().find(".json") == std::string::npos) continue;
-      std::ignore = failure_of([&] { add_files_of(entry.path(), used); });  // It need not be an index.
+      if (name == path_.filename()) continue;
+      std::ignore = failure_of([&] {  // It need not be an index.
+        if (entry.is_regular_file() && starts_as_index(entry.path())) add_files_of(entry.path(), used);
+      });
     }
     return used;
   }

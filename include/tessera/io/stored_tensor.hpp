@@ -19,7 +19,8 @@
 namespace tessera {
 namespace io {
 
-/// A tensor in a file, or a slice or transpose of one. It reads nothing until it is loaded, and keeps its file open.
+/// A tensor in a file, or a slice or transpose of one. It reads nothing until it is loaded, and then never from a newer
+/// file.
 class StoredTensor {
  public:
   /// \cond

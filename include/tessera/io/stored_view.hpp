@@ -14,8 +14,9 @@
 #include <tessera/core/error.hpp>
 #include <tessera/core/format.hpp>
 #include <tessera/core/shape.hpp>
+#include <tessera/io/conversion.hpp>
 #include <tessera/io/dtypes.hpp>
-#include <tessera/io/file.hpp>
+#include <tessera/io/open_file.hpp>
 #include <tessera/io/pieces.hpp>
 #include <tessera/tensor/array.hpp>
 
@@ -47,6 +48,36 @@ class StoredPieces {
 
   /// The elements of `piece`, dense in `order`, until the next call. The view's own order is the fast one.
   std::span<const std::byte> read(const Box& piece, const Dims& order) {
+    const std::size_t count = read_raw(piece, order);
+    if (view_->dtype == wanted_ && wanted_->own != dtype_name<bool>()) return raw_;
+    converted_.resize(count * static_cast<std::size_t>(wanted_->bits / 8));
+    convert_stored(view_->name, *view_->dtype, raw_.data(), count, *wanted_, converted_.data());
+    return converted_;
+  }
+
+  /// Throws where `read` would, at less cost.
+  void check(const Box& piece, const Dims& order) {
+    if (view_->dtype->is_integer()) {
+      read(piece, order);
+      return;
+    }
+    std::vector<double> reals(read_raw(piece, order));
+    view_->dtype->to_reals(raw_.data(), reals);
+    check_stored_range(view_->name, *view_->dtype, reals, *wanted_);
+  }
+
+ private:
+  struct Loop {
+    std::int64_t extent;
+    std::int64_t stride;
+  };
+
+  /// To read across a gap of a disk sector costs less than another system call.
+  static constexpr std::int64_t widest_gap = 512;
+  static constexpr std::int64_t window_bytes = std::int64_t{1} << 18;
+
+  /// Fills `raw_`, and returns the number of elements.
+  std::size_t read_raw(const Box& piece, const Dims& order) {
     std::int64_t start = view_->start;
     std::int64_t run = view_->dtype->bits / 8;
     const auto count = static_cast<std::size_t>(piece.shape.product());
@@ -62,22 +93,13 @@ class StoredPieces {
       }
     }
     if (loops_.empty()) loops_.push_back({1, run});
-    read_runs(loops_.size() - 1, start, run, raw_.data());
-    return converted(count);
+    read_runs(OpenFile::Access(*view_->file), loops_.size() - 1, start, run, raw_.data());
+    return count;
   }
 
- private:
-  struct Loop {
-    std::int64_t extent;
-    std::int64_t stride;
-  };
-
-  /// To read across a gap of a disk sector costs less than another system call.
-  static constexpr std::int64_t widest_gap = 512;
-  static constexpr std::int64_t window_bytes = std::int64_t{1} << 18;
-
   /// Reads `run` bytes at each turn of the loops up to `level`, and returns where they end.
-  std::byte* read_runs(std::size_t level, std::int64_t start, std::int64_t run, std::byte* to) {
+  std::byte* read_runs(const OpenFile::Access& file, std::size_t level, std::int64_t start, std::int64_t run,
+                       std::byte* to) {
     const auto [extent, stride] = loops_[level];
     const auto bytes = static_cast<std::size_t>(run);
     const bool close = level == 0 && stride - run <= widest_gap;
@@ -85,33 +107,17 @@ class StoredPieces {
     for (std::int64_t first = 0; first < extent; first += batch) {
       const std::int64_t runs = std::min(batch, extent - first);
       if (level > 0) {
-        to = read_runs(level - 1, start + first * stride, run, to);
+        to = read_runs(file, level - 1, start + first * stride, run, to);
       } else if (runs == 1) {
-        view_->file->read(start + first * stride, to, bytes);
+        file.read(start + first * stride, to, bytes);
         to += run;
       } else {
         window_.resize(static_cast<std::size_t>((runs - 1) * stride + run));
-        view_->file->read(start + first * stride, window_.data(), window_.size());
+        file.read(start + first * stride, window_.data(), window_.size());
         for (std::int64_t i = 0; i < runs; ++i, to += run) std::memcpy(to, window_.data() + i * stride, bytes);
       }
     }
     return to;
-  }
-
-  std::span<const std::byte> converted(std::size_t count) {
-    const StoredDtype& stored = *view_->dtype;
-    if (&stored == wanted_ && stored.own != dtype_name<bool>()) return raw_;
-    converted_.resize(count * static_cast<std::size_t>(wanted_->bits / 8));
-    if (wanted_->is_integer()) {
-      std::vector<std::int64_t> integers(count);
-      require(stored.to_integers(raw_.data(), integers) && wanted_->from_integers(integers, converted_.data()), "\"",
-              view_->name, "\" has ", stored.name, " values that do not fit ", wanted_->own);
-    } else {
-      std::vector<double> reals(count);
-      stored.to_reals(raw_.data(), reals);
-      wanted_->from_reals(reals, converted_.data());
-    }
-    return converted_;
   }
 
   const StoredView* view_;

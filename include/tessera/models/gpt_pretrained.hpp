@@ -7,6 +7,7 @@
 #include <string>
 
 #include <tessera/io/load.hpp>
+#include <tessera/io/open_file.hpp>
 #include <tessera/models/gpt.hpp>
 
 // GPT-2 from a folder in Hugging Face's format: config.json and model.safetensors. Link `tessera::io`.

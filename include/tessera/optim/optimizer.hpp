@@ -141,8 +141,10 @@ class Optimizer {
   friend detail::OptimizerState state_of(Optimizer& optimizer) {
     detail::OptimizerState all{{}, {{"steps", &optimizer.steps_}}};
     optimizer.factor_.list_state(all.numbers);
-    for (std::size_t i = 0; i < optimizer.groups_.size(); ++i)
+    for (std::size_t i = 0; i < optimizer.groups_.size(); ++i) {
       optimizer.groups_[i].list_state(detail::text("groups.", i), all);
+      all.group_ends.push_back(all.tensors.size());
+    }
     return all;
   }
   /// \endcond

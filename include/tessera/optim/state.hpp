@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -28,6 +29,7 @@ struct StateNumber {
 struct OptimizerState {
   List<StateTensor> tensors;
   List<StateNumber> numbers;
+  List<std::size_t> group_ends{};  ///< In `tensors`. The options of group `i` are the numbers "groups.i.*".
 };
 
 }  // namespace tessera::detail
