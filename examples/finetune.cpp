@@ -1,23 +1,22 @@
 // Fine-tunes a ResNet on a folder of photos. Stop it or kill it, run it again, and it goes on from its last checkpoint.
 #include <CLI/CLI.hpp>
 #include <atomic>
+#include <chrono>
 #include <cmath>
 #include <csignal>
-#include <cstddef>
 #include <cstdint>
 #include <cstdio>
 #include <exception>
 #include <filesystem>
 #include <fstream>
+#include <iterator>
 #include <map>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include <tessera/data/image_folder.hpp>
 #include <tessera/data/loader.hpp>
-#include <tessera/data/transforms.hpp>
 #include <tessera/io/checkpoint.hpp>
 #include <tessera/models/resnet.hpp>
 #include <tessera/tessera.hpp>
@@ -27,71 +26,52 @@
 
 #include "csv_log.hpp"
 #include "device.hpp"
+#include "folder_lock.hpp"
+#include "photo_sets.hpp"
 #include "photos.hpp"
 #include "progress.hpp"
+#include "recipe.hpp"
 
 using namespace tessera;
 
 struct Settings {
-  std::filesystem::path photos;
+  PhotoFolders photos;
   std::filesystem::path out = "finetuned";
   std::string weights;
+  std::string model = "resnet50";
   Architecture architecture;
   int epochs = 10;
   int batch = 32;
   int size = 224;
   int save_every = 100;
+  double save_seconds = 60;
   double lr = 0.01;
+  std::uint64_t seed = 0;
   bool skip_bad = false;
 };
 
-/// The photos of a folder for whose index `keep` holds.
-class Subset {
- public:
-  Subset(data::ImageFolder folder, const auto& keep) : folder_(std::move(folder)) {
-    for (std::int64_t i = 0; i < folder_.size(); ++i)
-      if (keep(i)) kept_.push_back(i);
-  }
-
-  [[nodiscard]] const std::vector<std::string>& classes() const { return folder_.classes(); }
-  [[nodiscard]] std::int64_t size() const { return std::ssize(kept_); }
-  [[nodiscard]] std::filesystem::path path(std::size_t index) const { return folder_.path(kept_[index]); }
-  data::Sample read(std::size_t index, data::Random& random) const { return folder_.read(kept_[index], random); }
-
- private:
-  data::ImageFolder folder_;
-  std::vector<std::int64_t> kept_;
-};
-
-/// The validation folder beside train/, under any of its usual names.
-std::optional<std::filesystem::path> validation_folder(const std::filesystem::path& root) {
-  for (const char* name : {"val", "valid", "validation"})
-    if (is_directory(root / "train") && is_directory(root / name)) return root / name;
-  return std::nullopt;
-}
-
-/// Without a validation folder, every tenth photo is held out.
-std::pair<Subset, Subset> training_and_validation(const std::filesystem::path& root, std::int64_t size) {
-  const std::filesystem::path training_root = is_directory(root / "train") ? root / "train" : root;
-  const std::optional<std::filesystem::path> own = validation_folder(root);
-  const auto augment =
-      data::compose({data::random_resized_crop({.size = size}), data::random_horizontal_flip(), data::normalize()});
-  Subset training(data::ImageFolder(training_root, augment), [&](std::int64_t i) { return own || i % 10 != 5; });
-  Subset validation(
-      data::ImageFolder(own.value_or(training_root), data::imagenet_eval({.resize = size * 8 / 7, .crop = size}),
-                        {.classes = training.classes()}),
-      [&](std::int64_t i) { return own || i % 10 == 5; });
-  require(validation.size() > 0, root.string(), " has too few photos to hold any out. Give it train/ and val/");
-  return {std::move(training), std::move(validation)};
+/// All that must be the same for a run to go on. The ranks, the device, --epochs and --lr may change.
+io::Metadata recipe_of(const Settings& settings, const Subset& training) {
+  const bool pretrained = !settings.weights.empty();
+  return {{"classes", describe_classes(training.classes())},
+          {"training photos", describe_photos(training, settings.photos.training)},
+          {"--weights", pretrained ? describe_weights(io::Reader(settings.weights)) : "none"},
+          {"--model", pretrained ? "that of the weights" : settings.model},
+          {"--batch", std::to_string(settings.batch)},
+          {"--size", std::to_string(settings.size)},
+          {"--seed", std::to_string(settings.seed)}};
 }
 
 // [signal]
 std::atomic<int> caught_signal = 0;  // Set by the handler of SIGTERM, SIGINT and SIGUSR1.
 
-/// A signal reaches the ranks at different moments, or only some of them. All get the same answer here.
-int agreed_signal(const World& world) {
-  const auto mine = full<Tensor<Cpu, std::int32_t, Contiguous<0>, Local>>({}, caught_signal.load());
-  return item(comm::all_reduce(mine, world.placement(), ReduceOp::max));
+/// A signal reaches the ranks at different moments, or only some of them, and their clocks differ. All get the same
+/// answer here: the signal or 0, and whether it is time to save.
+std::pair<int, bool> agree(const World& world, bool save_is_due) {
+  using Pair = Tensor<Cpu, std::int32_t, Contiguous<1>, Local>;
+  const auto mine = from_values<Pair>({2}, {caught_signal.load(), save_is_due ? 1 : 0});
+  const auto largest = to_vector(comm::all_reduce(mine, world.placement(), ReduceOp::max));
+  return {largest[0], largest[1] != 0};
 }
 // [signal]
 
@@ -109,13 +89,21 @@ class Job {
             training, world.placement(), {.batch = settings.batch, .shuffle = true, .skip_bad = settings.skip_bad})) {
     const std::int64_t steps = settings.epochs * loader_.size();
     optimizer_.set_schedule(optim::warmup({.steps = steps / 10}, optim::cosine({.steps = steps - steps / 10})));
+    const bool lacks_recipe = world.rank() == 0 && !check_folder(training);
     // [resume]
     const bool resumed = checkpoint_.resume(checkpoint_path_, {.skip = {"optimizer.groups.*"}});  // --lr wins.
     if (!resumed && !settings.weights.empty()) io::load(settings.weights, model_, {.skip = {"fc.*"}});
     // [resume]
+    saved_step_ = step();
     if (world.rank() != 0) return;
+    if (lacks_recipe) check_without_recipe();
+    require(step() <= steps, settings.out.string(), " has trained for ", step(), " steps, and --epochs ",
+            settings.epochs, " makes ", steps, ". Give more --epochs, or another --out");
     if (resumed) std::printf("resuming after step %d of %d\n", step(), static_cast<int>(steps));
-    create_directories(settings.out);
+    std::printf("training on %lld photos of %zu classes in %s, and validating on %lld %s\n",
+                static_cast<long long>(training.size()), training.classes().size(), settings.photos.training.c_str(),
+                static_cast<long long>(validation.size()),
+                settings.photos.validation ? ("in " + settings.photos.validation->string()).c_str() : "held out");
     log_.emplace(settings.out / "log.csv", log_bytes_, "epoch,step,lr,loss,val_loss,val_accuracy");
     progress_.emplace(steps, settings.epochs);
   }
@@ -140,7 +128,44 @@ class Job {
  private:
   [[nodiscard]] int step() const { return static_cast<int>(optimizer_.steps()); }
 
-  bool must_stop() { return (signal_ = agreed_signal(world_)) != 0; }
+  /// Fails if --out has the work of another run. False if its checkpoint does not say what it was trained on.
+  bool check_folder(const Subset& training) {
+    recipe_ = recipe_of(settings_, training);
+    const bool has_checkpoint = exists(checkpoint_path_);
+    require(has_checkpoint || !exists(settings_.out / "model.safetensors"), settings_.out.string(),
+            " has a model.safetensors and no checkpoint, so this run would replace it. Move it, or give another --out");
+    if (!has_checkpoint) return true;
+    const io::Reader saved(checkpoint_path_);
+    const bool known = check_recipe(saved, recipe_);
+    const auto number = [&](const std::string& name) {
+      const auto found = saved.metadata().find("tessera.value." + name);
+      return found == saved.metadata().end() ? 0 : std::stod(found->second);
+    };
+    require(number("epochs_done") < settings_.epochs || number("optimizer.groups.0.lr") == settings_.lr,
+            settings_.out.string(), " has finished ", number("epochs_done"), " epochs with --lr ",
+            number("optimizer.groups.0.lr"), ", so no step is left for another. Give more --epochs, or another --out");
+    return known;
+  }
+
+  /// A checkpoint without a recipe has its labels beside it once it has finished, and its steps tell its batch.
+  void check_without_recipe() const {
+    std::ifstream file(settings_.out / "labels.txt");
+    require(!file || std::string(std::istreambuf_iterator<char>(file), {}) == labels(), settings_.out.string(),
+            " was trained on the classes in its labels.txt, and these are others. Give another --out");
+    const std::int64_t in_epoch = (loader_.state_dict().at("position") + settings_.batch - 1) / settings_.batch;
+    require(settings_.skip_bad || step() == loader_.epoch() * loader_.size() + in_epoch, settings_.out.string(),
+            " was trained with another --batch. Give that one, or another --out");
+    std::printf("this checkpoint does not record its photos, --weights or --size. Taking them to be these\n");
+  }
+
+  /// Call it after each batch. It saves if that is due, unless the job must stop, which saves anyway.
+  bool save_or_stop() {
+    const std::chrono::duration<double> unsaved = std::chrono::steady_clock::now() - saved_at_;
+    const auto [signal, due] = agree(world_, unsaved.count() >= settings_.save_seconds);
+    signal_ = signal;
+    if (signal_ == 0 && step() != saved_step_ && (due || step() % settings_.save_every == 0)) save();
+    return signal_ != 0;
+  }
 
   void train() {
     model_.train();
@@ -153,8 +178,7 @@ class Job {
       require(std::isfinite(value), "the loss is ", value, " at step ", step(), ". Run again with a lower --lr");
       if (log_) log_->row("%d,%d,%.6g,%.9g,,\n", epochs_done_ + 1, step(), lr, value);
       if (progress_) progress_->update(step(), label, value, labels.shape()[0]);
-      if (must_stop()) return;
-      if (step() % settings_.save_every == 0) save();
+      if (save_or_stop()) return;
     }
   }
 
@@ -171,7 +195,7 @@ class Job {
       loss += count * item(to_global<Broadcast>(cross_entropy(logits, labels)));
       right += static_cast<double>(item(to_global<Broadcast>(sum(eq(argmax<1>(logits), labels)))));
       seen += count;
-      if (must_stop()) return;
+      if (save_or_stop()) return;
     }
     require(seen > 0, "none of the validation photos can be read");
     ++epochs_done_;
@@ -183,12 +207,20 @@ class Job {
 
   void save() {
     if (log_) log_bytes_ = log_->sync();
-    checkpoint_.save(checkpoint_path_);
+    checkpoint_.save(checkpoint_path_, {.metadata = recipe_});
+    saved_step_ = step();
+    saved_at_ = std::chrono::steady_clock::now();
+  }
+
+  [[nodiscard]] std::string labels() const {
+    std::string lines;
+    for (const std::string& name : validation_.classes()) lines += name + '\n';
+    return lines;
   }
 
   void write_labels() const {
     std::ofstream file(settings_.out / "labels.txt");
-    for (const std::string& name : validation_.classes()) file << name << '\n';
+    file << labels();
     require(file.flush().good(), "cannot write labels.txt in ", settings_.out.string());
     std::printf("saved the model. Try: classify %s --size %d PHOTO\n", settings_.out.c_str(), settings_.size);
   }
@@ -210,7 +242,10 @@ class Job {
                              {"log_bytes", log_bytes_}};
   // [parts]
   int signal_ = 0;
-  std::optional<CsvLog> log_;  // These two are rank 0's.
+  int saved_step_ = 0;
+  std::chrono::steady_clock::time_point saved_at_ = std::chrono::steady_clock::now();
+  io::Metadata recipe_;  // These three are rank 0's.
+  std::optional<CsvLog> log_;
   std::optional<Progress> progress_;
 };
 
@@ -220,18 +255,18 @@ int main(int argc, char** argv) try {
                                                           {"resnet34", {{3, 4, 6, 3}}},
                                                           {"resnet50", {{3, 4, 6, 3}, true}}};
   Settings settings;
-  std::string model = "resnet50";
+  std::filesystem::path photos;
   std::optional<int> ranks;
-  std::uint64_t seed = 0;
-  CLI::App flags("Fine-tunes a ResNet on photos. On SIGTERM or Ctrl-C it saves and stops; run again, it resumes.");
+  CLI::App flags("Fine-tunes a ResNet on photos. Run again with the same --out, it goes on from its last checkpoint.");
+  flags.footer(
+      "On SIGTERM, SIGUSR1 or Ctrl-C it ends its step, saves and stops. Under mpirun, send SIGUSR1: on the other two,\n"
+      "mpirun kills the ranks a second after it tells them. A killed job loses the steps since its last checkpoint.");
   flags.option_defaults()->always_capture_default();
-  flags
-      .add_option("photos", settings.photos,
-                  "A folder of class folders, or with train/ and val/, valid/ or validation/")
+  flags.add_option("photos", photos, "A folder of class folders, or with two such: train/ and val/, or the like")
       ->required()
       ->check(CLI::ExistingDirectory);
   auto* weights = flags.add_option("--weights", settings.weights, "A ResNet's safetensors file, to start from");
-  flags.add_option("--model", model, "Which to train from scratch")
+  flags.add_option("--model", settings.model, "Which to train from scratch")
       ->check(CLI::IsMember(architectures))
       ->excludes(weights);
   flags.add_option("--out", settings.out, "Folder for the checkpoint, log.csv, the model and its labels");
@@ -239,9 +274,13 @@ int main(int argc, char** argv) try {
   flags.add_option("--batch", settings.batch, "Photos a step, over all ranks")->check(CLI::Range(1, 100000));
   flags.add_option("--lr", settings.lr, "Peak learning rate")->check(CLI::PositiveNumber);
   flags.add_option("--size", settings.size, "Side of the crops")->check(CLI::Range(33, 4096));
-  flags.add_option("--save-every", settings.save_every, "Steps between checkpoints")->check(CLI::Range(1, 1000000000));
+  flags.add_option("--save-every", settings.save_every, "Steps between checkpoints, at most")
+      ->check(CLI::Range(1, 1000000000));
+  flags
+      .add_option("--save-seconds", settings.save_seconds, "Also save after the step that ends this long after a save")
+      ->check(CLI::PositiveNumber);
   flags.add_flag("--skip-bad", settings.skip_bad, "Report and skip photos that cannot be read");
-  flags.add_option("--seed", seed, "Decides the new weights, the order and the augmentation");
+  flags.add_option("--seed", settings.seed, "Decides the new weights, the order and the augmentation");
   flags.add_option("--ranks", ranks, "Ranks as threads; if left out, 1, or those of mpirun")
       ->check(CLI::Range(1, 4096));
   add_device_flag(flags, argv);
@@ -249,11 +288,21 @@ int main(int argc, char** argv) try {
 
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   for (const int signal : {SIGTERM, SIGINT, SIGUSR1}) std::signal(signal, [](int caught) { caught_signal = caught; });
+  settings.photos = photo_folders(photos);
+  const std::filesystem::path out = weakly_canonical(absolute(settings.out) / ".");
+  const std::filesystem::path way = out.lexically_relative(canonical(settings.photos.training));
+  require(way.string().starts_with('.'), settings.out.string(), " is inside ", settings.photos.training.string(),
+          ", where it would count as a class. Give another --out");
+  std::optional<FolderLock> lock;
+  launch({.ranks = ranks}, [&](World& world) {  // Before the photos are listed, which can take minutes.
+    if (world.rank() == 0) lock.emplace(settings.out);
+  });
+
   settings.architecture =
-      settings.weights.empty() ? architectures.at(model) : architecture_of(io::Reader(settings.weights));
+      settings.weights.empty() ? architectures.at(settings.model) : architecture_of(io::Reader(settings.weights));
   const std::pair<Subset, Subset> sets = training_and_validation(settings.photos, settings.size);
   std::atomic<int> stopped_by = 0;
-  launch({.ranks = ranks, .seed = seed},
+  launch({.ranks = ranks, .seed = settings.seed},
          [&](World& world) { stopped_by = Job<Device>(world, settings, sets.first, sets.second).run(); });
   return stopped_by == 0 ? 0 : 128 + stopped_by;
 } catch (const std::exception& error) {
