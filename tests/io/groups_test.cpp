@@ -79,7 +79,7 @@ TEST_CASE("groups: other groups are refused, unless their options are skipped") 
       run.checkpoint.load(folder / "run", options);
       return run.rates();
     };
-    check_refused([&] { rates({"ab", "c"}); }, {"\"a\" and \"b\" share a group here", "optimizer.groups.*"});
+    check_refused([&] { rates({"ab", "c"}); }, {R"("a" and "b" share a group here)", "optimizer.groups.*"});
     check_refused([&] { rates({"a", "b", "c"}); }, {"\"c\" shares a group with parameters of optimizer.groups.1."});
     check_refused([&] { rates({"d", "bc"}); }, {"missing: optimizer.groups.0.", "extra: optimizer.groups.0."});
     check_refused([&] { rates({"bc"}); }, {"extra: optimizer.groups.0."});

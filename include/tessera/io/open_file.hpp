@@ -21,8 +21,8 @@
 #include <string>
 #include <utility>
 
+#include <tessera/comm/call.hpp>
 #include <tessera/core/error.hpp>
-#include <tessera/core/shape.hpp>
 #include <tessera/io/file.hpp>
 
 namespace tessera::detail {
