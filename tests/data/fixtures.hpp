@@ -13,7 +13,7 @@
 #include <tessera/data/image.hpp>
 #include <tessera/data/random.hpp>
 
-#include "../../examples/benchmarks/write_jpeg.hpp"
+#include "../../benchmarks/write_jpeg.hpp"
 
 namespace tessera::test {
 
