@@ -129,7 +129,8 @@ inline std::pair<Subset, Subset> training_and_validation(const PhotoFolders& fol
       data::compose({data::random_resized_crop({.size = size}), data::random_horizontal_flip(), data::normalize()});
   const data::ImageFolder first(folders.training, augment);
   const data::ImageFolder second(folders.validation.value_or(folders.training),
-                        data::imagenet_eval({.resize = size * 8 / 7, .crop = size}), {.classes = first.classes()});
+                                 data::imagenet_eval({.resize = size * 8 / 7, .crop = size}),
+                                 {.classes = first.classes()});
   report_left_out(first);
   if (own) report_left_out(second);
   Subset training(first, [&](std::int64_t i) { return own || i % 10 != 5; });

@@ -10,7 +10,7 @@
 
 #include <data/fixtures.hpp>
 #include <support/transports.hpp>
-#include <tessera/io/all_ranks.hpp>
+#include <tessera/io/transfer/all_ranks.hpp>
 
 namespace tessera::test::io_folders {
 

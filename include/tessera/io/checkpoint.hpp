@@ -12,8 +12,8 @@
 #include <vector>
 
 #include <tessera/core/error.hpp>
-#include <tessera/io/groups.hpp>
-#include <tessera/io/run_parts.hpp>
+#include <tessera/io/checkpoint/groups.hpp>
+#include <tessera/io/checkpoint/run_parts.hpp>
 #include <tessera/io/safetensors.hpp>
 
 // docs/checkpoints.md defines the format. Files of every released version must keep loading: see tests/io/files/.

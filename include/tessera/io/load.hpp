@@ -13,10 +13,10 @@
 #include <vector>
 
 #include <tessera/core/error.hpp>
-#include <tessera/io/all_ranks.hpp>
-#include <tessera/io/patterns.hpp>
 #include <tessera/io/reader.hpp>
+#include <tessera/io/safetensors/patterns.hpp>
 #include <tessera/io/tensors.hpp>
+#include <tessera/io/transfer/all_ranks.hpp>
 
 namespace tessera {
 namespace io {

@@ -12,9 +12,9 @@
 #include <vector>
 
 #include <tessera/core/error.hpp>
-#include <tessera/io/header.hpp>
-#include <tessera/io/index.hpp>
-#include <tessera/io/open_file.hpp>
+#include <tessera/io/files/open_file.hpp>
+#include <tessera/io/safetensors/header.hpp>
+#include <tessera/io/safetensors/index.hpp>
 #include <tessera/io/stored_tensor.hpp>
 
 namespace tessera::io {

@@ -12,11 +12,11 @@
 
 #include <tessera/array/replicas.hpp>
 #include <tessera/core/error.hpp>
-#include <tessera/io/all_ranks.hpp>
-#include <tessera/io/destination.hpp>
-#include <tessera/io/gather.hpp>
-#include <tessera/io/header.hpp>
+#include <tessera/io/safetensors/destination.hpp>
+#include <tessera/io/safetensors/header.hpp>
 #include <tessera/io/tensors.hpp>
+#include <tessera/io/transfer/all_ranks.hpp>
+#include <tessera/io/transfer/gather.hpp>
 
 namespace tessera {
 namespace io {

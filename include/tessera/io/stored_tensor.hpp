@@ -12,7 +12,7 @@
 #include <tessera/comm/placement.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/shape.hpp>
-#include <tessera/io/stored_view.hpp>
+#include <tessera/io/safetensors/stored_view.hpp>
 #include <tessera/tensor/creation.hpp>
 #include <tessera/tensor/tensor.hpp>
 

@@ -9,7 +9,7 @@
 
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/error.hpp>
-#include <tessera/io/header.hpp>
+#include <tessera/io/safetensors/header.hpp>
 #include <tessera/nn/module.hpp>
 #include <tessera/nn/parameters.hpp>
 #include <tessera/tensor/tensor.hpp>

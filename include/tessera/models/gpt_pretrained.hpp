@@ -6,8 +6,8 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
+#include <tessera/io/files/open_file.hpp>
 #include <tessera/io/load.hpp>
-#include <tessera/io/open_file.hpp>
 #include <tessera/models/gpt.hpp>
 
 // GPT-2 from a folder in Hugging Face's format: config.json and model.safetensors. Link `tessera::io`.

@@ -15,10 +15,10 @@
 #include <tessera/core/error.hpp>
 #include <tessera/core/format.hpp>
 #include <tessera/core/shape.hpp>
-#include <tessera/io/conversion.hpp>
-#include <tessera/io/dtypes.hpp>
-#include <tessera/io/open_file.hpp>
-#include <tessera/io/pieces.hpp>
+#include <tessera/io/files/open_file.hpp>
+#include <tessera/io/safetensors/conversion.hpp>
+#include <tessera/io/safetensors/dtypes.hpp>
+#include <tessera/io/transfer/pieces.hpp>
 
 namespace tessera::detail {
 

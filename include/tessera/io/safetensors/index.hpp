@@ -7,9 +7,9 @@
 #include <string_view>
 
 #include <tessera/core/error.hpp>
-#include <tessera/io/header.hpp>
-#include <tessera/io/json.hpp>
-#include <tessera/io/open_file.hpp>
+#include <tessera/io/files/open_file.hpp>
+#include <tessera/io/safetensors/header.hpp>
+#include <tessera/io/safetensors/json.hpp>
 
 // Hugging Face's convention for large models: several safetensors files, and a JSON index beside them.
 

@@ -14,8 +14,8 @@
 
 #include <tessera/core/error.hpp>
 #include <tessera/core/shape.hpp>
-#include <tessera/io/dtypes.hpp>
-#include <tessera/io/json.hpp>
+#include <tessera/io/safetensors/dtypes.hpp>
+#include <tessera/io/safetensors/json.hpp>
 
 // A safetensors file is a little-endian 64-bit length, a JSON header of that length, and row-major tensors end to end.
 

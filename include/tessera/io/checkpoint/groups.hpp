@@ -10,9 +10,9 @@
 #include <vector>
 
 #include <tessera/core/error.hpp>
-#include <tessera/io/json.hpp>
+#include <tessera/io/checkpoint/run_parts.hpp>
 #include <tessera/io/load.hpp>
-#include <tessera/io/run_parts.hpp>
+#include <tessera/io/safetensors/json.hpp>
 
 // An optimizer's state and options follow their parameters through a checkpoint, in whatever order the groups come.
 

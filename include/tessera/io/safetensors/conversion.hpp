@@ -9,7 +9,7 @@
 #include <vector>
 
 #include <tessera/core/error.hpp>
-#include <tessera/io/dtypes.hpp>
+#include <tessera/io/safetensors/dtypes.hpp>
 
 // From a file's dtype to a tensor's. A real number may be rounded, but stays finite; an integer keeps its value.
 

@@ -23,7 +23,7 @@
 
 #include <tessera/comm/call.hpp>
 #include <tessera/core/error.hpp>
-#include <tessera/io/file.hpp>
+#include <tessera/io/files/replacement.hpp>
 
 namespace tessera::detail {
 

@@ -7,10 +7,10 @@
 #include <span>
 #include <string>
 
-#include <tessera/io/file.hpp>
-#include <tessera/io/header.hpp>
-#include <tessera/io/index.hpp>
-#include <tessera/io/shard_files.hpp>
+#include <tessera/io/files/replacement.hpp>
+#include <tessera/io/safetensors/header.hpp>
+#include <tessera/io/safetensors/index.hpp>
+#include <tessera/io/safetensors/shard_files.hpp>
 
 namespace tessera::detail {
 

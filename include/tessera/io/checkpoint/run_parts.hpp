@@ -17,9 +17,9 @@
 
 #include <tessera/core/error.hpp>
 #include <tessera/core/rank_context.hpp>
-#include <tessera/io/all_ranks.hpp>
-#include <tessera/io/header.hpp>
+#include <tessera/io/safetensors/header.hpp>
 #include <tessera/io/tensors.hpp>
+#include <tessera/io/transfer/all_ranks.hpp>
 #include <tessera/optim/state.hpp>
 
 // How each kind of thing in a checkpoint becomes named tensors and named texts, and comes back.

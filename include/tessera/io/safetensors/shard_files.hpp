@@ -13,9 +13,9 @@
 #include <vector>
 
 #include <tessera/comm/together.hpp>
-#include <tessera/io/file.hpp>
-#include <tessera/io/index.hpp>
-#include <tessera/io/open_file.hpp>
+#include <tessera/io/files/open_file.hpp>
+#include <tessera/io/files/replacement.hpp>
+#include <tessera/io/safetensors/index.hpp>
 
 namespace tessera::detail {
 

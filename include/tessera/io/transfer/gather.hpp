@@ -10,8 +10,8 @@
 #include <tessera/array/array.hpp>
 #include <tessera/core/format.hpp>
 #include <tessera/core/function_ref.hpp>
-#include <tessera/io/all_ranks.hpp>
-#include <tessera/io/pieces.hpp>
+#include <tessera/io/transfer/all_ranks.hpp>
+#include <tessera/io/transfer/pieces.hpp>
 
 namespace tessera::detail {
 
