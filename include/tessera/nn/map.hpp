@@ -98,7 +98,7 @@ template <AnyTensor X>
   requires(X::axes == 1 && FloatDtype<typename X::Dtype>)
 [[nodiscard]] X flat_copy(const NamedTensor<typename X::Device>& tensor) {
   const detail::Array& array = *variable_of(tensor)->array;
-  constexpr detail::MeshSbp whole{{}, detail::sbp_of<X>.mesh_axes};
+  constexpr MeshSbp whole{{}, detail::sbp_of<X>.mesh_axes};
   require(is_floating(array.elements().dtype) && array.distribution().sbp.mesh_axes == whole.mesh_axes, "flat_copy: \"",
           tensor.name(), "\" is ", array.elements().dtype, " ", array.distribution().sbp,
           ", which does not convert to ", detail::sbp_of<X>,
