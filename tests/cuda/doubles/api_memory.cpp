@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "driver.hpp"
+#include "ledger.hpp"
 #include "memory.hpp"
 
 namespace doubles {
@@ -47,6 +48,7 @@ cudaError_t copy_on(Stream& stream, const std::string& name, void* to, const voi
   if (std::less{}(source, static_cast<char*>(to) + bytes) && std::less<const void*>{}(to, source + bytes))
     return misuse(name, "the ranges overlap", cudaErrorInvalidValue);
   ++caller.counts.copies;
+  if (Ledger* ledger = Ledger::active()) ledger->add_copy(to, from, bytes);
   caller.polled = nullptr;
 
   // Pageable memory is read before the call returns, and written before it returns.
@@ -55,8 +57,11 @@ cudaError_t copy_on(Stream& stream, const std::string& name, void* to, const voi
   if (allocation_at(from) == nullptr) staged.assign(source, source + bytes);
   if (staged.size() > (64 << 10)) ++caller.counts.host_waits;
   const Stamp stamp = submit(stream, name, [=, staged = std::move(staged)] {
-    if ((!staged.empty() || reads(from, bytes)) && (to_pageable || writes(to, bytes)))
+    if (touches({{from, staged.empty() ? bytes : 0}, {to, to_pageable ? 0 : bytes, true}})) {
       std::memcpy(to, staged.empty() ? from : staged.data(), bytes);
+    } else if (Ledger::active() != nullptr && !is_device_memory(to) && (to_pageable || writes(to, bytes))) {
+      std::memset(to, 0, bytes);
+    }
     return true;
   });
   hold_pinned_memory(from, bytes, false, stamp);
@@ -131,7 +136,7 @@ cudaError_t cudaMemcpy(void* to, const void* from, std::size_t bytes, cudaMemcpy
 
 cudaError_t cudaMemsetAsync(void* data, int value, std::size_t bytes, cudaStream_t stream) {
   return enqueue(stream, __func__, [=] {
-    if (bytes > 0 && writes(data, bytes)) std::memset(data, value, bytes);
+    if (bytes > 0 && touches({{data, bytes, true}})) std::memset(data, value, bytes);
   });
 }
 

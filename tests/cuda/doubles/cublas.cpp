@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include <cuda/doubles/ledger.hpp>
 #include <cuda/doubles/numbers.hpp>
 #include <cuda/doubles/runtime.hpp>
 
@@ -67,7 +68,8 @@ struct Matrix {
 };
 
 void multiply(double alpha, const Matrix& a, const Matrix& b, double beta, const Matrix& c, void* out, int bits) {
-  if (!reads(a.data, a.bytes()) || !reads(b.data, b.bytes()) || !writes(out, c.bytes())) return;
+  if (!touches({{a.data, a.bytes()}, {b.data, b.bytes()}, {out, beta != 0 ? c.bytes() : 0}, {out, c.bytes(), true}}))
+    return;
   const std::vector<double> left = a.by_columns(bits);
   const std::vector<double> right = b.by_columns(bits);
   for (std::int64_t j = 0; j < c.columns; ++j) {
@@ -166,6 +168,7 @@ cublasStatus_t cublasGemmStridedBatchedEx_64(cublasHandle_t handle, cublasOperat
   if (!expect(batchCount >= 0, "cublasGemmStridedBatchedEx: a negative count") ||
       !expect(batchCount <= 1 || strideC >= ldc * (n - 1) + m, "cublasGemmStridedBatchedEx: the results overlap"))
     return CUBLAS_STATUS_INVALID_VALUE;
+  const OneLaunch batch;
   cublasStatus_t status = CUBLAS_STATUS_SUCCESS;
   for (std::int64_t i = 0; i < batchCount && status == CUBLAS_STATUS_SUCCESS; ++i)
     status = cublasGemmEx_64(

@@ -267,7 +267,7 @@ cudnnStatus_t execute(cudaStream_t stream, const Record& plan, const Record& pac
   for (int i = 1; i < plan.engine.launches; ++i) enqueue(stream, "cudnnBackendExecute", [] {});
   const cudaError_t status =
       enqueue(stream, "cudnnBackendExecute", [=, convolution = plan.convolution, engine = plan.engine] {
-        if (writes(workspace, static_cast<std::size_t>(engine.workspace))) convolution->run(memory, engine.bits);
+        convolution->run(memory, {workspace, static_cast<std::size_t>(engine.workspace), true}, engine.bits);
       });
   return status == cudaSuccess ? CUDNN_STATUS_SUCCESS : CUDNN_STATUS_EXECUTION_FAILED;
 }

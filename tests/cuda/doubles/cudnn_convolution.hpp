@@ -62,12 +62,15 @@ struct CudnnConvolution {
   double beta;
 
   /// Inputs are rounded to `bits`.
-  void run(const std::array<void*, 3>& memory, int bits) const {
+  void run(const std::array<void*, 3>& memory, const Touch& workspace, int bits) const {
+    const auto range = [&](std::size_t i, bool write) {
+      const bool used = write || i != written || beta != 0;
+      return Touch{memory[i], used ? bytes_of(tensors[i].dtype, tensors[i].span()) : 0, write};
+    };
+    if (!touches({workspace, range(0, false), range(1, false), range(2, false), range(written, true)})) return;
     std::array<std::vector<double>, 3> values;
     for (std::size_t i = 0; i < values.size(); ++i) {
       const CudnnTensor& tensor = tensors[i];
-      const std::size_t bytes = bytes_of(tensor.dtype, tensor.span());
-      if (!(i == written ? writes(memory[i], bytes) : reads(memory[i], bytes))) return;
       tensor.for_each([&](std::int64_t at) {
         values[i].push_back(i == written ? 0 : rounded(load(tensor.dtype, memory[i], at), bits));
       });

@@ -11,6 +11,7 @@
 #include <string>
 #include <utility>
 
+#include "ledger.hpp"
 #include "runtime.hpp"
 
 // NOLINTBEGIN(performance-no-int-to-ptr): addresses are this file's subject.
@@ -150,6 +151,9 @@ void on_fault(int, siginfo_t* info, void* context) {
 }
 
 bool open_range(const void* data, std::size_t bytes, bool write) {
+  if (!expect(Ledger::active() == nullptr || !is_device_memory(data),
+              "counted work lists all its ranges in one call of touches(), not by reads() and writes()"))
+    return false;
   if (!open_for_work(address_of(data), bytes, write)) return false;
   if (bytes > 0) protect(address_of(data), address_of(data) + bytes, read_write);
   return true;

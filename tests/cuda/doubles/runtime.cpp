@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "driver.hpp"
+#include "ledger.hpp"
 #include "memory.hpp"
 #include "streams.hpp"
 
@@ -75,6 +76,7 @@ cudaError_t enqueue_polled(cudaStream_t stream, const std::string& name, std::fu
   return on_stream(name, stream, [&](Stream& queue) {
     if (queue.gpu != caller.gpu) return misuse(name, "the stream is not of the current device");
     ++caller.counts.launches;
+    if (Ledger* ledger = Ledger::active()) ledger->add_launch();
     caller.polled = nullptr;
     submit(queue, name, std::move(poll));
     return cudaSuccess;
@@ -90,6 +92,7 @@ cudaError_t enqueue(cudaStream_t stream, const std::string& name, std::function<
 
 cudaError_t launch(cudaStream_t stream, const std::type_info& kernel, const void* arguments, std::size_t bytes,
                    std::int64_t threads, void (*thread)(const void*, std::int64_t)) {
+  if (skips_kernel(arguments, bytes)) threads = 0;
   std::vector<std::uintptr_t> words(bytes / sizeof(std::uintptr_t) + 1);
   std::memcpy(words.data(), arguments, bytes);
   const std::scoped_lock lock(big_lock());
@@ -99,6 +102,25 @@ cudaError_t launch(cudaStream_t stream, const std::type_info& kernel, const void
     for (std::int64_t i = 0; i < threads; i += 2) thread(words.data(), i);
     for (std::int64_t i = threads / 2 * 2 - 1; i > 0; i -= 2) thread(words.data(), i);
   });
+}
+
+bool skips_kernel(const void* arguments, std::size_t bytes) {
+  Ledger* ledger = Ledger::active();
+  const std::scoped_lock lock(big_lock());
+  if (ledger != nullptr) ledger->add_kernel(arguments, bytes);
+  return ledger != nullptr;
+}
+
+bool touches(std::initializer_list<Touch> ranges) {
+  Ledger* ledger = Ledger::active();
+  for (const auto& [data, bytes, write] : ranges) {
+    if (ledger != nullptr) {
+      ledger->add_range(data, bytes);
+    } else if (!(write ? writes(const_cast<void*>(data), bytes) : reads(data, bytes))) {
+      return false;
+    }
+  }
+  return ledger == nullptr;
 }
 
 int gpu_of(cudaStream_t stream) {

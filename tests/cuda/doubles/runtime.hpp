@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <initializer_list>
 #include <string>
 #include <typeinfo>
 
@@ -37,6 +38,27 @@ cudaError_t launch(cudaStream_t stream, const std::type_info& kernel, const void
 /// streams' uses of it are ordered before this one. If true, the work may touch the range until it returns.
 bool reads(const void* data, std::size_t bytes);
 bool writes(void* data, std::size_t bytes);
+
+struct Touch {
+  const void* data;
+  std::size_t bytes;
+  bool write = false;
+};
+
+/// The same for all the ranges of a piece of work; one that is read and written is listed twice. In the counting mode
+/// it counts them and returns false, where `reads` and `writes` are violations.
+bool touches(std::initializer_list<Touch> ranges);
+
+/// For a kernel's launch. In the counting mode, counts the kernel's bytes and returns true: its threads must not run.
+bool skips_kernel(const void* arguments, std::size_t bytes);
+
+/// Stale bytes in a kernel's padding could pass for pointers.
+template <class T>
+void clear_padding([[maybe_unused]] T& arguments) {
+#if __has_builtin(__builtin_clear_padding)
+  __builtin_clear_padding(&arguments);
+#endif
+}
 
 bool is_device_memory(const void* data);
 int gpu_of(cudaStream_t stream);

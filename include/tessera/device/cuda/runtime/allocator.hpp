@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include <tessera/core/error.hpp>
+#include <tessera/core/rank_context.hpp>
 #include <tessera/device/cuda/runtime/status.hpp>
 #include <tessera/device/memory/arena.hpp>
 #include <tessera/device/memory/storage.hpp>
@@ -15,6 +16,13 @@
 namespace tessera::detail {
 
 enum class CudaMemory : std::uint8_t { device, pinned };
+
+/// Learns where tensors lie in a pool's segments, which the driver cannot tell. See `current`.
+struct PoolObserver {
+  virtual ~PoolObserver() = default;
+  virtual void allocated(const void* block, std::size_t bytes) = 0;
+  virtual void released(const void* block) = 0;
+};
 
 /// A rank's cache of GPU or pinned memory: `cudaMalloc` and `cudaFree` are slow and wait for the GPU.
 ///
@@ -35,6 +43,7 @@ class CudaPool : public Allocator {
     std::byte* block = arena_for(size).take(size);
     if (block == nullptr) block = grow(size);
     count_allocation(use_, size);
+    if (PoolObserver* observer = current<PoolObserver>()) observer->allocated(block, size);
     return block;
   }
 
@@ -42,6 +51,7 @@ class CudaPool : public Allocator {
     const std::size_t size = block_size(bytes);
     const std::scoped_lock lock(mutex_);
     use_.in_use -= size;
+    if (PoolObserver* observer = current<PoolObserver>()) observer->released(data);
     arena_for(size).give_back(static_cast<std::byte*>(data), size);
   }
 

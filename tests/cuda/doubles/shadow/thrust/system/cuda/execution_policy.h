@@ -45,7 +45,8 @@ Iterator for_each_n(StreamPolicy& policy, Iterator first, Size count, const F& k
   static_assert(std::is_trivially_copyable_v<F> && sizeof(F) <= 4096, "A kernel's arguments are 4 KiB of plain bytes.");
   static_assert(alignof(F) <= alignof(std::max_align_t));
   if (count <= 0) return first;
-  const ForEach<Iterator, F> arguments{first, kernel};
+  ForEach<Iterator, F> arguments{first, kernel};
+  clear_padding(arguments);
   const cudaError_t status = launch(policy.stream, typeid(F), &arguments, sizeof(arguments), count, arguments.run);
   if (status != cudaSuccess) throw thrust::system_error(status, thrust::generic_category());
   return first + count;
