@@ -101,9 +101,11 @@ std::set<Ledger::Block*> Ledger::blocks_at(const std::vector<std::uintptr_t>& ad
   std::set<Block*> found;
   for (const std::uintptr_t address : addresses) {
     const Allocation* segment = allocation_at(reinterpret_cast<void*>(address));
-    expect(segment == nullptr || segments_.contains(segment->begin),
-           "a counted kernel uses memory that the pool has not given out since counting began");
-    if (Block* block = block_at(address)) found.insert(block);
+    if (Block* block = block_at(address)) {
+      found.insert(block);
+    } else if (segment != nullptr && !segments_.contains(segment->begin)) {
+      found.insert(&(unpooled_[segment->begin] = {segment->end - segment->begin, true}));
+    }
   }
   return found;
 }
