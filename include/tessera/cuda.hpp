@@ -8,6 +8,7 @@
 
 #include <tessera/comm/nccl/gpu_transport.hpp>
 #include <tessera/device/cuda/batch_norm.hpp>
+#include <tessera/device/cuda/block.hpp>
 #include <tessera/device/cuda/convolution.hpp>
 #include <tessera/device/cuda/cuda.hpp>
 #include <tessera/device/cuda/gemm.hpp>

@@ -8,6 +8,13 @@
 #define TESSERA_HOST_DEVICE
 #endif
 
+/// Marks a function that only a GPU runs: a kernel of `launch_blocks`, and what it passes its `ThreadBlock` to.
+#ifdef __CUDACC__
+#define TESSERA_DEVICE __device__ __forceinline__
+#else
+#define TESSERA_DEVICE inline
+#endif
+
 /// Precedes a loop of fixed length whose arrays must stay in a GPU's registers.
 #ifdef __CUDA_ARCH__
 #define TESSERA_UNROLL _Pragma("unroll")

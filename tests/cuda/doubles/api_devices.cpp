@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <utility>
 
+#include "blocks.hpp"
 #include "driver.hpp"
 
 namespace doubles {
@@ -61,8 +62,9 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int gpu) {
     properties->uuid.bytes[0] = static_cast<char>(gpu + 1);
     properties->pciBusID = gpu;
     properties->major = 8;
-    properties->multiProcessorCount = 4;
+    properties->multiProcessorCount = driver().hardware.multiprocessors;
     properties->maxThreadsPerMultiProcessor = 2048;
+    properties->sharedMemPerBlockOptin = most_shared_bytes;
     properties->totalGlobalMem = driver().hardware.memory;
     return cudaSuccess;
   });

@@ -49,6 +49,7 @@ struct Arena {
   std::map<int, std::size_t> bytes_in_use;
   std::set<Allocation*> opened;
   std::set<Allocation*> held;
+  Pages* journal = nullptr;
   struct sigaction previous_handler{};
 
   bool holds(std::uintptr_t at) const { return at - begin < arena_size; }
@@ -147,6 +148,10 @@ void on_fault(int, siginfo_t* info, void* context) {
     check_host_access(at, write);
   }
   protect(at, at + 1, write ? read_write : PROT_READ);
+  if (write && arena().journal != nullptr) {
+    auto* page = reinterpret_cast<Page*>(page_floor(at));
+    arena().journal->try_emplace(page, *page);
+  }
 }
 
 bool open_range(const void* data, std::size_t bytes, bool write) {
@@ -221,6 +226,8 @@ void release_pinned_memory() {
     return allocation->pending.empty();
   });
 }
+
+void journal_writes(Pages* originals) { arena().journal = originals; }
 
 void watch_memory() {
   struct sigaction handler{};

@@ -4,8 +4,10 @@
 // the host has not waited for uses it. So a page fault is either a mistake or tells what a kernel touches. A kernel is
 // known only by its first read and its first write on each page: a race can be missed, but none is made up.
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <vector>
 
 #include "streams.hpp"
@@ -46,6 +48,12 @@ void hold_pinned_memory(const void* data, std::size_t bytes, bool write, const S
 
 /// Gives the host back what it has waited for.
 void release_pinned_memory();
+
+using Page = std::array<std::byte, 4096>;
+using Pages = std::map<Page*, Page>;
+
+/// Until it is called with null, `originals` gets what each page held before the running work first wrote to it.
+void journal_writes(Pages* originals);
 
 /// Installs the fault handler, again if the test framework has replaced it.
 void watch_memory();

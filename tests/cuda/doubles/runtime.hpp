@@ -69,6 +69,7 @@ Resources resources();
 struct Hardware {
   int gpus = 8;
   std::size_t memory = std::size_t{16} << 30;  ///< Bytes on each GPU.
+  int multiprocessors = 4;
 };
 
 /// Sets the hardware for a scope. Outside any, the variable TESSERA_DOUBLE_GPUS may give the number of GPUs.
