@@ -101,7 +101,8 @@ std::set<Ledger::Block*> Ledger::blocks_at(const std::vector<std::uintptr_t>& ad
   std::set<Block*> found;
   for (const std::uintptr_t address : addresses) {
     const Allocation* segment = allocation_at(reinterpret_cast<void*>(address));
-    expect(segment == nullptr || segments_.contains(segment->begin),
+    constexpr std::size_t counters = 16 << 10;  // Those of `is_last` are not from the pool, and hardly move.
+    expect(segment == nullptr || segments_.contains(segment->begin) || segment->end - segment->begin <= counters,
            "a counted kernel uses memory that the pool has not given out since counting began");
     if (Block* block = block_at(address)) found.insert(block);
   }

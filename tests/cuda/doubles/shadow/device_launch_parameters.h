@@ -77,6 +77,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*function
   [[maybe_unused]] static const auto known = Launch::function = function;
   const cudaError_t status = doubles::check_launch(*config, reinterpret_cast<const void*>(function));
   if (status != cudaSuccess) return status;
-  const Launch launch{{config->gridDim.x, config->blockDim.x, config->dynamicSmemBytes}, kernel};
+  Launch launch{{config->gridDim.x, config->blockDim.x, config->dynamicSmemBytes}, kernel};
+  doubles::clear_padding(launch);
   return doubles::launch(config->stream, typeid(Kernel), &launch, sizeof(launch), 1, Launch::run);
 }
