@@ -52,6 +52,11 @@ add_gpu_unit(networks gpu_network_tests ${network_sources} ${own_sources})
 tessera_add_test(gpu/absent ${gpu_program_of_cuda/device} --no-colors "--test-suite=no gpu")
 set_tests_properties(gpu/absent PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=-1 FAIL_REGULAR_EXPRESSION "assertions: +0 ")
 
+add_library(dense_ptx OBJECT ptx/dense.cu)
+set_target_properties(dense_ptx PROPERTIES CUDA_PTX_COMPILATION ON CUDA_ARCHITECTURES 80-virtual)
+target_link_libraries(dense_ptx PRIVATE tessera::cuda)
+tessera_add_test(gpu/ptx "${TESSERA_PYTHON}" "${CMAKE_CURRENT_SOURCE_DIR}/ptx/check.py" $<TARGET_OBJECTS:dense_ptx>)
+
 # The doubles learn of accesses from page faults, as x86-64 Linux reports them, and sanitizers want those for themselves.
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64"
    AND NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")

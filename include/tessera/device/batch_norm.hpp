@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include <tessera/core/dtype.hpp>
+#include <tessera/core/host_device.hpp>
 #include <tessera/device/family.hpp>
 
 namespace tessera::detail {
@@ -30,6 +31,18 @@ struct NormalizedGradient {
   const T* rectified = nullptr;  ///< The forward's y if it ended in a ReLU, or null.
 };
 
+/// The same with a bit for each element of y, the lowest first, which is set unless the ReLU gave 0.
+template <class T>
+struct MaskedGradient {
+  const T* dy = nullptr;
+  const std::uint8_t* mask = nullptr;  ///< Null without a ReLU.
+};
+
+struct CountBatch {
+  std::int64_t* batches;
+  TESSERA_HOST_DEVICE void operator()(std::int64_t /*only*/) const { *batches += 1; }
+};
+
 /// The four passes over memory that batch norm is made of. Each device defines, for every `FloatDtype` T:
 ///
 ///     // Each channel's mean and sum of squared deviations from it, stably; zeros if there are no values.
@@ -42,9 +55,14 @@ struct NormalizedGradient {
 ///     static void gradient_sums(const ChannelShape&, NormalizedGradient<T> g, const T* x, const Wide<T>* center,
 ///                               double* sum, double* centered_sum);
 ///
-///     // dx = g * gain + correction(x), and dresidual = g. Either output may be null.
+///     // dx = (g + correction(x)) * gain, and dresidual = g. Either output may be null.
 ///     static void input_gradient(const ChannelShape&, NormalizedGradient<T> g, const T* x, const Wide<T>* gain,
 ///                                ChannelAffine<T> correction, T* dx, T* dresidual);
+///
+/// A device whose launches are dear defines `fused`, and does all of batch norm's work within these four. `moments` and
+/// `gradient_sums` take a last argument `then`, and call `then(channel)` after storing its results. `normalize` takes
+/// two more, which may be null: it writes the `mask` of a `MaskedGradient`, which is then its g, and adds 1 to
+/// `*batches`.
 template <class Device>
 struct BatchNorm : MissingKernels<Device> {};
 

@@ -105,18 +105,10 @@ class BatchNorm : public Module<D> {
     const bool counted_already = training && detail::is_recomputing();
     const bool tracks = options_.track_running_stats && !counted_already;
     Op op = tracks ? Op(options, RunningStatistics{running_mean, running_var}) : Op(options);
-    if (tracks && !options_.momentum) op.average_over(num_batches_tracked);
+    if (tracks && training) op.count_in(num_batches_tracked, !options_.momentum);
     auto y = apply(std::move(op), x, weight, bias, residual...);
-    if (tracks && training) count_batch(LocalTensor<X>, (options_.sync ? x.shape() : x.local_shape()).numel());
+    if (tracks && training && LocalTensor<X>) variable_of(running_mean)->differs_by_rank = true;
     return y;
-  }
-
-  [[gnu::noinline]] void count_batch(bool is_local, std::int64_t elements) const {
-    if (is_local) variable_of(running_mean)->differs_by_rank = true;
-    if (elements == 0) return;  // An empty batch must not dilute a cumulative average.
-    Count count = num_batches_tracked;
-    detail::UndoLog::note(variable_of(count)->array);
-    count += 1;
   }
 
   void end_training() const override {

@@ -58,7 +58,9 @@ class BatchNormOp {
   using Running = Shard<D, W, Contiguous<1>>;
   template <class U>
   using Table = Shard<D, U, Contiguous<2>>;
+  using Mask = Scratch<D, std::uint8_t>;
   using Kernels = BatchNorm<D>;
+  static constexpr bool fused = requires { Kernels::fused; };
   static constexpr std::size_t arity = 3 + sizeof...(Residual);
 
  public:
@@ -84,10 +86,14 @@ class BatchNormOp {
     running_var_ = Running(variable_of(running.var)->array);
   }
 
-  /// Replaces the momentum: the running statistics are the plain mean of `batches` earlier ones and this.
+  /// Adds 1 to `batches`, unless this one is empty. With `cumulative`, that replaces the momentum: the running
+  /// statistics are the plain mean of all those batches.
   template <class Count>
-  void average_over(const Count& batches) {
+  void count_in(const Count& batches, bool cumulative) {
+    UndoLog::note(variable_of(batches)->array);
+    array_of(batches).mark_written();
     batches_ = ShardOf<Count>(variable_of(batches)->array);
+    cumulative_ = cumulative;
   }
 
   static constexpr Signatures<arity> signatures() {
@@ -120,41 +126,48 @@ class BatchNormOp {
             "batch_norm: this rank holds none of the running statistics. Put them on the input's placement");
     all_statistics_ = std::make_unique<Scratch<D, ChannelStatistics>>(all_channels);
     statistics_ = all_statistics_->data() + x.offset()[1];
-    if (from_batch_) {
-      measure(context, x, shape);
-    } else {
-      D::for_each(all_channels, FromRunningStatistics<W>{running_mean_.data(), running_var_.data(), options_.eps,
-                                                         all_statistics_->data()});
-    }
     affine_ = Table<W>::empty({3, shape.channels});
-    D::for_each(shape.channels, FoldAffine<T>{statistics_, weight.data(), bias.data(), row(affine_, 0), row(affine_, 1),
-                                              row(affine_, 2)});
-    Kernels::template normalize<T>(shape, x.data(), {row(affine_, 0), row(affine_, 1), row(affine_, 2)},
-                                   data_or_null<T>(residual...), options_.relu, y.data());
+    const FoldAffine<T> fold{statistics_,     weight.data(),   bias.data(),
+                             row(affine_, 0), row(affine_, 1), row(affine_, 2)};
+    const Range own{x.offset()[1], x.offset()[1] + shape.channels};
+    if (from_batch_) {
+      measure(context, x, shape, fold, own);
+    } else {
+      const FromRunningStatistics<W> fixed{running_mean_.data(), running_var_.data(), options_.eps,
+                                           all_statistics_->data()};
+      D::for_each(all_channels, InTurn{fixed, fold, own});
+    }
+    normalize(context, y, x, data_or_null<T>(residual...));
     x_ = x;
-    if (options_.relu) y_ = y;
   }
 
   void backward(const OpContext& context, const X& dy, X& dx, Channels& dweight, Channels& dbias,
                 Residual&... dresidual) const {
     const ChannelShape shape = channel_shape(dy);
-    const NormalizedGradient<T> gradient{dy.data(), data_or_null<T>(y_)};
     const W* center = row(affine_, 0);
-    const W* gain = row(affine_, 1);
     auto sums = Table<double>::empty({2, shape.channels});
-    Kernels::template gradient_sums<T>(shape, gradient, x_.data(), center, row(sums, 0), row(sums, 1));
-    D::for_each(shape.channels, ParameterGradients<T>{statistics_, center, row(sums, 0), row(sums, 1),
-                                                      data_or_null<T>(dweight), data_or_null<T>(dbias)});
-    if (!dx && !(static_cast<bool>(dresidual) || ...)) return;
-
-    if (dx && from_batch_) context.all_reduce(ReduceOp::sum, sums, batch_axes());
     auto correction = Table<W>::empty({2, shape.channels});
     const double share = count_ > 0 ? 1 / static_cast<double>(count_) : 0;
-    D::for_each(shape.channels, FoldCorrection<W>{statistics_, center, gain, row(sums, 0), row(sums, 1), share,
-                                                  row(correction, 0), row(correction, 1)});
+    const FoldCorrection<W> fold{statistics_,       center, row(sums, 0), row(sums, 1), share, row(correction, 0),
+                                 row(correction, 1)};
+    const bool pools = dx && from_batch_;
+    const bool alone = !pools || context.ranks_splitting(batch_axes()) == 1;
+    const InTurn then{ParameterGradients<T>{statistics_, center, row(sums, 0), row(sums, 1), data_or_null<T>(dweight),
+                                            data_or_null<T>(dbias)},
+                      fold, Range{0, alone ? shape.channels : 0}};
+    if constexpr (fused) {
+      Kernels::template gradient_sums<T>(shape, gradient(dy), x_.data(), center, row(sums, 0), row(sums, 1), then);
+    } else {
+      Kernels::template gradient_sums<T>(shape, gradient(dy), x_.data(), center, row(sums, 0), row(sums, 1));
+      D::for_each(shape.channels, then);
+    }
+    if (!dx && !(static_cast<bool>(dresidual) || ...)) return;
+
+    if (pools) context.all_reduce(ReduceOp::sum, sums, batch_axes());
+    if (!alone) D::for_each(shape.channels, fold);
     T* to_residual = nullptr;
     ((to_residual = data_or_null<T>(dresidual)), ...);
-    Kernels::template input_gradient<T>(shape, gradient, x_.data(), gain,
+    Kernels::template input_gradient<T>(shape, gradient(dy), x_.data(), row(affine_, 1),
                                         {center, row(correction, 0), row(correction, 1)}, data_or_null<T>(dx),
                                         to_residual);
   }
@@ -182,9 +195,9 @@ class BatchNormOp {
   /// The axes along which the ranks pool their statistics.
   [[nodiscard]] AxisSet batch_axes() const { return options_.sync ? ~axis_bit(1) : 0; }
 
-  void measure(const OpContext& context, const X& x, const ChannelShape& shape) {
+  /// Finds the statistics, and has `fold` make the forward map of the `own` channels.
+  void measure(const OpContext& context, const X& x, const ChannelShape& shape, const FoldAffine<T>& fold, Range own) {
     const std::int64_t channels = x.global_shape()[1];
-    const std::int64_t first = x.offset()[1];
     const std::int64_t own_count = shape.outer * shape.inner;
     count_ = options_.sync && channels > 0 ? x.global_shape().numel() / channels : own_count;
     require(count_ != 1, "batch_norm: training needs more than one value a channel, but the input is ",
@@ -192,18 +205,59 @@ class BatchNormOp {
 
     // Channels that other ranks hold have a count of 0 here. Every rank keeps the running statistics of all.
     auto moments = Table<double>::empty({3, channels});
-    zero(moments);
-    map_elements(Constant<double>{static_cast<double>(own_count)},
-                 moments.view().narrow(0, 0, 1).narrow(1, first, shape.channels));
-    Kernels::template moments<T>(shape, x.data(), row(moments, 1) + first, row(moments, 2) + first);
-    const auto all = context.all_gather(moments, batch_axes() | (running_mean_ ? axis_bit(1) : 0));
-    D::for_each(channels, MergeMoments<W>{all.data(), all.shape()[0], channels, options_.eps, options_.momentum,
-                                          data_or_null<std::int64_t>(batches_), data_or_null<W>(running_mean_),
-                                          data_or_null<W>(running_var_), all_statistics_->data()});
+    if (own.size() < channels) zero(moments);
+    const auto merge = [&](const double* all, std::int64_t ranks) {
+      return InTurn{MergeMoments<W>{all, ranks, channels, options_.eps, options_.momentum,
+                                    cumulative_ ? batches_.data() : nullptr, data_or_null<W>(running_mean_),
+                                    data_or_null<W>(running_var_), all_statistics_->data()},
+                    fold, own};
+    };
+    const AxisSet axes = batch_axes() | (running_mean_ ? axis_bit(1) : 0);
+    const bool alone = own.size() == channels && context.ranks_splitting(axes) == 1;
+    if (alone) context.all_reduce(ReduceOp::sum, moments, axes);  // It sends nothing, but a guard may refuse it.
+    const InTurn then{StoreCount{row(moments, 0) + own.begin, static_cast<double>(own_count)}, merge(moments.data(), 1),
+                      Range{0, alone ? channels : 0}};
+    double* mean = row(moments, 1) + own.begin;
+    double* squares = row(moments, 2) + own.begin;
+    if constexpr (fused) {
+      Kernels::template moments<T>(shape, x.data(), mean, squares, then);
+    } else {
+      Kernels::template moments<T>(shape, x.data(), mean, squares);
+      D::for_each(shape.channels, then);
+    }
+    if (alone) return;
+    const auto all = context.all_gather(moments, axes);
+    D::for_each(channels, merge(all.data(), all.shape()[0]));
+  }
+
+  void normalize(const OpContext& context, X& y, const X& x, const T* residual) {
+    const ChannelAffine<T> affine{row(affine_, 0), row(affine_, 1), row(affine_, 2)};
+    // An empty batch must not dilute a cumulative average.
+    const bool counts = batches_ && (options_.sync ? x.global_shape().numel() : x.size()) > 0;
+    std::int64_t* batches = counts ? batches_.data() : nullptr;
+    const bool saves = options_.relu && context.needs_gradient();
+    if constexpr (fused) {
+      if (saves) mask_ = std::make_unique<Mask>(ceil_div(x.size(), 8));
+      Kernels::template normalize<T>(channel_shape(x), x.data(), affine, residual, options_.relu, y.data(),
+                                     saves ? mask_->data() : nullptr, batches);
+    } else {
+      Kernels::template normalize<T>(channel_shape(x), x.data(), affine, residual, options_.relu, y.data());
+      if (counts) D::for_each(1, CountBatch{batches});
+      if (saves) y_ = y;
+    }
+  }
+
+  [[nodiscard]] auto gradient(const X& dy) const {
+    if constexpr (fused) {
+      return MaskedGradient<T>{dy.data(), mask_ ? mask_->data() : nullptr};
+    } else {
+      return NormalizedGradient<T>{dy.data(), data_or_null<T>(y_)};
+    }
   }
 
   BatchNormOptions options_;
   bool from_batch_ = true;
+  bool cumulative_ = false;
   Running running_mean_;
   Running running_var_;
   Shard<D, std::int64_t, Contiguous<0>> batches_;
@@ -212,7 +266,8 @@ class BatchNormOp {
   const ChannelStatistics* statistics_ = nullptr;  ///< Of this rank's channels.
   Table<W> affine_;
   X x_;
-  X y_;
+  X y_;                         ///< After a ReLU, backward needs either this,
+  std::unique_ptr<Mask> mask_;  ///< or its bits.
 };
 
 template <class X, class... Residual>

@@ -9,6 +9,7 @@
 #include <tessera/array/jobs.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/device/loops/wide_pack.hpp>
 #include <tessera/nn/parameters.hpp>
 #include <tessera/op/kernels.hpp>
 #include <tessera/parallel/reduce_gradients.hpp>
@@ -31,23 +32,37 @@ class PendingNumber {
   ArrayPtr array_;
 };
 
-/// A call sums one column of a square tile: a GPU's neighbouring threads read neighbours, and a CPU stays in its cache.
-template <class T>
+/// A call sums one column of a square tile of packs: a GPU's neighbouring threads read neighbours, 16 bytes each, and a
+/// CPU stays in its cache.
+template <class D, class T>
 struct SumSquares {
   static constexpr std::int64_t side = 32;
+  static constexpr std::int64_t lanes = D::asynchronous ? 16 / sizeof(T) : 1;
   const T* values;
   std::int64_t count;
   double* sums;
 
+  static std::int64_t calls(std::int64_t count) { return ceil_div(count, side * side * lanes) * side; }
+
   TESSERA_HOST_DEVICE void operator()(std::int64_t call) const {
-    const std::int64_t first = call / side * side * side + call % side;
-    const std::int64_t end = first + side * side < count ? first + side * side : count;
+    const std::int64_t first = (call / side * side * side + call % side) * lanes;
+    const std::int64_t end = first + side * side * lanes < count ? first + side * side * lanes : count;
+    const std::int64_t packed = lanes == 1 || start_packs<lanes>(values) ? end - (lanes - 1) : 0;
     double sum = 0;
-    for (std::int64_t i = first; i < end; i += side) {
-      const double value = widen(values[i]);
-      sum += value * value;
+    std::int64_t i = first;
+    for (; i < packed; i += side * lanes) {
+      const auto pack = WidePack<T, lanes>::load(values + i);
+      TESSERA_UNROLL
+      for (std::size_t lane = 0; lane < lanes; ++lane) sum += square(pack.lanes[lane]);
     }
+    TESSERA_ROLLED
+    for (; i < end; i += (i + 1) % lanes != 0 ? 1 : (side - 1) * lanes + 1) sum += square(values[i]);
     sums[call] = sum;
+  }
+
+  TESSERA_HOST_DEVICE static double square(T value) {
+    const double wide = widen(value);
+    return wide * wide;
   }
 };
 
@@ -65,8 +80,13 @@ struct ClippingFactor {
 
 template <class D>
 void sum_squares(const List<const Array*>& arrays, DeviceDouble<D>& total) {
-  constexpr std::int64_t side = SumSquares<float>::side;
-  const auto calls_for = [](const Array& array) { return ceil_div(array.count(), side * side) * side; };
+  const auto calls_for = [](const Array& array) {
+    std::int64_t calls = 0;
+    for_each_float_dtype([&]<class T>(T) {
+      if (array.elements().dtype == dtype_id<T>) calls = SumSquares<D, T>::calls(array.count());
+    });
+    return calls;
+  };
   std::int64_t calls = 0;
   for (const Array* array : arrays) calls += calls_for(*array);
   auto sums = Shard<D, double, Contiguous<1>>::empty({calls});
@@ -74,9 +94,9 @@ void sum_squares(const List<const Array*>& arrays, DeviceDouble<D>& total) {
   const auto job = [&]<class T>(T, std::size_t i) {
     const Array& array = *arrays[i];
     double* own = sums.data() + std::exchange(used, used + calls_for(array));
-    return Job<SumSquares<T>>{calls_for(array), {static_cast<const T*>(array.data()), array.count(), own}};
+    return Job<SumSquares<D, T>>{calls_for(array), {static_cast<const T*>(array.data()), array.count(), own}};
   };
-  run_by_dtype<D>(arrays, job, side);
+  run_by_dtype<D>(arrays, job, SumSquares<D, float>::side);
   reduce_elements<ReduceOp::sum>(Identity{}, total, sums);
 }
 

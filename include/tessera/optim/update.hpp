@@ -12,6 +12,7 @@
 #include <tessera/core/host_device.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/device/loops/kernel_value.hpp>
+#include <tessera/device/loops/wide_pack.hpp>
 #include <tessera/device/streaming.hpp>
 
 // The one pass over memory that every optimizer makes. A rule supplies only the arithmetic of one element.
@@ -59,6 +60,7 @@ struct BeginStep {
 template <class D, class T, class Rule, std::size_t... State>
 struct UpdateKernel {
   using W = Wide<T>;
+  static constexpr std::size_t width = 16 / sizeof(T);
   T* values;
   const T* gradients;
   W* masters;
@@ -70,10 +72,34 @@ struct UpdateKernel {
     const auto scale = static_cast<W>(factor.get());
     if (D::asynchronous && scale < 0) return;
     W value = widen(values[i]);
-    if constexpr (Narrow<T>) value = widen(convert<T>(masters[i])) == value ? masters[i] : value;
+    if constexpr (Narrow<T>) value = refined(value, masters[i]);
     value = rule.get()(value, scale * widen(gradients[i]), state[State][i]...);
     if constexpr (Narrow<T>) masters[i] = value;
     values[i] = convert<T>(value);
+  }
+
+  [[nodiscard]] bool is_aligned() const { return start_packs<width>(values, gradients, masters, state[State]...); }
+
+  TESSERA_HOST_DEVICE void on_pack(std::int64_t pack) const {
+    const auto scale = static_cast<W>(factor.get());
+    if (scale < 0) return;
+    const Rule own = rule.get();
+    const WidePack<T, width> value = load_pack<width>(values, pack), gradient = load_pack<width>(gradients, pack);
+    [[maybe_unused]] std::array<WidePack<W, width>, sizeof...(State)> kept{load_pack<width>(state[State], pack)...};
+    WidePack<W, width> exact{};
+    if constexpr (Narrow<T>) exact = load_pack<width>(masters, pack);
+    TESSERA_UNROLL
+    for (std::size_t lane = 0; lane < width; ++lane) {
+      const W start = Narrow<T> ? refined(widen(value.lanes[lane]), exact.lanes[lane]) : widen(value.lanes[lane]);
+      exact.lanes[lane] = own(start, scale * widen(gradient.lanes[lane]), kept[State].lanes[lane]...);
+    }
+    (store_pack(state[State], pack, kept[State].lanes), ...);
+    if constexpr (Narrow<T>) store_pack(masters, pack, exact.lanes);
+    store_pack(values, pack, exact.lanes);
+  }
+
+  [[gnu::always_inline]] TESSERA_HOST_DEVICE static W refined(W value, W master) {
+    return widen(convert<T>(master)) == value ? master : value;
   }
 };
 
@@ -98,13 +124,13 @@ void run_updates(const typename Rule::Options& options, const ParameterShards<St
   const auto job = [&]<class T>(T, std::size_t i) {
     using W = Wide<T>;
     [[maybe_unused]] const ParameterState<States>& own = *shards.states[i];
-    return Job<UpdateKernel<D, T, Rule, State...>>{shards.values[i]->count(),
-                                                   {static_cast<T*>(shards.values[i]->data()),
-                                                    static_cast<const T*>(shards.gradients[i]->data()),
-                                                    Narrow<T> ? static_cast<W*>(own.master->data()) : nullptr,
-                                                    {static_cast<W*>(own.arrays[State]->data())...},
-                                                    factor,
-                                                    KernelValue<D, Rule>(rules.data() + i)}};
+    return dense_job<D>(shards.values[i]->count(),
+                        UpdateKernel<D, T, Rule, State...>{static_cast<T*>(shards.values[i]->data()),
+                                                           static_cast<const T*>(shards.gradients[i]->data()),
+                                                           Narrow<T> ? static_cast<W*>(own.master->data()) : nullptr,
+                                                           {static_cast<W*>(own.arrays[State]->data())...},
+                                                           factor,
+                                                           KernelValue<D, Rule>(rules.data() + i)});
   };
   run_by_dtype<std::conditional_t<HeavyRule<Rule>, Streaming<D>, D>>(shards.values, job);
 }

@@ -79,7 +79,7 @@ class Counting final : tessera::detail::PoolObserver {
     return "between ops";
   }
 
-  Machine machine_{{.gpus = 1, .memory = std::size_t{80} << 30}};
+  Machine machine_{{.gpus = 1, .memory = std::size_t{80} << 30, .multiprocessors = 132}};  // An H100.
   tessera::detail::EventLog log_;
   Ledger ledger_{[this] { return op(); }};
   tessera::detail::Current<tessera::detail::EventLog> logging_{log_};

@@ -5,6 +5,7 @@
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/host_device.hpp>
+#include <tessera/core/shape.hpp>
 
 // The arithmetic that batch norm does once a channel, in double, between its passes over the data.
 
@@ -13,6 +14,28 @@ namespace tessera::detail {
 struct ChannelStatistics {
   double mean;
   double inverse_std;
+};
+
+/// `first` for a channel, and then `second` if it is in `range`, numbered from the start of that.
+template <class First, class Second>
+struct InTurn {
+  First first;
+  Second second;
+  Range range;
+
+  TESSERA_HOST_DEVICE void operator()(std::int64_t c) const {
+    first(c);
+    if (c >= range.begin && c < range.end) second(c - range.begin);
+  }
+};
+
+template <class First, class Second>
+InTurn(First, Second, Range) -> InTurn<First, Second>;
+
+struct StoreCount {
+  double* counts;
+  double count;
+  TESSERA_HOST_DEVICE void operator()(std::int64_t c) const { counts[c] = count; }
 };
 
 /// Merges the ranks' moments [ranks, 3, channels] (count, mean, sum of squared deviations) by Chan's formula, which
@@ -98,12 +121,12 @@ struct ParameterGradients {
   }
 };
 
-/// The part of dx that flows through the batch's mean and variance. `share` is 1 / count, or 0 for fixed statistics.
+/// The part of dx that flows through the batch's mean and variance, before the gain: times that, the slope of widely
+/// spread data would underflow. `share` is 1 / count, or 0 for fixed statistics.
 template <class W>
 struct FoldCorrection {
   const ChannelStatistics* statistics;
   const W* center;
-  const W* gain;
   const double* sum;
   const double* centered_sum;
   double share;
@@ -111,9 +134,9 @@ struct FoldCorrection {
   W* shift;
 
   TESSERA_HOST_DEVICE void operator()(std::int64_t c) const {
-    const double slope = -gain[c] * statistics[c].inverse_std * statistics[c].inverse_std * centered_sum[c] * share;
+    const double slope = -statistics[c].inverse_std * statistics[c].inverse_std * centered_sum[c] * share;
     scale[c] = static_cast<W>(slope);
-    shift[c] = static_cast<W>((center[c] - statistics[c].mean) * slope - gain[c] * sum[c] * share);
+    shift[c] = static_cast<W>((center[c] - statistics[c].mean) * slope - sum[c] * share);
   }
 };
 

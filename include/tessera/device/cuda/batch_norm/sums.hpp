@@ -2,162 +2,159 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
 #include <tessera/core/host_device.hpp>
-#include <tessera/core/reduce_op.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/batch_norm.hpp>
+#include <tessera/device/cuda/batch_norm/channels.hpp>
+#include <tessera/device/cuda/block.hpp>
 #include <tessera/device/cuda/cuda.hpp>
-#include <tessera/device/cuda/loops/packs.hpp>
-#include <tessera/device/cuda/loops/reduce.hpp>
-#include <tessera/device/loops/divisor.hpp>
 #include <tessera/device/memory/storage.hpp>
 
-// How a GPU's threads meet the channels of dense data, and how they make two sums for each in one pass.
+// Two sums for each channel, in one launch and one pass over memory.
 
 namespace tessera::detail {
-
-/// The data as [outer, columns, inner] packs. A pack holds adjacent channels if they are innermost, and otherwise
-/// adjacent values of one.
-template <std::size_t Width>
-struct ChannelPacks {
-  bool across;
-  std::int64_t outer;
-  Divisor columns;
-  Divisor inner;
-
-  /// For a shape that is not empty.
-  explicit ChannelPacks(const ChannelShape& shape)
-      : across(shape.inner == 1),
-        outer(shape.outer),
-        columns(shape.channels / (across ? std::int64_t{Width} : 1)),
-        inner(shape.inner / (across ? 1 : std::int64_t{Width})) {}
-
-  [[nodiscard]] std::int64_t size() const { return outer * columns.value() * inner.value(); }
-
-  [[nodiscard]] TESSERA_HOST_DEVICE std::int64_t column_of(std::int64_t pack) const {
-    return columns.divide(across ? pack : inner.divide(pack).quotient).remainder;
-  }
-
-  /// What a table with an entry for each channel holds for the lanes of a column.
-  template <class W>
-  [[nodiscard]] TESSERA_HOST_DEVICE std::array<W, Width> look_up(const W* table, std::int64_t column) const {
-    if (across) return load_pack<Width>(table, column).lanes;
-    std::array<W, Width> values;
-    TESSERA_UNROLL
-    for (std::size_t lane = 0; lane < Width; ++lane) values[lane] = table[column];
-    return values;
-  }
-};
 
 struct alignas(16) SumPair {
   double first;
   double second;
+
+  TESSERA_HOST_DEVICE friend SumPair operator+(SumPair a, SumPair b) {
+    return {a.first + b.first, a.second + b.second};
+  }
 };
 
-/// The first stage: each thread sums a chain of packs of one column, and neighbours read neighbouring packs. Chains
-/// run along `outer`, or along `inner` where that makes them longer. `Terms` has:
+/// The columns are cut into tiles, and the rows are dealt to slabs, a block's worth at a time. A block takes one slab
+/// of one tile, and each of its threads a chain of packs down one column.
+struct ChannelGrid {
+  static constexpr int threads = 256;
+  static constexpr int resident = 2;
+  static constexpr std::int64_t longest_chain = 256;
+
+  int tile_columns;  ///< A power of two.
+  std::int64_t tiles;
+  std::int64_t slabs;
+
+  /// For at least one row and column. A tile has up to `widest` columns.
+  ChannelGrid(std::int64_t rows, std::int64_t columns, int widest)
+      : tile_columns(static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::min<std::int64_t>(columns, widest))))),
+        tiles(ceil_div(columns, tile_columns)) {
+    constexpr std::int64_t shortest_chain = 8;  // Keeps the slabs' sums small beside the data.
+    const std::int64_t steps = ceil_div(rows, threads / tile_columns);
+    const std::int64_t wave = std::int64_t{gpu_properties().multiprocessors} * resident;
+    const std::int64_t fewest = ceil_div(steps, longest_chain);
+    const std::int64_t whole_waves = round_up(fewest * tiles, wave) / tiles;
+    slabs = std::min(whole_waves, ceil_div(steps, shortest_chain));
+  }
+};
+
+/// Calls `finish(channel, sums)`. Chains add in `Wide<T>`, and their totals in double. `Terms` has:
 ///
-///     auto load(pack);                      // only reads memory, so that `in_flight` loads can overlap
-///     auto start(packs, column, pack);      // an empty chain that begins at `pack`
-///     chain.add(loaded);                    // in `Wide<T>`
-///     SumPair total(chain, lane, channel);  // in double
-template <class Terms, std::size_t Width>
-struct SumChains {
+///     Loaded load(pack);                    // only reads memory, so that several loads can overlap
+///     Chain start(packs, column, pack);     // an empty chain that begins at `pack`
+///     chain.add(loaded);
+///     SumPair total(chain, lane, channel);
+template <class Terms, std::size_t Width, class Finish>
+struct SumChannelPairs {
+  static constexpr int threads = ChannelGrid::threads;
+  static constexpr int resident = ChannelGrid::resident;
+  static constexpr int in_flight = 4;
+  static constexpr int width = Width;
+
+  struct Shared {
+    std::array<SumPair, threads * Width> chains;
+    std::array<SumPair, threads> totals;
+  };
+
   Terms terms;
-  ChannelPacks<Width> packs;
-  bool along_outer = true;
-  std::int64_t outer_threads = packs.outer;
-  Divisor inner_threads = packs.inner;
-  Divisor stride{};             ///< Between the links of a chain, in positions along its axis.
-  SumPair* partials = nullptr;  ///< [shares, channels]
-
-  SumChains(const Terms& what, const ChannelShape& shape) : terms(what), packs(shape) {
-    constexpr std::int64_t warp = 32;
-    constexpr std::int64_t shortest = 16;  // Keeps the partials small beside the data.
-    const std::int64_t length =
-        std::clamp(packs.size() / ReductionPlan::busy_threads, shortest, std::int64_t{ReductionPlan::longest_chain});
-    along_outer = packs.outer >= std::min(length, packs.inner.value() / warp);
-    if (along_outer) {
-      outer_threads = ceil_div(packs.outer, length);
-      stride = Divisor(outer_threads);
-    } else {
-      stride = inner_threads = Divisor(round_up(ceil_div(packs.inner.value(), length), warp));
-    }
-  }
-
-  [[nodiscard]] std::int64_t shares() const { return outer_threads * inner_threads.value(); }
-
-  TESSERA_HOST_DEVICE void operator()(std::int64_t thread) const {
-    const auto [line, inner] = inner_threads.divide(thread);
-    const auto [outer, column] = packs.columns.divide(line);
-    const std::int64_t step = stride.value() * (along_outer ? packs.columns.value() * packs.inner.value() : 1);
-    std::int64_t left =
-        stride.divide((along_outer ? packs.outer - outer : packs.inner.value() - inner) - 1).quotient + 1;
-    std::int64_t pack = line * packs.inner.value() + inner;
-
-    auto chain = terms.start(packs, column, pack);
-    TESSERA_ROLLED
-    for (; left >= Terms::in_flight; left -= Terms::in_flight) {
-      std::array<decltype(terms.load(0)), Terms::in_flight> loaded;
-      TESSERA_UNROLL
-      for (std::size_t i = 0; i < loaded.size(); ++i, pack += step) loaded[i] = terms.load(pack);
-      TESSERA_UNROLL
-      for (std::size_t i = 0; i < loaded.size(); ++i) chain.add(loaded[i]);
-    }
-    TESSERA_ROLLED
-    for (; left > 0; --left, pack += step) chain.add(terms.load(pack));
-
-    const std::int64_t slot = (outer * inner_threads.value() + inner) * packs.columns.value() + column;
-    SumPair whole{};
-    TESSERA_UNROLL
-    for (std::size_t lane = 0; lane < Width; ++lane) {
-      const auto spread = [&](std::int64_t index) { return index * std::int64_t{Width} + static_cast<int>(lane); };
-      const SumPair part = terms.total(chain, lane, packs.across ? spread(column) : column);
-      if (packs.across) partials[spread(slot)] = part;
-      whole = {whole.first + part.first, whole.second + part.second};
-    }
-    if (!packs.across) partials[slot] = whole;
-  }
-};
-
-/// The last stage: `finish(channel, sums)`.
-template <class Finish>
-struct FinishSums {
-  const SumPair* partials;
-  std::int64_t shares;
-  std::int64_t channels;
   Finish finish;
+  ChannelPacks<Width> packs;
+  ChannelGrid grid;
+  std::int64_t first_tile;
+  SumPair* partials;  ///< [tiles, slabs, a tile's channels]
+  unsigned* counters;
 
-  TESSERA_HOST_DEVICE void operator()(std::int64_t channel) const {
-    SumPair sums{};
-    for (std::int64_t share = 0; share < shares; ++share) {
-      const SumPair part = partials[share * channels + channel];
-      sums = {sums.first + part.first, sums.second + part.second};
+  TESSERA_DEVICE void operator()(ThreadBlock block, Shared& shared) const {
+    const int thread = block.thread();
+    const auto tiles = static_cast<unsigned>(block.blocks()) / static_cast<unsigned>(grid.slabs);
+    const std::int64_t slab = static_cast<unsigned>(block.index()) / tiles;
+    const std::int64_t tile = block.index() - slab * tiles;
+    const int spread = packs.across ? width : 1;  // The channels of a column.
+    const int channels = grid.tile_columns * spread;
+
+    sum_chain((first_tile + tile) * grid.tile_columns + thread % grid.tile_columns,
+              slab * (threads / grid.tile_columns) + thread / grid.tile_columns, &shared.chains[thread * width]);
+    block.sync();
+    SumPair sums = fold(block, shared, shared.chains.data(), threads * width, channels);
+    if (grid.slabs > 1) {
+      SumPair* of_tile = partials + tile * grid.slabs * channels;
+      if (thread < channels) of_tile[slab * channels + thread] = sums;
+      if (!block.is_last(counters + tile, grid.slabs)) return;
+      sums = fold(block, shared, of_tile, grid.slabs * channels, channels);
     }
-    finish(channel, sums);
+    const std::int64_t channel = (first_tile + tile) * channels + thread;
+    if (thread < channels && channel < packs.columns.value() * spread) finish(channel, sums);
+  }
+
+ private:
+  /// Stores a total for each lane.
+  TESSERA_DEVICE void sum_chain(std::int64_t column, std::int64_t row, SumPair* totals) const {
+    const std::int64_t step = grid.slabs * (threads / grid.tile_columns);
+    if (column >= packs.columns.value() || row >= packs.rows()) {
+      TESSERA_UNROLL
+      for (int lane = 0; lane < width; ++lane) totals[lane] = {};
+      return;
+    }
+    auto chain = terms.start(packs, column, packs.at(row, column));
+    TESSERA_ROLLED
+    while (row + (in_flight - 1) * step < packs.rows()) {
+      std::array<typename Terms::Loaded, in_flight> loaded;
+      TESSERA_UNROLL
+      for (int i = 0; i < in_flight; ++i, row += step) loaded[i] = terms.load(packs.at(row, column));
+      TESSERA_UNROLL
+      for (int i = 0; i < in_flight; ++i) chain.add(loaded[i]);
+    }
+    TESSERA_ROLLED
+    for (; row < packs.rows(); row += step) chain.add(terms.load(packs.at(row, column)));
+    TESSERA_UNROLL
+    for (int lane = 0; lane < width; ++lane)
+      totals[lane] = terms.total(chain, lane, packs.across ? column * width + lane : column);
+  }
+
+  /// Gives each thread below `channels` the sum of every `channels`-th of the values, from its own on.
+  TESSERA_DEVICE static SumPair fold(ThreadBlock block, Shared& shared, const SumPair* values, std::int64_t count,
+                                     int channels) {
+    const int thread = block.thread();
+    SumPair sum{};
+    for (std::int64_t i = thread; i < count; i += threads) sum = sum + values[i];
+    TESSERA_ROLLED
+    for (int half = threads / 2; half >= channels; half /= 2) {
+      if (thread >= half && thread < 2 * half) shared.totals[thread] = sum;
+      block.sync();
+      if (thread < half) sum = sum + shared.totals[thread + half];
+    }
+    return sum;
   }
 };
 
-/// For a shape that is not empty. The order of the terms depends on the shape and `Width` alone.
-template <std::size_t Width, class Terms, class Finish>
+/// For a shape of `T` that is not empty. The order of the terms depends on the shape, `Width` and the kind of GPU
+/// alone.
+template <class T, std::size_t Width, class Terms, class Finish>
 void sum_channel_pairs(const ChannelShape& shape, const Terms& terms, const Finish& finish) {
-  constexpr std::int64_t fan_in = 32;
-  SumChains<Terms, Width> chains(terms, shape);
-  std::int64_t shares = chains.shares();
-  const std::int64_t sums = 2 * shape.channels;
-  const Scratch<Cuda, double> partials(shares * sums);
-  chains.partials = reinterpret_cast<SumPair*>(partials.data());
-  Cuda::for_each(shares * chains.packs.columns.value(), chains);
-  while (shares > fan_in) {
-    const std::int64_t fewer = ceil_div(shares, fan_in);
-    Cuda::for_each(fewer * sums, MergePartials<ReduceOp::sum, double>{
-                                     {nullptr, partials.data(), sums}, partials.data(), shares * sums, fewer * sums});
-    shares = fewer;
-  }
-  Cuda::for_each(shape.channels, FinishSums<Finish>{chains.partials, shares, shape.channels, finish});
+  constexpr int cache_line = std::min<int>(128 / (sizeof(T) * Width), warp_size);
+  const ChannelPacks<Width> packs(shape);
+  const ChannelGrid grid(packs.rows(), packs.columns.value(), packs.across ? cache_line : 1);
+  const bool merges = grid.slabs > 1;
+  const std::int64_t most_tiles = std::min(grid.tiles, merges ? arrival_counter_count : std::int64_t{1} << 30);
+  const std::int64_t channels = packs.across ? grid.tile_columns * std::int64_t{Width} : 1;
+  const Scratch<Cuda, SumPair> partials(merges ? most_tiles * grid.slabs * channels : 0);
+  for (std::int64_t first = 0; first < grid.tiles; first += most_tiles)
+    launch_blocks({std::min(most_tiles, grid.tiles - first) * grid.slabs},
+                  SumChannelPairs<Terms, Width, Finish>{terms, finish, packs, grid, first, partials.data(),
+                                                        merges ? arrival_counters() : nullptr});
 }
 
 }  // namespace tessera::detail

@@ -45,7 +45,8 @@ struct RunJobs {
 template <class F>
 void gpu_run_jobs(std::span<const Job<F>> jobs, std::int64_t cost) {
   using Entry = RunJobs<F>::Entry;
-  const std::int64_t rounds = ceil_div(16, cost);  // Enough work to pay for the search.
+  if constexpr (requires { F::width; }) cost *= F::width / 2;  // A call takes a pack, at half the price.
+  const std::int64_t rounds = ceil_div(16, cost);              // Enough work to pay for the search.
   std::vector<Entry> table;
   std::int64_t warps = 0;
   for (const Job<F>& job : jobs) {

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <type_traits>
 #include <utility>
 
 #include <tessera/core/dtype.hpp>
@@ -13,13 +14,15 @@
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cuda/loops/launch.hpp>
 #include <tessera/device/cuda/loops/plan.hpp>
+#include <tessera/device/cuda/loops/transpose.hpp>
 #include <tessera/device/cuda/loops/walk.hpp>
+#include <tessera/device/device.hpp>
 #include <tessera/device/loops/view.hpp>
 
 namespace tessera::detail {
 
-/// If an input is dense along another axis than the output, as in a change of format, threads take a short piece of
-/// one of the two axes and then go along the other: so a block uses whole sectors of both operands.
+/// If an input is dense along another axis than the output, and `copy_by_tiles` does not serve, threads take a short
+/// piece of one of the two axes and then go along the other: so a block uses whole sectors of both operands.
 inline GpuLoops tile_transposition(const GpuLoops& nest, std::span<const GpuOperand> operands) {
   std::size_t across = 0;
   for (std::size_t level = 1; level < nest.depth; ++level)
@@ -81,7 +84,7 @@ struct MapPack : In... {
       TESSERA_UNROLL
       for (std::size_t lane = 1; lane < Width; ++lane)
         results.lanes[lane] = convert<Out>(kernel(widen(in.lanes[lane])...));
-      *reinterpret_cast<WidePack<Out, Width>*>(to) = results;
+      results.store(to);
     } else {
       *to = results.lanes[0];
     }
@@ -96,6 +99,9 @@ void gpu_map(std::index_sequence<I...>, const Dims& shape, const F& kernel, cons
   constexpr std::size_t width = pack_width<Out*, In...>;
   using Kernel = MapPack<F, Out, width, PackReader<I + 1, In, width>...>;
   const std::array<GpuOperand, 1 + sizeof...(In)> operands{out, in...};
+  if constexpr (std::is_same_v<F, Identity> && (std::is_convertible_v<In, const Out*> && ...)) {
+    if (copy_by_tiles<sizeof(Out)>(shape, operands, out.first, in.first...)) return;
+  }
   plan_map(shape, operands, width, [&](const GpuLoops& threads, const GpuOffsets& wide) {
     launch_kernel(threads.size(),
                   Kernel{PackReader<I + 1, In, width>{in.first + threads.start[I + 1], wide[I + 1] == 1}...,

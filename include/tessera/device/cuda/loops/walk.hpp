@@ -10,6 +10,7 @@
 #include <tessera/core/host_device.hpp>
 #include <tessera/device/cuda/loops/plan.hpp>
 #include <tessera/device/loops/view.hpp>
+#include <tessera/device/loops/wide_pack.hpp>
 
 // How a GPU's thread finds and fetches its elements. Thrust puts four copies of this into each of hundreds of kernels,
 // so it is short and has few branches.
@@ -56,16 +57,6 @@ class Walk {
   std::array<std::int32_t, max_gpu_operands * levels> steps_{};
 };
 
-/// Elements that one instruction loads or stores.
-template <class T, std::size_t Width>
-struct alignas(sizeof(T) * Width) WidePack {
-  std::array<T, Width> lanes;
-
-  TESSERA_HOST_DEVICE static bool starts_at(const T* address) {
-    return reinterpret_cast<std::uintptr_t>(address) % (sizeof(T) * Width) == 0;
-  }
-};
-
 /// 16 bytes of the largest element among `Cursors`, and at most 8 elements. A kernel that takes a `Counter` computes or
 /// gathers, which goes best with one element a thread.
 template <class... Cursors>
@@ -82,7 +73,7 @@ struct PackReader {
 
   TESSERA_HOST_DEVICE Pack load(const Walk::Offsets& at) const {
     if constexpr (Width > 1) {
-      if (wide) return *reinterpret_cast<const Pack*>(first + at[Index]);
+      if (wide) return Pack::load(first + at[Index]);
     }
     Pack pack;
     TESSERA_UNROLL
