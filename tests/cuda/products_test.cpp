@@ -90,7 +90,7 @@ struct ConvolutionCase {
   }
 };
 
-/// cuDNN may take FFT or Winograd, which are not exact.
+/// cuDNN chooses the order of its sums.
 template <class T>
 constexpr double convolution_slack = std::is_same_v<T, double> ? 1e-10 : 1e-4;
 

@@ -2,8 +2,10 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <vector>
 
 #include <tessera/device/cpu/convolution.hpp>
@@ -41,8 +43,16 @@ struct Problem {
     bias = random_values<T>(shape.batch % 2 == 1 ? shape.out_channels : 0, 3);
     dy = random_values<T>(shape.batch * outputs * shape.out_channels, 4);
     if (rectified) std::replace_if(x.begin(), x.end(), [](T value) { return value < 0; }, T{0});
-    dx.resize(x.size());
-    dw.resize(w.size());
+    solve();
+  }
+
+  void solve() {
+    const auto& [d, h, v] = shape.window;
+    const std::int64_t outputs = d.output * h.output * v.output;
+    const std::int64_t taps = d.kernel * h.kernel * v.kernel;
+    dx.assign(x.size(), 0);
+    dw.assign(w.size(), 0);
+    y.clear();
     for (std::size_t i = 0; i < dy.size(); ++i)
       y.push_back(bias.empty() ? 0 : static_cast<double>(bias[i % bias.size()]));
     for (std::int64_t output = 0; output < shape.batch * outputs; ++output) {
@@ -147,6 +157,52 @@ TEST_CASE("Winograd convolution matches plain loops") {
   for (const ConvolutionShape& shape : shapes)
     REQUIRE(detail::tiled::WinogradConvolution<float, EmulatedAvx512>::suits(shape));
   check_everywhere(shapes);
+}
+
+/// The results that are not the same NaN or infinity as `wanted`, nor near it.
+int count_wrong(const std::vector<float>& got, const std::vector<double>& wanted) {
+  int wrong = 0;
+  for (std::size_t i = 0; i < got.size(); ++i) {
+    const bool near = std::isfinite(wanted[i]) && std::abs(got[i] - wanted[i]) <= 1e-3 + 1e-5 * std::abs(wanted[i]);
+    wrong += near || got[i] == wanted[i] || (std::isnan(got[i]) && std::isnan(wanted[i])) ? 0 : 1;
+  }
+  return wrong;
+}
+
+TEST_CASE("a NaN, an infinity or a huge value under Winograd convolution spoils only what it reaches") {
+  using Kernels = detail::Convolution<Cpu>;
+  using Limits = std::numeric_limits<float>;
+  for (const ConvolutionShape& shape : {square(5, 16, 16, axis(28, 3, 1, 1)), square(3, 144, 112, axis(7, 3, 1, 0))}) {
+    REQUIRE(detail::tiled::WinogradConvolution<float, detail::ActiveSimd>::suits(shape));
+    for (const float value : {Limits::quiet_NaN(), -Limits::infinity(), Limits::max(), 1e20F}) {
+      INFO(shape.in_channels, " channels, with ", value);
+      Problem<float> problem(shape);
+      // Pixel (2, 2) of the first image and of the last, in different channels.
+      const auto plant = [&](std::vector<float>& images, std::int64_t side, std::int64_t channels) {
+        for (const std::int64_t image : {std::int64_t{0}, shape.batch - 1})
+          images[static_cast<std::size_t>(((image * side + 2) * side + 2) * channels + image)] = value;
+      };
+      const std::vector<float> plain = problem.x;
+      plant(problem.x, shape.window[2].input, shape.in_channels);
+      problem.solve();
+      const Problem<float> in_x = problem;
+      problem.x = plain;
+      plant(problem.dy, shape.window[2].output, shape.out_channels);
+      problem.solve();
+      const Problem<float>& in_dy = problem;
+      on_each_cpu_setup([&] {
+        std::vector<float> outputs(in_x.y.size()), inputs(in_x.dx.size()), weights(in_x.dw.size());
+        Kernels::forward(in_x.shape, in_x.x.data(), in_x.w.data(), in_x.bias.data(), outputs.data());
+        CHECK(count_wrong(outputs, in_x.y) == 0);
+        Kernels::backward_input(in_dy.shape, in_dy.dy.data(), in_dy.w.data(), inputs.data());
+        CHECK(count_wrong(inputs, in_dy.dx) == 0);
+        for (const Problem<float>* each : {&in_x, &in_dy}) {
+          Kernels::backward_weight(each->shape, each->dy.data(), each->x.data(), weights.data());
+          CHECK(count_wrong(weights, each->dw) == 0);
+        }
+      });
+    }
+  }
 }
 
 TEST_CASE("Winograd convolution cuts hundreds of tiles into blocks") {

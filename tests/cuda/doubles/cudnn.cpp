@@ -67,6 +67,9 @@ std::vector<Engine> engines_for(const CudnnConvolution& convolution, cudnnBacken
   std::vector<Engine> engines{
       {.name = "down-converting", .notes = {CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS}, .bits = 4},
       {.name = "reduced-precision", .notes = {CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION}, .bits = 4},
+      {.name = "fft", .notes = {CUDNN_NUMERICAL_NOTE_FFT}},
+      {.name = "winograd", .notes = {CUDNN_NUMERICAL_NOTE_WINOGRAD}},
+      {.name = "tiled winograd", .notes = {CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_6x6}},
       {.name = "unbuildable", .builds = false},
       {.name = "unlaunchable", .runs = false}};
   if (all([](const CudnnTensor& tensor) { return tensor.alignment >= 16; }))

@@ -106,7 +106,8 @@ class ConvolutionGraph {
     return engines;
   }
 
-  /// Whether an engine's arithmetic is what the dtype and the options promise.
+  /// Whether an engine's arithmetic is what the dtype and the options promise. Winograd's and Fourier's transforms
+  /// would spread a NaN or an overflow over a tile or a whole image, and the host cannot look without waiting.
   [[nodiscard]] bool allows(const CudnnDescriptor& configured) const {
     const CudnnDescriptor engine(CUDNN_BACKEND_ENGINE_DESCRIPTOR);
     cudnnBackendDescriptor_t slot = engine.get();
@@ -118,7 +119,9 @@ class ConvolutionGraph {
       if (note == CUDNN_NUMERICAL_NOTE_TENSOR_CORE) return problem_.dtype == CUDNN_DATA_FLOAT && !problem_.tf32;
       if (note == CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC) return problem_.deterministic;
       return note == CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS ||
-             note == CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION;
+             note == CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION || note == CUDNN_NUMERICAL_NOTE_FFT ||
+             note == CUDNN_NUMERICAL_NOTE_WINOGRAD || note == CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_4x4 ||
+             note == CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_6x6 || note == CUDNN_NUMERICAL_NOTE_WINOGRAD_TILE_13x13;
     });
   }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstdint>
 
 #include <tessera/core/shape.hpp>
@@ -33,12 +34,14 @@ class Correlation {
         width_(panel_width<T>(Simd::bytes())),
         staging_(thread_count() * staging_size()) {}
 
-  void run(const T* x, const T* bias, T* y) const {
+  /// False if a result may be extreme.
+  [[nodiscard]] bool run(const T* x, const T* bias, T* y) const {
     if (tiles_ >= outs_) {
       run_by_tiles(x, bias, y);
     } else {
       run_by_channels(x, bias, y);
     }
+    return !extreme_;
   }
 
  private:
@@ -64,7 +67,7 @@ class Correlation {
       lookahead.add(x, tiling_.new_inputs(piece({0, tiles_}, tiles.end, block)));
       multiply_points<Simd, T>({inputs[thread], weights[0], outputs[thread], {0, tiles.size()}, {0, ins_}, outs_},
                                lookahead);
-      tiling_.restore_output(outputs[thread], bias, tiles, {0, outs_}, y, thread);
+      tiling_.restore_output(outputs[thread], bias, tiles, {0, outs_}, y, thread, &extreme_);
     });
   }
 
@@ -91,7 +94,7 @@ class Correlation {
           multiply_points<Simd, T>(
               {inputs[0], weights[thread], outputs[thread], {0, tiles_}, ins, outs.size(), false, in > 0}, lookahead);
         }
-        tiling_.restore_output(outputs[thread], bias, {0, tiles_}, outs, y, thread);
+        tiling_.restore_output(outputs[thread], bias, {0, tiles_}, outs, y, thread, &extreme_);
       }
     });
   }
@@ -138,6 +141,7 @@ class Correlation {
   std::int64_t outs_;
   std::int64_t width_;
   Scratch<Cpu, T> staging_;
+  mutable std::atomic<bool> extreme_ = false;
 };
 
 }  // namespace tessera::detail::tiled::winograd

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
@@ -9,6 +11,7 @@
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/convolution/winograd_transforms.hpp>
 #include <tessera/device/cpu/gemm/panels.hpp>
+#include <tessera/device/cpu/pack.hpp>
 #include <tessera/device/cpu/simd.hpp>
 
 namespace tessera::detail::tiled::winograd {
@@ -44,6 +47,12 @@ struct Square {
   std::int64_t step;          ///< From one column to the next.
   std::int64_t channels;      ///< A whole number of vectors.
 };
+
+/// Whether a result, given its square, is NaN, infinite, or above 2^50, as where the data has a fill value of 1e20.
+/// The transforms mix all pixels of a tile, so such a value spoils results that it does not reach.
+inline bool is_extreme(double square) {
+  return std::bit_cast<std::uint64_t>(square) >= std::bit_cast<std::uint64_t>(0x1p100);
+}
 
 // NOLINTBEGIN(*-avoid-c-arrays): std::array drops the vector attribute.
 
@@ -83,21 +92,24 @@ struct ToSpectrum {
   }
 };
 
-/// Writes `square` from the first row of `spectra`, which are row-major, and adds `bias` unless it is null.
+/// Writes `square` from the first row of `spectra`, which are row-major, and adds `bias` unless it is null. Sets
+/// `extreme` if a result may be so.
 template <class Transform>
 struct FromSpectrum {
   template <int Bytes, class T>
-  [[gnu::always_inline]] static void run(const Spectra<T>& spectra, const T* bias, const Square<T>& square) {
-    run<Vector<T, Bytes>>(spectra, bias, square, std::make_index_sequence<Transform::size>{},
+  [[gnu::always_inline]] static void run(const Spectra<T>& spectra, const T* bias, const Square<T>& square,
+                                         std::atomic<bool>* extreme) {
+    run<Vector<T, Bytes>>(spectra, bias, square, extreme, std::make_index_sequence<Transform::size>{},
                           std::make_index_sequence<side>{});
   }
 
  private:
   template <class V, class T, std::size_t... I, std::size_t... P>
   [[gnu::always_inline]] static void run(const Spectra<T> spectra, const T* bias, const Square<T> square,
-                                         std::index_sequence<I...> /*pixels*/, std::index_sequence<P...> /*points*/) {
+                                         std::atomic<bool>* extreme, std::index_sequence<I...> /*pixels*/,
+                                         std::index_sequence<P...> /*points*/) {
     constexpr std::int64_t lanes = sizeof(V) / sizeof(T);
-    V half[Transform::size][side], in[side], out[Transform::size], addend{};
+    V half[Transform::size][side], in[side], out[Transform::size], addend{}, squares{};
     for (std::int64_t channel = 0; channel < square.channels; channel += lanes) {
       const T* point = spectra.first.data + channel;
       for (std::size_t i = 0; i < side; ++i) {
@@ -109,8 +121,10 @@ struct FromSpectrum {
       for (std::int64_t j = square.columns.begin, at = channel; j < square.columns.end; ++j, at += square.step) {
         Transform::apply(half[j], out);
         (store(square.rows[I] + at, out[I] + addend), ...);
+        squares += ((out[I] * out[I]) + ...);
       }
     }
+    if (is_extreme(sum_of_lanes<T>(squares))) extreme->store(true, std::memory_order_relaxed);
   }
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 
@@ -45,13 +46,14 @@ class Tiling {
   }
 
   /// Writes `channels` of `tiles` of y, with `bias` unless it is null.
-  void restore_output(const Spectra<T>& from, const T* bias, Range tiles, Range channels, T* y, int thread) const {
+  void restore_output(const Spectra<T>& from, const T* bias, Range tiles, Range channels, T* y, int thread,
+                      std::atomic<bool>* extreme) const {
     T* const discarded = lines_.data() + (1 + thread) * line_;
     for (std::int64_t index = tiles.begin; index < tiles.end; ++index) {
       Square<T> pixels = square(y + channels.begin, output_, index, tile, discarded);
       pixels.channels = channels.size();
       Simd::template run<FromSpectrum<OutputTransform<T>>>(from.from(index - tiles.begin, 0),
-                                                           bias ? bias + channels.begin : nullptr, pixels);
+                                                           bias ? bias + channels.begin : nullptr, pixels, extreme);
     }
   }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 
 #include <tessera/core/shape.hpp>
@@ -29,12 +30,14 @@ class WeightGradient {
         outs_(shape.out_channels),
         width_(panel_width<T>(Simd::bytes())) {}
 
-  void run(const T* dy, const T* x, T* dw) const {
+  /// False if a result may be extreme.
+  [[nodiscard]] bool run(const T* dy, const T* x, T* dw) const {
     if (tiles_ * (ins_ + outs_) > thread_count() * ins_ * outs_) {
       run_by_tiles(dy, x, dw);
     } else {
       run_by_channels(dy, x, dw);
     }
+    return !extreme_;
   }
 
  private:
@@ -99,7 +102,7 @@ class WeightGradient {
       T* const filter = dw + out * taps * ins_ + ins.begin;
       Simd::template run<FromSpectrum<WeightGradientTransform<T>>>(
           sums.from(out - outs.begin, 0), static_cast<const T*>(nullptr),
-          Square<T>{{filter, filter + 3 * ins_, filter + 6 * ins_}, {0, 3}, ins_, ins.size()});
+          Square<T>{{filter, filter + 3 * ins_, filter + 6 * ins_}, {0, 3}, ins_, ins.size()}, &extreme_);
     }
   }
 
@@ -108,6 +111,7 @@ class WeightGradient {
   std::int64_t ins_;
   std::int64_t outs_;
   std::int64_t width_;
+  mutable std::atomic<bool> extreme_ = false;
 };
 
 }  // namespace tessera::detail::tiled::winograd
