@@ -53,7 +53,7 @@ struct Problem {
       const double value = affine + (add ? residual[i] : 0);
       y.push_back(relu ? std::max(value, 0.0) : value);
       g.push_back(relu && value <= 0 ? 0 : dy[i]);
-      dx.push_back(g[i] * gain[c] + affine);
+      dx.push_back((g[i] + affine) * gain[c]);
       sum[c] += g[i];
       centered_sum[c] += g[i] * (x[i] - center[c]);
     }

@@ -109,13 +109,13 @@ TEST_CASE("layer norm agrees with plain loops, also far from zero") {
     }
   }
   using Kernel = detail::RowNorm<Cpu>;
-  std::vector<float> centers(rows), scales(rows);
-  const detail::NormedRows<float> norm{rows, width, true, x.data(), weight.data(), centers.data(), scales.data()};
+  std::vector<float> centers(rows), offsets(rows), scales(rows);
+  const detail::NormedRows<float> norm{rows,          width,          true,           x.data(),
+                                       weight.data(), centers.data(), offsets.data(), scales.data()};
   on_each_cpu_setup([&] {
-    // The center is a float near 100, so it is known to 1e-5.
-    check_kernel<float>(y, 5e-5, [&](float* out) { Kernel::forward(norm, bias.data(), 0, out); });
-    check_kernel<float>(dx, 5e-5, [&](float* out) { Kernel::backward<float>(norm, dy.data(), out, nullptr, nullptr); });
-    check_kernel<float>(dweight, 5e-5,
+    check_kernel<float>(y, 1e-6, [&](float* out) { Kernel::forward(norm, bias.data(), 0, out); });
+    check_kernel<float>(dx, 1e-6, [&](float* out) { Kernel::backward<float>(norm, dy.data(), out, nullptr, nullptr); });
+    check_kernel<float>(dweight, 1e-6,
                         [&](float* out) { Kernel::backward<float>(norm, dy.data(), nullptr, out, nullptr); });
     check_kernel<float>(dbias, 1e-6,
                         [&](float* out) { Kernel::backward<float>(norm, dy.data(), nullptr, nullptr, out); });

@@ -41,7 +41,7 @@ struct NormalizedGradient {
 ///     static void gradient_sums(const ChannelShape&, NormalizedGradient<T> g, const T* x, const Wide<T>* center,
 ///                               double* sum, double* centered_sum);
 ///
-///     // dx = g * gain + correction(x), and dresidual = g. Either output may be null.
+///     // dx = (g + correction(x)) * gain, and dresidual = g. Either output may be null.
 ///     static void input_gradient(const ChannelShape&, NormalizedGradient<T> g, const T* x, const Wide<T>* gain,
 ///                                ChannelAffine<T> correction, T* dx, T* dresidual);
 template <class Device>

@@ -15,7 +15,12 @@ struct PoolingShape {
   bool count_include_pad = true;  ///< Whether an average counts padding; what lies past the padding never counts.
 };
 
-/// Each device defines, for every `FloatDtype` T, with sums in `Wide<T>`:
+/// Whether averages are summed in `double`: each term of a `float` sum may lose half a unit in the last place.
+inline bool has_large_windows(const PoolingShape& shape) {
+  return shape.window[0].kernel * shape.window[1].kernel * shape.window[2].kernel > 32;
+}
+
+/// Each device defines, for every `FloatDtype` T, with other sums in `Wide<T>`:
 ///
 ///     static void max_forward(const PoolingShape&, const T* x, T* y, std::int32_t* taps);
 ///     static void max_backward(const PoolingShape&, const T* dy, const std::int32_t* taps, T* dx);

@@ -12,8 +12,9 @@
 
 namespace tessera::detail {
 
-/// Layer norm of dense rows, or without `centered` RMS norm: y = (x - center) * scale * weight + bias. Forward finds
-/// each row's center and scale, and backward reads them. Either size may be 0.
+/// Layer norm of dense rows, or without `centered` RMS norm: y = (x - center - offset) * scale * weight + bias. A row's
+/// mean is `center + offset`, in two parts so that its rounding does not show in rows far from zero. Forward finds
+/// these and the scale, and backward reads them. Either size may be 0.
 template <class T>
 struct NormedRows {
   std::int64_t rows;
@@ -22,33 +23,67 @@ struct NormedRows {
   const T* x;
   const T* weight;
   Wide<T>* center;
+  Wide<T>* offset;
   Wide<T>* scale;
 
+  [[nodiscard]] TESSERA_HOST_DEVICE Wide<T> deviation(Wide<T> value, std::int64_t row) const {
+    return (value - center[row]) - offset[row];
+  }
+
   [[nodiscard]] TESSERA_HOST_DEVICE Wide<T> normalized(Wide<T> value, std::int64_t row) const {
-    return (value - center[row]) * scale[row];
+    return deviation(value, row) * scale[row];
+  }
+
+  /// Sets a row's mean to `pivot + rest`.
+  TESSERA_HOST_DEVICE void set_mean(std::int64_t row, double pivot, double rest) const {
+    center[row] = static_cast<Wide<T>>(pivot + rest);
+    offset[row] = static_cast<Wide<T>>((pivot - center[row]) + rest);
+  }
+
+  /// From the sum of a row's squared deviations.
+  TESSERA_HOST_DEVICE void set_scale(std::int64_t row, double squares, double eps) const {
+    scale[row] = static_cast<Wide<T>>(1 / std::sqrt(squares / static_cast<double>(width) + eps));
   }
 };
 
-/// A term of a row's mean, or 0.
+/// A term of the mean of a row's gradient, or 0.
 template <class W>
 struct MeanTerm {
   W share;
-  TESSERA_HOST_DEVICE W operator()(W x) const { return x * share; }
   TESSERA_HOST_DEVICE W operator()(W dy, W weight) const { return dy * weight * share; }
 };
 
-struct SquaredDeviation {
-  template <class W>
-  TESSERA_HOST_DEVICE W operator()(W x, W center) const {
-    return (x - center) * (x - center);
+/// Rows are summed as distances from their first value, which makes the mean of a constant row exact.
+struct DistanceFromFirst {
+  TESSERA_HOST_DEVICE double operator()(double x, double first) const { return x - first; }
+};
+
+template <class T>
+struct StoreRowMean {
+  NormedRows<T> norm;
+  const double* distances;
+  TESSERA_HOST_DEVICE void operator()(std::int64_t row) const {
+    if (!norm.centered) return norm.set_mean(row, 0, 0);
+    norm.set_mean(row, widen(norm.x[row * norm.width]), distances[row] / static_cast<double>(norm.width));
   }
 };
 
-template <class W>
-struct RowScale {
-  W width;
-  W eps;
-  TESSERA_HOST_DEVICE W operator()(W squares) const { return 1 / std::sqrt(squares / width + eps); }
+/// In double, where the square of any `float` fits.
+template <class T>
+struct SquaredDeviation {
+  NormedRows<T> norm;
+  TESSERA_HOST_DEVICE double operator()(Wide<T> x, std::int64_t row) const {
+    const double deviation = norm.deviation(x, row);
+    return deviation * deviation;
+  }
+};
+
+template <class T>
+struct StoreRowScale {
+  NormedRows<T> norm;
+  const double* squares;
+  double eps;
+  TESSERA_HOST_DEVICE void operator()(std::int64_t row) const { norm.set_scale(row, squares[row], eps); }
 };
 
 template <class T>
@@ -86,14 +121,16 @@ template <class D>
 struct RowNorm {
   template <FloatDtype T>
   static void forward(const NormedRows<T>& norm, const T* bias, double eps, T* y) {
-    using W = Wide<T>;
+    if (norm.width == 0) return;
     const Dims shape{norm.rows, norm.width};
-    const View<const T*> x{norm.x, {norm.width, 1}};
-    D::template reduce<ReduceOp::sum>(shape, mean_term(norm), View<W*>{norm.center, {1, 0}}, norm.rows, x);
-    D::template reduce<ReduceOp::sum>(shape, SquaredDeviation{}, View<W*>{norm.scale, {1, 0}}, norm.rows, x,
-                                      View<const W*>{norm.center, {1, 0}});
-    D::map({norm.rows}, RowScale<W>{static_cast<W>(norm.width), static_cast<W>(eps)}, View<W*>{norm.scale, {1}},
-           View<const W*>{norm.scale, {1}});
+    const View<const T*> x{norm.x, {norm.width, 1}}, first{norm.x, {norm.width, 0}};
+    const Scratch<D, double> sums(norm.rows);
+    const View<double*> per_row{sums.data(), {1, 0}};
+    if (norm.centered) D::template reduce<ReduceOp::sum>(shape, DistanceFromFirst{}, per_row, norm.rows, x, first);
+    D::for_each(norm.rows, StoreRowMean<T>{norm, sums.data()});
+    D::template reduce<ReduceOp::sum>(shape, SquaredDeviation<T>{norm}, per_row, norm.rows, x,
+                                      View<Counter>{{}, {1, 0}});
+    D::for_each(norm.rows, StoreRowScale<T>{norm, sums.data(), eps});
     D::map(shape, NormalizeRows<T>{norm, bias}, View<T*>{y, x.strides}, x, View<const T*>{norm.weight, {0, 1}},
            View<Counter>{{}, {1, 0}}, View<Counter>{{}, {0, 1}});
   }

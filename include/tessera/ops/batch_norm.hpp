@@ -147,7 +147,7 @@ class BatchNormOp {
     if (dx && from_batch_) context.all_reduce(ReduceOp::sum, sums, batch_axes());
     auto correction = Table<W>::empty({2, shape.channels});
     const double share = count_ > 0 ? 1 / static_cast<double>(count_) : 0;
-    D::for_each(shape.channels, FoldCorrection<W>{statistics_, center, gain, row(sums, 0), row(sums, 1), share,
+    D::for_each(shape.channels, FoldCorrection<W>{statistics_, center, row(sums, 0), row(sums, 1), share,
                                                   row(correction, 0), row(correction, 1)});
     T* to_residual = nullptr;
     ((to_residual = data_or_null<T>(dresidual)), ...);

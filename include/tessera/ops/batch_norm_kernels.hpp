@@ -97,12 +97,12 @@ struct ParameterGradients {
   }
 };
 
-/// The part of dx that flows through the batch's mean and variance. `share` is 1 / count, or 0 for fixed statistics.
+/// The part of dx that flows through the batch's mean and variance, before the gain: times that, the slope of widely
+/// spread data would underflow. `share` is 1 / count, or 0 for fixed statistics.
 template <class W>
 struct FoldCorrection {
   const ChannelStatistics* statistics;
   const W* center;
-  const W* gain;
   const double* sum;
   const double* centered_sum;
   double share;
@@ -110,9 +110,9 @@ struct FoldCorrection {
   W* shift;
 
   TESSERA_HOST_DEVICE void operator()(std::int64_t c) const {
-    const double slope = -gain[c] * statistics[c].inverse_std * statistics[c].inverse_std * centered_sum[c] * share;
+    const double slope = -statistics[c].inverse_std * statistics[c].inverse_std * centered_sum[c] * share;
     scale[c] = static_cast<W>(slope);
-    shift[c] = static_cast<W>((center[c] - statistics[c].mean) * slope - gain[c] * sum[c] * share);
+    shift[c] = static_cast<W>((center[c] - statistics[c].mean) * slope - sum[c] * share);
   }
 };
 

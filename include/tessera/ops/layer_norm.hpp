@@ -52,6 +52,7 @@ class LayerNorm {
     x_ = x;
     weight_ = weight;
     center_ = Rows::empty({rows});
+    offset_ = Rows::empty({rows});
     scale_ = Rows::empty({rows});
     RowNorm<D>::template forward<T>(normed_rows(), data_or_null<T>(bias...), eps_, y.data());
   }
@@ -64,13 +65,15 @@ class LayerNorm {
 
  private:
   NormedRows<T> normed_rows() {
-    return {center_.size(), weight_.size(), Centered, x_.data(), weight_.data(), center_.data(), scale_.data()};
+    return {center_.size(), weight_.size(), Centered,       x_.data(),
+            weight_.data(), center_.data(), offset_.data(), scale_.data()};
   }
 
   double eps_;
   X x_;
   Weight weight_;
   Rows center_;
+  Rows offset_;
   Rows scale_;
 };
 

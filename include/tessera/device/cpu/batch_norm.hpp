@@ -138,7 +138,7 @@ struct BatchNorm<Cpu> {
         V value;
         lanes.read_per_channel(gain, gains);
         read_affine(lanes, value, x, correction);
-        lanes.write(dx, gradient * gain + value);
+        lanes.write(dx, (gradient + value) * gain);
       }
       if (dresidual != nullptr) lanes.write(dresidual, gradient);
     }

@@ -107,53 +107,42 @@ struct Pooling<Cpu> {
     };
   };
 
-  template <class T>
-  struct AverageForward {
-    const T* x;
-    T* y;
+  /// Forward, all links have one divisor, which is applied last. Backward, each has its own. Sums are in S.
+  template <class T, class S, bool Forward>
+  struct Average {
+    const T* in;
+    T* out;
 
     template <int N>
     struct State {
-      Pack<Wide<T>, N> sum;
-      Wide<T> divisor = 1;
+      Pack<S, N> sum;
+      S divisor = 1;
 
-      [[gnu::always_inline]] void start(PoolingLink first) { divisor = static_cast<Wide<T>>(1 / first.share); }
+      [[gnu::always_inline]] void start(PoolingLink first) { divisor = static_cast<S>(1 / first.share); }
 
-      [[gnu::always_inline]] void add(const AverageForward& op, PoolingLink link) {
+      [[gnu::always_inline]] void add(const Average& op, PoolingLink link) {
         Pack<Wide<T>, N> value;
-        load_wide<N>(value, op.x + link.offset);
-        prefetch_beyond(op.x + link.offset);
-        sum += value;
+        Pack<S, N> term;
+        load_wide<N>(value, op.in + link.offset);
+        convert_lanes(term, value);
+        if constexpr (Forward) prefetch_beyond(op.in + link.offset);
+        sum += term * (Forward ? 1 : static_cast<S>(link.share));
       }
 
-      [[gnu::always_inline]] void finish(const AverageForward& op, std::int64_t at) const {
-        store_narrow<N>(op.y + at, sum / divisor);
-      }
-    };
-  };
-
-  template <class T>
-  struct AverageBackward {
-    const T* dy;
-    T* dx;
-
-    template <int N>
-    struct State {
-      Pack<Wide<T>, N> sum;
-
-      [[gnu::always_inline]] void start(PoolingLink /*first*/) {}
-
-      [[gnu::always_inline]] void add(const AverageBackward& op, PoolingLink link) {
-        Pack<Wide<T>, N> gradient;
-        load_wide<N>(gradient, op.dy + link.offset);
-        sum += gradient * static_cast<Wide<T>>(link.share);
-      }
-
-      [[gnu::always_inline]] void finish(const AverageBackward& op, std::int64_t at) const {
-        store_narrow<N>(op.dx + at, sum);
+      [[gnu::always_inline]] void finish(const Average& op, std::int64_t at) const {
+        Pack<Wide<T>, N> result;
+        convert_lanes(result, sum / (Forward ? divisor : 1));
+        store_narrow<N>(op.out + at, result);
       }
     };
   };
+
+  template <bool Forward, class T>
+  static void average(const PoolingShape& shape, const T* in, T* out) {
+    const PoolingDirection direction = Forward ? PoolingDirection::forward : PoolingDirection::backward;
+    if (has_large_windows(shape)) return gather_windows<double>(shape, direction, Average<T, double, Forward>{in, out});
+    gather_windows<Wide<T>>(shape, direction, Average<T, Wide<T>, Forward>{in, out});
+  }
 };
 
 template <FloatDtype T>
@@ -168,12 +157,12 @@ void Pooling<Cpu>::max_backward(const PoolingShape& shape, const T* dy, const st
 
 template <FloatDtype T>
 void Pooling<Cpu>::average_forward(const PoolingShape& shape, const T* x, T* y) {
-  gather_windows<Wide<T>>(shape, PoolingDirection::forward, AverageForward<T>{x, y});
+  average<true>(shape, x, y);
 }
 
 template <FloatDtype T>
 void Pooling<Cpu>::average_backward(const PoolingShape& shape, const T* dy, T* dx) {
-  gather_windows<Wide<T>>(shape, PoolingDirection::backward, AverageBackward<T>{dy, dx});
+  average<false>(shape, dy, dx);
 }
 
 TESSERA_COMPILE_ONCE(Pooling<Cpu>::max_forward)

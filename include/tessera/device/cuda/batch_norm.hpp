@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
@@ -56,16 +57,32 @@ struct DeviationTerms {
 template <class T>
 struct StoreMoments {
   const T* x;
-  std::int64_t inner;
-  double count;
+  ChannelShape shape;
   double* mean;
   double* squares;
 
   TESSERA_HOST_DEVICE void operator()(std::int64_t channel, SumPair sums) const {
-    const double offset = sums.first / count;
+    const T* values = x + channel * shape.inner;
+    if (std::isfinite(sums.first) && !std::isfinite(sums.second)) sums.second = squares_in_double(values);
+    const double offset = sums.first / static_cast<double>(shape.outer * shape.inner);
     const double about_mean = sums.second - offset * sums.first;
-    mean[channel] = convert<double>(x[channel * inner]) + offset;
+    mean[channel] = convert<double>(*values) + offset;
     squares[channel] = about_mean < 0 ? 0 : about_mean;
+  }
+
+  /// For finite values whose squares overflow a chain.
+  TESSERA_HOST_DEVICE double squares_in_double(const T* values) const {
+    double sum = 0;
+    TESSERA_ROLLED
+    for (std::int64_t outer = 0; outer < shape.outer; ++outer) {
+      TESSERA_ROLLED
+      for (std::int64_t inner = 0; inner < shape.inner; ++inner) {
+        const double gap =
+            convert<double>(values[outer * shape.channels * shape.inner + inner]) - convert<double>(*values);
+        sum += gap * gap;
+      }
+    }
+    return sum;
   }
 };
 
@@ -186,7 +203,7 @@ struct InputGradientPack {
     TESSERA_UNROLL
     for (std::size_t lane = 0; lane < Width; ++lane) {
       gradient[lane] = loaded.gradient(lane);
-      values[lane] += gradient[lane] * gain[lane];
+      values[lane] = (values[lane] + gradient[lane]) * gain[lane];
     }
     if (dx != nullptr) store_pack(dx, pack, values);
     if (dresidual != nullptr) store_pack(dresidual, pack, gradient);
@@ -202,7 +219,7 @@ struct BatchNorm<Cuda> {
     if (count == 0) return Cuda::for_each(shape.channels, StoreSums{mean, squares});
     const auto launch = [&]<std::size_t Width>() {
       sum_channel_pairs<Width>(shape, DeviationTerms<T, Width>{x, shape.inner},
-                               StoreMoments<T>{x, shape.inner, static_cast<double>(count), mean, squares});
+                               StoreMoments<T>{x, shape, mean, squares});
     };
     in_packs<T>(shape, launch, x);
   }

@@ -138,20 +138,20 @@ struct FoldWinners {
   TESSERA_HOST_DEVICE void finish(const State& sum, std::int64_t target) const { store_pack(dx, target, sum); }
 };
 
-/// Forward, all links have one divisor, which is applied last. Backward, each has its own.
-template <class T, std::size_t Width, bool Forward>
+/// Forward, all links have one divisor, which is applied last. Backward, each has its own. Sums are in S.
+template <class T, class S, std::size_t Width, bool Forward>
 struct FoldAverage {
   const T* in;
   T* out;
 
   struct State {
-    std::array<Wide<T>, Width> sum;
+    std::array<S, Width> sum;
     std::int64_t counted;
   };
 
   TESSERA_HOST_DEVICE void add(State& state, std::int64_t source, std::int32_t /*tap*/, std::int64_t counted) const {
     const WidePack<T, Width> values = load_pack<Width>(in, source);
-    const Wide<T> share = Forward ? 1 : 1 / static_cast<Wide<T>>(counted);
+    const S share = Forward ? 1 : 1 / static_cast<S>(counted);
     TESSERA_UNROLL
     for (std::size_t lane = 0; lane < Width; ++lane) state.sum[lane] += widen(values.lanes[lane]) * share;
     state.counted = counted;
@@ -160,7 +160,7 @@ struct FoldAverage {
   TESSERA_HOST_DEVICE void finish(State& state, std::int64_t target) const {
     if (Forward && state.counted > 0) {
       TESSERA_UNROLL
-      for (std::size_t lane = 0; lane < Width; ++lane) state.sum[lane] /= static_cast<Wide<T>>(state.counted);
+      for (std::size_t lane = 0; lane < Width; ++lane) state.sum[lane] /= static_cast<S>(state.counted);
     }
     store_pack(out, target, state.sum);
   }
@@ -186,17 +186,25 @@ struct Pooling<Cuda> {
 
   template <FloatDtype T>
   static void average_forward(const PoolingShape& shape, const T* x, T* y) {
-    const auto launch = [&]<std::size_t Width>() { gather<Width, true>(shape, FoldAverage<T, Width, true>{x, y}); };
-    with_widest_pack<T>(shape.channels, launch, x, y);
+    average<true>(shape, x, y);
   }
 
   template <FloatDtype T>
   static void average_backward(const PoolingShape& shape, const T* dy, T* dx) {
-    const auto launch = [&]<std::size_t Width>() { gather<Width, false>(shape, FoldAverage<T, Width, false>{dy, dx}); };
-    with_widest_pack<T>(shape.channels, launch, dy, dx);
+    average<false>(shape, dy, dx);
   }
 
  private:
+  template <bool Forward, class T>
+  static void average(const PoolingShape& shape, const T* in, T* out) {
+    const auto launch = [&]<std::size_t Width>() {
+      if (has_large_windows(shape))
+        return gather<Width, Forward>(shape, FoldAverage<T, double, Width, Forward>{in, out});
+      gather<Width, Forward>(shape, FoldAverage<T, Wide<T>, Width, Forward>{in, out});
+    };
+    with_widest_pack<T>(shape.channels, launch, in, out);
+  }
+
   template <std::size_t Width, bool Forward, class Fold>
   static void gather(const PoolingShape& shape, const Fold& fold) {
     const std::int64_t packs = shape.channels / std::int64_t{Width};

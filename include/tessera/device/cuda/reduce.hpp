@@ -123,7 +123,9 @@ struct FoldWalk {
 
 template <ReduceOp Op, class F, class Out, std::size_t Width, class... In>
 struct FoldTerms : In... {
-  using Chain = Wide<Out>;
+  using Term = decltype(std::declval<const F&>()(widen(std::declval<const typename In::Pack&>().lanes[0])...));
+  /// A kernel that gives its terms in `double`, as that of `mean` does, has them added so.
+  using Chain = std::conditional_t<std::is_same_v<Term, double>, TreeTotal<Op, Out>, Wide<Out>>;
   using Chains = std::array<Chain, Width>;
   static constexpr std::size_t operands = 1 + sizeof...(In);
 
