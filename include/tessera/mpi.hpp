@@ -5,6 +5,7 @@
 
 #include <exception>
 #include <memory>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -40,6 +41,10 @@ class MpiConnection {
   /// An exception must reach the program's own handler, so unwinding does not wait for the other ranks. They end the
   /// job unless they are unwinding too.
   ~MpiConnection() {
+    if (process_.was_forked()) {  // MPI is the parent's.
+      std::ignore = transport.release();
+      return;
+    }
     int finalized = 0;
     if (MPI_Finalized(&finalized) != MPI_SUCCESS || finalized != 0) return;
     if (std::uncaught_exceptions() == exceptions_) {
@@ -56,6 +61,7 @@ class MpiConnection {
 
  private:
   int exceptions_ = std::uncaught_exceptions();
+  OwningProcess process_;
 };
 
 }  // namespace detail

@@ -39,6 +39,7 @@ else()
   endfunction()
 
   add_under_mpirun(comm/collectives ${program_of_comm/collectives} 2 3 4)
+  add_under_mpirun(comm/fork ${program_of_comm/fork} 2)
   add_under_mpirun(tensor/conversion ${program_of_tensor/conversion} 2 3 4 6 8)
   add_under_mpirun(io/safetensors ${program_of_io/safetensors} 3 4)
   add_under_mpirun(io/checkpoint ${program_of_io/checkpoint} 2 3)

@@ -1,5 +1,7 @@
 // The Cuda device itself: launches, memory, streams, deferred checks. The Cpu gives the expected values.
 #include <doctest/doctest.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -237,6 +239,24 @@ TEST_CASE("memory is reused, refused with a reason, and returned") {
     CHECK(to_vector(ones<Own<Cuda, 1>>({1})) == std::vector{1.0F});
     Cuda::empty_cache();
     CHECK(Cuda::memory().reserved == 0);
+  });
+}
+
+TEST_CASE("a forked child is refused the GPU") {
+  on_one_rank([] {
+    const auto x = ones<Own<Cuda, 1>>({2});
+    const pid_t child = fork();
+    if (child == 0) {
+      try {
+        static_cast<void>(x * x);
+      } catch (const Error& error) {
+        _exit(Contains("was forked").checkWith(error.what()) ? 0 : 1);
+      }
+      _exit(1);
+    }
+    int status = -1;
+    CHECK((waitpid(child, &status, 0) == child && status == 0));
+    CHECK(to_vector(x * x) == std::vector{1.0F, 1.0F});
   });
 }
 

@@ -179,6 +179,25 @@ TEST_CASE("the memory pool hands out aligned blocks that do not overlap, and mer
   CHECK(pool->use().reserved == reserved);
 }
 
+TEST_CASE("the memory pool returns the pages between blocks that stay, and those keep their bytes") {
+  for (const std::size_t first : {std::size_t{1} << 13, std::size_t{1} << 20}) {
+    const auto pool = std::make_shared<MemoryPool>();
+    std::list<Storage> kept;
+    for (std::size_t size = first; size <= 1 << 27; size *= 2) {
+      std::list<Storage> passing;
+      for (std::size_t i = 0; i < (1 << 27) / size; ++i) {
+        passing.emplace_back(pool, size);
+        if (i * size % (1 << 20) == 0) std::memset(kept.emplace_back(pool, 100).data(), 7, 100);
+      }
+      CHECK(pool->use().reserved < 2 * pool->use().peak);
+    }
+    for (const Storage& block : kept) {
+      const auto* bytes = static_cast<const char*>(block.data());
+      REQUIRE(std::count(bytes, bytes + 100, 7) == 100);
+    }
+  }
+}
+
 TEST_CASE("running out of memory is an error") {
   const auto pool = std::make_shared<MemoryPool>();
   for (const std::size_t bytes : {memory_headroom() + (std::size_t{1} << 30), std::size_t{1} << 60, ~std::size_t{0}})

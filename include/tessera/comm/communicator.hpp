@@ -17,6 +17,7 @@
 #include <tessera/core/event.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/rank_context.hpp>
+#include <tessera/device/process.hpp>
 
 namespace tessera::detail {
 
@@ -35,7 +36,23 @@ class Communicator {
   [[nodiscard]] const MeshPtr& world() const { return meshes_[0]; }
   [[nodiscard]] bool owns(const Mesh& mesh) const { return mesh.owner() == id_; }
 
+  [[nodiscard]] bool in_forked_child() const { return process_.was_forked(); }
+
+  /// A forked child may run ops on its copy of the rank's tensors, but it is no rank.
+  void refuse_forked_child(std::string_view origin) const {
+    require(!process_.was_forked(), origin,
+            ": this process was forked inside launch, so it has no other ranks or loader threads to wait for. "
+            "Communicate in the parent, and keep to this rank's shards in the child");
+  }
+
+  /// For the start of an op.
+  [[gnu::noinline]] void poll() const {
+    if (!process_.was_forked()) check_alive();
+  }
+
+  /// For a wait: throws if it may never end.
   [[gnu::noinline]] void check_alive() const {
+    refuse_forked_child("fork");
     if (const std::shared_ptr<DeviceTransport> device = device_.lock()) return device->check_alive();
     transport_->check_alive();
   }
@@ -50,6 +67,7 @@ class Communicator {
   /// See `Transport::exchange`.
   [[gnu::noinline]] void exchange(const Group& group, const Call& call, std::span<const Transfer> transfers) {
     if (group.size() == 1) return;
+    refuse_forked_child(call.origin);
     Confinement::check(group, call);
     std::int64_t sent = 0;
     for (std::size_t peer = 0; peer < group.size(); ++peer) sent += peer == group.self ? 0 : transfers[peer].send_count;
@@ -73,6 +91,7 @@ class Communicator {
       if (group.size() == 1 && segment.in != segment.out) copy(*call.elements, segment.out, segment.in, segment.count);
     }
     if (group.size() == 1) return nullptr;
+    refuse_forked_child(call.origin);
     Confinement::check(group, call);
     traffic_.record(call.kind, 2 * call.elements->bytes(count) * (group.size() - 1) / group.size());
     const ScopedEvent event("collective", to_string(call.kind));
@@ -93,6 +112,7 @@ class Communicator {
 
   /// See `Transport::start`.
   std::shared_ptr<Request> start(const Group& group, const Call& call, std::shared_ptr<Storage> input) {
+    refuse_forked_child(call.origin);
     const std::size_t bytes = call.kind == Collective::recv ? 0 : call.elements->bytes(call.shape.product());
     if (group.ranks.front() != group.ranks.back())
       traffic_.record(call.kind, 2 * bytes * (group.size() - 1) / group.size());
@@ -131,6 +151,7 @@ class Communicator {
   }
 
   Transport* transport_;
+  OwningProcess process_;
   std::weak_ptr<DeviceTransport> device_;
   int rank_;
   int ranks_;

@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
 #include <exception>
 #include <new>
@@ -22,6 +23,7 @@
 #include <tessera/core/rank_context.hpp>
 #include <tessera/device/cpu/cores.hpp>
 #include <tessera/device/cpu/memory_pool.hpp>
+#include <tessera/device/process.hpp>
 
 namespace tessera {
 
@@ -69,11 +71,29 @@ namespace detail {
 inline void refuse_exit_of_a_rank() {
   static const int status = std::atexit([] {
     const RankContext* context = current<RankContext>();
-    if (context == nullptr || context->ranks == 1) return;
+    const Communicator* communicator = current<Communicator>();
+    if (context == nullptr || context->ranks == 1 || (communicator != nullptr && communicator->in_forked_child()))
+      return;
     print_last_words(text("rank ", context->rank, " called exit inside launch"));
     std::_Exit(EXIT_FAILURE);
   });
   require(status == 0, "launch: no room for an exit handler");
+}
+
+/// A child that was forked inside `body` has no `launch` to return from, so it ends with `body`.
+inline void run_body(FunctionRef<void(World&)> body, World& world) {
+  const OwningProcess process;
+  int status = EXIT_SUCCESS;
+  try {
+    body(world);
+  } catch (...) {
+    if (!process.was_forked()) throw;
+    print_last_words(failure_message(*current<RankContext>()));
+    status = EXIT_FAILURE;
+  }
+  if (!process.was_forked()) return;
+  std::fflush(nullptr);
+  std::_Exit(status);
 }
 
 [[gnu::cold]] inline void launch_threads(const LaunchOptions& options, FunctionRef<void(World&)> body) {
@@ -90,7 +110,7 @@ inline void refuse_exit_of_a_rank() {
     try {
       ThreadTransport transport(job);
       World world = make_world(transport, context, threads, spin);
-      body(world);
+      run_body(body, world);
     } catch (...) {
       job.fail(failure_message(context), std::current_exception());
     }

@@ -31,7 +31,7 @@ class Started {
 
   Parcel wait() {
     require(request_ != nullptr, origin_, ": wait() was called already. Keep what it returns");
-    communicator_of(*world_, origin_);
+    communicator_of(*world_, origin_).refuse_forked_child(origin_);
     const ScopedEvent event("collective", origin_);
     return std::exchange(request_, nullptr)->wait();
   }

@@ -57,7 +57,7 @@ class OpCall {
   [[gnu::noinline]] OpCall(const OpInfo& info, const ChosenSbps& sbps, const Dims& shape, const BoundaryRule& rule,
                            std::span<VariablePtr> operands, bool in_place)
       : event_("op", info.name), name_(info.name), operands_(operands) {
-    if (const Communicator* communicator = current<Communicator>()) communicator->check_alive();
+    if (const Communicator* communicator = current<Communicator>()) communicator->poll();
     check_shape(name_, shape);
     const MeshPtr& mesh = common_mesh(name_, operands);
     const bool local = sbps.result.is_local();

@@ -15,11 +15,13 @@
 #include <span>
 #include <string>
 #include <thread>
+#include <tuple>
 #include <vector>
 
 #include <tessera/comm/launch.hpp>
 #include <tessera/comm/mpi/mpi_transport.hpp>
 #include <tessera/core/function_ref.hpp>
+#include <tessera/device/process.hpp>
 
 // How a process becomes a rank of an MPI job, and stops being one.
 
@@ -147,6 +149,8 @@ inline std::unique_ptr<MpiTransport> connect(MPI_Comm comm, double timeout) {
 class MpiProcess {
  public:
   static void launch(const LaunchOptions& options, FunctionRef<void(World&)> body) {
+    require(!state().transport || !state().process.was_forked(),
+            "launch: this process was forked from a rank of an MPI job, and is none itself. Call launch in the parent");
     if (!mpi_is_up("launch")) initialize(options.timeout);
     const std::unique_ptr<MpiTransport> borrowed =
         state().transport ? nullptr : connect(MPI_COMM_WORLD, options.timeout);
@@ -160,7 +164,7 @@ class MpiProcess {
     state().running = true;
     try {
       World world = make_world(transport, rank.context, rank.threads, rank.spin);
-      body(world);
+      run_body(body, world);
     } catch (...) {
       end_mpi_job(failure_message(rank.context));
     }
@@ -172,6 +176,7 @@ class MpiProcess {
   struct State {
     std::unique_ptr<MpiTransport> transport;
     bool running = false;
+    OwningProcess process;
   };
 
   static State& state() {
@@ -189,6 +194,10 @@ class MpiProcess {
   }
 
   static void finalize() {
+    if (state().process.was_forked()) {  // MPI is the parent's.
+      std::ignore = state().transport.release();
+      return;
+    }
     int finalized = 0;
     if (MPI_Finalized(&finalized) != MPI_SUCCESS || finalized != 0) return;
     if (state().running) end_mpi_job(text("rank ", state().transport->rank(), " called exit inside launch"));

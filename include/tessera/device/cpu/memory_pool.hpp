@@ -1,6 +1,7 @@
 #pragma once
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -8,12 +9,12 @@
 #include <cstddef>
 #include <mutex>
 #include <new>
-#include <utility>
 
 #include <tessera/core/error.hpp>
 #include <tessera/device/arena.hpp>
 #include <tessera/device/cpu/memory_limit.hpp>
 #include <tessera/device/cpu/poison.hpp>
+#include <tessera/device/process.hpp>
 #include <tessera/device/storage.hpp>
 
 namespace tessera::detail {
@@ -21,26 +22,19 @@ namespace tessera::detail {
 inline constexpr const char* out_of_memory_remedy = ". Use a smaller batch, or split the tensor over more machines";
 
 /// A rank's host memory. Fresh pages cost a fault each, so freed blocks are kept: small ones in free lists by power of
-/// two, large ones by best fit in segments of huge pages, where free neighbours merge.
+/// two, large ones by best fit in segments of huge pages, where free neighbours merge. It holds under twice its peak.
 class MemoryPool final : public Allocator {
  public:
   MemoryPool() = default;
   ~MemoryPool() override {
-    for (const auto& [start, bytes] : arena_.segments()) unmap(start, bytes);
+    for (const Arena::Block& segment : arena_.segments()) unmap(segment.start, segment.size);
   }
 
   void* allocate(std::size_t bytes) override {
     const std::scoped_lock lock(mutex_);
     if (bytes > largest_block) fail_out_of_memory(bytes);
     const std::size_t size = block_size(bytes);
-    void* block = nullptr;
-    if (size <= largest_small && small_list(size) != nullptr) {
-      set_poisoned(small_list(size), sizeof(Link), false);
-      block = std::exchange(small_list(size), small_list(size)->next);
-      set_poisoned(block, sizeof(Link), true);
-    } else {
-      block = carve(size);
-    }
+    void* block = size <= largest_small && small_list(size) != nullptr ? pop_small(size) : carve(size);
     set_poisoned(block, bytes, false);
     count_allocation(use_, size);
     return block;
@@ -82,6 +76,14 @@ class MemoryPool final : public Allocator {
 
   Link*& small_list(std::size_t size) { return small_[static_cast<std::size_t>(std::countr_zero(size))]; }
 
+  std::byte* pop_small(std::size_t size) {
+    Link* block = small_list(size);
+    set_poisoned(block, sizeof(Link), false);
+    small_list(size) = block->next;
+    set_poisoned(block, sizeof(Link), true);
+    return reinterpret_cast<std::byte*>(block);
+  }
+
   /// Under AddressSanitizer, poisoned bytes lie between blocks, so that an overrun does not land in the next.
   static std::size_t with_gap(std::size_t size) { return under_address_sanitizer() ? size + alignment : size; }
 
@@ -93,9 +95,26 @@ class MemoryPool final : public Allocator {
 
   /// Maps a segment that fits `size`. Idle segments are all too small, so they go back to the system first.
   [[gnu::cold]] void grow(std::size_t size) {
-    arena_.drop_idle_segments([&](std::byte* start, std::size_t idle) { unmap(start, idle); });
+    drop_idle_segments();
+    arena_.mark_outgrown_segments();
     const std::size_t least = round_bytes_up(with_gap(size), huge_page);
-    if (!map(std::max(smallest_segment, least)) && !map(least)) fail_out_of_memory(size);
+    if (room_to_grow(use_, size) < least) shrink(least);
+    const std::size_t room = room_to_grow(use_, size) / huge_page * huge_page;
+    if (map(std::max(std::min(smallest_segment, room), least))) return;
+    shrink(use_.reserved);
+    if (!map(least)) fail_out_of_memory(size);
+  }
+
+  /// Returns `bytes` or more to the system, if so many are free, from between the blocks that are in use.
+  [[gnu::cold]] void shrink(std::size_t bytes) {
+    for (std::size_t size = alignment; size <= largest_small; size *= 2)
+      while (small_list(size) != nullptr) arena_.give_back(pop_small(size), with_gap(size));
+    arena_.split_off_free_pages(static_cast<std::size_t>(sysconf(_SC_PAGESIZE)), bytes);
+    drop_idle_segments();
+  }
+
+  void drop_idle_segments() {
+    arena_.drop_idle_segments([&](std::byte* start, std::size_t idle) { unmap(start, idle); });
   }
 
   [[gnu::cold]] bool map(std::size_t bytes) {
@@ -121,7 +140,7 @@ class MemoryPool final : public Allocator {
     fail("out of memory: asked for ", size, " bytes with ", use_.in_use, " in use", out_of_memory_remedy);
   }
 
-  mutable std::mutex mutex_;  // A tensor may be dropped on another thread than the one that made it.
+  mutable ForkSafeMutex mutex_;  // A tensor may be dropped on another thread than the one that made it.
   std::array<Link*, std::bit_width(largest_small)> small_{};
   Arena arena_;
   MemoryUse use_;

@@ -39,10 +39,10 @@ inline const std::shared_ptr<MemoryPool>& host_memory() {
   return shared;
 }
 
-/// The threads that a parallel region started here would have: 1 inside another region.
+/// The threads that a parallel region started here would have: 1 inside another region, or in a forked child.
 inline int thread_count() {
   CpuRuntime* runtime = current<CpuRuntime>();
-  return runtime == nullptr || runtime->threads().busy() ? 1 : runtime->threads().size();
+  return runtime == nullptr || !runtime->threads().available() ? 1 : runtime->threads().size();
 }
 
 /// Calls `body(task, thread)` for each of `tasks`, dealt as `TaskShares` says. `thread` is below both `tasks`

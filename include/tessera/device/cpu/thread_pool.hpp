@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <new>
 #include <thread>
 #include <utility>
 
@@ -12,6 +13,7 @@
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/device/cpu/cores.hpp>
+#include <tessera/device/process.hpp>
 
 namespace tessera::detail {
 
@@ -52,7 +54,8 @@ class ThreadPool {
   ~ThreadPool() { stop(); }
 
   [[nodiscard]] int size() const { return static_cast<int>(workers_.size()) + 1; }
-  [[nodiscard]] bool busy() const { return job_ != nullptr; }
+  /// Whether `run` may be called: not from within a job, nor in a forked child, which lacks the workers.
+  [[nodiscard]] bool available() const { return job_ == nullptr && !process_.was_forked(); }
 
   /// Calls `job(thread)` on every thread and waits for all. The first exception is thrown here.
   [[gnu::noinline]] void run(FunctionRef<void(int)> job) {
@@ -102,11 +105,16 @@ class ThreadPool {
 
   /// A round without a job ends the workers.
   [[gnu::noinline]] void stop() {
+    if (process_.was_forked()) {
+      for (std::thread& worker : workers_) new (&worker) std::thread;  // There is nothing to join or to detach.
+      return;
+    }
     start_round();
     for (std::thread& worker : workers_) worker.join();
   }
 
   bool spin_;
+  OwningProcess process_;
   int callers_core_ = -1;
   const FunctionRef<void(int)>* job_ = nullptr;
   std::atomic<std::uint32_t> round_ = 0;

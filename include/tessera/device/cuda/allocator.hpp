@@ -10,13 +10,15 @@
 #include <tessera/core/error.hpp>
 #include <tessera/device/arena.hpp>
 #include <tessera/device/cuda/status.hpp>
+#include <tessera/device/process.hpp>
 #include <tessera/device/storage.hpp>
 
 namespace tessera::detail {
 
 enum class CudaMemory : std::uint8_t { device, pinned };
 
-/// A rank's cache of GPU or pinned memory: `cudaMalloc` and `cudaFree` are slow and wait for the GPU.
+/// A rank's cache of GPU or pinned memory: `cudaMalloc` and `cudaFree` are slow and wait for the GPU. Idle segments
+/// are freed when it would otherwise hold twice its peak.
 ///
 /// A released block is free at once, although kernels may still be due to use it: its next user's kernels come later
 /// in the rank's one sequence. Whoever else uses a block, be it another stream or the host after a copy from pinned
@@ -26,7 +28,7 @@ class CudaPool : public Allocator {
   CudaPool(CudaMemory kind, int gpu) : kind_(kind), gpu_(gpu) {}
   ~CudaPool() override {
     for (const Arena* arena : {&small_, &large_})
-      for (const auto& [start, size] : arena->segments()) free_segment(start, size);
+      for (const Arena::Block& segment : arena->segments()) free_segment(segment.start, segment.size);
   }
 
   void* allocate(std::size_t bytes) override {
@@ -39,6 +41,7 @@ class CudaPool : public Allocator {
   }
 
   void release(void* data, std::size_t bytes) noexcept override {
+    if (process_.was_forked()) return;
     const std::size_t size = block_size(bytes);
     const std::scoped_lock lock(mutex_);
     use_.in_use -= size;
@@ -72,10 +75,13 @@ class CudaPool : public Allocator {
   Arena& arena_for(std::size_t size) { return size <= largest_small ? small_ : large_; }
 
   std::byte* grow(std::size_t size) {
-    if (!add_segment(size,
-                     size <= largest_small ? page : std::max(smallest_large_segment, round_bytes_up(size, page)))) {
+    const std::size_t least = round_bytes_up(size, page);
+    if (room_to_grow(use_, size) < least) drop_idle_segments();
+    arena_for(size).mark_outgrown_segments();
+    const std::size_t usual = size <= largest_small ? page : smallest_large_segment;
+    if (!add_segment(size, std::max(std::min(usual, room_to_grow(use_, size) / page * page), least))) {
       drop_idle_segments();
-      if (!add_segment(size, round_bytes_up(size, page))) fail_out_of_memory(size);
+      if (!add_segment(size, least)) fail_out_of_memory(size);
     }
     return arena_for(size).take(size);
   }
@@ -115,6 +121,7 @@ class CudaPool : public Allocator {
 
   CudaMemory kind_;
   int gpu_;
+  OwningProcess process_;
   mutable std::mutex mutex_;  // A tensor may be dropped on another thread than the one that made it.
   Arena small_;
   Arena large_;

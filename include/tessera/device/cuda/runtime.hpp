@@ -25,6 +25,7 @@
 #include <tessera/device/cuda/allocator.hpp>
 #include <tessera/device/cuda/status.hpp>
 #include <tessera/device/cuda/stream.hpp>
+#include <tessera/device/process.hpp>
 #include <tessera/device/rank_devices.hpp>
 #include <tessera/device/storage.hpp>
 
@@ -101,7 +102,13 @@ class CudaRuntime final : public DeviceRuntime {
   [[nodiscard]] CudaOptions& options() { return options_; }
   [[nodiscard]] const std::shared_ptr<GpuMemory>& memory() const { return memory_; }
   /// Whether it belongs to the calling rank, and not to the thread from before it became one.
-  [[nodiscard]] bool serves_caller() const { return rank_ == current<RankDevices>(); }
+  /// Every use of the GPU asks this first, so here a forked child is refused.
+  [[nodiscard]] bool serves_caller() const {
+    require(!process_.was_forked(),
+            "Cuda: this process was forked after its parent had used the GPU, which CUDA does not allow. Use Cpu "
+            "tensors in the child, or start a new program with exec");
+    return rank_ == current<RankDevices>();
+  }
 
   /// Uninitialised page-locked host memory. Keep it until the copies that use it are done.
   [[nodiscard]] std::shared_ptr<Storage> pinned(std::size_t bytes) {
@@ -221,6 +228,7 @@ class CudaRuntime final : public DeviceRuntime {
   }
 
   int gpu_;
+  OwningProcess process_;
   RankDevices* rank_ = current<RankDevices>();
   CudaOptions options_;
   Stream own_stream_;
