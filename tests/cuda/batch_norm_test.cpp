@@ -29,7 +29,7 @@ void check_batch_norm(const detail::ChannelShape& shape, Index shift, bool fused
     const double affine = (x[i] - center[c]) * scale[c] + offset[c];
     y[i] = fused ? std::max(affine + other[i], 0.0) : affine;
     g[i] = fused && y[i] <= 0 ? 0 : dy[i];
-    dx[i] = g[i] * offset[c] + affine;
+    dx[i] = (g[i] + affine) * offset[c];
     squares[c] += (x[i] - mean[c]) * (x[i] - mean[c]);
     sum[c] += g[i];
     centered[c] += g[i] * (x[i] - center[c]);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <iterator>
 #include <new>
 #include <set>
 
@@ -59,8 +60,9 @@ class Arena {
       block.size += next->size;
       remove_free(*next);
     }
-    if (auto previous = free_.lower_bound(block);
-        start != segment.start && previous != free_.begin() && (--previous)->end() == start) {
+    if (const auto place = free_.lower_bound(block);
+        start != segment.start && place != free_.begin() && std::prev(place)->end() == start) {
+      const auto previous = std::prev(place);
       block.start = previous->start;
       block.size += previous->size;
       remove_free(*previous);

@@ -49,7 +49,7 @@ class ForkSafeMutex : public std::mutex {
     registry().mutex.unlock();
   }
 
-  static inline const int handlers_ = pthread_atfork(lock_all, unlock_all, unlock_all);
+  static inline const int handlers = pthread_atfork(lock_all, unlock_all, unlock_all);
 
   Registry* all_ = &registry();
   ForkSafeMutex* next_ = nullptr;
@@ -59,11 +59,11 @@ class ForkSafeMutex : public std::mutex {
 class OwningProcess {
  public:
   /// Whether the caller is in a child of that process. It makes no system call.
-  [[nodiscard]] bool was_forked() const { return last_child_ != 0 && last_child_ != id_; }
+  [[nodiscard]] bool was_forked() const { return last_child != 0 && last_child != id_; }
 
  private:
-  static inline pid_t last_child_ = 0;  // This process, if it is a child.
-  static inline const int handler_ = pthread_atfork(nullptr, nullptr, [] { last_child_ = getpid(); });
+  static inline pid_t last_child = 0;  // This process, if it is a child.
+  static inline const int handler = pthread_atfork(nullptr, nullptr, [] { last_child = getpid(); });
 
   pid_t id_ = getpid();
 };
