@@ -60,7 +60,13 @@ set_target_properties(tessera_cuda PROPERTIES EXPORT_NAME cuda)
 # Thrust's kernels name no least occupancy, and ptxas then spills a few registers to fit one more block.
 target_compile_options(tessera_cuda INTERFACE
                        "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xptxas=--minnctapersm=1>")
-target_link_libraries(tessera_cuda INTERFACE tessera::tessera CUDA::cublas tessera_vendor::cudnn tessera_vendor::nccl)
+target_link_libraries(tessera_cuda INTERFACE tessera::tessera CUDA::cublas CUDA::cublasLt tessera_vendor::cudnn
+                                             tessera_vendor::nccl)
+tessera_link_cudnn_attention(tessera_cuda)
+if(NOT tessera_cuda_missing AND NOT TARGET tessera_cudnn_attention)
+  message(STATUS "NVIDIA's cuDNN front end (PyPI: nvidia-cudnn-frontend) was not found, so 16-bit attention will not "
+                 "use the tensor cores. Add its folder to CMAKE_PREFIX_PATH.")
+endif()
 
 if(TESSERA_BUILD_TESTS AND NOT tessera_cuda_missing)
   set(cuda_by_default ON)

@@ -23,5 +23,6 @@ install(EXPORT tessera-cuda-targets NAMESPACE tessera:: DESTINATION "${package_d
 write_basic_package_version_file(tessera-config-version.cmake COMPATIBILITY SameMinorVersion ARCH_INDEPENDENT)
 install(FILES cmake/tessera-config.cmake cmake/tessera-cuda-libraries.cmake cmake/tessera-data-libraries.cmake
               cmake/tessera-kernels.cmake cmake/tessera-kernels.cpp cmake/tessera-webp.cpp
+              cmake/tessera-cudnn-attention.cpp
               "${PROJECT_BINARY_DIR}/tessera-config-version.cmake"
         DESTINATION "${package_dir}")

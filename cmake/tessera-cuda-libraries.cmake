@@ -13,6 +13,39 @@ function(_tessera_find_gpu_library name versioned)
   endif()
 endfunction()
 
+# Where NVIDIA's cuDNN front end is installed, gives all that links `target` one object file, which switches cuDNN's
+# fused attention on. An installed copy looks for the front end anew, on the machine that uses it.
+function(tessera_link_cudnn_attention target)
+  if(tessera_cuda_missing OR CMAKE_DISABLE_FIND_PACKAGE_cudnn_frontend)
+    return()
+  endif()
+  if(NOT TARGET tessera_cudnn_attention)
+    find_path(CUDNN_FRONTEND_INCLUDE_DIR cudnn_frontend.h HINTS "${CUDNN_INCLUDE_DIR}")
+    mark_as_advanced(CUDNN_FRONTEND_INCLUDE_DIR)
+    if(NOT CUDNN_FRONTEND_INCLUDE_DIR)
+      return()
+    endif()
+    file(STRINGS "${CUDNN_FRONTEND_INCLUDE_DIR}/cudnn_frontend_version.h" version
+         REGEX "define CUDNN_FRONTEND_M(AJ|IN)OR_VERSION")
+    string(REGEX MATCHALL "[0-9]+" version "${version}")
+    list(JOIN version . version)
+    if(version VERSION_LESS 1.18)
+      message(STATUS "The cuDNN front end in ${CUDNN_FRONTEND_INCLUDE_DIR} is ${version}. Tessera needs 1.18 or later.")
+      return()
+    endif()
+    add_library(tessera_cudnn_attention OBJECT EXCLUDE_FROM_ALL
+                "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/tessera-cudnn-attention.cpp")
+    set_target_properties(tessera_cudnn_attention PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
+    # It only describes work to cuDNN, and optimising it would take minutes.
+    target_compile_options(tessera_cudnn_attention PRIVATE -O0 -g0)
+    target_include_directories(tessera_cudnn_attention SYSTEM PRIVATE "${CUDNN_FRONTEND_INCLUDE_DIR}"
+                                                                      ${CUDAToolkit_INCLUDE_DIRS})
+    target_link_libraries(tessera_cudnn_attention PRIVATE tessera::tessera tessera_vendor::cudnn)
+  endif()
+  set_property(TARGET ${target} APPEND PROPERTY INTERFACE_LINK_LIBRARIES
+               "$<BUILD_INTERFACE:tessera_cudnn_attention>" "$<BUILD_INTERFACE:$<TARGET_OBJECTS:tessera_cudnn_attention>>")
+endfunction()
+
 set(tessera_cuda_missing "")
 find_package(CUDAToolkit 13 QUIET)
 if(NOT CUDAToolkit_FOUND OR NOT TARGET CUDA::cublas)

@@ -7,6 +7,7 @@
 #else
 
 #include <tessera/comm/nccl/gpu_transport.hpp>
+#include <tessera/device/cuda/attention.hpp>
 #include <tessera/device/cuda/batch_norm.hpp>
 #include <tessera/device/cuda/block.hpp>
 #include <tessera/device/cuda/convolution.hpp>

@@ -19,6 +19,7 @@
 #include <tessera/nn/map.hpp>
 #include <tessera/nn/module.hpp>
 #include <tessera/nn/skip_init.hpp>
+#include <tessera/nn/transformer.hpp>
 #include <tessera/nn/trunc_normal.hpp>
 #include <tessera/ops/activations.hpp>
 #include <tessera/ops/arithmetic.hpp>

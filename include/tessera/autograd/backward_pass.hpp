@@ -50,10 +50,26 @@ class NodeQueue {
 /// collectives that it leads to.
 inline void run_backward(const NodePtr& root, ArrayPtr seed, bool retain_graph) {
   NodeQueue queue;
+  const auto announce = [](const NodePtr& leaf) {
+    if (const LeafHook* hook = current<LeafHook>()) (*hook)(leaf);
+  };
   const auto deliver = [&](const NodePtr& node, ArrayPtr gradient) {
     if (!node->is_leaf()) return queue.reach(node).add(std::move(gradient));
-    if (const LeafHook* hook = current<LeafHook>()) (*hook)(node);
+    announce(node);
     node->accumulate(std::move(gradient));
+  };
+  const auto offer_sums = [&](const Node& node) {
+    const unsigned added = node.pullback->added_gradients();
+    for (std::size_t i = 0; added != 0 && i < node.operands.size(); ++i) {
+      const NodePtr& operand = node.operands[i];
+      if (!operand || !contains(added, static_cast<int>(i))) continue;
+      if (operand->is_leaf()) {
+        announce(operand);
+        node.pullback->offer(i, operand->gradient, false);
+      } else {
+        node.pullback->offer(i, queue.reach(operand), operand->uses.load(std::memory_order_relaxed) == 2);
+      }
+    }
   };
 
   deliver(root, std::move(seed));
@@ -65,6 +81,7 @@ inline void run_backward(const NodePtr& root, ArrayPtr seed, bool retain_graph) 
     List<ArrayPtr> gradients(node.operands.size());
     try {
       const ScopedEvent event("backward", node.op);
+      offer_sums(node);
       node.pullback->run(next.gradient.take(), gradients);
     } catch (const SpoiledValue&) {
       fail("backward: a tensor that ", node.op,
@@ -72,7 +89,7 @@ inline void run_backward(const NodePtr& root, ArrayPtr seed, bool retain_graph) 
     }
     if (!retain_graph) node.pullback.reset();
     for (std::size_t i = 0; i < gradients.size(); ++i)
-      if (node.operands[i]) deliver(node.operands[i], std::move(gradients[i]));
+      if (node.operands[i] && gradients[i]) deliver(node.operands[i], std::move(gradients[i]));
     if (const BackwardHook* hook = current<BackwardHook>()) (*hook)(node);
   }
 }

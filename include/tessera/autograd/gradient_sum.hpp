@@ -35,6 +35,14 @@ class GradientSum {
     }
   }
 
+  /// The array into which an op may add its term, which has `layout`, or null if `add` must get the term. It is of the
+  /// term's dtype, or `float` for a 16-bit one. A second 16-bit term is added to the first only if it `is_last`.
+  [[gnu::noinline]] const Array* target_for(const Layout& layout, bool is_last) {
+    if (!sum_ || !sum_->layout.same_as(layout)) return nullptr;
+    if (second_ || narrow_ != nullptr) return &unrounded();
+    return (layout.elements->wide == nullptr || is_last) && is_unique(sum_) ? sum_.get() : nullptr;
+  }
+
   /// Copies what shares its memory with something else.
   [[gnu::noinline]] void unshare() {
     for (ArrayPtr* held : {&sum_, &second_})

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -30,6 +31,12 @@ class Pullback {
 
   /// Sets `operand_gradients[i]`, in the operand's gradient layout, for each operand that needs one.
   virtual void run(ArrayPtr gradient, std::span<ArrayPtr> operand_gradients) = 0;
+
+  /// For one that can add to the gradients that these operands have so far, which saves a pass over memory.
+  [[nodiscard]] virtual unsigned added_gradients() const { return 0; }
+  /// Offers one of those for the next `run`, which leaves the operand's gradient null if it adds to `sum`. `is_last`
+  /// says that no term will follow.
+  virtual void offer(std::size_t /*operand*/, GradientSum& /*sum*/, bool /*is_last*/) {}
 
   /// For one that stands for several ops: the means among them.
   [[nodiscard]] virtual const LossTerms* inner_terms() const { return nullptr; }
@@ -66,7 +73,10 @@ struct Node {
         pullback(std::move(pullback)),
         is_scalar(result.shape.size() == 0),
         is_local(!result.mesh) {
-    for (const NodePtr& operand : operands) reads_data = reads_data || !operand || operand->reads_data;
+    for (const NodePtr& operand : operands) {
+      reads_data = reads_data || !operand || operand->reads_data;
+      if (operand && !operand->is_leaf()) operand->uses.fetch_add(1, std::memory_order_relaxed);
+    }
   }
   Node(const Node&) = delete;
   Node& operator=(const Node&) = delete;
@@ -98,6 +108,8 @@ struct Node {
   List<NodePtr> operands;  ///< Null for an operand that needs no gradient.
   PullbackPtr pullback;    ///< Null for a leaf, and after backward has freed it.
   std::uint64_t sequence = next_sequence();
+  std::atomic<std::int64_t> uses =
+      0;  ///< How often an op's result has been an operand: the most terms of its gradient.
 
   // Of a leaf.
   GradientSum gradient;                ///< An optimizer that has reduced it leaves it in the leaf's own SBP.

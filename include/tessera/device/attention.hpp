@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <memory>
 
 #include <tessera/core/philox.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/family.hpp>
+#include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail {
 
@@ -30,10 +32,16 @@ struct AttentionShape {
   bool causal = false;
   double scale = 1;
   AttentionDropout dropout;
+  bool packed =
+      false;  ///< Whether the operands are thirds of [batch, tokens, 3, heads, depth], as are their gradients.
 
-  /// Of an operand with `tokens`, along batch, heads, tokens and depth.
+  /// Of a dense tensor with `tokens`, along batch, heads, tokens and depth.
   [[nodiscard]] Dims strides(std::int64_t tokens) const {
     return {heads * tokens * depth, tokens_first ? depth : tokens * depth, tokens_first ? heads * depth : depth, 1};
+  }
+
+  [[nodiscard]] Dims operand_strides(std::int64_t tokens) const {
+    return packed ? Dims{3 * heads * tokens * depth, depth, 3 * heads * depth, 1} : strides(tokens);
   }
 
   /// How many keys the first `count` queries see.
@@ -48,11 +56,24 @@ struct AttentionOperands {
   T* value;
 };
 
+/// What turns a query's scores into weights: `exp((score - largest) * scale - log_sum)`. Each is `Wide<T>`
+/// [batch, heads, queries]. Where `largest` is null it is 0.
+struct AttentionStatistics {
+  std::shared_ptr<Storage> log_sums;
+  std::shared_ptr<Storage> largest;
+};
+
 /// Scores exist for one block of queries at a time, and backward computes them again. For every `FloatDtype` T:
 ///
 ///     static void forward(const AttentionShape&, const AttentionOperands<const T>& x, T* y);
 ///     static void backward(const AttentionShape&, const AttentionOperands<const T>& x, const T* dy,
 ///                          const AttentionOperands<T>& dx);
+///
+/// One that says `is_fused` takes `packed` operands too, and its backward starts from what forward found:
+///
+///     static AttentionStatistics forward(const AttentionShape&, const AttentionOperands<const T>& x, T* y);
+///     static void backward(const AttentionShape&, const AttentionOperands<const T>& x, const T* y,
+///                          const AttentionStatistics&, const T* dy, const AttentionOperands<T>& dx);
 ///
 /// A device need not define it: the op then composes it from batched products.
 template <class Device>
@@ -62,5 +83,10 @@ struct Attention {
 
 template <>
 struct Attention<Cpu>;
+template <>
+struct Attention<Cuda>;
+
+template <class Device>
+concept FusedAttention = Attention<Device>::is_fused;
 
 }  // namespace tessera::detail

@@ -6,6 +6,7 @@
 namespace tessera {
 
 struct Cpu;
+struct Cuda;
 
 namespace detail {
 

@@ -42,4 +42,17 @@ concept GemmSumsRows = requires(const GemmShape& shape, const float* a, const fl
   Gemm<Device>::run_with_row_sums(shape, a, b, c, sums);
 };
 
+/// A device may also offer products that do the work of the next pass over memory:
+///
+///     static void add(const GemmShape&, const T* a, const T* b, Out* c);
+///     static bool try_gelu(const GemmShape&, const T* a, const T* b, const T* bias, T* before, T* c);
+///     static bool try_gelu_gradient(const GemmShape&, const T* a, const T* b, const T* before, T* c);
+///
+/// `add` adds to `c`, which is `T` or `Wide<T>`. `try_gelu` gives GELU's tanh form of what `run` would give, and writes
+/// the latter to `before` unless that is null. `try_gelu_gradient` multiplies by GELU's slope at `before` [m, n]. Those
+/// two may return false and do nothing.
+template <class Device>
+concept GemmFuses =
+    requires(const GemmShape& shape, const float* a, const float* b, float* c) { Gemm<Device>::add(shape, a, b, c); };
+
 }  // namespace tessera::detail

@@ -12,6 +12,7 @@
 #include <tessera/nn/embedding.hpp>
 #include <tessera/nn/layer_norm.hpp>
 #include <tessera/nn/linear.hpp>
+#include <tessera/nn/transformer.hpp>
 #include <tessera/ops/arithmetic.hpp>
 #include <tessera/ops/attention.hpp>
 #include <tessera/ops/cast.hpp>
@@ -124,7 +125,7 @@ class GptBlock : public nn::ParallelModule<D, S> {
   Activations operator()(const Activations& x) const {
     const double p = this->is_training() ? options_.dropout : 0;
     const Activations mixed = x + dropout(to_global<Batch>(attend(attention_norm(x), p)), p);
-    return mixed + dropout(to_global<Batch>(mlp_output(gelu<GeluForm::tanh>(mlp_input(mlp_norm(mixed))))), p);
+    return mixed + dropout(to_global<Batch>(nn::gelu_mlp<GeluForm::tanh>(mlp_norm(mixed), mlp_input, mlp_output)), p);
   }
 
  private:
@@ -139,8 +140,8 @@ class GptBlock : public nn::ParallelModule<D, S> {
   }
 
   [[nodiscard]] auto attend(const Activations& x, double p) const {
-    const auto q = query(x), k = key(x), v = value(x);
-    return attention_output(multi_head_attention(q, k, v, options_.heads, {.dropout_p = p, .is_causal = true}));
+    return attention_output(
+        nn::self_attention(x, query, key, value, options_.heads, {.dropout_p = p, .is_causal = true}));
   }
 };
 

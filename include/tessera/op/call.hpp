@@ -225,6 +225,12 @@ class OpPullback : public Pullback {
   }
   [[gnu::noinline]] ~OpPullback() override = default;
 
+  void offer(std::size_t operand, GradientSum& sum, bool is_last) final {
+    if (sums_.empty()) sums_ = List<const Array*>(layouts_.size());
+    sums_[operand] = sum.target_for(layouts_[operand], is_last);
+    context_.sums_ = {sums_.begin(), sums_.size()};
+  }
+
   void run(ArrayPtr gradient, std::span<ArrayPtr> operand_gradients) final {
     if (reshapes_) {
       operand_gradients[0] = lazy_copy(*gradient, layouts_[0]);
@@ -233,7 +239,8 @@ class OpPullback : public Pullback {
     for (const GatheredWeight& weight : weights_) weight.gather(op_);
     weights_ = {};
     for (std::size_t i = 0; i < layouts_.size(); ++i)
-      if (context_.needs_gradient(static_cast<int>(i))) operand_gradients[i] = make_array(layouts_[i]);
+      if (context_.needs_gradient(static_cast<int>(i)) && context_.gradient_sum(i) == nullptr)
+        operand_gradients[i] = make_array(layouts_[i]);
     if (gradient->distribution().has_self()) backward(context_, gradient, operand_gradients);
   }
 
@@ -245,6 +252,7 @@ class OpPullback : public Pullback {
   bool reshapes_;
   List<Layout> layouts_;
   List<GatheredWeight> weights_;
+  List<const Array*> sums_;
 };
 
 }  // namespace tessera::detail

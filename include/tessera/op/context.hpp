@@ -1,7 +1,9 @@
 #pragma once
 
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string_view>
 
 #include <tessera/comm/communicator.hpp>
@@ -11,6 +13,9 @@
 #include <tessera/sbp/sbp.hpp>
 
 namespace tessera {
+namespace detail {
+class OpPullback;
+}  // namespace detail
 
 /// The set of the given axes, for `OpContext` and `Strided::unsqueeze`.
 template <std::integral... Axes>
@@ -33,6 +38,12 @@ class OpContext {
   [[nodiscard]] bool needs_gradient(int operand) const { return detail::contains(needed_, operand); }
   /// Whether it will ask for any operand's.
   [[nodiscard]] bool needs_gradient() const { return needed_ != 0; }
+
+  /// For the library: in the backward of an op with `added_gradients`, the sum to which it must add an operand's
+  /// gradient. That operand's shard is then not set. Otherwise null.
+  [[nodiscard]] const detail::Array* gradient_sum(std::size_t operand) const {
+    return operand < sums_.size() ? sums_[operand] : nullptr;
+  }
 
   /// False if the result is a partial sum and another rank holds its first summand: a constant is added only there.
   [[nodiscard]] bool is_first_summand() const {
@@ -74,6 +85,8 @@ class OpContext {
   }
 
  private:
+  friend class detail::OpPullback;
+
   [[nodiscard]] const detail::Group& group(unsigned axes) const {
     return mesh_->group(detail::axes_splitting(operand_, axes));
   }
@@ -83,6 +96,7 @@ class OpContext {
   MeshSbp operand_;
   MeshSbp result_;
   unsigned needed_;
+  std::span<const detail::Array* const> sums_;
 };
 
 }  // namespace tessera

@@ -24,10 +24,11 @@ struct AttentionOptions {
 
 namespace detail {
 
-/// Operands are [batch, heads, tokens, depth], or if `Merged` [batch, tokens, heads * depth]. Heads are independent, so
-/// they and the batch may be split. Nothing but the operands is saved.
+/// What the ops of attention share. Its operands are [batch, heads, tokens, depth], or if `Merged`
+/// [batch, tokens, heads * depth]. Heads are independent, so they and the batch may be split.
 template <class D, class T, bool Merged>
-class DotProductAttention {
+class AttentionBase {
+ protected:
   static constexpr int axes = Merged ? 3 : 4;
   static constexpr int token_axis = Merged ? 1 : 2;
   using X = Shard<D, T, Contiguous<axes>>;
@@ -38,21 +39,17 @@ class DotProductAttention {
   static constexpr int grouped_axis = Merged ? 2 : 1;
 
   /// `heads` counts only if `Merged`. `local` picks the stream of random numbers.
-  DotProductAttention(std::int64_t heads, const AttentionOptions& options, bool local)
+  AttentionBase(std::int64_t heads, const AttentionOptions& options, bool local, bool packed = false)
       : heads_(heads), scale_(options.scale) {
     require(heads > 0, name, ": there are ", heads, " heads. Give 1 or more");
     require(options.dropout_p >= 0 && options.dropout_p <= 1, name, ": dropout_p is ", options.dropout_p,
             ". Give a chance from 0 to 1");
     require(scale_.value_or(1) > 0, name, ": the scale is ", scale_.value_or(1), ". Give a positive one");
     shape_.tokens_first = Merged;
+    shape_.packed = packed;
     shape_.causal = options.is_causal;
     shape_.dropout.p = options.dropout_p;
     if (options.dropout_p > 0) shape_.dropout.draw = next_draw(local);
-  }
-
-  static constexpr Signatures<3> signatures() {
-    constexpr AxisSbp batch = sbp::split(0), heads = sbp::split(grouped_axis);
-    return {{{batch, batch, batch}, batch}, {{heads, heads, heads}, heads}};
   }
 
   [[nodiscard]] std::int64_t groups(std::int64_t extent) const { return Merged && extent > 0 ? heads_ : extent; }
@@ -67,13 +64,68 @@ class DotProductAttention {
     return query;
   }
 
-  void forward(const OpContext& /*context*/, X& y, const X& query, const X& key, const X& value) {
+ protected:
+  /// No size is 0.
+  void attend([[maybe_unused]] const OpContext& context, X& y, std::int64_t keys, const AttentionOperands<const T>& x) {
+    measure(y, keys);
+    if constexpr (FusedAttention<D>) {
+      statistics_ = Attention<D>::template forward<T>(shape_, x, y.data());
+      // A lazy copy, so that the caller may still change the result in place.
+      if (context.needs_gradient()) y_ = X(lazy_copy(*array_ptr_of(y), array_ptr_of(y)->layout));
+    } else {
+      AttentionKernels<D>::template forward<T>(shape_, x, y.data());
+    }
+  }
+
+  void attend_backward(const X& dy, const AttentionOperands<const T>& x, const AttentionOperands<T>& dx) const {
+    if constexpr (FusedAttention<D>) {
+      Attention<D>::template backward<T>(shape_, x, y_.data(), statistics_, dy.data(), dx);
+    } else {
+      AttentionKernels<D>::template backward<T>(shape_, x, dy.data(), dx);
+    }
+  }
+
+ private:
+  void measure(const X& y, std::int64_t keys) {
+    const Shape<axes> global = y.global_shape();
+    shape_.batch = y.shape()[0];
+    shape_.queries = global[token_axis];
+    shape_.keys = keys;
+    shape_.depth = global[axes - 1] / (Merged ? heads_ : 1);
+    shape_.scale = scale_.value_or(1 / std::sqrt(static_cast<double>(shape_.depth)));
+    const std::int64_t per_head = Merged ? shape_.depth : 1;
+    shape_.heads = y.shape()[grouped_axis] / per_head;
+    const std::int64_t weights = shape_.queries * shape_.keys;
+    shape_.dropout.batch_stride = global[grouped_axis] / per_head * weights;
+    shape_.dropout.first = y.offset()[0] * shape_.dropout.batch_stride + y.offset()[grouped_axis] / per_head * weights;
+  }
+
+  std::int64_t heads_;
+  std::optional<double> scale_;
+  AttentionShape shape_;
+  AttentionStatistics statistics_;
+  X y_;
+};
+
+template <class D, class T, bool Merged>
+class DotProductAttention : public AttentionBase<D, T, Merged> {
+  using Base = AttentionBase<D, T, Merged>;
+  using X = typename Base::X;
+
+ public:
+  using Base::Base;
+
+  static constexpr Signatures<3> signatures() {
+    constexpr AxisSbp batch = sbp::split(0), heads = sbp::split(Base::grouped_axis);
+    return {{{batch, batch, batch}, batch}, {{heads, heads, heads}, heads}};
+  }
+
+  void forward(const OpContext& context, X& y, const X& query, const X& key, const X& value) {
     query_ = query;
     key_ = key;
     value_ = value;
     if (is_empty()) return zero(y);
-    measure();
-    AttentionKernels<D>::template forward<T>(shape_, operands(), y.data());
+    this->attend(context, y, key.shape()[Base::token_axis], operands());
   }
 
   void backward(const OpContext& /*context*/, const X& dy, X& dquery, X& dkey, X& dvalue) const {
@@ -83,8 +135,7 @@ class DotProductAttention {
     if (is_empty()) {
       for (X* gradient : std::array{&for_query, &for_key, &for_value}) zero(*gradient);
     } else {
-      AttentionKernels<D>::template backward<T>(shape_, operands(), dy.data(),
-                                                {for_query.data(), for_key.data(), for_value.data()});
+      this->attend_backward(dy, operands(), {for_query.data(), for_key.data(), for_value.data()});
     }
   }
 
@@ -92,24 +143,6 @@ class DotProductAttention {
   [[nodiscard]] bool is_empty() const { return query_.size() == 0 || key_.size() == 0; }
   [[nodiscard]] AttentionOperands<const T> operands() const { return {query_.data(), key_.data(), value_.data()}; }
 
-  void measure() {
-    const Shape<axes> global = query_.global_shape();
-    shape_.batch = query_.shape()[0];
-    shape_.queries = global[token_axis];
-    shape_.keys = key_.shape()[token_axis];
-    shape_.depth = global[axes - 1] / (Merged ? heads_ : 1);
-    shape_.scale = scale_.value_or(1 / std::sqrt(static_cast<double>(shape_.depth)));
-    const std::int64_t per_head = Merged ? shape_.depth : 1;
-    shape_.heads = query_.shape()[grouped_axis] / per_head;
-    const std::int64_t weights = shape_.queries * shape_.keys;
-    shape_.dropout.batch_stride = global[grouped_axis] / per_head * weights;
-    shape_.dropout.first =
-        query_.offset()[0] * shape_.dropout.batch_stride + query_.offset()[grouped_axis] / per_head * weights;
-  }
-
-  std::int64_t heads_;
-  std::optional<double> scale_;
-  AttentionShape shape_;
   X query_;
   X key_;
   X value_;

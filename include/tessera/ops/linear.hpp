@@ -1,10 +1,10 @@
 #pragma once
 
-#include <cstdint>
 #include <string_view>
 
 #include <tessera/device/gemm.hpp>
 #include <tessera/ops/detail/bias.hpp>
+#include <tessera/ops/detail/linear_products.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {
@@ -20,6 +20,7 @@ class Linear {
  public:
   static constexpr std::string_view name = "linear";
   static constexpr bool floating_only = true;
+  static constexpr unsigned added_gradients = GemmFuses<D> ? axis_set(0, 1) : 0;
 
   static constexpr Signatures<2 + sizeof...(Bias)> signatures() {
     using sbp::split, sbp::broadcast, sbp::partial_sum;
@@ -32,39 +33,25 @@ class Linear {
     return first_operands<2 + sizeof...(Bias)>(list);
   }
 
-  [[nodiscard]] Shape<N> shape(Shape<N> x, const Shape<2>& weight, const Shape<Bias::axes>&... bias) const {
-    require(x[last] == weight[1], "linear: the input ", x, " has ", x[last], " features, but the weight ", weight,
-            " takes ", weight[1]);
-    (check_bias(name, bias, weight), ...);
-    x[last] = weight[0];
-    return x;
+  [[nodiscard]] Shape<N> shape(const Shape<N>& x, const Shape<2>& weight, const Shape<Bias::axes>&... bias) const {
+    return linear_shape(x, weight, bias...);
   }
 
   void forward(const OpContext& context, X& y, const X& x, const Weight& weight, const Bias&... bias) {
-    for (int axis = 0; axis < last; ++axis) rows_ *= x.shape()[axis];
-    in_ = weight.shape()[1];
-    out_ = weight.shape()[0];
-    Gemm<D>::template run<T>({rows_, out_, in_, false, true}, x.data(), weight.data(), bias_to_add<T>(context, bias...),
-                             y.data());
+    products_ = {x.shape(), weight.shape()};
+    products_.forward(x.data(), weight.data(), bias_to_add<T>(context, bias...), y.data());
     if (context.needs_gradient(1)) x_ = x;
     if (context.needs_gradient(0)) weight_ = weight;
   }
 
-  void backward([[maybe_unused]] const OpContext& context, const X& dy, X& dx, Weight& dweight, Bias&... dbias) const {
-    if (dx) Gemm<D>::template run<T>({rows_, in_, out_, false, false}, dy.data(), weight_.data(), nullptr, dx.data());
-    const GemmShape shape{out_, in_, rows_, true, false};
-    if constexpr (sizeof...(Bias) == 1 && GemmSumsRows<D>) {
-      if (dweight && (dbias && ...) && in_ > 0 && context.is_first_summand())
-        return Gemm<D>::template run_with_row_sums<T>(shape, dy.data(), x_.data(), dweight.data(), dbias.data()...);
-    }
-    if (dweight) Gemm<D>::template run<T>(shape, dy.data(), x_.data(), nullptr, dweight.data());
-    (bias_gradient<last>(context, dy, dbias), ...);
+  void backward(const OpContext& context, const X& dy, X& dx, Weight& dweight, Bias&... dbias) const {
+    products_.input_gradient(dy.data(), data_or_null<T>(weight_), data_or_null<T>(dx), context.gradient_sum(0));
+    products_.parameter_gradients(dy.data(), data_or_null<T>(x_), data_or_null<T>(dweight), context.gradient_sum(1),
+                                  bias_gradient_to_sum<T>(context, dbias...));
   }
 
  private:
-  std::int64_t rows_ = 1;
-  std::int64_t in_ = 0;
-  std::int64_t out_ = 0;
+  LinearProducts<D, T> products_;
   X x_;
   Weight weight_;
 };

@@ -66,6 +66,11 @@ class TypedPullback final : public OpPullback {
  public:
   TypedPullback(OpCall& call, Op&& op) : OpPullback(call), op_(std::move(op)) {}
 
+  [[nodiscard]] unsigned added_gradients() const override {
+    if constexpr (requires { Op::added_gradients; }) return Op::added_gradients;
+    return 0;
+  }
+
  private:
   void backward(const OpContext& context, const ArrayPtr& gradient, std::span<ArrayPtr> gradients) override {
     [&]<std::size_t... I>(std::index_sequence<I...>) {

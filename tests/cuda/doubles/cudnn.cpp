@@ -21,12 +21,6 @@
 #include <cuda/doubles/numbers.hpp>
 #include <cuda/doubles/runtime.hpp>
 
-struct cudnnContext {  // NOLINT(readability-identifier-naming): the header's name.
-  int gpu = 0;
-  cudaStream_t stream = nullptr;
-  void* memory = nullptr;  ///< So that a handle which is never destroyed shows as a leak.
-};
-
 namespace doubles {
 namespace {
 
@@ -160,12 +154,6 @@ bool finalize_operation(Record& operation, std::size_t written, const std::array
                         (wide ? CUDNN_DATA_DOUBLE : CUDNN_DATA_FLOAT) &&
                     operation.types.at(first) == (wide ? CUDNN_TYPE_DOUBLE : CUDNN_TYPE_FLOAT),
                 "cuDNN: sums and scalars are float, or double for double");
-}
-
-bool is_current(cudnnHandle_t handle) {
-  int gpu = -1;
-  cudaGetDevice(&gpu);
-  return expect(handle != nullptr && handle->gpu == gpu, "cuDNN: no handle, or one of another device");
 }
 
 /// The checks and the state that the real library would need a GPU for.
