@@ -36,7 +36,10 @@ struct ConvolutionShape {
 ///     static void backward_weight(const ConvolutionShape&, const T* dy, const T* x, T* dw);
 ///
 /// `bias` is [out_channels] or null. Every element of the last argument is overwritten. Only a device that also
-/// defines `takes_contiguous` is given data that is not channels-last.
+/// defines `takes_contiguous` is given data that is not channels-last. One that defines `adds` also has this,
+/// which adds dx to `sum` in the same pass, or else does nothing and returns false:
+///
+///     static bool add_input_gradient(const ConvolutionShape&, const T* dy, const T* w, T* sum);
 template <class Device>
 struct Convolution : MissingKernels<Device> {};
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <concepts>
 #include <cstdint>
 #include <string_view>
@@ -47,10 +48,12 @@ template <class D, class T, int N, class F, class... Bias>
 class Conv {
   using X = Shard<D, T, F>;
   using Kernels = Convolution<D>;
+  static constexpr bool adds = requires { Kernels::adds; };
 
  public:
   static constexpr std::string_view name = N == 1 ? "conv1d" : (N == 2 ? "conv2d" : "conv3d");
   static constexpr bool floating_only = true;
+  static constexpr unsigned added_gradients = adds ? axis_set(0) : 0;
 
   explicit Conv(const ConvOptions<N>& options)
       : sliding_{options.stride, options.padding, options.dilation}, groups_(options.groups) {}
@@ -103,9 +106,26 @@ class Conv {
     if (dweight && !cuts_groups_) weight_gradient(dweight);
     (bias_gradient<1>(context, dy, dbias), ...);
     if (dx) Kernels::template backward_input<T>(shape_, upstream.data(), filters_.data(), dx.data());
+    if constexpr (adds) {
+      if (const Array* sum = context.gradient_sum(0)) add_input_gradient(upstream, *sum);
+    }
   }
 
  private:
+  /// `sum` is of `T`, or `float` for a 16-bit one.
+  void add_input_gradient(const X& dy, const Array& sum) const {
+    const bool same_dtype = sum.elements().dtype == dtype_id<T>;
+    if (same_dtype &&
+        Kernels::template add_input_gradient<T>(shape_, dy.data(), filters_.data(), static_cast<T*>(sum.data())))
+      return;
+    const Scratch<D, T> term(sum.count());
+    Kernels::template backward_input<T>(shape_, dy.data(), filters_.data(), term.data());
+    const Elements& elements = elements_of<D, T>;
+    if (!same_dtype) return elements.add_to_wide(sum.data(), term.data(), sum.count());
+    const std::array<const void*, 2> terms{sum.data(), term.data()};
+    elements.combine(ReduceOp::sum, sum.data(), terms, sum.count());
+  }
+
   [[nodiscard]] Window window(const Shape<N + 2>& x, const Shape<N + 2>& weight) const {
     Dims kernel;
     for (int axis = 2; axis < N + 2; ++axis) kernel.push_back(weight[axis]);

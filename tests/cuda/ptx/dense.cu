@@ -12,7 +12,7 @@ struct Nothing {
   TESSERA_HOST_DEVICE void operator()(std::int64_t /*channel*/) const {}
 };
 
-/// nvcc is least willing to widen the accesses of 16-bit elements.
+/// Its packs have the most lanes, and its tables and masters are twice as wide.
 using T = BFloat16;
 
 void launch_dense_kernels(T* x, float* table, double* sums, const ChannelShape& channels, const PoolingShape& windows,

@@ -50,6 +50,25 @@ struct CudnnConvolution {
     run_on_copies(shape, operands, other);
   }
 
+  /// Adds to the written operand. False, with nothing done, unless one engine takes the problem as it is.
+  [[nodiscard]] bool add(const ConvolutionShape& shape, const ConvolutionOperands& operands) const {
+    const std::array<DenseLayout, 3> layouts = layouts_of(shape);
+    const auto fits = [&](const DenseLayout& one) {
+      return one.shape.product() > 0 && one.shape.product() <= most_elements;
+    };
+    if (!std::all_of(layouts.begin(), layouts.end(), fits)) return false;
+    ConvolutionProblem adding = problem(shape, operands);
+    adding.adds = true;
+    auto& plans = cuda_runtime().state<ConvolutionPlans>();
+    if (!plans.knows(adding)) {  // Planning may run many engines.
+      const Storage trial(Cuda::allocator(), elements.bytes(layouts[written()].shape.product()));
+      ConvolutionOperands others = operands;
+      others[written()] = trial.data();
+      plans.run(adding, others);
+    }
+    return plans.run(adding, operands);
+  }
+
  private:
   [[nodiscard]] std::size_t written() const { return static_cast<std::size_t>(direction); }
 
@@ -110,6 +129,7 @@ struct CudnnConvolution {
 template <>
 struct Convolution<Cuda> {
   static constexpr bool takes_contiguous = true;
+  static constexpr bool adds = true;
 
   template <FloatDtype T>
   static void forward(const ConvolutionShape& shape, const T* x, const T* w, const T* bias, T* y) {
@@ -125,6 +145,12 @@ struct Convolution<Cuda> {
   template <FloatDtype T>
   static void backward_input(const ConvolutionShape& shape, const T* dy, const T* w, T* dx) {
     run<T>(ConvolutionDirection::backward_input, shape, dx, w, dy);
+  }
+
+  template <FloatDtype T>
+  static bool add_input_gradient(const ConvolutionShape& shape, const T* dy, const T* w, T* sum) {
+    return CudnnConvolution{ConvolutionDirection::backward_input, elements_of<Cuda, T>, cudnn_dtype<T>()}.add(
+        shape, {sum, const_cast<T*>(w), const_cast<T*>(dy)});
   }
 
   template <FloatDtype T>

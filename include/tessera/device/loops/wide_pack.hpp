@@ -3,18 +3,11 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/host_device.hpp>
 
 namespace tessera::detail {
-
-/// Up to 16 bytes as the words that a GPU moves in one instruction. Given 16-bit elements, nvcc moves only 8 at once.
-template <std::size_t Bytes>
-struct alignas(Bytes) PackWords {
-  std::array<std::uint32_t, Bytes / 4> words;
-};
 
 /// Neighbouring elements, which a GPU's thread loads or stores 16 bytes at a time.
 template <class T, std::size_t Width>
@@ -25,30 +18,8 @@ struct alignas(sizeof(T) * Width) WidePack {
     return reinterpret_cast<std::uintptr_t>(address) % (sizeof(T) * Width) == 0;
   }
 
-  TESSERA_HOST_DEVICE static WidePack load(const T* from) {
-    if constexpr (as_words) {
-      const Words words = *reinterpret_cast<const Words*>(from);
-      WidePack pack;
-      memcpy(static_cast<void*>(&pack), &words, sizeof(pack));
-      return pack;
-    } else {
-      return *reinterpret_cast<const WidePack*>(from);
-    }
-  }
-
-  TESSERA_HOST_DEVICE void store(T* to) const {
-    if constexpr (as_words) {
-      Words words;
-      memcpy(&words, this, sizeof(words));
-      *reinterpret_cast<Words*>(to) = words;
-    } else {
-      *reinterpret_cast<WidePack*>(to) = *this;
-    }
-  }
-
- private:
-  static constexpr bool as_words = sizeof(T) < 4 && sizeof(T) * Width >= 8;
-  using Words = PackWords<sizeof(T) * Width>;
+  TESSERA_HOST_DEVICE static WidePack load(const T* from) { return *reinterpret_cast<const WidePack*>(from); }
+  TESSERA_HOST_DEVICE void store(T* to) const { *reinterpret_cast<WidePack*>(to) = *this; }
 };
 
 /// Whether each array, unless null, starts a pack of `Width` elements.
