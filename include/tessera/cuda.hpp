@@ -15,7 +15,10 @@
 #include <tessera/device/cuda/gemm.hpp>
 #include <tessera/device/cuda/pooling.hpp>
 #include <tessera/device/cuda/roi_align.hpp>
+#include <tessera/device/cuda/row_norm.hpp>
 #include <tessera/device/cuda/runtime/foreign_memory.hpp>
+#include <tessera/device/cuda/selection.hpp>
+#include <tessera/device/cuda/softmax.hpp>
 #include <tessera/device/cuda/truncated_normal.hpp>
 #include <tessera/tessera.hpp>
 

@@ -117,17 +117,26 @@ TEST_CASE("map, reduce and transfers equal the Cpu's for any strides and alignme
   });
 }
 
-TEST_CASE("no thread of a reduction loops long, and a small one takes one launch") {
+TEST_CASE("a reduction is one launch that fills the GPU, and none of its threads loops long") {
   const auto plan = [](const Dims& shape, const Dims& out) {
     const View<float*> to{nullptr, out}, from{nullptr, detail::row_major_strides(shape)};
-    return detail::ReductionPlan(shape, std::array<detail::GpuOperand, 2>{to, from}, 4);
+    return detail::ReductionPlan(shape, std::array<detail::GpuOperand, 2>{to, from}, 4, {132, 2048, 0, 90});
   };
-  for (const auto& large : {plan({1L << 33}, {0}), plan({1 << 12, 1 << 20}, {0, 1}), plan({1 << 20, 1 << 12}, {1, 0}),
-                            plan({256, 64, 3136}, {0, 1, 0})}) {
+  const auto launches = [](const detail::ReductionPlan& large) {
     CHECK(large.packed);
-    for (const auto& each : large.launches)
-      CHECK((each.reduced.size() <= 256 * each.shares.size() && each.kept.size() * each.shares.size() >= 100000));
-  }
+    for (const auto& [kept, reduced, tiles, slabs] : large.launches) {
+      CHECK(reduced.size() <= 256 * slabs.size() * large.shares);
+      CHECK(tiles.size() * slabs.size() * large.tile * large.shares >= 100000);
+      CHECK((large.slabs == 1 || tiles.size() <= arrival_counter_count));
+    }
+    return large.launches.size();
+  };
+  for (const auto& usual : {plan({1 << 28}, {0}), plan({16384, 768}, {0, 1}), plan({16384, 768}, {1, 0}),
+                            plan({256, 64, 3136}, {0, 1, 0})})
+    CHECK(launches(usual) == 1);
+  for (const auto& beyond_32_bits :
+       {plan({1L << 33}, {0}), plan({1 << 14, 1 << 20}, {0, 1}), plan({1 << 20, 1 << 12}, {1, 0})})
+    CHECK(launches(beyond_32_bits) > 1);
   CHECK(plan({64, 10}, {1, 0}).shares == 1);
 }
 

@@ -54,7 +54,6 @@ TEST_CASE("a plan prints its steps") {
         "matmul: operand 1 from Broadcast to Split<0>, locally\n"
         "relu: operand 0 from PartialSum to Broadcast, by all_reduce");
   CHECK(to_string(plan_of<decltype(cross_entropy(placeholder<Columns>(), placeholder<Labels<Split<0>>>()))>) ==
-        "log_softmax: inside, across Split<1>, by all_reduce\n"
         "cross_entropy: operand 0 from Split<1> to Split<0>, by all_to_all\n"
         "cross_entropy: inside, across Split<0>, by all_reduce");
   CHECK(to_string(plan_of<decltype(placeholder<Rows>() + 1)>) == "no conversions");

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 
+#include <tessera/ops/arithmetic.hpp>
 #include <tessera/ops/cross_entropy.hpp>
 #include <tessera/ops/mse_loss.hpp>
 #include <tessera/ops/softmax.hpp>
@@ -28,8 +29,7 @@ Verdict sweep_cross_entropy(const CrossEntropyOptions& options, const std::vecto
   return sweep<X, L, W...>(
       [&](Variables x) {
         // `cross_entropy` detaches the weights.
-        return apply_below_types(detail::LikelihoodFor<R, X, W...>(options),
-                                 apply_below_types(detail::SoftmaxFor<X, 1, true>{}, x[0]), x[1],
+        return apply_below_types(detail::CrossEntropyFor<R, void, X, W...>(options), x[0], x[1],
                                  variable_of(detach(W(x[2])))...);
       },
       operands);
@@ -77,6 +77,8 @@ TEST_SOFTMAX(log_softmax, true)
 static_assert(Same<decltype(cross_entropy(an<2, S0>, an<1, S0, Index>)), Of<0, P>>);
 static_assert(Same<decltype(cross_entropy(an<2, S1>, an<1, B, Index>, an<1, B>)), Of<0, P>>);
 static_assert(Same<decltype(cross_entropy(an<2, P>, an<1, B, Index>)), Of<0, B>>);
+static_assert(Same<decltype(cross_entropy<Reduction::none>(an<2, P>, an<1, B, Index>, an<1, S0>)), Of<1, B>>);
+static_assert(Same<decltype(cross_entropy<Reduction::sum, float>(an<2, S0, Half>, an<1, S0, Index>)), Of<0, P, float>>);
 static_assert(Same<decltype(cross_entropy(an<2, Local>, an<1, Local, Index>, an<1, B>)), Of<0, Local>>);
 static_assert(
     Same<decltype(cross_entropy<Reduction::sum>(an<2, Nd<S0, S1>>, an<1, Nd<S0, B>, Index>)), Of<0, Nd<P, P>>>);
@@ -111,6 +113,20 @@ TEST_CASE("a mean of losses counts the labels of all ranks") {
   });
 }
 
+TEST_CASE("logits may be a partial sum, and may change in place before backward") {
+  on_ranks(2, [](World& world) {
+    const auto x = leaf<Of<2, P>>(world, {{1, 2}, {0, std::log(3.0)}});
+    const auto labels = zeros<SharedLabels>(world.placement(), {1});
+    expect(compare(values_of(cross_entropy(x, labels)), {{}, {std::log(4.0)}}, 1e-14));
+    auto logits = to_global<B>(x);
+    const auto loss = cross_entropy(logits, labels);
+    const NoGrad no_grad;
+    logits *= 2;
+    backward(loss);
+    expect(compare(values_of(x.grad()), {{1, 2}, {-0.75, 0.75}}, 1e-14));
+  });
+}
+
 TEST_CASE("16-bit softmax and losses sum in a wider type") {
   on_ranks(1, [](World& world) {
     const auto all = world.placement();
@@ -130,8 +146,8 @@ TEST_CASE("over split classes, ranks exchange a few numbers a sample and never t
     expect(consists_of(traffic_of(world, [&] { softmax<1>(x); }), 2, Collective::all_reduce, 2 * row_bytes));
     expect(consists_of(traffic_of(world, [&] { backward_ones(softmax<1>(x)); }), 3, Collective::all_reduce,
                        3 * row_bytes));
-    expect(consists_of(traffic_of(world, [&] { backward(cross_entropy(x, labels)); }), 3, Collective::all_reduce,
-                       3 * row_bytes));
+    expect(consists_of(traffic_of(world, [&] { backward(cross_entropy(x, labels)); }), 2, Collective::all_reduce,
+                       2 * row_bytes));
   });
 }
 

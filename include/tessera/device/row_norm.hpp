@@ -47,6 +47,18 @@ struct NormedRows {
   }
 };
 
+/// For a device whose `RowNorm` `adds`. Its forward first writes `left + right` to `sum`, which is the rows' `x`, and
+/// its backward can add to `dx`.
+template <class T>
+struct RowAddends {
+  const T* left = nullptr;
+  const T* right = nullptr;
+  T* sum = nullptr;
+};
+
+template <class Kernels>
+concept NormAdds = Kernels::adds;
+
 /// A term of the mean of a row's gradient, or 0.
 template <class W>
 struct MeanTerm {

@@ -124,8 +124,8 @@ class GptBlock : public nn::ParallelModule<D, S> {
   /// `x` lies on this block's placement.
   Activations operator()(const Activations& x) const {
     const double p = this->is_training() ? options_.dropout : 0;
-    const Activations mixed = x + dropout(to_global<Batch>(attend(attention_norm(x), p)), p);
-    return mixed + dropout(to_global<Batch>(nn::gelu_mlp<GeluForm::tanh>(mlp_norm(mixed), mlp_input, mlp_output)), p);
+    const auto [mixed, normed] = mlp_norm(x, dropout(to_global<Batch>(attend(attention_norm(x), p)), p));
+    return mixed + dropout(to_global<Batch>(nn::gelu_mlp<GeluForm::tanh>(normed, mlp_input, mlp_output)), p);
   }
 
  private:
@@ -163,10 +163,8 @@ class Gpt : public nn::ParallelModule<D, S> {
   /// [batch, tokens, vocabulary], on the last stage. Under tensor parallelism the vocabulary is split.
   using Logits = OpResult<detail::LinearFor<Activations>, Activations, typename Table::Weight>;
   /// A scalar on the last stage. Read it with `item(to_global<Broadcast>(loss, all))`.
-  using Loss =
-      Tensor<D, Wide<T>, Contiguous<0>,
-             typename detail::CrossEntropyResult<Reduction::mean, decltype(flatten<0, 1>(std::declval<Logits>())),
-                                                 decltype(flatten(std::declval<Tokens>()))>::Sbp>;
+  using Loss = detail::CrossEntropyResult<Reduction::mean, Wide<T>, decltype(flatten<0, 1>(std::declval<Logits>())),
+                                          decltype(flatten(std::declval<Tokens>()))>;
 
   Table token_embedding;                               ///< GPT-2's `wte`, on the first and the last stage.
   Table position_embedding;                            ///< `wpe`, on the first stage.
@@ -203,18 +201,13 @@ class Gpt : public nn::ParallelModule<D, S> {
   }
 
   /// The mean cross-entropy of `labels` [batch, tokens], which are the next tokens, or -100 for none. Split logits are
-  /// never gathered, and those of a 16-bit model are taken as `float`.
+  /// never gathered, and the loss of a 16-bit model is `float`.
   template <GlobalTensor X, GlobalTensor L>
   Loss loss(const X& tokens, const L& labels) const {
     require(labels.shape() == tokens.shape(), "Gpt::loss: the tokens are ", tokens.shape(), ", but the labels ",
             labels.shape(), ". Give one label for each token");
     const auto logits = linear(flatten<0, 1>(features(to_stage<Batch>(tokens, stages_.first()))), output_weight());
-    const auto targets = flatten(to_stage<Batch>(labels, stages_.last()));
-    if constexpr (detail::Narrow<T>) {
-      return cross_entropy(cast<float>(logits), targets);
-    } else {
-      return cross_entropy(logits, targets);
-    }
+    return cross_entropy<Reduction::mean, Wide<T>>(logits, flatten(to_stage<Batch>(labels, stages_.last())));
   }
 
  private:

@@ -42,6 +42,13 @@ class LayerNorm : public Module<D> {
                 : detail::with_sbp_of<Y>(layer_norm(x, weight, {.eps = eps_}));
   }
 
+  /// `x + residual` and its norm. See `add_layer_norm`.
+  template <AnyTensor X, AnyTensor R>
+  detail::AddNormResult<true, X, R, Weight, Weight> operator()(const X& x, const R& residual) const {
+    return bias ? add_layer_norm(x, residual, weight, *bias, {.eps = eps_})
+                : add_layer_norm(x, residual, weight, {.eps = eps_});
+  }
+
  private:
   double eps_;
 };
@@ -69,6 +76,12 @@ class RmsNorm : public Module<D> {
   template <AnyTensor X>
   OpResult<detail::NormFor<false, X>, X, Weight> operator()(const X& x) const {
     return rms_norm(x, weight, {.eps = eps_});
+  }
+
+  /// `x + residual` and its norm. See `add_rms_norm`.
+  template <AnyTensor X, AnyTensor R>
+  detail::AddNormResult<false, X, R, Weight> operator()(const X& x, const R& residual) const {
+    return add_rms_norm(x, residual, weight, {.eps = eps_});
   }
 
  private:

@@ -4,8 +4,11 @@
 #include <cstdint>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 
+#include <tessera/device/softmax.hpp>
 #include <tessera/op/deferred_check.hpp>
+#include <tessera/ops/detail/cross_entropy_kernels.hpp>
 #include <tessera/ops/reduction.hpp>
 #include <tessera/ops/softmax.hpp>
 #include <tessera/tensor/op.hpp>
@@ -22,67 +25,27 @@ struct CrossEntropyOptions {
 
 namespace detail {
 
-/// The target distribution over classes, with the class weights folded in.
-template <class T>
-struct Targets {
-  const T* weights;  ///< Of all classes, or null.
-  std::int64_t classes;
-  CrossEntropyOptions options;
-
-  [[nodiscard]] TESSERA_HOST_DEVICE double weight(std::int64_t c) const {
-    return weights != nullptr ? static_cast<double>(widen(weights[c])) : 1;
-  }
-
-  /// `value`, a log-probability forward and the loss's gradient backward, times the derivative of the loss by the
-  /// log-probability of class `c`. A class with no share adds nothing, even at a logit of -infinity.
-  TESSERA_HOST_DEVICE double operator()(double value, std::int64_t c, std::int64_t label, double total_weight) const {
-    const double smoothing = options.label_smoothing;
-    const double share = (c == label ? 1 - smoothing : 0) + smoothing / static_cast<double>(classes);
-    if (label == options.ignore_index || share == 0 || total_weight == 0) return 0;
-    return -value * share * weight(c) / total_weight;
-  }
-};
-
-template <class T>
-struct LabelWeight {
-  Targets<T> targets;
-  TESSERA_HOST_DEVICE double operator()(std::int64_t label) const {
-    return label == targets.options.ignore_index || label < 0 || label >= targets.classes ? 0 : targets.weight(label);
-  }
-};
-
-struct PositionIfBadLabel {
-  static constexpr std::int64_t none = Combine<ReduceOp::min, std::int64_t>::identity;
-  std::int64_t classes;
-  std::int64_t ignored;
-  TESSERA_HOST_DEVICE std::int64_t operator()(std::int64_t label, std::int64_t position) const {
-    return label != ignored && (label < 0 || label >= classes) ? position : none;
-  }
-};
-
-struct LabelAt {
-  TESSERA_HOST_DEVICE std::int64_t operator()(std::int64_t label, std::int64_t position, std::int64_t wanted) const {
-    return position == wanted ? label : 0;
-  }
-};
-
-/// The loss from log-probabilities. It is linear in them, so split classes give a partial sum. A mean divides by the
-/// weight of the labels on all ranks, which takes one all-reduce of one number.
-template <Reduction R, class D, class T, class F, class... Weight>
-class NegativeLogLikelihood {
+/// It keeps the logits and two numbers a sample, and no probabilities. With split classes the ranks exchange those two,
+/// and each adds up its own classes' terms, so the result is a partial sum. A mean divides by the weight of the labels
+/// on all ranks, which takes one all-reduce of one number.
+template <Reduction R, class Out, class D, class T, class F, class... Weight>
+class CrossEntropy {
   static_assert(F::axes >= 2, "cross_entropy needs logits [N, C, ...]. Use unsqueeze<0>(x) for one sample.");
+  static_assert(FloatDtype<T> || !FloatDtype<Out>, "This op needs a floating-point tensor. Use cast<float>(x) first.");
   using X = Shard<D, T, F>;
   using Labels = Shard<D, std::int64_t, Contiguous<F::axes - 1>>;
-  using Y = Shard<D, T, Contiguous<R == Reduction::none ? F::axes - 1 : 0>>;
+  using Y = Shard<D, Out, Contiguous<R == Reduction::none ? F::axes - 1 : 0>>;
+  using Samples = Shard<D, Wide<T>, Contiguous<F::axes - 1>>;
   using Total = Shard<D, double, Contiguous<0>>;
   static constexpr std::size_t arity = 2 + sizeof...(Weight);
   static constexpr AxisSet class_axis = axis_bit(1);
 
  public:
   static constexpr std::string_view name = "cross_entropy";
-  static constexpr AxisSet reduces_across = R == Reduction::mean ? ~class_axis : 0;
+  static constexpr bool floating_only = true;
+  static constexpr AxisSet reduces_across = R == Reduction::mean ? ~AxisSet{0} : class_axis;
 
-  explicit NegativeLogLikelihood(const CrossEntropyOptions& options) : options_(options) {
+  explicit CrossEntropy(const CrossEntropyOptions& options) : options_(options) {
     require(options.label_smoothing >= 0 && options.label_smoothing <= 1, "cross_entropy: label_smoothing is ",
             options.label_smoothing, ". Give 0 to 1");
   }
@@ -105,21 +68,24 @@ class NegativeLogLikelihood {
     return Dims(labels).as_shape<Y::axes>();
   }
 
-  void forward(const OpContext& context, Y& y, const X& log_probabilities, const Labels& labels,
-               const Weight&... weight) {
-    classes_ = log_probabilities.global_shape()[1];
+  void forward(const OpContext& context, Y& y, const X& x, const Labels& labels, const Weight&... weight) {
+    classes_ = x.global_shape()[1];
     check_range(labels);
     labels_ = labels;
     ((weight_ = weight), ...);
+    // A copy that costs nothing unless the logits are changed in place before backward.
+    if (context.needs_gradient()) x_ = X(lazy_copy(*array_ptr_of(x), array_ptr_of(x)->layout));
     total_weight_ = Total::empty({});
     if constexpr (R == Reduction::mean) {
-      reduce_elements<ReduceOp::sum>(LabelWeight<T>{targets()}, total_weight_, labels);
+      reduce_elements<ReduceOp::sum>(targets(x), total_weight_, labels);
       context.all_reduce(ReduceOp::sum, total_weight_, ~class_axis);
     } else {
       map_elements(Constant<double>{1}, total_weight_);
     }
-    reduce_elements<ReduceOp::sum>(targets(), aligned(y), log_probabilities, log_probabilities.positions(class_axis),
-                                   aligned(labels), total_weight_);
+    const Samples picked = measure(context, x);
+    const Samples smoothed = options_.label_smoothing > 0 ? smoothed_terms(x) : picked;
+    reduce_elements<ReduceOp::sum>(SampleLoss<T>{targets(x), total_weight_.data()}, y, labels, picked, largest_, total_,
+                                   smoothed);
   }
 
   [[nodiscard]] Total mean_count(const OpContext& /*context*/) const
@@ -129,16 +95,95 @@ class NegativeLogLikelihood {
   }
 
   void backward(const OpContext& /*context*/, const Y& dy, X& dx, Labels& /*none*/, Weight&... /*none*/) const {
-    map_elements(targets(), dx, aligned(dy), dx.positions(class_axis), aligned(labels_), total_weight_);
+    Total class_weight;
+    if (sizeof...(Weight) > 0 && options_.label_smoothing > 0) class_weight = Total::empty({});
+    if constexpr (sizeof...(Weight) > 0) {
+      if (class_weight) reduce_elements<ReduceOp::sum>(Identity{}, class_weight, weight_);
+    }
+    const SampleSlopes<T, Out> slopes{targets(x_),
+                                      labels_.data(),
+                                      largest_.data(),
+                                      total_.data(),
+                                      dy.data(),
+                                      R == Reduction::none ? 1 : 0,
+                                      total_weight_.data(),
+                                      data_or_null<double>(class_weight)};
+    if constexpr (SoftmaxRows<D>::exists) {
+      if (suits_rows(x_) && !class_weight)
+        return SoftmaxRows<D>::loss_gradient(labels_.size(), x_.shape()[1], slopes, x_.data(), dx.data());
+    }
+    Samples gain = Samples::empty(labels_.shape()), spread = Samples::empty(labels_.shape());
+    D::for_each(labels_.size(), StoreSlopes<T, Out>{slopes, gain.data(), spread.data()});
+    map_elements(LogitGradient{}, dx, x_, aligned(largest_), aligned(gain), aligned(spread), weights<Weight>(x_)...);
+    D::for_each(labels_.size(), LabelGradient<T, Out, F::axes>{slopes, layout(x_), x_.data(), dx.data()});
   }
 
  private:
   template <class S>
   static auto aligned(S& per_sample) {
-    return per_sample.view().unsqueeze(S::axes > 0 ? class_axis : 0);
+    return per_sample.view().unsqueeze(class_axis);
   }
 
-  [[nodiscard]] Targets<T> targets() const { return {data_or_null<T>(weight_), classes_, options_}; }
+  static LogitLayout<F::axes> layout(const X& x) { return {x.shape(), x.strides()}; }
+
+  [[nodiscard]] bool suits_rows(const X& x) const {
+    return layout(x).is_rows() && SoftmaxRows<D>::suits(labels_.size(), x.shape()[1]);
+  }
+
+  [[nodiscard]] Targets<T> targets(const X& x) const {
+    const double smoothing = options_.label_smoothing;
+    return {data_or_null<T>(weight_),
+            classes_,
+            options_.ignore_index,
+            {x.offset()[1], x.offset()[1] + x.shape()[1]},
+            1 - smoothing,
+            smoothing > 0 ? smoothing / static_cast<double>(classes_) : 0};
+  }
+
+  /// Those of this rank's classes, as an operand beside `x`.
+  template <class>
+  [[nodiscard]] auto weights(const X& x) const {
+    return along<D>(1, x.shape(), weight_.data() + x.offset()[1]);
+  }
+
+  /// Finds each sample's largest logit and its sum of exp(x - largest). Returns the logits of the labels.
+  Samples measure(const OpContext& context, const X& x) {
+    Samples picked = Samples::empty(labels_.shape());
+    largest_ = Samples::empty(labels_.shape());
+    total_ = Samples::empty(labels_.shape());
+    const PickLabel<T, F::axes> pick{targets(x), layout(x), x.data(), labels_.data(), picked.data()};
+    if (!measure_rows(context, x, pick)) {
+      D::for_each(labels_.size(), pick);
+      reduce_elements<ReduceOp::max>(Identity{}, aligned(largest_), x);
+      context.all_reduce(ReduceOp::max, largest_, class_axis);
+      reduce_elements<ReduceOp::sum>(ShiftedExp{}, aligned(total_), x, aligned(largest_));
+    }
+    context.all_reduce(ReduceOp::sum, total_, class_axis);
+    return picked;
+  }
+
+  /// The same in one pass, up to the last all-reduce. False unless the device's kernels serve.
+  bool measure_rows(const OpContext& context, const X& x, const PickLabel<T, F::axes>& pick) {
+    if constexpr (SoftmaxRows<D>::exists) {
+      if (!suits_rows(x)) return false;
+      SoftmaxRows<D>::measure(labels_.size(), x.shape()[1], x.data(), largest_.data(), total_.data(), pick);
+      if (context.ranks_splitting(class_axis) == 1) return true;
+      const Samples own = std::exchange(largest_, Samples::empty(labels_.shape()));
+      copy_into(largest_, own);
+      context.all_reduce(ReduceOp::max, largest_, class_axis);
+      map_elements(Rebase{}, total_, total_, own, largest_);
+    }
+    return SoftmaxRows<D>::exists;
+  }
+
+  /// The part of each sample's log-likelihood that smoothing gives to this rank's classes.
+  [[nodiscard]] Samples smoothed_terms(const X& x) const {
+    Samples log_total = Samples::empty(labels_.shape()), sums = Samples::empty(labels_.shape());
+    map_elements(SoftmaxKernels<true>::Scale{}, log_total, total_);
+    reduce_elements<ReduceOp::sum>(SmoothedTerm<Wide<T>>{static_cast<Wide<T>>(targets(x).even_share)}, aligned(sums), x,
+                                   aligned(largest_), aligned(log_total), weights<Weight>(x)...);
+    return sums;
+  }
 
   void check_range(const Labels& labels) const {
     const PositionIfBadLabel find{classes_, options_.ignore_index};
@@ -154,33 +199,61 @@ class NegativeLogLikelihood {
 
   CrossEntropyOptions options_;
   std::int64_t classes_ = 0;
+  X x_;
   Labels labels_;
   Shard<D, T, Contiguous<1>> weight_;
+  Samples largest_;
+  Samples total_;
   Total total_weight_;
 };
 
-template <Reduction R, class X, class... Weight>
-using LikelihoodFor = NegativeLogLikelihood<
-    R, typename X::Device, typename X::Dtype, typename X::Format,
-    std::conditional_t<true, Shard<typename X::Device, typename X::Dtype, Contiguous<1>>, Weight>...>;
+template <Reduction R, class Out, class X, class... Weight>
+using CrossEntropyFor = CrossEntropy<
+    R, std::conditional_t<std::is_void_v<Out>, typename X::Dtype, Out>, typename X::Device, typename X::Dtype,
+    typename X::Format, std::conditional_t<true, Shard<typename X::Device, typename X::Dtype, Contiguous<1>>, Weight>...>;
 
-template <Reduction R, class X, class L, class... Weight>
-using CrossEntropyResult = OpResult<LikelihoodFor<R, X, Weight...>, OpResult<SoftmaxFor<X, 1, true>, X>, L, Weight...>;
+constexpr MeshSbp summed(MeshSbp of) {
+  for (int k = 0; k < of.mesh_axes; ++k)
+    if (of[k].is_partial()) of[k] = sbp::broadcast;
+  return of;
+}
+
+/// Logits that are a partial sum are added up first, as for `log_softmax`, whatever the other operands are.
+template <AnyTensor X>
+auto whole_logits(const X& logits) {
+  if constexpr (partial_axes(sbp_of<X>) == 0) {
+    return logits;
+  } else {
+    constexpr MeshSbp whole = summed(sbp_of<X>);
+    const Layout to = array_of(logits).layout.with_sbp(whole);
+    check_conversion_allowed("cross_entropy", 0, array_of(logits).distribution(), to.distribution, false);
+    return WithSbp<X, PolicyOf<encode(whole)>>(convert_variable(variable_of(logits), to, "cross_entropy"));
+  }
+}
+
+template <Reduction R, class Out, class X, class L, class... Weight>
+using CrossEntropyResult =
+    OpResult<CrossEntropyFor<R, Out, X, Weight...>, decltype(whole_logits(std::declval<const X&>())), L, Weight...>;
+
+template <class Out>
+concept LossDtype = std::is_void_v<Out> || FloatDtype<Out>;
 
 }  // namespace detail
 
 /// The cross-entropy of `logits` [N, C, ...] and `int64_t` `labels` [N, ...]. A mean over no labels is 0, not NaN.
-template <Reduction R = Reduction::mean, AnyTensor X, AnyTensor L>
-detail::CrossEntropyResult<R, X, L> cross_entropy(const X& logits, const L& labels,
-                                                  const CrossEntropyOptions& options = {}) {
-  return apply(detail::LikelihoodFor<R, X>(options), log_softmax<1>(logits), labels);
+/// It has the logits' dtype unless `Out` names another: `cross_entropy<Reduction::mean, float>` of 16-bit logits is as
+/// accurate as casting them first, without the copy.
+template <Reduction R = Reduction::mean, detail::LossDtype Out = void, AnyTensor X, AnyTensor L>
+detail::CrossEntropyResult<R, Out, X, L> cross_entropy(const X& logits, const L& labels,
+                                                       const CrossEntropyOptions& options = {}) {
+  return apply(detail::CrossEntropyFor<R, Out, X>(options), detail::whole_logits(logits), labels);
 }
 
 /// With a `weight` [C] for each class, which gets no gradient. A mean divides by the labels' total weight.
-template <Reduction R = Reduction::mean, AnyTensor X, AnyTensor L, AnyTensor W>
-detail::CrossEntropyResult<R, X, L, W> cross_entropy(const X& logits, const L& labels, const W& weight,
-                                                     const CrossEntropyOptions& options = {}) {
-  return apply(detail::LikelihoodFor<R, X, W>(options), log_softmax<1>(logits), labels, detach(weight));
+template <Reduction R = Reduction::mean, detail::LossDtype Out = void, AnyTensor X, AnyTensor L, AnyTensor W>
+detail::CrossEntropyResult<R, Out, X, L, W> cross_entropy(const X& logits, const L& labels, const W& weight,
+                                                          const CrossEntropyOptions& options = {}) {
+  return apply(detail::CrossEntropyFor<R, Out, X, W>(options), detail::whole_logits(logits), labels, detach(weight));
 }
 
 }  // namespace tessera

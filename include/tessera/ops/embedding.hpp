@@ -40,7 +40,7 @@ class Embedding {
     indices_ = reshaped<1>(indices, {indices.size()});
     check_indices(name, indices, 0, table.global_shape());
     Table rows = reshaped<2>(y, {indices.size(), table.shape()[1]});
-    pick(rows, table, 0, along<D>(0, rows.shape(), indices.data()));
+    pick_slices(rows, table, 0, indices.data());
   }
 
   void backward(const OpContext& /*context*/, const Y& dy, Indices& /*none*/, Table& dtable) const {

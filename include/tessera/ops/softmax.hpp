@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cmath>
+#include <cstdint>
 #include <string_view>
 
 #include <tessera/device/loops/vector_math.hpp>
+#include <tessera/device/softmax.hpp>
 #include <tessera/ops/detail/axes.hpp>
 #include <tessera/tensor/op.hpp>
 
@@ -86,19 +88,36 @@ class Softmax {
   [[nodiscard]] Shape<F::axes> shape(const Shape<F::axes>& x) const { return x; }
 
   void forward(const OpContext& context, X& y, const X& x) {
+    y_ = y;
+    if constexpr (SoftmaxRows<D>::exists) {
+      if (const std::int64_t rows = whole_rows(context, x); rows > 0)
+        return SoftmaxRows<D>::template forward<Kernels>(rows, x.shape()[Axis], x.data(), y.data());
+    }
     const Rows largest = along_rows<ReduceOp::max>(context, Identity{}, x);
     Rows scale = along_rows<ReduceOp::sum>(context, ShiftedExp{}, x, largest);
     map_elements(typename Kernels::Scale{}, scale, scale);
     map_elements(typename Kernels::Output{}, y, x, largest, scale);
-    y_ = y;
   }
 
   void backward(const OpContext& context, const X& dy, X& dx) const {
+    if constexpr (SoftmaxRows<D>::exists) {
+      if (const std::int64_t rows = whole_rows(context, dy); rows > 0)
+        return SoftmaxRows<D>::template backward<Kernels>(rows, dy.shape()[Axis], dy.data(), y_.data(), dx.data());
+    }
     const Rows sum = along_rows<ReduceOp::sum>(context, typename Kernels::Term{}, dy, y_);
     map_elements(typename Kernels::Gradient{}, dx, dy, y_, sum);
   }
 
  private:
+  /// The number of dense rows along the axis, or 0 unless the device's kernels for those serve.
+  static std::int64_t whole_rows(const OpContext& context, const X& x) {
+    if (x.size() == 0 || x.strides()[Axis] != 1 || context.ranks_splitting(reduces_across) > 1) return 0;
+    Rows nothing;
+    context.all_reduce(ReduceOp::max, nothing, reduces_across);  // What is refused on many ranks is on one too.
+    const std::int64_t rows = x.size() / x.shape()[Axis];
+    return SoftmaxRows<D>::suits(rows, x.shape()[Axis]) ? rows : 0;
+  }
+
   template <ReduceOp Op, class Kernel, class... Others>
   static Rows along_rows(const OpContext& context, const Kernel& kernel, const X& x, const Others&... others) {
     Shape<F::axes> shape = x.shape();

@@ -4,30 +4,13 @@
 #include <string_view>
 #include <utility>
 
+#include <tessera/device/loops/lines.hpp>
 #include <tessera/op/deferred_check.hpp>
 #include <tessera/tensor/op.hpp>
 
 // What the ops that pick elements along an axis share.
 
 namespace tessera::detail {
-
-/// The lines along one axis of a dense shard, numbered in the order of memory.
-struct Lines {
-  std::int64_t count = 1;
-  std::int64_t length;
-  std::int64_t stride;
-
-  template <class S>
-  Lines(const S& shard, int axis) : length(shard.shape()[axis]), stride(shard.strides()[axis]) {
-    for (int other = 0; other < S::axes; ++other)
-      if (other != axis) count *= shard.shape()[other];
-  }
-
-  /// The offset of a line's first element.
-  [[nodiscard]] TESSERA_HOST_DEVICE std::int64_t start(std::int64_t line) const {
-    return line / stride * length * stride + line % stride;
-  }
-};
 
 /// How many of the first `count` indices `holds` for, which is true up to some index and false from there on.
 template <class Predicate>

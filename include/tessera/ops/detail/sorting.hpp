@@ -4,6 +4,7 @@
 #include <limits>
 #include <utility>
 
+#include <tessera/device/selection.hpp>
 #include <tessera/ops/detail/indexing.hpp>
 #include <tessera/tensor/op.hpp>
 
@@ -108,10 +109,16 @@ void sort_positions(Shard<D, std::int64_t, F>& y, const Shard<D, T, F>& x, int a
   if constexpr (D::longest_loop == std::numeric_limits<std::int64_t>::max()) {
     D::for_each(from.count, BestOfLine<T>{x.data(), from, y.data(), to, largest}, from.length);
   } else {
+    std::int64_t run = 1;
+    if constexpr (SortedRuns<D>::exists) {
+      run = SortedRuns<D>::run(from, to.length);
+      if (run >= from.length) return SortedRuns<D>::sort(x.data(), from, y.data(), to, largest, to.length);
+    }
     const Scratch<D, std::int64_t> buffers(2 * x.size());
     std::int64_t* next = buffers.data();
     std::int64_t* spare = next + x.size();
-    for (std::int64_t run = 1;; run *= 2, std::swap(next, spare)) {
+    if constexpr (SortedRuns<D>::exists) SortedRuns<D>::sort(x.data(), from, spare, from, largest, to.length);
+    for (;; run *= 2, std::swap(next, spare)) {
       const bool last = 2 * run >= from.length;
       const MergeRuns<T> pass{
           x.data(), from, run > 1 ? spare : nullptr, last ? y.data() : next, last ? to : from, largest, to.length, run};

@@ -1,101 +1,31 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <type_traits>
 #include <utility>
-#include <vector>
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/host_device.hpp>
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/core/shape.hpp>
+#include <tessera/device/cuda/block.hpp>
 #include <tessera/device/cuda/loops/launch.hpp>
 #include <tessera/device/cuda/loops/plan.hpp>
+#include <tessera/device/cuda/loops/reduce_plan.hpp>
 #include <tessera/device/cuda/loops/walk.hpp>
 #include <tessera/device/cuda/runtime.hpp>
-#include <tessera/device/loops/divisor.hpp>
 #include <tessera/device/loops/view.hpp>
 #include <tessera/device/memory/storage.hpp>
 
-// A reduction goes in stages. First each output's terms are dealt out to some threads in turn, and each makes a
-// partial result. Then short trees merge those. The order depends on shapes and strides alone, so results repeat.
+// A reduction is one launch. Each thread folds a chain of terms, a tree merges those of a block, and the last block of
+// each tile merges the slabs.
 
 namespace tessera::detail {
-
-struct ReductionPlan {
-  static constexpr std::int64_t busy_threads = 1 << 17;  // About what a large GPU runs at once.
-  static constexpr std::int64_t shortest_chain = 8;
-  static constexpr std::int64_t longest_chain = 256;
-  static constexpr std::int64_t fan_in = 64;
-
-  /// Some outputs, and some of the terms of each. Both loops count packs along the row if `packed`.
-  struct Launch {
-    GpuLoops kept;
-    GpuLoops reduced;
-    Range shares;  ///< One for each of the threads that share those terms.
-  };
-
-  std::vector<Launch> launches;  ///< Nearly always one.
-  std::int64_t shares = 0;
-  GpuLoop row;
-  bool packed;
-
-  /// The first operand is the output. The row is the densest axis of the least repeated input.
-  [[gnu::noinline]] ReductionPlan(const Dims& shape, std::span<const GpuOperand> operands, std::int64_t width) {
-    const auto bytes = [&](const GpuOperand& of) {
-      auto total = static_cast<std::int64_t>(of.size);
-      for (int axis = 0; axis < shape.size(); ++axis) total *= (*of.strides)[axis] != 0 ? shape[axis] : 1;
-      return total;
-    };
-    const auto largest =
-        std::max_element(operands.begin() + 1, operands.end(),
-                         [&](const GpuOperand& a, const GpuOperand& b) { return bytes(a) < bytes(b); });
-    GpuLoops nest = merged_loops(shape, operands, static_cast<std::size_t>(largest - operands.begin()));
-    row = nest.loops[0];
-    packed = row.extent % width == 0 && lies_in_packs(nest, operands, 1, width);
-    if (packed) nest.loops[0] = row.grouped(width);
-    GpuLoops kept;
-    GpuLoops reduced;
-    for (const GpuLoop& loop : nest.all()) (loop.steps[0] != 0 ? kept : reduced).add(loop);
-    for_each_walkable(reduced, Walk::levels, [&](const GpuLoops& terms) {
-      const Range own{shares, shares + shares_for(kept.size(), terms.size())};
-      for_each_walkable(kept, Walk::levels,
-                        [&](const GpuLoops& outputs) { launches.push_back({outputs, terms, own}); });
-      shares = own.end;
-    });
-  }
-
-  [[nodiscard]] bool reduces_row() const { return row.steps[0] == 0; }
-
- private:
-  [[nodiscard]] std::int64_t shares_for(std::int64_t outputs, std::int64_t terms) const {
-    if (terms <= 4 * shortest_chain) return 1;
-    // Neighbouring threads must read neighbouring memory, so 8 at least share a reduced row.
-    const std::int64_t wanted = std::max<std::int64_t>(ceil_div(busy_threads, outputs), reduces_row() ? 8 : 1);
-    return std::clamp(wanted, ceil_div(terms, longest_chain), ceil_div(terms, shortest_chain));
-  }
-};
-
-/// Where a stage leaves its results: in the last, `out`; before that, `partials` [shares, outputs].
-template <class Out, class Total>
-struct StageResults {
-  Out* out;
-  Total* partials;
-  std::int64_t outputs;
-
-  TESSERA_HOST_DEVICE void store(std::int64_t share, std::int64_t output, Total total) const {
-    if (partials != nullptr) {
-      partials[share * outputs + output] = total;
-    } else {
-      out[output] = convert<Out>(total);
-    }
-  }
-};
 
 /// Short chains of a sum run in `float`, as most GPUs are slow in `double`; the trees above them run in `double`.
 template <ReduceOp Op, class Out>
@@ -103,22 +33,98 @@ using TreeTotal = std::conditional_t<FloatDtype<Out> && Op == ReduceOp::sum, dou
 
 /// A `ReductionPlan::Launch` as its threads see it.
 struct FoldWalk {
+  /// A thread's place.
+  struct Place {
+    std::uint32_t tile;  ///< Within the launch.
+    std::uint32_t slab;  ///< Likewise.
+    std::uint32_t slot;  ///< Within the tile.
+    std::uint32_t share;
+    std::uint32_t output;
+  };
+
   Walk kept;
   Walk reduced;
-  Divisor fastest;  ///< Of a thread's share and its output, the one that goes along the row changes fastest.
-  std::uint32_t shares;
-  std::uint32_t terms;
+  std::uint32_t outputs, terms;
+  std::uint32_t first_tile, tiles;
+  std::uint32_t first_slab, own_slabs, slabs;
+  std::uint32_t tile, shares, lanes;
   std::int64_t out_step;  ///< Along the row.
   bool packed;
 
   [[gnu::noinline]] FoldWalk(const ReductionPlan& plan, const ReductionPlan::Launch& launch)
       : kept(launch.kept),
         reduced(launch.reduced),
-        fastest(plan.reduces_row() ? launch.shares.size() : launch.kept.size()),
-        shares(static_cast<std::uint32_t>(launch.shares.size())),
+        outputs(static_cast<std::uint32_t>(launch.kept.size())),
         terms(static_cast<std::uint32_t>(launch.reduced.size())),
+        first_tile(static_cast<std::uint32_t>(launch.tiles.begin)),
+        tiles(static_cast<std::uint32_t>(launch.tiles.size())),
+        first_slab(static_cast<std::uint32_t>(launch.slabs.begin)),
+        own_slabs(static_cast<std::uint32_t>(launch.slabs.size())),
+        slabs(static_cast<std::uint32_t>(plan.slabs)),
+        tile(static_cast<std::uint32_t>(plan.tile)),
+        shares(static_cast<std::uint32_t>(plan.shares)),
+        lanes(static_cast<std::uint32_t>(plan.lanes)),
         out_step(plan.row.steps[0]),
         packed(plan.packed) {}
+
+  [[nodiscard]] TESSERA_HOST_DEVICE bool reduces_row() const { return out_step == 0; }
+
+  /// Of a thread's share and its slot, the one that goes along the row changes fastest.
+  [[nodiscard]] TESSERA_DEVICE Place place(ThreadBlock block) const {
+    const auto index = static_cast<std::uint32_t>(block.index()), thread = static_cast<std::uint32_t>(block.thread());
+    const std::uint32_t fastest = reduces_row() ? shares : tile, along = thread % fastest, across = thread / fastest;
+    const std::uint32_t slot = reduces_row() ? across : along;
+    return {index % tiles, index / tiles, slot, reduces_row() ? along : across,
+            (first_tile + index % tiles) * tile + slot};
+  }
+};
+
+/// The way from the threads' totals, [lanes, threads] in shared memory, to the output.
+template <ReduceOp Op, class Out>
+struct FoldResults {
+  using Total = TreeTotal<Op, Out>;
+
+  Out* out;
+  Total* partials;  ///< [tiles, slabs, lanes, tile], if there are several slabs.
+  unsigned* arrived;
+
+  TESSERA_DEVICE void finish(ThreadBlock block, const FoldWalk& walk, const FoldWalk::Place& place,
+                             std::int64_t at) const {
+    Total* own = block.shared<Total>() + block.thread();
+    const std::int64_t slab_size = walk.lanes * walk.tile;
+    if (walk.slabs > 1) {
+      merge_shares(block, walk, place.share);
+      Total* first = partials + std::int64_t{place.tile} * walk.slabs * slab_size + place.slot;
+      TESSERA_ROLLED
+      for (std::uint32_t lane = 0; place.share == 0 && lane < walk.lanes; ++lane)
+        first[(walk.first_slab + place.slab) * slab_size + lane * walk.tile] = own[lane * block.threads()];
+      if (!block.is_last(arrived + place.tile, walk.slabs)) return;
+      TESSERA_ROLLED
+      for (std::uint32_t lane = 0; lane < walk.lanes; ++lane) {
+        Total total = Combine<Op, Total>::identity;
+        for (std::uint32_t slab = place.share; slab < walk.slabs; slab += walk.shares)
+          total = Combine<Op, Total>{}(total, first[slab * slab_size + lane * walk.tile]);
+        own[lane * block.threads()] = total;
+      }
+    }
+    merge_shares(block, walk, place.share);
+    TESSERA_ROLLED
+    for (std::uint32_t lane = 0; place.share == 0 && place.output < walk.outputs && lane < walk.lanes; ++lane)
+      out[at + lane * walk.out_step] = convert<Out>(own[lane * block.threads()]);
+  }
+
+  /// Leaves each output's total with its first share.
+  TESSERA_DEVICE static void merge_shares(ThreadBlock block, const FoldWalk& walk, std::uint32_t share) {
+    TESSERA_ROLLED
+    for (std::uint32_t half = walk.shares / 2; half > 0; half /= 2) {
+      block.sync();
+      const std::uint32_t other = walk.reduces_row() ? half : half * walk.tile;
+      Total* own = block.shared<Total>() + block.thread();
+      TESSERA_ROLLED
+      for (std::uint32_t lane = 0; share < half && lane < walk.lanes; ++lane, own += block.threads())
+        *own = Combine<Op, Total>{}(*own, own[other]);
+    }
+  }
 };
 
 template <ReduceOp Op, class F, class Out, std::size_t Width, class... In>
@@ -128,39 +134,38 @@ struct FoldTerms : In... {
   using Chain = std::conditional_t<std::is_same_v<Term, double>, TreeTotal<Op, Out>, Wide<Out>>;
   using Chains = std::array<Chain, Width>;
   static constexpr std::size_t operands = 1 + sizeof...(In);
+  static constexpr int threads = ReductionPlan::most_threads;
 
-  StageResults<Out, TreeTotal<Op, Out>> results;
+  FoldResults<Op, Out> results;
   FoldWalk walk;
   F kernel;
 
-  TESSERA_HOST_DEVICE void operator()(std::int64_t thread) const {
-    const Divisor::Result split = walk.fastest.divide(thread);
-    const bool reduces_row = walk.out_step == 0;
-    const auto share = static_cast<std::uint32_t>(reduces_row ? split.remainder : split.quotient);
+  TESSERA_DEVICE void operator()(ThreadBlock block) const {
+    const FoldWalk::Place place = walk.place(block);
+    const bool has_output = place.output < walk.outputs;
     Walk::Offsets start{};
-    walk.kept.advance<operands>(static_cast<std::uint32_t>(reduces_row ? split.quotient : split.remainder), start);
+    walk.kept.advance<operands>(has_output ? place.output : 0, start);
     Chains chains;
     TESSERA_UNROLL
     for (std::size_t lane = 0; lane < Width; ++lane) chains[lane] = Combine<Op, Chain>::identity;
     TESSERA_ROLLED
-    for (std::uint32_t term = share; term < walk.terms; term += walk.shares) {
+    for (std::uint32_t term = has_output ? place.slab * walk.shares + place.share : walk.terms; term < walk.terms;
+         term += walk.own_slabs * walk.shares) {
       Walk::Offsets at = start;
       walk.reduced.advance<operands>(term, at);
       fold(chains, In::load(at)...);
     }
     TESSERA_UNROLL
     for (std::size_t lane = 1; lane < Width; ++lane)
-      if (reduces_row) chains[0] = Combine<Op, Chain>{}(chains[0], chains[lane]);
-    TESSERA_ROLLED
-    for (std::int64_t left = walk.packed && !reduces_row ? Width : 1, at = start[0]; left > 0;
-         --left, at += walk.out_step) {
-      results.store(share, at, chains[0]);
-      TESSERA_UNROLL
-      for (std::size_t lane = 1; lane < Width; ++lane) chains[lane - 1] = chains[lane];
-    }
+      if (walk.reduces_row()) chains[0] = Combine<Op, Chain>{}(chains[0], chains[lane]);
+    auto* own = block.shared<TreeTotal<Op, Out>>() + block.thread();
+    TESSERA_UNROLL
+    for (std::size_t lane = 0; lane < Width; ++lane)
+      if (lane < walk.lanes) own[lane * static_cast<std::size_t>(block.threads())] = chains[lane];
+    results.finish(block, walk, place, start[0]);
   }
 
-  TESSERA_HOST_DEVICE void fold(Chains& chains, const typename In::Pack&... in) const {
+  TESSERA_DEVICE void fold(Chains& chains, const typename In::Pack&... in) const {
     TESSERA_UNROLL
     for (std::size_t lane = 0; lane < Width; ++lane) {
       chains[lane] = Combine<Op, Chain>{}(chains[lane], static_cast<Chain>(kernel(widen(in.lanes[lane])...)));
@@ -169,54 +174,33 @@ struct FoldTerms : In... {
   }
 };
 
-/// Merges `count` partials, [shares, outputs], with `threads` threads, a multiple of the outputs.
 template <ReduceOp Op, class Out>
-struct MergePartials {
-  using Total = TreeTotal<Op, Out>;
-
-  StageResults<Out, Total> results;
-  const Total* partials;
-  std::int64_t count;
-  std::int64_t threads;
-
-  TESSERA_HOST_DEVICE void operator()(std::int64_t thread) const {
-    Total total = Combine<Op, Total>::identity;
-    for (std::int64_t i = thread; i < count; i += threads) total = Combine<Op, Total>{}(total, partials[i]);
-    results.store(0, thread, total);
-  }
+struct StoreIdentity {
+  Out* out;
+  TESSERA_HOST_DEVICE void operator()(std::int64_t i) const { out[i] = convert<Out>(Combine<Op, Wide<Out>>::identity); }
 };
 
-/// Merges `partials` [shares, outputs] into `out`, and overwrites them: a thread writes only where it alone has read.
 template <ReduceOp Op, class Out>
-void merge_partials(TreeTotal<Op, Out>* partials, std::int64_t shares, Out* out, std::int64_t outputs) {
-  do {
-    const std::int64_t next = std::max<std::int64_t>(ceil_div(shares, ReductionPlan::fan_in), 1);
-    const MergePartials<Op, Out> stage{
-        {out, next > 1 ? partials : nullptr, outputs}, partials, shares * outputs, next * outputs};
-    launch_kernel(stage.threads, stage);
-    shares = next;
-  } while (shares > 1);
-}
-
-template <ReduceOp Op, class Out>
-using FirstStage =
-    FunctionRef<void(const ReductionPlan&, const ReductionPlan::Launch&, const StageResults<Out, TreeTotal<Op, Out>>&)>;
+using StartFold = FunctionRef<void(const ReductionPlan&, const ReductionPlan::Launch&, const BlockGrid&,
+                                   const FoldResults<Op, Out>&)>;
 
 template <ReduceOp Op, class Out>
 void run_reduction(const Dims& shape, std::span<const GpuOperand> operands, std::int64_t width, Out* out,
-                   std::int64_t outputs, std::type_identity_t<FirstStage<Op, Out>> first_stage) {
+                   std::int64_t outputs, std::type_identity_t<StartFold<Op, Out>> start) {
   using Total = TreeTotal<Op, Out>;
-  if (shape.product() == 0) return merge_partials<Op>(nullptr, 0, out, outputs);
-  const ReductionPlan plan(shape, operands, width);
-  if (plan.shares == 1) {
-    for (const auto& launch : plan.launches) first_stage(plan, launch, {out + launch.kept.start[0], nullptr, outputs});
-    return;
+  if (shape.product() == 0) return launch_kernel(outputs, StoreIdentity<Op, Out>{out});
+  const ReductionPlan plan(shape, operands, width, gpu_properties());
+  const std::size_t slab_bytes = static_cast<std::size_t>(plan.lanes * plan.tile) * sizeof(Total);
+  std::optional<Storage> partials;
+  if (plan.slabs > 1)
+    partials.emplace(cuda_runtime().memory(), static_cast<std::size_t>(plan.most_tiles * plan.slabs) * slab_bytes);
+  for (const auto& launch : plan.launches) {
+    const BlockGrid grid{launch.tiles.size() * launch.slabs.size(), plan.tile * plan.shares,
+                         slab_bytes * static_cast<std::size_t>(plan.shares)};
+    start(plan, launch, grid,
+          {out + launch.kept.start[0], partials ? static_cast<Total*>(partials->data()) : nullptr,
+           partials ? arrival_counters() : nullptr});
   }
-  const Storage scratch(cuda_runtime().memory(), static_cast<std::size_t>(plan.shares * outputs) * sizeof(Total));
-  auto* partials = static_cast<Total*>(scratch.data());
-  for (const auto& launch : plan.launches)
-    first_stage(plan, launch, {nullptr, partials + launch.shares.begin * outputs + launch.kept.start[0], outputs});
-  merge_partials<Op>(partials, plan.shares, out, outputs);
 }
 
 /// See `DevicePolicy`. `I` numbers the inputs from 0.
@@ -228,13 +212,12 @@ void gpu_reduce(std::index_sequence<I...>, const Dims& shape, const F& kernel, c
   using Kernel = FoldTerms<Op, F, Out, width, PackReader<I + 1, In, width>...>;
   const std::array<GpuOperand, 1 + sizeof...(In)> operands{out, in...};
   run_reduction<Op>(shape, operands, width, out.first, outputs,
-                    [&](const ReductionPlan& plan, const ReductionPlan::Launch& launch,
-                        const StageResults<Out, TreeTotal<Op, Out>>& results) {
-                      launch_kernel(launch.kept.size() * launch.shares.size(),
-                                    Kernel{PackReader<I + 1, In, width>{
-                                               in.first + (launch.kept.start[I + 1] + launch.reduced.start[I + 1]),
-                                               plan.packed && plan.row.steps[I + 1] == 1}...,
-                                           results, FoldWalk(plan, launch), kernel});
+                    [&](const ReductionPlan& plan, const ReductionPlan::Launch& launch, const BlockGrid& grid,
+                        const FoldResults<Op, Out>& results) {
+                      launch_blocks(grid, Kernel{PackReader<I + 1, In, width>{
+                                                     in.first + (launch.kept.start[I + 1] + launch.reduced.start[I + 1]),
+                                                     plan.packed && plan.row.steps[I + 1] == 1}...,
+                                                 results, FoldWalk(plan, launch), kernel});
                     });
 }
 
