@@ -5,6 +5,7 @@
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/host_device.hpp>
+#include <tessera/core/shape.hpp>
 
 // The arithmetic that batch norm does once a channel, in double, between its passes over the data.
 
@@ -13,6 +14,28 @@ namespace tessera::detail {
 struct ChannelStatistics {
   double mean;
   double inverse_std;
+};
+
+/// `first` for a channel, and then `second` if it is in `range`, numbered from the start of that.
+template <class First, class Second>
+struct InTurn {
+  First first;
+  Second second;
+  Range range;
+
+  TESSERA_HOST_DEVICE void operator()(std::int64_t c) const {
+    first(c);
+    if (c >= range.begin && c < range.end) second(c - range.begin);
+  }
+};
+
+template <class First, class Second>
+InTurn(First, Second, Range) -> InTurn<First, Second>;
+
+struct StoreCount {
+  double* counts;
+  double count;
+  TESSERA_HOST_DEVICE void operator()(std::int64_t c) const { counts[c] = count; }
 };
 
 /// Merges the ranks' moments [ranks, 3, channels] (count, mean, sum of squared deviations) by Chan's formula, which
