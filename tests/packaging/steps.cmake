@@ -37,7 +37,7 @@ function(consume build programs)
   endforeach()
 
   file(STRINGS "${WORK}/${build}/compile_commands.json" commands REGEX "\"command\"")
-  list(FILTER commands EXCLUDE REGEX "tessera-(kernels|webp)\\.cpp")
+  list(FILTER commands EXCLUDE REGEX "tessera-(kernels|webp|cudnn-attention)\\.cpp")
   if(commands MATCHES " -(W|m|O|D)[^ ]*")
     message(FATAL_ERROR "The project inherited the flag${CMAKE_MATCH_0}.")
   endif()
