@@ -25,8 +25,8 @@ struct Attention<Cuda> {
   static AttentionStatistics forward(const AttentionShape& shape, const AttentionOperands<const T>& x, T* y) {
     AttentionStatistics found{per_query<T>(shape), nullptr};
     if constexpr (Narrow<T>) {
-      if (AttentionPlans::run(shape, std::same_as<T, BFloat16>, {x.query, x.key, x.value, y, data<T>(found.log_sums)}))
-        return found;
+      const CudnnAttentionMemory memory{x.query, x.key, x.value, y, data<T>(found.log_sums)};
+      if (AttentionPlans::run(shape, std::same_as<T, BFloat16>, memory)) return found;
     }
     found.largest = per_query<T>(shape);
     const AttentionWork<T> work = work_for(shape, x, y);
@@ -38,7 +38,8 @@ struct Attention<Cuda> {
   template <FloatDtype T>
   static void backward(const AttentionShape& shape, const AttentionOperands<const T>& x, const T* y,
                        const AttentionStatistics& found, const T* dy, const AttentionOperands<T>& dx) {
-    const Wide<T>*log_sums = data<T>(found.log_sums), *largest = data<T>(found.largest);
+    const Wide<T>* log_sums = data<T>(found.log_sums);
+    const Wide<T>* largest = data<T>(found.largest);
     if constexpr (Narrow<T>) {
       const CudnnAttentionMemory memory{x.query, x.key, x.value, y, log_sums, dy, dx.query, dx.key, dx.value};
       if (largest == nullptr && AttentionPlans::run(shape, std::same_as<T, BFloat16>, memory)) return;
