@@ -16,7 +16,7 @@ FLAGS = [
 
 
 def needs_cuda(file):
-    return re.search(r"cuda|nccl|thrust", str(file.relative_to(ROOT))) is not None
+    return re.search(r"cuda|cudnn|nccl|thrust", str(file.relative_to(ROOT))) is not None
 
 
 def flags_for(file):

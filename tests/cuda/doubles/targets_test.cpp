@@ -49,7 +49,7 @@ TEST_CASE("ResNet-50 in TF32 at batch 1 meets its targets") {
   CHECK(step.launches <= 430);
 }
 
-TEST_CASE("GPT-2 in BFloat16 at 16 x 1,024 tokens meets its targets" * doctest::skip()) {
+TEST_CASE("GPT-2 in BFloat16 at 16 x 1,024 tokens meets its targets") {
   launch({.ranks = 1}, [](World& world) {
     doubles::Counting counting;
     using Model = models::Gpt<Cuda, BFloat16, nn::DataParallel>;
