@@ -131,8 +131,8 @@ TEST_CASE("a reduction is one launch that fills the GPU, and none of its threads
     }
     return large.launches.size();
   };
-  for (const auto& usual : {plan({1 << 28}, {0}), plan({16384, 768}, {0, 1}), plan({16384, 768}, {1, 0}),
-                            plan({256, 64, 3136}, {0, 1, 0})})
+  for (const auto& usual :
+       {plan({1 << 28}, {0}), plan({16384, 768}, {0, 1}), plan({16384, 768}, {1, 0}), plan({256, 64, 3136}, {0, 1, 0})})
     CHECK(launches(usual) == 1);
   for (const auto& beyond_32_bits :
        {plan({1L << 33}, {0}), plan({1 << 14, 1 << 20}, {0, 1}), plan({1 << 20, 1 << 12}, {1, 0})})

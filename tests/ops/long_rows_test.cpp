@@ -194,7 +194,8 @@ TEST_CASE("topk of long lines keeps ties in order, and ranks zeros, infinities a
     for (const auto [length, k] : {std::array<Index, 2>{1, 1}, {100, 100}, {2500, 1}, {2500, 1100}, {17000, 50}}) {
       Values x = integers({length, 2}, -300, 300);
       for (double& value : x.data)
-        if (std::abs(value) > 297) value = std::array{not_a_number, -0.0, infinity, -infinity}[(&value - x.data.data()) / 2 % 4];
+        if (std::abs(value) > 297)
+          value = std::array{not_a_number, -0.0, infinity, -infinity}[(&value - x.data.data()) / 2 % 4];
       for (const bool largest : {false, true}) {
         const auto best = topk<0>(make_tensor<Of<2, B>>(world.placement(), x), k, {.largest = largest});
         const Values got = values_of(best.indices);

@@ -208,9 +208,10 @@ class CrossEntropy {
 };
 
 template <Reduction R, class Out, class X, class... Weight>
-using CrossEntropyFor = CrossEntropy<
-    R, std::conditional_t<std::is_void_v<Out>, typename X::Dtype, Out>, typename X::Device, typename X::Dtype,
-    typename X::Format, std::conditional_t<true, Shard<typename X::Device, typename X::Dtype, Contiguous<1>>, Weight>...>;
+using CrossEntropyFor =
+    CrossEntropy<R, std::conditional_t<std::is_void_v<Out>, typename X::Dtype, Out>, typename X::Device,
+                 typename X::Dtype, typename X::Format,
+                 std::conditional_t<true, Shard<typename X::Device, typename X::Dtype, Contiguous<1>>, Weight>...>;
 
 constexpr MeshSbp summed(MeshSbp of) {
   for (int k = 0; k < of.mesh_axes; ++k)

@@ -178,6 +178,11 @@ const unsigned* warp_exchange(WarpCall call, unsigned mask, unsigned word) {
   return running.were_words.data();
 }
 
+bool is_global(const void* address) {
+  const auto& shared = tessera::detail::block_memory;
+  return reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(shared) >= sizeof(shared);
+}
+
 void assume(bool holds, const char* condition) {
   if (holds) return;
   running.fault = std::string("wrongly assumes that ") + condition;

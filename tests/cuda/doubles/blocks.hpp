@@ -39,6 +39,9 @@ enum class WarpCall : std::uint8_t { sync, ballot, shuffle, shuffle_xor };
 /// Waits for the warp, and returns the `word` of each lane.
 const unsigned* warp_exchange(WarpCall call, unsigned mask, unsigned word);
 
+/// Whether `address` is outside shared memory.
+bool is_global(const void* address);
+
 /// A violation, which ends the launch, unless `holds`.
 void assume(bool holds, const char* condition);
 

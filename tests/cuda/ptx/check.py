@@ -8,6 +8,15 @@ import sys
 KERNELS = {
     "MapPack.*Combine": (2, 1),
     "MapPack.*Identity": (1, 1),
+    "FoldTerms": (1, 0),
+    "NormForward": (4 * 7, 4 * 2),
+    "NormBackward": (4 * 7, 4 * 2),
+    "SoftmaxOfRows": (4 * 2, 4),
+    "SoftmaxGradientOfRows": (4 * 4, 4),
+    "MeasureRows": (4, 0),
+    "LossGradientOfRows": (4, 4),
+    "PickRowVector": (1, 1),
+    "SumRowVectors": (8, 1),
     "TransposeTilesItLi8E": (2, 2),
     "DeviationTerms.*Lm8E": (4, 0),
     "NormalizePack.*Lm8E": (2 * 2, 2 * 1),
@@ -23,7 +32,7 @@ KERNELS = {
 
 def vector_accesses(body):
     """The kind and the bytes of each access of several lanes to global memory."""
-    found = re.findall(r"\b(ld|st)(?:\.global)?(?:\.nc)?\.v(\d)\.[a-z](\d+)", body)
+    found = re.findall(r"\b(ld|st)(?:\.global)?(?:\.nc|\.wb)?\.v(\d)\.[a-z](\d+)", body)
     return [(kind, int(lanes) * int(bits) // 8) for kind, lanes, bits in found]
 
 

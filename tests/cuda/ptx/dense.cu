@@ -4,6 +4,11 @@
 
 #include <tessera/device/cuda/batch_norm.hpp>
 #include <tessera/device/cuda/pooling.hpp>
+#include <tessera/device/cuda/row_norm.hpp>
+#include <tessera/device/cuda/selection.hpp>
+#include <tessera/device/cuda/softmax.hpp>
+#include <tessera/ops/detail/cross_entropy_kernels.hpp>
+#include <tessera/ops/softmax.hpp>
 #include <tessera/optim/adam.hpp>
 
 namespace tessera::detail {
@@ -21,6 +26,16 @@ void launch_dense_kernels(T* x, float* table, double* sums, const ChannelShape& 
   const View<const T*> in{x, shape};
   Cuda::map(shape, Combine<ReduceOp::sum, float>{}, out, in, in);
   Cuda::map(shape, Identity{}, out, in);
+  Cuda::reduce<ReduceOp::sum>(shape, Identity{}, out, 1, in);
+
+  RowNorm<Cuda>::forward<T>({}, x, 0, x);
+  RowNorm<Cuda>::backward<T>({}, x, x, x, x);
+  SoftmaxRows<Cuda>::forward<SoftmaxKernels<false>>(1, 1, x, x);
+  SoftmaxRows<Cuda>::backward<SoftmaxKernels<false>>(1, 1, x, x, x);
+  SoftmaxRows<Cuda>::measure(1, 1, x, table, table, Nothing{});
+  SoftmaxRows<Cuda>::loss_gradient(1, 1, SampleSlopes<T, float>{}, x, x);
+  SelectedRows<Cuda>::pick(x, {}, 1, nullptr, 1, x);
+  SelectedRows<Cuda>::sum(x, nullptr, nullptr, 1, 1, x);
 
   BatchNorm<Cuda>::moments<T>(channels, x, sums, sums, Nothing{});
   BatchNorm<Cuda>::normalize<T>(channels, x, {}, x, true, x, nullptr, nullptr);

@@ -27,6 +27,9 @@ extern dim3 blockDim, gridDim;
 inline void __syncwarp(unsigned mask = ~0U) { doubles::warp_exchange(doubles::WarpCall::sync, mask, 0); }
 inline void __threadfence() {}
 
+inline unsigned __isGlobal(const void* address) { return doubles::is_global(address); }
+inline void __stwb(uint4* to, uint4 word) { *to = word; }
+
 inline unsigned __shfl_sync(unsigned mask, unsigned word, int from) {
   return doubles::warp_exchange(doubles::WarpCall::shuffle, mask, word)[from & 31];
 }

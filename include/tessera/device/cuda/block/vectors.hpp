@@ -31,6 +31,27 @@ using MemoryWord = std::conditional_t<
 template <std::size_t Bytes>
 using MemoryWords = std::array<MemoryWord<Bytes>, Bytes / sizeof(MemoryWord<Bytes>)>;
 
+/// The bits of `values` as `T`, in 32-bit words.
+template <class T, class From, std::size_t Width>
+TESSERA_DEVICE auto as_words(const std::array<From, Width>& values) {
+  using Bits = std::conditional_t<sizeof(T) >= 4, std::conditional_t<sizeof(T) == 8, std::uint64_t, std::uint32_t>,
+                                  std::conditional_t<sizeof(T) == 2, std::uint16_t, std::uint8_t>>;
+  std::array<unsigned, (Width * sizeof(T) + 3) / 4> words{};
+  TESSERA_UNROLL
+  for (std::size_t i = 0; i < Width; ++i) {
+    const auto bits = std::bit_cast<Bits>(convert<T>(values[i]));
+    words[i * sizeof(T) / 4] |= static_cast<unsigned>(bits) << (i * sizeof(T) % 4 * 8);
+    if constexpr (sizeof(T) == 8) words[2 * i + 1] = static_cast<unsigned>(bits >> 32U);
+  }
+  return words;
+}
+
+/// In an unrolled loop nvcc may split a plain store into four.
+TESSERA_DEVICE void store_whole(uint4* to, uint4 word) {
+  if (__isGlobal(to) != 0) return __stwb(to, word);
+  *to = word;
+}
+
 }  // namespace detail
 
 /// Whether `load_vector<Width>` and `store_vector` may start at each of `arrays`. Null passes.
@@ -64,15 +85,19 @@ TESSERA_DEVICE void store_vector(T* to, const std::array<From, Width>& values) {
   if constexpr (Width == 1) {
     *to = detail::convert<T>(values[0]);
   } else {
-    __builtin_assume(reinterpret_cast<std::uintptr_t>(to) % sizeof(detail::MemoryWord<Width * sizeof(T)>) == 0);
-    std::array<T, Width> converted;
-    TESSERA_UNROLL
-    for (std::size_t i = 0; i < Width; ++i) converted[i] = detail::convert<T>(values[i]);
-    detail::MemoryWords<Width * sizeof(T)> words;
-    memcpy(words.data(), converted.data(), sizeof(words));
-    TESSERA_UNROLL
-    for (std::size_t i = 0; i < words.size(); ++i)
-      reinterpret_cast<detail::MemoryWord<Width * sizeof(T)>*>(to)[i] = words[i];
+    using Word = detail::MemoryWord<Width * sizeof(T)>;
+    __builtin_assume(reinterpret_cast<std::uintptr_t>(to) % sizeof(Word) == 0);
+    const auto parts = detail::as_words<T>(values);
+    auto* words = reinterpret_cast<Word*>(to);
+    if constexpr (sizeof(Word) == 16) {
+      TESSERA_UNROLL
+      for (std::size_t i = 0; i < parts.size(); i += 4)
+        detail::store_whole(words + i / 4, {parts[i], parts[i + 1], parts[i + 2], parts[i + 3]});
+    } else if constexpr (sizeof(Word) == 8) {
+      *words = {parts[0], parts[1]};
+    } else {
+      *words = static_cast<Word>(parts[0]);
+    }
   }
 }
 

@@ -214,10 +214,11 @@ void gpu_reduce(std::index_sequence<I...>, const Dims& shape, const F& kernel, c
   run_reduction<Op>(shape, operands, width, out.first, outputs,
                     [&](const ReductionPlan& plan, const ReductionPlan::Launch& launch, const BlockGrid& grid,
                         const FoldResults<Op, Out>& results) {
-                      launch_blocks(grid, Kernel{PackReader<I + 1, In, width>{
-                                                     in.first + (launch.kept.start[I + 1] + launch.reduced.start[I + 1]),
-                                                     plan.packed && plan.row.steps[I + 1] == 1}...,
-                                                 results, FoldWalk(plan, launch), kernel});
+                      launch_blocks(grid,
+                                    Kernel{PackReader<I + 1, In, width>{
+                                               in.first + (launch.kept.start[I + 1] + launch.reduced.start[I + 1]),
+                                               plan.packed && plan.row.steps[I + 1] == 1}...,
+                                           results, FoldWalk(plan, launch), kernel});
                     });
 }
 

@@ -12,9 +12,9 @@
 #include <tessera/device/cuda/loops/plan.hpp>
 #include <tessera/device/cuda/loops/walk.hpp>
 
-// A block of a reduction takes a tile of neighbouring outputs, and deals the terms of each out to some of its threads in
-// turn. Where that would leave the GPU idle or make long chains, several blocks share a tile, each with a slab of the
-// terms. The order of the terms depends on shapes, strides and the GPU's size alone, so results repeat.
+// A block of a reduction takes a tile of neighbouring outputs, and deals the terms of each out to some of its threads
+// in turn. Where that would leave the GPU idle or make long chains, several blocks share a tile, each with a slab of
+// the terms. The order of the terms depends on shapes, strides and the GPU's size alone, so results repeat.
 
 namespace tessera::detail {
 

@@ -34,7 +34,9 @@ struct RowGroups {
     const std::int64_t vectors = ceil_div(width, vector);
     const auto wanted = static_cast<int>(std::clamp<std::int64_t>(
         std::max(ceil_div(vectors, vectors_in_flight), std::min<std::int64_t>(vectors, 4)), 1, most_threads));
-    const auto whole_warps = [](std::int64_t count) { return static_cast<int>(ceil_div(count, warp_size) * warp_size); };
+    const auto whole_warps = [](std::int64_t count) {
+      return static_cast<int>(ceil_div(count, warp_size) * warp_size);
+    };
     group = wanted > warp_size ? whole_warps(wanted) : static_cast<int>(std::bit_ceil(static_cast<unsigned>(wanted)));
     threads = group > warp_size ? group : whole_warps(std::clamp<std::int64_t>(rows * group, 1, 128));
   }

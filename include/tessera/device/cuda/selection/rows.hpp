@@ -91,7 +91,8 @@ struct SelectedRows<Cuda> {
   }
 
   template <FloatDtype T>
-  static void pick(const T* table, Range held, std::int64_t width, const std::int64_t* index, std::int64_t count, T* y) {
+  static void pick(const T* table, Range held, std::int64_t width, const std::int64_t* index, std::int64_t count,
+                   T* y) {
     EachRowVector<PickRowVector<T>, T>::launch(count, width, {table, held, width, index, y});
   }
 
