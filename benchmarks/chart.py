@@ -4,7 +4,7 @@ SIDES = {"tessera": ("Tessera", "#1f77b4"), "best": ("PyTorch at its best", "#ff
 
 
 def draw(rows, caption):
-    """`rows` are the cases of run.py's "training" section. Bars are images a second."""
+    """`rows` are the cases of the "training" section. Bars are images a second."""
     width, height, left, top, floor = 900, 330, 20, 70, 270
     speeds = [{side: row["images"] * 1e3 / row[side]["ms"] for side in SIDES if side in row} for row in rows]
     scale = (floor - top) / max(max(each.values()) for each in speeds)

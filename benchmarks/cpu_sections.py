@@ -1,0 +1,143 @@
+"""The sections on the CPU. Each measures and returns figures, which report.py turns into tables."""
+
+import os
+import pathlib
+import re
+import subprocess
+import sys
+import tempfile
+import time
+
+from harness import BEST, HERE, Harness, output_of
+from workers import summary
+
+LARGE_PHOTOS = pathlib.Path("/usr/share/backgrounds/mate/nature")
+GFLOP_AN_IMAGE = 24.3  # A ResNet-50 training step, by direct convolution.
+SECTIONS = ["training", "gpt", "loader", "dispatch", "construction", "checkpoints", "gemm", "all_reduce", "models", "operators",
+            "fashion_mnist", "build_time"]
+
+
+def plain_write_seconds(path, megabytes):
+    """What the disk itself takes for a file of that size, with a flush."""
+    block = os.urandom(1_000_000)
+    start = time.perf_counter()
+    with open(path, "wb") as file:
+        for _ in range(megabytes):
+            file.write(block)
+        file.flush()
+        os.fsync(file.fileno())
+    return time.perf_counter() - start
+
+
+class CpuBenchmarks(Harness):
+    def gemm(self, *flags):
+        lines = output_of(self.programs / "gemm", *flags).splitlines()[2:]
+        return [{"product": f"{a} {b}", "ms": float(ms), "gflops": float(speed), "peak": float(peak)}
+                for *_, a, b, ms, speed, peak, _share in map(str.split, lines)]
+
+    def training(self):
+        # The best of several measurements: a busy host can only lower one.
+        peak = max(row["peak"] for row in self.gemm("--size", "256", "--rounds", "31"))
+        rows = [self.step_times(ranks, batch) for ranks in self.args.ranks for batch in self.args.batches]
+        for row in rows:
+            row["peak_gflops"] = peak
+            row["share_of_peak"] = GFLOP_AN_IMAGE * row["images"] / (row["tessera"]["ms"] / 1e3) / peak
+        return rows
+
+    def gpt(self):
+        def check(ours, theirs):
+            if not all(abs(a - b) <= 1e-4 for a, b in zip(ours, theirs)):
+                sys.exit(f"From the same weights, our GPT's losses are {ours} and PyTorch's {theirs}.")
+
+        peers = ["MKL", "oneDNN", *(["compiled"] if self.args.compile else [])]
+        cases = {"1 rank": (1, "data"), "2 ranks, ZeRO-3 and FSDP": (2, "zero3"), "2 ranks, tensor parallel": (2, "tensor")}
+        rows = {}
+        for name, (ranks, strategy) in cases.items():
+            if ranks not in self.args.ranks:
+                continue
+            flags = ["--ranks", str(ranks), "--strategy", strategy]
+            with tempfile.TemporaryDirectory() as folder:
+                state = ["--state", f"{folder}/state"] if self.torch else []
+                extra = {"MKL": state, "oneDNN": ["--onednn"], "compiled": ["--compile"]}
+                sides = {
+                    side: (self.peer_ranks("gpt.py", ranks, [*flags, *extra[side]], f"{folder}/{side}"), BEST)
+                    for side in peers if self.torch
+                }
+                sides["tessera"] = ([[self.programs / "gpt", *flags, *state]], None)
+                rows[name] = self.take_turns(sides, check)
+        return rows
+
+    def models(self):
+        cases = {
+            "ResNet-18 at 160 x 160, batch 8": (8, ["--model", "resnet18", "--size", "160"]),
+            "ResNeXt-50 32x4d, batch 8": (8, ["--model", "resnext50_32x4d"]),
+            "3-D U-Net at 64 x 64 x 64, batch 2": (2, ["--model", "unet3d", "--size", "64"]),
+            "ResNet-50 inference, batch 1": (1, ["--inference"]),
+            "ResNet-50 inference, batch 8": (8, ["--inference"]),
+        }
+        return {name: self.step_times(1, batch, flags, stock=False) for name, (batch, flags) in cases.items()}
+
+    def operators(self):
+        return self.beside_pytorch("operators", "--rounds", "7")
+
+    def dispatch(self):
+        return self.beside_pytorch("dispatch")
+
+    def loader(self):
+        if not self.args.photos and not LARGE_PHOTOS.is_dir():
+            return print("loader is skipped: pass --photos, or install Debian's mate-backgrounds.")
+        timm = self.torch and subprocess.run([self.args.python, "-c", "import timm"], capture_output=True).returncode == 0
+        if self.torch and not timm:
+            print("timm was not found, so only Tessera's loader is timed.")
+        with tempfile.TemporaryDirectory() as folder:
+            if not self.args.photos:
+                output_of(self.programs / "loader", folder, "--cut-from", LARGE_PHOTOS)
+            return self.beside_pytorch("loader", self.args.photos or folder, peer=timm)
+
+    def construction(self):
+        with tempfile.TemporaryDirectory(dir=self.args.build) as folder:
+            return self.beside_pytorch("construction", f"{folder}/model.safetensors", peer=False)
+
+    def checkpoints(self):
+        rows = []
+        for tensors, size in [(10, 1000), (10, 10000), (10000, 1)]:
+            with tempfile.TemporaryDirectory(dir=self.args.build) as folder:  # /tmp may be no disk.
+                flags = ["--file", f"{folder}/model.safetensors", "--tensors", str(tensors), "--rows", str(size)]
+                megabytes, save, load, extra = map(float, re.findall(r"[\d.]+", output_of(self.programs / "checkpoints", *flags)))
+                plain = plain_write_seconds(f"{folder}/plain", int(megabytes))
+            rows.append({"tensors": tensors, "mb": megabytes, "save": save, "load": load, "plain": plain, "extra_mb": extra})
+        return rows
+
+    def all_reduce(self):
+        if not (self.programs / "all_reduce").exists():
+            return print("all_reduce is skipped: it needs MPI.")
+        mpirun = ["mpirun", "-n", "2", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+        transports = ["--mca", "pml", "ob1", "--mca", "btl", "self,vader", "--mca", "oob_tcp_if_include", "lo"]
+        lines = output_of(*mpirun, *transports, self.programs / "all_reduce").splitlines()[1:]
+        return [dict(zip(["kb", "threads", "mpi", "bare"], map(float, line.split()))) for line in lines]
+
+    def build_time(self):
+        """Compiles each program in turn, header-only and with no cache."""
+        root = HERE.parent
+        programs = {name: [f"-I{root}/include", root / name] for name in ["tests/samples/basics.cpp", "tests/samples/training.cpp"]}
+        if self.torch:
+            folders = output_of(self.args.python, "-c", "from torch.utils import cpp_extension as e; print(*e.include_paths(), sep='\\n')")
+            programs["benchmarks/libtorch.cxx"] = [*(f"-I{folder}" for folder in folders.splitlines()), HERE / "libtorch.cxx"]
+        times = {name: [] for name in programs}
+        for _ in range(self.runs()):
+            for name, arguments in programs.items():
+                start = time.perf_counter()
+                output_of(self.compiler(), "-std=c++20", "-O2", "-c", *arguments, "-o", os.devnull, env={**os.environ, "CCACHE_DISABLE": "1"})
+                times[name].append(1e3 * (time.perf_counter() - start))
+        return {name: summary(each) for name, each in times.items()}
+
+    def fashion_mnist(self):
+        sides = {"Tessera": ([self.args.build / "bin" / "fashion_mnist", "--ranks", "2"], None)}
+        if self.torch:
+            sides["PyTorch"] = ([self.args.python, HERE / "fashion_mnist.py"], BEST)
+        rows = {}
+        for side, (command, env) in sides.items():
+            start = time.perf_counter()
+            result = output_of(*command, env=env).splitlines()[-1]
+            rows[side] = {"seconds": time.perf_counter() - start, "result": result}
+        return rows
