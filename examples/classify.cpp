@@ -62,7 +62,8 @@ void classify(const World& world, const Settings& settings) {
   const io::Reader weights(settings.weights);
   const auto [depths, bottleneck] = architecture_of(weights);
   const std::int64_t classes = weights["fc.weight"].shape().at(0);
-  models::ResNet<Device, float> model(all, depths, bottleneck, {.classes = classes});
+  auto model =
+      nn::skip_init([&] { return models::ResNet<Device, float>(all, depths, bottleneck, {.classes = classes}); });
   io::load(weights, model);
   // [load]
   model.eval();

@@ -1,5 +1,6 @@
-// The programs that docs/tensors.md and docs/inspecting.md quote.
+// The programs that docs/tensors.md, docs/ops.md and docs/inspecting.md quote.
 #include <ostream>
+#include <vector>
 
 #include "manual.hpp"
 
@@ -18,6 +19,31 @@ void basics(World& world, std::ostream& out) {
   const auto total = sum(x);  // PartialSum: each rank has summed its own rows, and nothing was sent.
   out << x << '\n' << item(to_global<Broadcast>(total)) << '\n';
   // [basics]
+}
+
+void gradient(World& world, std::ostream& out) {
+  // [gradient]
+  const auto x = from_values<Matrix<Split<0>>>(world.placement(), {4, 1}, {1, 2, 3, 4});
+  const auto w = nn::parameter(full<Matrix<Broadcast>>(world.placement(), {1, 1}, 5));
+  backward(sum(matmul(x, w)));
+  out << w.grad() << "\nin all: " << item(to_global<Broadcast>(w.grad())) << '\n';
+  // [gradient]
+}
+
+void reshape(World& /*world*/, std::ostream& out) {
+  // [reshape]
+  const auto x = ones<Matrix<Local>>({2, 3});
+  auto flat = flatten(x);  // Copies nothing.
+  flat += 1;               // Now `flat` gets memory of its own, so `x` keeps its values.
+  out << item(sum(x)) << ' ' << item(sum(flat)) << '\n';
+  // [reshape]
+}
+
+void lists(World& world, std::ostream& out) {
+  // [lists]
+  const std::vector parts(3, ones<Matrix<Split<0>>>(world.placement(), {4, 2}));
+  out << cat<1>(parts).shape() << ' ' << stack<0>(parts).shape() << '\n';
+  // [lists]
 }
 
 void local(World& world, std::ostream& out) {
@@ -55,6 +81,18 @@ void guard(World& world, std::ostream& out) {
   // [guard]
 }
 
+void disagree(World& world, std::ostream& out) {
+  const auto loss = sum(ones<Matrix<Split<0>>>(world.placement(), {4, 4}));
+  try {
+    // [disagree]
+    if (world.rank() == 0) out << item(to_global<Broadcast>(loss)) << '\n';  // Wrong: only rank 0 converts.
+    comm::barrier(world.placement());
+    // [disagree]
+  } catch (const Error& error) {
+    out << error.what() << '\n';
+  }
+}
+
 void timeline(World& world, std::ostream& /*out*/) {
   // [timeline]
   const Timeline timeline(world);
@@ -67,8 +105,12 @@ void timeline(World& world, std::ostream& /*out*/) {
 
 int main() {
   run_example("basics", basics);
+  run_example("gradient", gradient);
+  run_example("reshape", reshape);
+  run_example("lists", lists);
   run_example("local", local);
   run_example("mesh", mesh);
   run_example("guard", guard);
+  run_example("disagree", disagree);
   run_example("timeline", timeline);
 }

@@ -1,4 +1,4 @@
-// The program that docs/training.md quotes.
+// The programs that docs/training.md quotes.
 #include <functional>
 #include <ostream>
 
@@ -55,6 +55,48 @@ void train(World& world, std::ostream& out) {
   // [train]
 }
 
+// [mode]
+struct Noise : nn::Module<Cpu> {
+  void describe(nn::Members<Cpu>& /*members*/) const override {}
+
+  Matrix<Split<0>> operator()(const Matrix<Split<0>>& x) const {
+    return is_training() ? x + randn<Matrix<Split<0>>>(x.placement(), x.shape()) : x;
+  }
+};
+// [mode]
+
+void mode(World& world, std::ostream& out) {
+  const auto x = zeros<Matrix<Split<0>>>(world.placement(), {4, 4});
+  Noise noise;
+  for (const bool training : {true, false}) {
+    noise.train(training);
+    out << item(to_global<Broadcast>(sum(ne(noise(x), x)))) << " changed\n";
+  }
+}
+
+void average(World& world, std::ostream& out) {
+  // [average]
+  const Mlp model(world.placement());
+  const Mlp average = nn::deep_copy(model);
+  optim::Sgd optimizer(model.parameters(), {.lr = 0.5});
+  for (int step = 0; step < 10; ++step) {
+    const auto x = randn<Matrix<Split<0>>>(world.placement(), {30, 4});
+    optimizer.minimize(cross_entropy(model(x), argmax<1>(x)));
+    nn::map_([](auto mean, auto now) { return 0.9 * mean + 0.1 * now; }, average.parameters(), model.parameters());
+  }
+  // [average]
+
+  // [norms]
+  using Vector = Tensor<Cpu, double, Contiguous<1>, Broadcast>;
+  for (const NamedTensor<Cpu>& each : average.parameters())
+    out << each.name() << ' ' << item(sqrt(sum(square(nn::flat_copy<Vector>(each))))) << '\n';
+  // [norms]
+}
+
 }  // namespace
 
-int main() { run_example("train", train); }
+int main() {
+  run_example("train", train);
+  run_example("mode", mode);
+  run_example("average", average);
+}

@@ -10,6 +10,7 @@ endforeach()
 target_link_libraries(manual_data PRIVATE tessera::data)
 
 tessera_add_test(docs/snippets "${TESSERA_PYTHON}" "${CMAKE_CURRENT_SOURCE_DIR}/snippets.py")
+tessera_add_test(docs/figures "${TESSERA_PYTHON}" "${CMAKE_CURRENT_SOURCE_DIR}/figures.py")
 
 tessera_add_program(print_signatures "${CMAKE_CURRENT_SOURCE_DIR}/signatures.cpp" "${CMAKE_CURRENT_BINARY_DIR}" -O0)
 tessera_add_test(docs/signatures "${TESSERA_PYTHON}" "${CMAKE_CURRENT_SOURCE_DIR}/signatures.py"

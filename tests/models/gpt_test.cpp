@@ -10,6 +10,7 @@
 #include <string>
 
 #include <tessera/models/gpt_pretrained.hpp>
+#include <tessera/nn/skip_init.hpp>
 #include <tessera/optim/sgd.hpp>
 
 #include "io/folders.hpp"
@@ -40,7 +41,8 @@ double error_of(const Path& folder, int ranks) {
   on_ranks(ranks, [&](World& world) {
     const auto all = world.placement();
     // [load]
-    models::Gpt<Device, float, nn::TensorParallel> model(all, models::gpt2_options(folder));
+    using Gpt = models::Gpt<Device, float, nn::TensorParallel>;
+    auto model = nn::skip_init([&] { return Gpt(all, models::gpt2_options(folder)); });
     models::load_gpt2(folder, model);
     model.eval();
     // [load]
