@@ -60,10 +60,10 @@ void classify(const World& world, const Settings& settings) {
   const auto all = world.placement();
   // [load]
   const io::Reader weights(settings.weights);
-  const auto [depths, bottleneck] = architecture_of(weights);
+  const Architecture found = architecture_of(weights);
   const std::int64_t classes = weights["fc.weight"].shape().at(0);
-  auto model =
-      nn::skip_init([&] { return models::ResNet<Device, float>(all, depths, bottleneck, {.classes = classes}); });
+  auto model = nn::skip_init(
+      [&] { return models::ResNet<Device, float>(all, found.depths, found.bottleneck, {.classes = classes}); });
   io::load(weights, model);
   // [load]
   model.eval();
