@@ -1,9 +1,14 @@
 """Runs benchmark programs so that all sides of a comparison see the same machine."""
 
+import re
 import signal
 import statistics
 import subprocess
 import sys
+
+# Other lines are passed over: some releases of PyTorch's gloo greet on standard output.
+REPLY = re.compile(r"[\d.]+ \S+ \d+$")
+CASE = re.compile(r"^(.+)\t([\d.]+)$", re.M)
 
 
 def summary(samples):
@@ -27,7 +32,7 @@ class Worker:
         self.signal(signal.SIGCONT)
         for process in self.processes:
             print(file=process.stdin, flush=True)
-        replies = [process.stdout.readline().split() for process in self.processes]
+        replies = [next(filter(REPLY.match, process.stdout), "").split() for process in self.processes]
         if not all(replies):
             sys.exit(f"This program ended early: {' '.join(map(str, self.processes[0].args))}")
         self.signal(signal.SIGSTOP)
@@ -56,7 +61,8 @@ def timed_cases(sides, rounds):
     for _ in range(rounds):
         for side, (command, env) in sides.items():
             output = subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout
-            for line in output.splitlines():
-                case, milliseconds = line.split("\t")
+            if not CASE.search(output):
+                sys.exit(f"This program timed nothing: {' '.join(map(str, command))}")
+            for case, milliseconds in CASE.findall(output):
                 samples.setdefault(case, {}).setdefault(side, []).append(float(milliseconds))
     return {case: {side: summary(times) for side, times in row.items()} for case, row in samples.items()}
