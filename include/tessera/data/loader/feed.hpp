@@ -180,7 +180,7 @@ class Feed {
   }
 
   void queue_ahead() {
-    if (!ahead_) ahead_.emplace(*options_.workers);
+    if (!ahead_) ahead_.reset(new Prefetcher<Job>(*options_.workers));
     // Where shares are small, it takes more batches to give every worker a sample.
     const std::int64_t share = std::max<std::int64_t>(plan_.batch / rows_.mesh->size_along(rows_.splitting(0)), 1);
     const std::int64_t depth = std::max<std::int64_t>(options_.prefetch, *options_.workers / share);
@@ -190,6 +190,7 @@ class Feed {
 
   Delivery take() {
     Communicator& communicator = communicator_of(*rows_.mesh, "loader");
+    communicator.refuse_forked_child("loader");
     queue_ahead();
     const std::unique_ptr<Job> job = ahead_->pop([&] { communicator.check_alive(); });
     queue_ahead();
@@ -247,7 +248,8 @@ class Feed {
   std::int64_t queued_ = 0;
   std::vector<data::SkippedSample> skipped_;
   std::set<std::int64_t> reported_;
-  std::optional<Prefetcher<Job>> ahead_;  // Last, so that its workers stop first.
+  // Last, so that its workers stop first.
+  std::unique_ptr<Prefetcher<Job>, typename Prefetcher<Job>::Deleter> ahead_;
 };
 
 }  // namespace tessera::detail

@@ -13,6 +13,7 @@
 
 #include <tessera/core/error.hpp>
 #include <tessera/core/function_ref.hpp>
+#include <tessera/device/process.hpp>
 
 namespace tessera::detail {
 
@@ -34,6 +35,13 @@ class Prefetcher {
   Prefetcher& operator=(const Prefetcher&) = delete;
   /// Waits for the tasks in hand, and drops the rest.
   ~Prefetcher() { stop(); }
+
+  /// A forked child has none of the workers, so it must neither wait for them nor destroy what they had locked.
+  struct Deleter {
+    void operator()(Prefetcher* prefetcher) const {
+      if (!prefetcher->process_.was_forked()) delete prefetcher;
+    }
+  };
 
   [[nodiscard]] std::int64_t size() const { return std::ssize(queue_); }
 
@@ -96,6 +104,7 @@ class Prefetcher {
     for (std::thread& thread : threads_) thread.join();
   }
 
+  OwningProcess process_;
   std::mutex mutex_;
   std::condition_variable wanted_;
   std::condition_variable done_;
