@@ -228,10 +228,10 @@ class Module : public detail::extent::ModuleExtent {
   void train(bool training = true) {
     const Members<D> members(*this);
     for (const auto& visited : members.modules_) {
-      const Module& module = *visited.module;
-      module.missed_eval_ = false;
+      const Module& each = *visited.module;
+      each.missed_eval_ = false;
       for (const Module* layer : members.left_out_by(visited, false)) layer->missed_eval_ = !training;
-      if (std::exchange(module.training_, training) && !training) module.end_training();
+      if (std::exchange(each.training_, training) && !training) each.end_training();
     }
   }
   /// `train(false)`.

@@ -152,17 +152,19 @@ class MicroBatchWeights {
     if (compares_ranks) {
       Numbers pooled = Numbers::empty({count_});
       const Segment whole{weights_.data(), pooled.data(), count_};
-      communicator_of(ranks, op).all_reduce(ranks.group(), {Collective::metadata, op, &doubles, {count_}}, {&whole, 1});
+      communicator_of(ranks, op).all_reduce(ranks.group(), {Collective::metadata, op, &doubles(), {count_}},
+                                            {&whole, 1});
       copy_into(column(kinds.size()), pooled.view().unsqueeze(axis_bit(1)));
     }
     if (mean_loss_->count() > 0)
-      D::read_later(table.data(), doubles.bytes(table.size()), CountsJudge{std::move(kinds), terms_.size()});
+      D::read_later(table.data(), doubles().bytes(table.size()), CountsJudge{std::move(kinds), terms_.size()});
   }
 
  private:
   using Numbers = Shard<D, double, Contiguous<1>>;
   static constexpr std::string_view op = "micro-batches";
-  static constexpr const Elements& doubles = elements_of<D, double>;
+
+  static const Elements& doubles() { return elements_of<D, double>; }
 
   static Strided<D, double*> slot(Numbers& numbers, std::int64_t index) { return numbers.view().narrow(0, index, 1); }
 
@@ -199,11 +201,11 @@ class MicroBatchWeights {
       ArrayPtr measured = divisor.measured;
       if (is_remote(divisor)) {
         const MeshPtr& mesh = mean_loss_->distribution().mesh;
-        measured = convert_array(measured, measured->layout.with({{}, mesh, MeshSbp{{}, mesh->axes()}}), op);
+        measured = convert_array(measured, measured->layout.with(Distribution{{}, mesh, {{}, mesh->axes()}}), op);
       }
       Numbers here = Numbers::empty({1});
       if (measured && measured->count() > 0 && measured->elements().device == D::name) {
-        doubles.copy({1}, {here.data(), {1}}, {measured->data(), {1}});
+        doubles().copy({1}, {here.data(), {1}}, {measured->data(), {1}});
       } else {
         if (measured && measured->count() > 0)
           measured->elements().download({1}, {&known, {1}}, {measured->data(), {1}});
