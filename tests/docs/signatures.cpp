@@ -238,8 +238,8 @@ constexpr const char* other_ops = R"(
 | `mse_loss`, `smooth_l1_loss` | `sub`, a function like `square`, then `mean` or `sum` |
 | `nms` | Makes both operands `B`, and gives `B` |
 
-`cross_entropy` starts with `log_softmax<1>`, and the tables give the step after that. `batch_norm_add` has its residual as
-the last operand. `roi_align` refuses features that are `S0`.
+`cross_entropy` first adds up logits that are `P`. `add_layer_norm` and `add_rms_norm` give their residual the SBP of their
+input. `batch_norm_add` has its residual as the last operand. `roi_align` refuses features that are `S0`.
 )";
 
 }  // namespace tessera::test::docs_signatures
