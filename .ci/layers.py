@@ -1,10 +1,15 @@
-"""Checks that each header among the files named includes only what its place allows. `./dev lint` calls this."""
+"""Checks that each header among the files named includes only what its place allows, and that the models and the
+examples use only public names. `./dev lint` calls this."""
 
 import pathlib
 import re
 import sys
 
-LIBRARY = pathlib.Path(__file__).resolve().parent.parent / "include" / "tessera"
+ROOT = pathlib.Path(__file__).resolve().parent.parent
+LIBRARY = ROOT / "include" / "tessera"
+
+# Users copy these, so they may use only what users may.
+PUBLIC_ONLY = [LIBRARY / "models", ROOT / "examples"]
 
 # A layer includes only itself and those before it.
 LAYERS = ["core", "sbp", "device", "comm", "array", "autograd", "op", "tensor", "ops", "inspect", "nn", "parallel", "optim",
@@ -42,13 +47,33 @@ def objections(header, text):
                 yield f"{name} would make all who include this need an optional library"
 
 
+def private_names():
+    """The ways into `detail`: its name, and the friends that hand out a public class's insides."""
+    friend = re.compile(r"\bfriend (?=[^;{]*detail::)[^(;{]*?(\w+)\(")
+    return {"detail"} | {name for header in LIBRARY.rglob("*.hpp") for name in friend.findall(header.read_text())}
+
+
+def private_uses(text, private):
+    """The private names in the C++ `text`, whose comments and strings do not count."""
+    code = re.sub(r'//.*|"(\\.|[^"\\\n])*"', "", text)
+    for name in sorted(private & set(re.findall(r"\w+", code))):
+        yield f"{name} is private. Use public names, and publish what is missing, in tessera::kit if ops need it"
+
+
 def main():
+    private = private_names()
+    for code in "detail::fail()", "using namespace tessera::detail;", "variable_of(x)", "#include <tessera/ops/detail/x.hpp>":
+        assert list(private_uses(code, private))
+    assert not list(private_uses('kit::fail("detail");  // In detail.', private))
     assert list(objections("sbp/x.hpp", "#include <tessera/tensor/tensor.hpp>"))
     assert list(objections("tessera.hpp", "#include <tessera/io/load.hpp>"))
     assert list(objections("ops/x.hpp", "#include <cudnn.h>"))
     assert list(objections("ops/x.hpp", "#include <tessera/device/cpu/gemm.hpp>"))
-    files = [file for file in (pathlib.Path(name).resolve() for name in sys.argv[1:]) if file.is_relative_to(LIBRARY)]
+    named = [pathlib.Path(name).resolve() for name in sys.argv[1:]]
+    files = [file for file in named if file.is_relative_to(LIBRARY)]
     found = [f"{file}: {text}" for file in files for text in objections(str(file.relative_to(LIBRARY)), file.read_text())]
+    copied = [file for file in named if any(map(file.is_relative_to, PUBLIC_ONLY))]
+    found += [f"{file}: {text}" for file in copied for text in private_uses(file.read_text(), private)]
     sys.exit("\n".join(found) or 0)
 
 

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <type_traits>
 
+#include <tessera/core/kit_namespace.hpp>
 #include <tessera/core/half.hpp>
 #include <tessera/core/host_device.hpp>
 
@@ -16,10 +17,15 @@ namespace detail {
 template <class T, class... Options>
 concept OneOf = (std::same_as<T, Options> || ...);
 
-template <class T>
-concept Narrow = OneOf<T, Half, BFloat16>;
-
 }  // namespace detail
+
+namespace kit {
+
+/// The 16-bit types, which kernels see as `float`.
+template <class T>
+concept Narrow = detail::OneOf<T, Half, BFloat16>;
+
+}  // namespace kit
 
 /// The element types that carry gradients.
 template <class T>
@@ -31,27 +37,13 @@ concept DtypePolicy = FloatDtype<T> || detail::OneOf<T, std::int32_t, std::int64
 
 /// A plain number, as an operand beside a tensor.
 template <class T>
-concept Number = std::is_arithmetic_v<T> || detail::Narrow<T>;
+concept Number = std::is_arithmetic_v<T> || kit::Narrow<T>;
 
 /// The type that kernels compute in: `float` for the 16-bit types, otherwise `T`.
 template <class T>
-using Wide = std::conditional_t<detail::Narrow<T>, float, T>;
+using Wide = std::conditional_t<kit::Narrow<T>, float, T>;
 
 namespace detail {
-
-/// `bool` and `uint8_t` overflow too soon to be held as partial sums.
-template <class T>
-concept Summable = DtypePolicy<T> && !OneOf<T, std::uint8_t, bool>;
-
-template <class T>
-TESSERA_HOST_DEVICE constexpr Wide<T> widen(T value) {
-  return static_cast<Wide<T>>(value);
-}
-
-template <class To, class From>
-TESSERA_HOST_DEVICE constexpr To convert(From value) {
-  return static_cast<To>(static_cast<Wide<To>>(widen(value)));
-}
 
 /// A dtype as a value. The floating-point ones come first.
 enum class DtypeId : std::uint8_t { float32, float64, half, bfloat16, int32, int64, uint8, boolean };
@@ -84,10 +76,31 @@ constexpr std::string_view to_string(DtypeId dtype) {
   return names[static_cast<std::size_t>(dtype)];
 }
 
-template <DtypePolicy T>
-constexpr std::string_view dtype_name() {
-  return to_string(dtype_id<T>);
+}  // namespace detail
+
+namespace kit {
+
+/// The types that can be held as partial sums. `bool` and `uint8_t` overflow too soon.
+template <class T>
+concept Summable = DtypePolicy<T> && !detail::OneOf<T, std::uint8_t, bool>;
+
+/// An element as the type to compute in, for a kernel that reads memory itself.
+template <class T>
+TESSERA_HOST_DEVICE constexpr Wide<T> widen(T value) {
+  return static_cast<Wide<T>>(value);
 }
 
-}  // namespace detail
+/// A `static_cast` that also works between the 16-bit types and the others.
+template <class To, class From>
+TESSERA_HOST_DEVICE constexpr To convert(From value) {
+  return static_cast<To>(static_cast<Wide<To>>(widen(value)));
+}
+
+/// As it is spelled in code, for messages.
+template <DtypePolicy T>
+constexpr std::string_view dtype_name() {
+  return detail::to_string(detail::dtype_id<T>);
+}
+
+}  // namespace kit
 }  // namespace tessera

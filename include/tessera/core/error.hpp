@@ -8,6 +8,7 @@
 #include <string_view>
 #include <type_traits>
 
+#include <tessera/core/kit_namespace.hpp>
 #include <tessera/core/rank_context.hpp>
 
 namespace tessera {
@@ -70,37 +71,41 @@ class TextPart {
   return out;
 }
 
-/// The parts, one after the other.
+/// " (rank 1 of 4)".
+[[gnu::noinline]] inline std::string rank_suffix(const RankContext& context) {
+  return join({" (rank ", context.rank, " of ", context.ranks, ")"});
+}
+
+[[noreturn, gnu::cold, gnu::noinline]] inline void throw_error(std::initializer_list<TextPart> parts) {
+  const RankContext* context = current<RankContext>();
+  throw Error(context != nullptr ? join({join(parts), rank_suffix(*context)}) : join(parts));
+}
+
+}  // namespace detail
+
+namespace kit {
+
+/// The parts, one after the other: text, numbers, shapes, and anything with a `to_string`.
 template <class... Parts>
 std::string text(const Parts&... parts) {
-  return join({TextPart(parts)...});
+  return detail::join({detail::TextPart(parts)...});
 }
 
 /// The items of a range, as "[1, 2, 3]".
 template <class Range>
 [[gnu::noinline]] std::string list_text(const Range& items) {
   std::string out;
-  for (const auto& item : items) append_all(out, {out.empty() ? "" : ", ", item});
+  for (const auto& item : items) detail::append_all(out, {out.empty() ? "" : ", ", item});
   return text("[", out, "]");
-}
-
-/// " (rank 1 of 4)".
-[[gnu::noinline]] inline std::string rank_suffix(const RankContext& context) {
-  return text(" (rank ", context.rank, " of ", context.ranks, ")");
-}
-
-[[noreturn, gnu::cold, gnu::noinline]] inline void throw_error(std::initializer_list<TextPart> parts) {
-  const RankContext* context = current<RankContext>();
-  throw Error(context != nullptr ? text(join(parts), rank_suffix(*context)) : join(parts));
 }
 
 /// Throws an `Error` made of the parts. Messages read "op: cause: values. Remedy".
 template <class... Parts>
 [[noreturn]] void fail(const Parts&... parts) {
-  throw_error({TextPart(parts)...});
+  detail::throw_error({detail::TextPart(parts)...});
 }
 
-}  // namespace detail
+}  // namespace kit
 
 /// Throws an `Error` made of `parts` (text, numbers, shapes) and the rank, unless `holds`. On in every build type.
 template <class... Parts>

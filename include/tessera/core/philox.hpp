@@ -34,14 +34,20 @@ TESSERA_HOST_DEVICE constexpr PhiloxBlock philox(PhiloxBlock counter, std::uint6
   return {c0 | (std::uint64_t{c1} << 32U), c2 | (std::uint64_t{c3} << 32U)};
 }
 
+}  // namespace tessera::detail
+
+namespace tessera::kit {
+
 /// The random numbers of one tensor, indexed by an element's row-major position in the global tensor, so that they do
-/// not depend on ranks, SBP, format or device.
+/// not depend on ranks, SBP, format or device. A kernel holds a copy, and gets positions from `Shard::positions()`.
+/// All three functions read the same bits, so take a second draw for a second number at each position.
 struct RandomDraw {
-  std::uint64_t seed = 0;
+  std::uint64_t seed = 0;  ///< That of the launch.
   std::uint64_t id = 0;  ///< The stream in the top 24 bits (0 is global, 1 + rank is `Local`), then the draw's number.
 
+  /// 64 random bits.
   [[nodiscard]] TESSERA_HOST_DEVICE constexpr std::uint64_t bits(std::int64_t position) const {
-    const PhiloxBlock block = philox({static_cast<std::uint64_t>(position) / 2, id}, seed);
+    const detail::PhiloxBlock block = detail::philox({static_cast<std::uint64_t>(position) / 2, id}, seed);
     return position % 2 == 0 ? block.low : block.high;
   }
 
@@ -61,6 +67,10 @@ struct RandomDraw {
     return std::sqrt(-2 * std::log(radius)) * std::cos(static_cast<T>(6.283185307179586) * turns);
   }
 };
+
+}  // namespace tessera::kit
+
+namespace tessera::detail {
 
 /// Takes the calling rank's next draw. Every rank takes each global one, even a rank outside the tensor's placement.
 inline RandomDraw next_draw(bool local) {

@@ -4,6 +4,7 @@
 #include <limits>
 #include <string_view>
 
+#include <tessera/core/kit_namespace.hpp>
 #include <tessera/core/host_device.hpp>
 
 namespace tessera {
@@ -23,18 +24,22 @@ constexpr std::string_view to_string(ReduceOp op) {
   return "mean";
 }
 
-namespace detail {
+namespace kit {
 
-/// The monoid of a `ReduceOp`. A NaN wins `min` and `max`. `mean` adds; the caller divides.
+/// Combines two values as a `ReduceOp` does. A NaN wins `min` and `max`. `mean` adds; the caller divides.
 template <ReduceOp Op, class T>
 struct Combine {
-  using Limits = std::numeric_limits<T>;
+  using Limits = std::numeric_limits<T>;  ///< Of the values.
+  /// Infinity, or else the largest value.
   static constexpr T highest = Limits::has_infinity ? Limits::infinity() : Limits::max();
+  /// Minus infinity, or else the least value.
   static constexpr T lowest = Limits::has_infinity ? static_cast<T>(-Limits::infinity()) : Limits::lowest();
+  /// The result for no values.
   static constexpr T identity = Op == ReduceOp::min   ? highest
                                 : Op == ReduceOp::max ? lowest
                                                       : static_cast<T>(Op == ReduceOp::product);
 
+  /// The sum, the least, the largest or the product.
   TESSERA_HOST_DEVICE constexpr T operator()(T a, T b) const {
     if constexpr (Op == ReduceOp::min) {
       return b < a || __builtin_isnan(static_cast<double>(b)) ? b : a;
@@ -49,5 +54,5 @@ struct Combine {
   }
 };
 
-}  // namespace detail
+}  // namespace kit
 }  // namespace tessera

@@ -82,11 +82,13 @@ class Shape {
   std::array<std::int64_t, N> extents_{};
 };
 
-namespace detail {
+namespace kit {
 
-/// Extents, strides or coordinates whose number is known at run time: a `Shape` below the types.
+/// Extents, strides or coordinates whose number is known at run time: at most `max_axes`. Any `Shape` converts to it.
 class Dims {
  public:
+  ///@{
+  /// None, the given values, or the extents of a shape.
   constexpr Dims() = default;
   constexpr Dims(std::initializer_list<std::int64_t> values) {
     for (const std::int64_t value : values) push_back(value);
@@ -95,7 +97,9 @@ class Dims {
   constexpr Dims(const Shape<N>& shape) {
     for (const std::int64_t extent : shape) push_back(extent);
   }
+  ///@}
 
+  /// `size` copies of `value`.
   static constexpr Dims filled(int size, std::int64_t value) {
     Dims dims;
     dims.size_ = size;
@@ -103,19 +107,24 @@ class Dims {
     return dims;
   }
 
+  ///@{
+  /// As for a `std::vector`, and as unchecked.
   constexpr void push_back(std::int64_t value) { (*this)[size_++] = value; }
   [[nodiscard]] constexpr int size() const { return size_; }
   constexpr std::int64_t& operator[](std::int64_t axis) { return values_[static_cast<std::size_t>(axis)]; }
   constexpr std::int64_t operator[](std::int64_t axis) const { return values_[static_cast<std::size_t>(axis)]; }
   [[nodiscard]] constexpr const std::int64_t* begin() const { return values_.data(); }
   [[nodiscard]] constexpr const std::int64_t* end() const { return values_.data() + size_; }
+  ///@}
 
+  /// 1 if there are none.
   [[nodiscard]] constexpr std::int64_t product() const {
     std::int64_t product = 1;
     for (const std::int64_t value : *this) product *= value;
     return product;
   }
 
+  /// The first `N` values.
   template <int N>
   [[nodiscard]] constexpr Shape<N> as_shape() const {
     std::array<std::int64_t, N> extents{};
@@ -123,18 +132,38 @@ class Dims {
     return Shape<N>(extents);
   }
 
+  /// Whether they have the same values.
   friend constexpr bool operator==(const Dims& a, const Dims& b) {
     if (a.size_ != b.size_) return false;
     for (int axis = 0; axis < a.size_; ++axis)
       if (a[axis] != b[axis]) return false;
     return true;
   }
-  friend std::string to_string(const Dims& dims) { return extents_text(dims.begin(), dims.size_); }
+  /// Such as "[2, 3]".
+  friend std::string to_string(const Dims& dims) { return detail::extents_text(dims.begin(), dims.size_); }
 
  private:
   std::array<std::int64_t, max_axes> values_{};
   int size_ = 0;
 };
+
+/// `a / b`, rounded up, for `a` from 0 and `b` from 1.
+constexpr std::int64_t ceil_div(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
+
+/// Refuses negative extents, and sizes whose count of bytes could overflow.
+[[gnu::noinline]] inline void check_shape(std::string_view op, const Dims& shape) {
+  constexpr std::int64_t most = std::int64_t{1} << 59;
+  std::int64_t product = 1;
+  for (const std::int64_t extent : shape) {
+    require(extent >= 0, op, ": negative extent in shape ", shape, ". Check the sizes that it was computed from");
+    const bool overflows = __builtin_mul_overflow(product, extent > 0 ? extent : 1, &product);
+    require(!overflows && product <= most, op, ": shape ", shape, detail::too_many_elements);
+  }
+}
+
+}  // namespace kit
+
+namespace detail {
 
 constexpr std::int64_t dot(const Dims& a, const Dims& b) {
   std::int64_t sum = 0;
@@ -142,7 +171,6 @@ constexpr std::int64_t dot(const Dims& a, const Dims& b) {
   return sum;
 }
 
-constexpr std::int64_t ceil_div(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
 constexpr std::int64_t round_up(std::int64_t a, std::int64_t multiple) { return ceil_div(a, multiple) * multiple; }
 
 /// A half-open range of indices.
@@ -160,17 +188,6 @@ constexpr Range balanced_part(Range whole, std::int64_t parts, std::int64_t inde
   const std::int64_t larger = whole.size() % parts;
   const std::int64_t begin = whole.begin + index * base + (index < larger ? index : larger);
   return {begin, begin + base + (index < larger ? 1 : 0)};
-}
-
-/// Refuses negative extents, and sizes whose count of bytes could overflow.
-[[gnu::noinline]] inline void check_shape(std::string_view op, const Dims& shape) {
-  constexpr std::int64_t most = std::int64_t{1} << 59;
-  std::int64_t product = 1;
-  for (const std::int64_t extent : shape) {
-    require(extent >= 0, op, ": negative extent in shape ", shape, ". Check the sizes that it was computed from");
-    const bool overflows = __builtin_mul_overflow(product, extent > 0 ? extent : 1, &product);
-    require(!overflows && product <= most, op, ": shape ", shape, too_many_elements);
-  }
 }
 
 /// `axis` counted from the front; negative ones count from the back, as in NumPy.

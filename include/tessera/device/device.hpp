@@ -13,20 +13,28 @@
 #include <tessera/device/memory/storage.hpp>
 
 namespace tessera {
-namespace detail {
+namespace kit {
 
+/// The kernel that passes its input on, as for a plain sum.
 struct Identity {
+  /// `value`.
   template <class T>
   TESSERA_HOST_DEVICE constexpr T operator()(T value) const {
     return value;
   }
 };
 
+/// The kernel without inputs that fills its output.
 template <class T>
 struct Constant {
-  T value;
+  T value;  ///< Of every element.
+  /// `value`.
   TESSERA_HOST_DEVICE constexpr T operator()() const { return value; }
 };
+
+}  // namespace kit
+
+namespace detail {
 
 /// The arguments of a `for_each`.
 template <class F>
@@ -56,8 +64,8 @@ struct Job {
 /// `detail::Convolution<D>` and so on.
 template <class D>
 concept DevicePolicy = requires(const detail::Dims& shape, detail::View<float*> out, detail::View<const float*> in,
-                                std::int64_t count, detail::Identity kernel,
-                                const detail::List<detail::Job<detail::Identity>>& jobs, void (*judge)(const void*)) {
+                                std::int64_t count, kit::Identity kernel,
+                                const detail::List<detail::Job<kit::Identity>>& jobs, void (*judge)(const void*)) {
   { D::name } -> std::convertible_to<std::string_view>;
   { D::asynchronous } -> std::convertible_to<bool>;
   { D::allocator() } -> std::same_as<std::shared_ptr<detail::Allocator>>;

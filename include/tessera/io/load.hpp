@@ -1,5 +1,7 @@
 #pragma once
 
+#include <type_traits>
+#include <concepts>
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -12,20 +14,14 @@
 #include <utility>
 #include <vector>
 
+#include <tessera/io/rename.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/io/reader.hpp>
-#include <tessera/io/safetensors/patterns.hpp>
 #include <tessera/io/tensors.hpp>
 #include <tessera/io/transfer/all_ranks.hpp>
 
 namespace tessera {
 namespace io {
-
-/// Turns each name in the file that matches `from` into `to`, whose stars stand for what those of `from` matched.
-struct Rename {
-  std::string from;  ///< Such as `"module.*"`.
-  std::string to;    ///< With no more stars than `from`.
-};
 
 /// In these patterns `*` stands for any run of characters, dots too.
 struct LoadOptions {
@@ -70,11 +66,11 @@ class LoadPlan {
 
   [[nodiscard]] bool skips(const std::string& name) const {
     return std::any_of(options_.skip.begin(), options_.skip.end(),
-                       [&](const std::string& pattern) { return match_stars(pattern, name).has_value(); });
+                       [&](const std::string& pattern) { return io::matches(pattern, name); });
   }
 
   [[nodiscard]] std::string renamed(std::string name) const {
-    for (const auto& [from, to] : options_.rename) name = rename_by_stars(from, to, name);
+    for (const io::Rename& rule : options_.rename) name = io::renamed(name, rule);
     return name;
   }
 
@@ -231,6 +227,13 @@ inline void load(const std::filesystem::path& path, const Tensors& tensors, cons
 /// The same from a reader, whose tensors may have been rearranged.
 inline void load(const Reader& file, const Tensors& tensors, const LoadOptions& options = {}) {
   detail::load_listed([&] { return file; }, list_of(tensors), options);
+}
+
+/// The same from the reader that `open()` gives. If that throws on one rank, all ranks get the error.
+template <std::invocable Open>
+  requires std::same_as<std::invoke_result_t<const Open&>, Reader>
+void load(const Open& open, const Tensors& tensors, const LoadOptions& options = {}) {
+  detail::load_listed(open, list_of(tensors), options);
 }
 
 }  // namespace io

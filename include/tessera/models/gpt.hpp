@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string_view>
 #include <array>
 #include <cmath>
 #include <cstddef>
@@ -8,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include <tessera/tensor/op.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/nn/embedding.hpp>
 #include <tessera/nn/layer_norm.hpp>
@@ -28,8 +30,7 @@
 // Under tensor parallelism each pair of layers ends in a partial sum, which `to_global` all-reduces. The gradient of
 // that conversion is an all-reduce too, and nothing else in a block communicates. That is Megatron-LM's scheme.
 
-namespace tessera {
-namespace models {
+namespace tessera::models {
 
 /// The defaults are those of the smallest GPT-2.
 struct GptOptions {
@@ -44,11 +45,10 @@ struct GptOptions {
   bool recompute = false;
 };
 
-}  // namespace models
+/// \cond
+namespace gpt_parts {
 
-namespace detail {
-
-inline models::GptOptions checked_gpt_options(const models::GptOptions& options) {
+inline GptOptions checked_gpt_options(const GptOptions& options) {
   const auto& [vocabulary, context, width, layers, heads, dropout, eps, recompute] = options;
   require(vocabulary > 0 && context > 0 && width > 0 && layers > 0 && heads > 0, "Gpt: the vocabulary is ", vocabulary,
           ", the context ", context, ", the width ", width, ", the layers ", layers, " and the heads ", heads,
@@ -60,14 +60,25 @@ inline models::GptOptions checked_gpt_options(const models::GptOptions& options)
 
 /// Whether ranks compute with their own part of a `weight`, which they do where the `batch` is not split.
 constexpr bool is_used_in_parts(const MeshSbp& weight, const MeshSbp& batch) {
-  return (axes_splitting(weight, ~AxisSet{0}) & broadcast_axes(batch)) != 0;
+  return (kit::axes_splitting(weight, ~kit::AxisSet{0}) & kit::broadcast_axes(batch)) != 0;
 }
 
 inline constexpr double gpt_std = 0.02;
 
-}  // namespace detail
+/// For each token, its position in its sequence.
+template <class D>
+struct Positions {
+  using Tokens = Shard<D, std::int64_t, Contiguous<2>>;
+  static constexpr std::string_view name = "positions";
+  static constexpr Signatures<1> signatures() { return elementwise_signatures<1>({2}); }
+  static Shape<2> shape(const Shape<2>& tokens) { return tokens; }
+  static void forward(const OpContext& /*context*/, Tokens& y, const Tokens& /*tokens*/) {
+    kit::copy_into(y, y.positions(axis_set(1)));
+  }
+};
 
-namespace models {
+}  // namespace gpt_parts
+/// \endcond
 
 /// Causal self-attention, then a two-layer perceptron; each reads a layer norm of `x` and adds to it.
 template <DevicePolicy D, FloatDtype T, nn::Strategy S = nn::DataParallel>
@@ -94,7 +105,7 @@ class GptBlock : public nn::ParallelModule<D, S> {
 
   /// With GPT-2's initial weights, whose scale depends on `options.layers`.
   GptBlock(const PlacementFor<Batch>& placement, const GptOptions& options)
-      : options_(detail::checked_gpt_options(options)),
+      : options_(gpt_parts::checked_gpt_options(options)),
         attention_norm(placement, options.width, {.eps = options.eps}),
         query(placement, options.width, options.width, whole_heads()),
         key(placement, options.width, options.width, whole_heads()),
@@ -103,10 +114,10 @@ class GptBlock : public nn::ParallelModule<D, S> {
         mlp_norm(placement, options.width, {.eps = options.eps}),
         mlp_input(placement, options.width, 4 * options.width),
         mlp_output(placement, 4 * options.width, options.width) {
-    for (Column* layer : std::array{&query, &key, &value, &mlp_input}) initialise(*layer, detail::gpt_std);
+    for (Column* layer : std::array{&query, &key, &value, &mlp_input}) initialise(*layer, gpt_parts::gpt_std);
     // The branches of all blocks add up.
     for (Row* layer : std::array{&attention_output, &mlp_output})
-      initialise(*layer, detail::gpt_std / std::sqrt(static_cast<double>(2 * options.layers)));
+      initialise(*layer, gpt_parts::gpt_std / std::sqrt(static_cast<double>(2 * options.layers)));
   }
 
   void describe(nn::Members<D>& members) const override {
@@ -129,7 +140,7 @@ class GptBlock : public nn::ParallelModule<D, S> {
 
  private:
   [[nodiscard]] nn::LinearOptions whole_heads() const {
-    const bool splits_heads = detail::is_used_in_parts(S::Column::value, Batch::value);
+    const bool splits_heads = gpt_parts::is_used_in_parts(S::Column::value, Batch::value);
     return {.split_multiple = splits_heads ? options_.width / options_.heads : 1};
   }
 
@@ -160,12 +171,11 @@ class Gpt : public nn::ParallelModule<D, S> {
   /// [batch, tokens, width].
   using Activations = typename GptBlock<D, T, S>::Activations;
   /// [batch, tokens, vocabulary], on the last stage. Under tensor parallelism the vocabulary is split.
-  using Logits = OpResult<detail::LinearFor<Activations>, Activations, typename Table::Weight>;
+  using Logits = decltype(linear(std::declval<Activations>(), std::declval<typename Table::Weight>()));
   /// A scalar on the last stage. Read it with `item(to_global<Broadcast>(loss, all))`.
   using Loss =
       Tensor<D, Wide<T>, Contiguous<0>,
-             typename detail::CrossEntropyResult<Reduction::mean, decltype(flatten<0, 1>(std::declval<Logits>())),
-                                                 decltype(flatten(std::declval<Tokens>()))>::Sbp>;
+             typename decltype(cross_entropy(flatten<0, 1>(std::declval<Logits>()), flatten(std::declval<Tokens>())))::Sbp>;
 
   Table token_embedding;                               ///< GPT-2's `wte`, on the first and the last stage.
   Table position_embedding;                            ///< `wpe`, on the first stage.
@@ -174,13 +184,13 @@ class Gpt : public nn::ParallelModule<D, S> {
 
   /// `stages` may be a placement, or `S::place(world)`.
   Gpt(const nn::StagesFor<S>& stages, const GptOptions& options)
-      : options_(detail::checked_gpt_options(options)),
+      : options_(gpt_parts::checked_gpt_options(options)),
         stages_(checked(stages)),
         token_embedding(stages.ends(), options.vocabulary, options.width),
         position_embedding(stages.first(), options.context, options.width),
         final_norm(stages.last(), options.width, {.eps = options.eps}) {
     for (Table* table : std::array{&token_embedding, &position_embedding})
-      nn::init::normal_(table->weight, {.std = detail::gpt_std});
+      nn::init::normal_(table->weight, {.std = gpt_parts::gpt_std});
     blocks.reserve(static_cast<std::size_t>(options.layers));
     for (std::int64_t i = 0; i < options.layers; ++i) blocks.emplace_back(stages.of_block(i, options.layers), options);
   }
@@ -209,7 +219,7 @@ class Gpt : public nn::ParallelModule<D, S> {
             labels.shape(), ". Give one label for each token");
     const auto logits = linear(flatten<0, 1>(features(to_stage<Batch>(tokens, stages_.first()))), output_weight());
     const auto targets = flatten(to_stage<Batch>(labels, stages_.last()));
-    if constexpr (detail::Narrow<T>) {
+    if constexpr (kit::Narrow<T>) {
       return cross_entropy(cast<float>(logits), targets);
     } else {
       return cross_entropy(logits, targets);
@@ -219,7 +229,7 @@ class Gpt : public nn::ParallelModule<D, S> {
  private:
   static nn::StagesFor<S> checked(const nn::StagesFor<S>& stages) {
     constexpr MeshSbp column = S::Column::value;
-    require(stages.size() == 1 || detail::is_whole(column), "Gpt: the first and the last of ", stages.size(),
+    require(stages.size() == 1 || kit::is_whole(column), "Gpt: the first and the last of ", stages.size(),
             " stages share the token embedding, so it cannot be ", column,
             ". Give one stage, or a strategy whose Column is Broadcast, such as nn::Pipeline");
     return stages;
@@ -234,9 +244,7 @@ class Gpt : public nn::ParallelModule<D, S> {
     require(tokens.shape()[1] <= options_.context, "Gpt: the tokens ", tokens.shape(),
             " are longer than the context of ", options_.context, ". Keep the last ", options_.context,
             " of each sequence");
-    const auto positions = detail::uninitialised<Tokens>("Gpt", detail::array_of(tokens).distribution());
-    ShardOf<Tokens> own(variable_of(positions)->array);
-    detail::copy_into(own, own.positions(axis_set(1)));
+    const Tokens positions = apply(gpt_parts::Positions<D>{}, tokens);
     const auto sum =
         embedding(tokens, to_stage(token_embedding.weight, stages_.first())) + position_embedding(positions);
     return dropout(to_global<Batch>(sum), {.p = options_.dropout, .training = this->is_training()});
@@ -252,5 +260,4 @@ class Gpt : public nn::ParallelModule<D, S> {
   }
 };
 
-}  // namespace models
-}  // namespace tessera
+}  // namespace tessera::models

@@ -6,14 +6,17 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include <tessera/io/files/open_file.hpp>
+#include <tessera/io/rename.hpp>
+#include <tessera/io/read_text.hpp>
 #include <tessera/io/load.hpp>
 #include <tessera/models/gpt.hpp>
 
 // GPT-2 from a folder in Hugging Face's format: config.json and model.safetensors. Link `tessera::io`.
 
-namespace tessera {
-namespace detail {
+namespace tessera::models {
+
+/// \cond
+namespace gpt_parts {
 
 /// The file's tensors under `Gpt`'s names and shapes. Its linear weights are [in, out], and its query, key and value
 /// lie side by side in one. Those are parted here, before any rank takes its share, so each share is whole heads of all
@@ -36,33 +39,32 @@ inline io::Reader as_gpt(const io::Reader& file) {
   };
   for (const auto& [stored_name, stored] : file) {
     std::string name = stored_name;
-    for (const auto& [from, to] : renames) name = rename_by_stars(from, to, name);
-    const io::StoredTensor tensor = match_stars("*.c_*.weight", stored_name) ? stored.transpose() : stored;
-    if (!match_stars("h.*.attn.c_attn.*", name) || tensor.shape().empty() || tensor.shape()[0] % 3 != 0) {
+    for (const io::Rename& rule : renames) name = io::renamed(name, rule);
+    const io::StoredTensor tensor = io::matches("*.c_*.weight", stored_name) ? stored.transpose() : stored;
+    if (!io::matches("h.*.attn.c_attn.*", name) || tensor.shape().empty() || tensor.shape()[0] % 3 != 0) {
       put(name, tensor);
       continue;
     }
     const std::int64_t width = tensor.shape()[0] / 3;
     std::int64_t start = 0;
     for (const char* part : {"blocks.*.query.*", "blocks.*.key.*", "blocks.*.value.*"}) {
-      put(rename_by_stars("h.*.attn.c_attn.*", part, name), tensor.slice(0, start, start + width));
+      put(io::renamed(name, {"h.*.attn.c_attn.*", part}), tensor.slice(0, start, start + width));
       start += width;
     }
   }
   return renamed;
 }
 
-}  // namespace detail
-
-namespace models {
+}  // namespace gpt_parts
+/// \endcond
 
 /// The options in `folder`'s config.json. The dropout is its `resid_pdrop`, so call `eval()` on the model to predict.
 inline GptOptions gpt2_options(const std::filesystem::path& folder) {
-  const detail::OpenFile file(folder / "config.json");
+  const std::filesystem::path file = folder / "config.json";
   try {
-    const nlohmann::json config = nlohmann::json::parse(file.read_text(0, file.size()));
+    const nlohmann::json config = nlohmann::json::parse(io::read_text(file));
     const auto demand = [&](const char* key, const nlohmann::json& wanted) {
-      require(config.value(key, wanted) == wanted, file.name(), ": ", key, " is ", config.value(key, wanted).dump(),
+      require(config.value(key, wanted) == wanted, file.native(), ": ", key, " is ", config.value(key, wanted).dump(),
               ", but Gpt computes only ", wanted.dump());
     };
     demand("model_type", "gpt2");
@@ -77,7 +79,7 @@ inline GptOptions gpt2_options(const std::filesystem::path& folder) {
             .dropout = config.value("resid_pdrop", 0.1),
             .eps = config.value("layer_norm_epsilon", 1e-5)};
   } catch (const nlohmann::json::exception& error) {
-    detail::fail(file.name(), " is not the configuration of a GPT-2: ", error.what());
+    kit::fail(file.native(), " is not the configuration of a GPT-2: ", error.what());
   }
 }
 
@@ -87,9 +89,8 @@ template <DevicePolicy D, FloatDtype T, nn::Strategy S>
 void load_gpt2(const std::filesystem::path& path, const Gpt<D, T, S>& model) {
   io::Tensors tensors(model);
   tensors.add("lm_head.weight", model.token_embedding.weight);  // Some files repeat it.
-  detail::load_listed([&] { return detail::as_gpt(io::Reader(path)); }, list_of(tensors),
+  io::load([&] { return gpt_parts::as_gpt(io::Reader(path)); }, tensors,
                       {.skip = {"h.*.attn.bias", "h.*.attn.masked_bias"}});  // The causal mask.
 }
 
-}  // namespace models
-}  // namespace tessera
+}  // namespace tessera::models

@@ -16,12 +16,14 @@
 
 // The ResNets of He et al. (2015), with torchvision's structure, parameter names and initialisation.
 
-namespace tessera {
-namespace detail {
+namespace tessera::models {
+
+/// \cond
+namespace resnet_parts {
 
 /// A convolution that keeps the image's size but for its stride, and has no bias since a batch norm follows.
 template <class D, class T, class S>
-nn::Conv2d<D, T, S> resnet_conv(const PlacementFor<S>& placement, std::int64_t in, std::int64_t out,
+nn::Conv2d<D, T, S> make_conv(const PlacementFor<S>& placement, std::int64_t in, std::int64_t out,
                                 std::int64_t kernel, std::int64_t stride, std::int64_t groups = 1) {
   nn::Conv2d<D, T, S> conv(placement, in, out, kernel,
                            {.stride = stride, .padding = kernel / 2, .groups = groups, .bias = false});
@@ -29,9 +31,12 @@ nn::Conv2d<D, T, S> resnet_conv(const PlacementFor<S>& placement, std::int64_t i
   return conv;
 }
 
-}  // namespace detail
+/// A batch norm that is split where the outputs of such a convolution are, as its bias would be.
+template <class D, class T, class S>
+using Norm = nn::BatchNorm<D, T, typename nn::Conv2d<D, T, S>::Bias::Sbp>;
 
-namespace models {
+}  // namespace resnet_parts
+/// \endcond
 
 /// The defaults give a BasicBlock that keeps the size of the image.
 struct ResidualBlockOptions {
@@ -51,7 +56,7 @@ class ResidualBlock : public nn::Module<D> {
   /// A convolution and its batch norm.
   struct Layer {
     nn::Conv2d<D, T, S> conv;                        ///< It has no bias.
-    nn::BatchNorm<D, T, detail::PerOutput<S>> norm;  ///< Split where the convolution's outputs are.
+    resnet_parts::Norm<D, T, S> norm;  ///< Split where the convolution's outputs are.
   };
 
   std::vector<Layer> layers;        ///< Two or three, named conv1, bn1, conv2 and so on.
@@ -62,7 +67,7 @@ class ResidualBlock : public nn::Module<D> {
                 const ResidualBlockOptions& options = {}) {
     const auto layer = [&](std::int64_t in, std::int64_t out, std::int64_t kernel, std::int64_t stride,
                            std::int64_t groups) {
-      return Layer{detail::resnet_conv<D, T, S>(placement, in, out, kernel, stride, groups),
+      return Layer{resnet_parts::make_conv<D, T, S>(placement, in, out, kernel, stride, groups),
                    {placement, out, {.sync = options.sync_batch_norm}}};
     };
     if (const std::int64_t width = options.bottleneck; width != 0) {
@@ -80,8 +85,8 @@ class ResidualBlock : public nn::Module<D> {
 
   void describe(nn::Members<D>& members) const override {
     for (std::size_t i = 0; i < layers.size(); ++i) {
-      members.child(detail::text("conv", i + 1), layers[i].conv);
-      members.child(detail::text("bn", i + 1), layers[i].norm);
+      members.child(kit::text("conv", i + 1), layers[i].conv);
+      members.child(kit::text("bn", i + 1), layers[i].norm);
     }
     if (!downsample) return;
     members.child("downsample.0", downsample->conv);
@@ -115,21 +120,21 @@ template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 class ResNet : public nn::Module<D> {
  public:
   nn::Conv2d<D, T, S> conv1;                                  ///< 7x7, with stride 2.
-  nn::BatchNorm<D, T, detail::PerOutput<S>> bn1;              ///< Follows `conv1`.
+  resnet_parts::Norm<D, T, S> bn1;              ///< Follows `conv1`.
   std::array<std::vector<ResidualBlock<D, T, S>>, 4> layers;  ///< The stages, named layer1 to layer4.
   nn::Linear<D, T, S> fc;                                     ///< The classifier.
 
   /// `depths` are the blocks in each of the four stages.
   ResNet(const PlacementFor<S>& placement, const std::array<int, 4>& depths, bool bottleneck,
          const ResNetOptions& options = {})
-      : conv1(detail::resnet_conv<D, T, S>(placement, options.in_channels, 64, 7, 2)),
+      : conv1(resnet_parts::make_conv<D, T, S>(placement, options.in_channels, 64, 7, 2)),
         bn1(placement, 64, {.sync = options.sync_batch_norm}),
         fc(placement, bottleneck ? 2048 : 512, options.classes) {
     require(bottleneck || (options.groups == 1 && options.width_per_group == 64),
             "ResNet: groups and width_per_group are for bottleneck networks. Use resnet50 or deeper");
     std::int64_t in = 64;
     for (std::size_t stage = 0; stage < layers.size(); ++stage) {
-      require(depths[stage] >= 1, "ResNet: the depths are ", detail::list_text(depths), ". Give each stage a block");
+      require(depths[stage] >= 1, "ResNet: the depths are ", kit::list_text(depths), ". Give each stage a block");
       const std::int64_t scale = std::int64_t{1} << stage;
       const std::int64_t out = scale * (bottleneck ? 256 : 64);
       for (int block = 0; block < depths[stage]; ++block, in = out) {
@@ -148,7 +153,7 @@ class ResNet : public nn::Module<D> {
     members.child("conv1", conv1);
     members.child("bn1", bn1);
     for (std::size_t stage = 0; stage < layers.size(); ++stage)
-      members.child(detail::text("layer", stage + 1), layers[stage]);
+      members.child(kit::text("layer", stage + 1), layers[stage]);
     members.child("fc", fc);
   }
 
@@ -192,5 +197,4 @@ ResNet<D, T, S> resnet101(const PlacementFor<S>& placement, const ResNetOptions&
 }
 ///@}
 
-}  // namespace models
-}  // namespace tessera
+}  // namespace tessera::models

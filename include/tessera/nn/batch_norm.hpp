@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include <tessera/autograd/undo_log.hpp>
 #include <tessera/nn/layer_input.hpp>
 #include <tessera/nn/module.hpp>
 #include <tessera/ops/arithmetic.hpp>

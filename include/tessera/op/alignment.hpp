@@ -80,7 +80,7 @@ inline void align_along(int k, std::string_view op, std::int64_t groups, std::sp
   if (plain || units == 0) return;
 
   Boundaries cuts;
-  for (std::size_t i = 0; i < operands.size() && cuts.empty(); ++i) {
+  for (std::size_t i = 0; i < given.size() && cuts.empty(); ++i) {
     const Distribution& leader = operands[i].distribution;
     const int axis = leader.sbp[k].axis;
     if (!leader.sbp[k].is_split() || leader.shape[axis] == 0) continue;
@@ -107,7 +107,8 @@ inline void align_along(int k, std::string_view op, std::int64_t groups, std::sp
   });
 }
 
-/// Settles the boundaries of the layouts that the `given` operands will be converted to, and of the result.
+/// Settles the boundaries of the layouts that the `given` operands will be converted to, and of the result. Those
+/// of further results follow the operands' in `operands`.
 inline void align(std::string_view op, const BoundaryRule& rule, std::span<const VariablePtr> given,
                   std::span<Layout> operands, Distribution& result) {
   for (int k = 0; k < result.sbp.mesh_axes; ++k) {

@@ -25,10 +25,10 @@ struct LinearOperands {
   unsigned each = 0;      ///< With the others fixed.
   bool together = false;  ///< Also in several of those at once, as a sum is and a product is not.
 
-  template <std::size_t Arity>
-  static constexpr LinearOperands of(const Signatures<Arity>& signatures) {
+  template <std::size_t Arity, std::size_t Results>
+  static constexpr LinearOperands of(const Signatures<Arity, Results>& signatures) {
     LinearOperands linear;
-    for (const Signature<Arity>& signature : signatures) {
+    for (const Signature<Arity, Results>& signature : signatures) {
       unsigned partial = 0;
       for (std::size_t i = 0; i < Arity; ++i)
         if (signature.operands[i] == sbp::partial_sum) partial |= axis_bit(static_cast<int>(i));
@@ -61,6 +61,7 @@ struct OpInfo {
 struct ChosenSbps {
   std::span<const MeshSbp> operands;
   MeshSbp result;
+  std::span<Layout> further{};  ///< The results after the first. The call gives them their mesh and boundaries.
 };
 
 /// The mesh that the global operands share, or null if all are `Local`.
@@ -92,7 +93,7 @@ class OpCall {
       fail(name_, ": a Local operand meets one on ", *mesh, ", of which this rank holds nothing");
 
     Layout result{info.result_elements, info.result_order, {shape, local ? nullptr : mesh, sbps.result}};
-    bool all_lie_like_result = rule.axis < 0;  // Then there is nothing to align or convert.
+    bool all_lie_like_result = rule.axis < 0 && sbps.further.empty();  // Then nothing is aligned or converted.
     for (std::size_t i = 0; i < operands.size(); ++i) {
       operands[i]->note_read(name_, info.overwrites && i == 0);
       const Layout& given = operands[i]->array->layout;
@@ -105,6 +106,7 @@ class OpCall {
     }
     List<Layout> layouts;
     if (!all_lie_like_result) layouts = aligned_layouts(info, sbps, rule, result.distribution);
+    note_summand(0, result.distribution);
 
     if (in_place) claim_first_operand(result);
     for (std::size_t i = 0; i < layouts.size(); ++i) {
@@ -128,7 +130,7 @@ class OpCall {
   [[nodiscard]] bool needs_gradient() const { return needed_ != 0; }
   [[nodiscard]] const ArrayPtr& result() const { return result_; }
   [[nodiscard]] OpContext context() const {
-    return {name_, operands_[0]->array->distribution(), result_->distribution().sbp, needed_};
+    return {name_, operands_[0]->array->distribution(), later_summands_, needed_};
   }
 
   /// Says that the op divides a sum over samples by `count`.
@@ -168,9 +170,9 @@ class OpCall {
     return name_ == "cast" || linear_.covers(result_->shape().size() == 0 && with_data != 0 ? with_data : needed_);
   }
 
-  /// What the operands must be converted to. It also settles the boundaries of the result.
+  /// What the operands must be converted to. It also settles the boundaries of the results.
   List<Layout> aligned_layouts(const OpInfo& info, const ChosenSbps& sbps, const BoundaryRule& rule,
-                               Distribution& result) const {
+                               Distribution& result) {
     List<Layout> layouts;
     layouts.reserve(operands_.size());
     for (std::size_t i = 0; i < operands_.size(); ++i) {
@@ -178,10 +180,24 @@ class OpCall {
       layouts.push_back({given.elements, info.operand_orders[i], given.distribution.with_sbp(sbps.operands[i])});
     }
     if (info.broadcasts) use_unit_axes_whole(layouts, result);
+    for (Layout& further : sbps.further) {
+      further.distribution.mesh = result.mesh;
+      if (result.mesh) further.distribution.descend_from(result);
+      layouts.push_back(further);
+    }
     align(name_, rule, operands_, layouts, result);
+    for (std::size_t r = sbps.further.size(); r > 0; --r, layouts.pop_back()) {
+      sbps.further[r - 1].distribution = layouts.back().distribution;
+      note_summand(static_cast<int>(r), layouts.back().distribution);
+    }
     for (std::size_t i = 0; i < operands_.size(); ++i)
       check_conversion_allowed(name_, i, operands_[i]->array->distribution(), layouts[i].distribution, rule.axis >= 0);
     return layouts;
+  }
+
+  void note_summand(int result, const Distribution& where) {
+    const AxisSet partial = partial_axes(where.sbp);
+    if (partial != 0 && where.has_self() && !where.mesh->is_first_along(partial)) later_summands_ |= axis_bit(result);
   }
 
   /// If gradients flow, the op reads a copy of the first operand, which backward may need after it is overwritten.
@@ -209,6 +225,7 @@ class OpCall {
   Shared<const MeanCount> count_;
   std::span<VariablePtr> operands_;
   unsigned needed_ = 0;
+  unsigned later_summands_ = 0;
   ArrayPtr result_;
   VariablePtr overwritten_;
   List<GatheredWeight> weights_;
@@ -225,7 +242,7 @@ class OpPullback : public Pullback {
   }
   [[gnu::noinline]] ~OpPullback() override = default;
 
-  void run(ArrayPtr gradient, std::span<ArrayPtr> operand_gradients) final {
+  void run(ArrayPtr gradient, std::span<ArrayPtr> operand_gradients) override {
     if (reshapes_) {
       operand_gradients[0] = lazy_copy(*gradient, layouts_[0]);
       return;

@@ -26,8 +26,8 @@ constexpr unsigned axis_set(Axes... axes) {
 class OpContext {
  public:
   /// Made by `apply`, not by an op.
-  OpContext(std::string_view op, const detail::Distribution& first_operand, const MeshSbp& result, unsigned needed)
-      : op_(op), mesh_(first_operand.mesh.get()), operand_(first_operand.sbp), result_(result), needed_(needed) {}
+  OpContext(std::string_view op, const detail::Distribution& first_operand, unsigned later_summands, unsigned needed)
+      : op_(op), mesh_(first_operand.mesh.get()), operand_(first_operand.sbp), later_summands_(later_summands), needed_(needed) {}
 
   /// Whether backward will ask for an operand's gradient, so that forward need save only what that takes.
   [[nodiscard]] bool needs_gradient(int operand) const { return detail::contains(needed_, operand); }
@@ -35,9 +35,7 @@ class OpContext {
   [[nodiscard]] bool needs_gradient() const { return needed_ != 0; }
 
   /// False if the result is a partial sum and another rank holds its first summand: a constant is added only there.
-  [[nodiscard]] bool is_first_summand() const {
-    return result_.is_local() || mesh_->is_first_along(detail::partial_axes(result_));
-  }
+  [[nodiscard]] bool is_first_summand(int result = 0) const { return !kit::contains(later_summands_, result); }
 
   /// The number of ranks that a collective over `axes` spans.
   [[nodiscard]] std::int64_t ranks_splitting(unsigned axes) const {
@@ -81,7 +79,7 @@ class OpContext {
   std::string_view op_;
   const detail::Mesh* mesh_;  // Outlives us: the operand's layout, or its gradient's, owns it.
   MeshSbp operand_;
-  MeshSbp result_;
+  unsigned later_summands_;  // The results of which another rank holds the first summand.
   unsigned needed_;
 };
 

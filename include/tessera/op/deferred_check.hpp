@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -10,30 +11,30 @@
 #include <tessera/op/kernels.hpp>
 #include <tessera/op/shard.hpp>
 
-namespace tessera::detail {
+namespace tessera::kit {
 
 /// How an op checks values without making the host wait for the device: kernels leave `N` numbers here, and the host
 /// judges them once they have arrived. That is at once on the `Cpu`. On a GPU the op goes on first, so its kernels
 /// must stay in bounds whatever the values, and the error comes out of the next synchronisation.
-template <class D, class T, std::size_t N = 1>
+template <DevicePolicy D, class T, std::size_t N = 1>
 class DeferredCheck {
  public:
   /// Number `i`, as an operand without axes.
   [[nodiscard]] Strided<D, T*> operator[](std::size_t i) const { return {{}, {numbers_.data() + i, {}}}; }
 
   /// `judge(numbers)` throws if they are bad. It may outlive the op, so it captures by value.
-  template <class Judge>
+  template <std::invocable<const T*> Judge>
   void check(const Judge& judge) const {
     D::read_later(numbers_.data(), sizeof(T) * N,
                   [judge](const void* numbers) { judge(static_cast<const T*>(numbers)); });
   }
 
  private:
-  Scratch<D, T> numbers_{N};
+  detail::Scratch<D, T> numbers_{N};
 };
 
 /// Calls `judge(least, largest)` with the extremes of `x` as `T`, unless it is empty. A NaN is both.
-template <class T, class X, class Judge>
+template <DtypePolicy T, detail::KernelOperand X, std::invocable<T, T> Judge>
 void check_extremes(const X& x, const Judge& judge) {
   if (x.size() == 0) return;
   const DeferredCheck<typename X::Device, T, 2> found;
@@ -42,4 +43,4 @@ void check_extremes(const X& x, const Judge& judge) {
   found.check([judge](const T* extremes) { judge(extremes[0], extremes[1]); });
 }
 
-}  // namespace tessera::detail
+}  // namespace tessera::kit

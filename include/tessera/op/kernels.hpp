@@ -67,6 +67,12 @@ auto input_view(const Strided<D, Cursor>& window, const Dims& to) {
   return View<Input>{window.raw().first, broadcast_strides(window.dims(), window.raw().strides, to)};
 }
 
+/// A shard's memory as one axis.
+template <class S>
+auto flat(S& shard) {
+  return Strided<typename S::Device, decltype(shard.data())>({shard.size()}, {shard.data(), {1}});
+}
+
 }  // namespace detail
 
 /// `out = kernel(in...)`, element by element. `out` may be one of the inputs.
@@ -89,48 +95,44 @@ void reduce_elements(const Kernel& kernel, Out&& out, const In&... in) {
                                                         detail::input_view(in.view(), shape)...);
 }
 
-namespace detail {
+namespace kit {
 
-template <class Out, class In>
+/// Copies `in`, which may broadcast, and converts it to the dtype and format of `out`.
+template <detail::KernelOperand Out, detail::KernelOperand In>
 void copy_into(Out&& out, const In& in) {
   map_elements(Identity{}, out, in);
 }
 
-/// A shard's memory as one axis.
-template <class S>
-auto flat(S& shard) {
-  return Strided<typename S::Device, decltype(shard.data())>({shard.size()}, {shard.data(), {1}});
-}
-
 /// An operand of `map_elements` that reads as the dot product of an element's coordinates and `strides`.
-template <class D>
+template <DevicePolicy D>
 Strided<D, Counter> offsets(const Dims& shape, const Dims& strides) {
   return {shape, {Counter{}, strides}};
 }
 
-/// An operand that reads as `first[i]` at index i of `axis`.
-template <class D, class Cursor>
+/// An operand that reads as `first[i]` at index i of `axis`. `first` is a pointer or a `Counter`.
+template <DevicePolicy D, class Cursor>
 Strided<D, Cursor> along(int axis, const Dims& shape, Cursor first) {
   Dims strides = Dims::filled(shape.size(), 0);
   strides[axis] = 1;
   return {shape, {first, strides}};
 }
 
-/// A shard's elements, or null if it is not set or not there.
-template <class T, class... Shards>
+/// A shard's elements, or null if it is not set, or if an optional operand's pack is empty.
+template <DtypePolicy T, class... Shards>
 auto data_or_null(Shards&... shard) {
   std::conditional_t<(std::is_const_v<Shards> && ...), const T*, T*> data = nullptr;
   ((data = shard ? shard.data() : nullptr), ...);
   return data;
 }
 
-template <class D, class T, class F>
+/// Sets every element to 0.
+template <DevicePolicy D, DtypePolicy T, FormatPolicy F>
 void zero(Shard<D, T, F>& shard) {
-  elements_of<D, T>.zero(shard.data(), shard.size());
+  detail::elements_of<D, T>.zero(shard.data(), shard.size());
 }
 
-/// The gradient of an operand that was broadcast: `kernel(in...)`, summed down to the operand's shape.
-template <class Kernel, class Out, class Dy, class... In>
+/// The gradient of an operand that was broadcast: `kernel(dy, in...)`, summed down to the shape of `out`.
+template <class Kernel, detail::KernelOperand Out, detail::KernelOperand Dy, detail::KernelOperand... In>
 void map_or_sum(const Kernel& kernel, Out& out, const Dy& dy, const In&... in) {
   if (out.view().dims() == dy.view().dims()) {
     map_elements(kernel, out, dy, in...);
@@ -139,5 +141,5 @@ void map_or_sum(const Kernel& kernel, Out& out, const Dy& dy, const In&... in) {
   }
 }
 
-}  // namespace detail
+}  // namespace kit
 }  // namespace tessera

@@ -31,6 +31,13 @@ namespace detail {
   return make_array({&elements, &order, {shape, nullptr, Local::value}});
 }
 
+[[gnu::noinline]] inline ArrayPtr reshaped_array(const Array& array, const Dims& order, const Dims& shape) {
+  check_shape("reshaped", shape);
+  require(shape.product() == array.count(), "reshaped: a shard of ", array.box.shape, " cannot become ", shape,
+          ". Compute the new shape from the shard's own");
+  return make_array({&array.elements(), &order, {shape, nullptr, Local::value}}, array.storage);
+}
+
 }  // namespace detail
 
 /// What an op's forward and backward see of a tensor: this rank's part, dense in format `F`. It knows nothing of SBP.
@@ -88,7 +95,7 @@ class Shard {
 
   /// An operand of `map_elements` that reads as each element's row-major position in the global tensor, counting only
   /// the axes `along`: with one axis, that is the index along it.
-  [[nodiscard]] Strided<D, detail::Counter> positions(unsigned along = ~0U) const {
+  [[nodiscard]] Strided<D, kit::Counter> positions(unsigned along = ~0U) const {
     return {array().box.shape, detail::positions_of(array(), along)};
   }
 
@@ -112,4 +119,17 @@ class Shard {
   std::uint64_t version_ = 0;
 };
 
+namespace kit {
+
+/// The memory of a `Contiguous` shard under another local shape, as in `reshaped<2>(x, {rows, columns})`. Writing one
+/// writes the other. The result is a tensor by itself: ask the original where it lies in the global one.
+template <int N, DevicePolicy D, DtypePolicy T, FormatPolicy F>
+Shard<D, T, Contiguous<N>> reshaped(const Shard<D, T, F>& shard, const Shape<N>& shape) {
+  constexpr bool row_major = F::order == Contiguous<F::axes>::order;
+  static_assert(row_major, "reshaped needs row-major memory. Let forward take this shard as Contiguous.");
+  static_cast<void>(shard.data());  // Throws if it is not set, or has been changed in place.
+  return Shard<D, T, Contiguous<N>>(detail::reshaped_array(*array_ptr_of(shard), detail::order_of<Contiguous<N>>, shape));
+}
+
+}  // namespace kit
 }  // namespace tessera

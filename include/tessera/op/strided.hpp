@@ -18,7 +18,7 @@ class Strided {
   using Device = D;  ///< Where kernels on it run.
 
   /// Made by `Shard::view()` and `Shard::positions()`.
-  Strided(const detail::Dims& shape, const detail::View<Cursor>& view) : shape_(shape), view_(view) {}
+  Strided(const kit::Dims& shape, const detail::View<Cursor>& view) : shape_(shape), view_(view) {}
 
   /// Every `step`-th index of `axis`, `count` of them from `start` on.
   [[nodiscard, gnu::noinline]] Strided narrow(int axis, std::int64_t start, std::int64_t count,
@@ -41,8 +41,8 @@ class Strided {
   /// With a new axis of extent 1 at each position whose bit is set in `positions`.
   [[nodiscard, gnu::noinline]] Strided unsqueeze(unsigned positions) const {
     Strided wider({}, {view_.first, {}});
-    for (int old = 0; old < shape_.size() || detail::contains(positions, wider.shape_.size());) {
-      const bool inserted = detail::contains(positions, wider.shape_.size());
+    for (int old = 0; old < shape_.size() || kit::contains(positions, wider.shape_.size());) {
+      const bool inserted = kit::contains(positions, wider.shape_.size());
       wider.view_.strides.push_back(inserted ? 0 : view_.strides[old]);
       wider.shape_.push_back(inserted ? 1 : shape_[old++]);
     }
@@ -52,12 +52,12 @@ class Strided {
   /// Itself, so that kernels take shards and windows alike.
   [[nodiscard]] const Strided& view() const { return *this; }
   /// The extents, by logical axis.
-  [[nodiscard]] const detail::Dims& dims() const { return shape_; }
+  [[nodiscard]] const kit::Dims& dims() const { return shape_; }
   /// The cursor at the first element, and the strides in elements.
   [[nodiscard]] const detail::View<Cursor>& raw() const { return view_; }
 
  private:
-  detail::Dims shape_;
+  kit::Dims shape_;
   detail::View<Cursor> view_;
 };
 

@@ -64,32 +64,32 @@ struct LeakyRelu : FloatFunction {
 
 /// `max(x, 0)`. The gradient at 0 is 0.
 template <AnyTensor X>
-detail::UnaryResult<detail::Relu, X> relu(const X& x) {
-  return detail::unary<detail::Relu>(x);
+kit::UnaryResult<detail::Relu, X> relu(const X& x) {
+  return kit::unary<detail::Relu>(x);
 }
 
 /// `1 / (1 + exp(-x))`.
 template <AnyTensor X>
-detail::UnaryResult<detail::Sigmoid, X> sigmoid(const X& x) {
-  return detail::unary<detail::Sigmoid>(x);
+kit::UnaryResult<detail::Sigmoid, X> sigmoid(const X& x) {
+  return kit::unary<detail::Sigmoid>(x);
 }
 
 /// The hyperbolic tangent of each element.
 template <AnyTensor X>
-detail::UnaryResult<detail::Tanh, X> tanh(const X& x) {
-  return detail::unary<detail::Tanh>(x);
+kit::UnaryResult<detail::Tanh, X> tanh(const X& x) {
+  return kit::unary<detail::Tanh>(x);
 }
 
 /// `relu` in `x`'s own memory.
 template <AnyTensor X>
 X& relu_(X& x) {
-  return apply_(detail::UnaryFor<detail::Relu, X>{}, x);
+  return kit::unary_<detail::Relu>(x);
 }
 
 /// `x` where it is positive, and `negative_slope * x` elsewhere.
 template <AnyTensor X>
-detail::UnaryResult<detail::LeakyRelu, X> leaky_relu(const X& x, double negative_slope = 0.01) {
-  return detail::unary(x, detail::LeakyRelu{{}, negative_slope});
+kit::UnaryResult<detail::LeakyRelu, X> leaky_relu(const X& x, double negative_slope = 0.01) {
+  return kit::unary(x, detail::LeakyRelu{{}, negative_slope});
 }
 
 }  // namespace tessera

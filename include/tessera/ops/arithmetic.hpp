@@ -158,77 +158,77 @@ struct Minimum : Function {
 ///@{
 /// Element by element, on two tensors of one dtype, which broadcast as in NumPy, or on a tensor and a plain number.
 template <class A, class B>
-  requires detail::BinaryOperands<A, B>
-detail::BinaryResult<detail::Add, A, B> add(const A& a, const B& b) {
-  return detail::binary<detail::Add>(a, b);
+  requires kit::BinaryOperands<A, B>
+kit::BinaryResult<detail::Add, A, B> add(const A& a, const B& b) {
+  return kit::binary<detail::Add>(a, b);
 }
 
 template <class A, class B>
-  requires detail::BinaryOperands<A, B>
-detail::BinaryResult<detail::Sub, A, B> sub(const A& a, const B& b) {
-  return detail::binary<detail::Sub>(a, b);
+  requires kit::BinaryOperands<A, B>
+kit::BinaryResult<detail::Sub, A, B> sub(const A& a, const B& b) {
+  return kit::binary<detail::Sub>(a, b);
 }
 
 template <class A, class B>
-  requires detail::BinaryOperands<A, B>
-detail::BinaryResult<detail::Mul, A, B> mul(const A& a, const B& b) {
-  return detail::binary<detail::Mul>(a, b);
+  requires kit::BinaryOperands<A, B>
+kit::BinaryResult<detail::Mul, A, B> mul(const A& a, const B& b) {
+  return kit::binary<detail::Mul>(a, b);
 }
 ///@}
 
 /// Takes operands as `add` does. Integers divide as in C++, toward zero, and dividing one by zero is an error.
 template <class A, class B>
-  requires detail::BinaryOperands<A, B>
-detail::BinaryResult<detail::Div, A, B> div(const A& a, const B& b) {
-  return detail::binary<detail::Div>(a, b);
+  requires kit::BinaryOperands<A, B>
+kit::BinaryResult<detail::Div, A, B> div(const A& a, const B& b) {
+  return kit::binary<detail::Div>(a, b);
 }
 
 /// `a` to the power `b`, for floating-point operands that are otherwise as for `add`.
 template <class A, class B>
-  requires detail::BinaryOperands<A, B>
-detail::BinaryResult<detail::Pow, A, B> pow(const A& a, const B& b) {
-  return detail::binary<detail::Pow>(a, b);
+  requires kit::BinaryOperands<A, B>
+kit::BinaryResult<detail::Pow, A, B> pow(const A& a, const B& b) {
+  return kit::binary<detail::Pow>(a, b);
 }
 
 ///@{
 /// The larger or the lesser of each pair, for operands as for `add`. Equal ones share the gradient.
 template <class A, class B>
-  requires detail::BinaryOperands<A, B>
-detail::BinaryResult<detail::Maximum, A, B> maximum(const A& a, const B& b) {
-  return detail::binary<detail::Maximum>(a, b);
+  requires kit::BinaryOperands<A, B>
+kit::BinaryResult<detail::Maximum, A, B> maximum(const A& a, const B& b) {
+  return kit::binary<detail::Maximum>(a, b);
 }
 
 template <class A, class B>
-  requires detail::BinaryOperands<A, B>
-detail::BinaryResult<detail::Minimum, A, B> minimum(const A& a, const B& b) {
-  return detail::binary<detail::Minimum>(a, b);
+  requires kit::BinaryOperands<A, B>
+kit::BinaryResult<detail::Minimum, A, B> minimum(const A& a, const B& b) {
+  return kit::binary<detail::Minimum>(a, b);
 }
 ///@}
 
 ///@{
 /// The same as `add`, `sub`, `mul` and `div`.
 template <class A, class B>
-  requires detail::BinaryOperands<A, B>
-detail::BinaryResult<detail::Add, A, B> operator+(const A& a, const B& b) {
-  return detail::binary<detail::Add>(a, b);
+  requires kit::BinaryOperands<A, B>
+kit::BinaryResult<detail::Add, A, B> operator+(const A& a, const B& b) {
+  return kit::binary<detail::Add>(a, b);
 }
 
 template <class A, class B>
-  requires detail::BinaryOperands<A, B>
-detail::BinaryResult<detail::Sub, A, B> operator-(const A& a, const B& b) {
-  return detail::binary<detail::Sub>(a, b);
+  requires kit::BinaryOperands<A, B>
+kit::BinaryResult<detail::Sub, A, B> operator-(const A& a, const B& b) {
+  return kit::binary<detail::Sub>(a, b);
 }
 
 template <class A, class B>
-  requires detail::BinaryOperands<A, B>
-detail::BinaryResult<detail::Mul, A, B> operator*(const A& a, const B& b) {
-  return detail::binary<detail::Mul>(a, b);
+  requires kit::BinaryOperands<A, B>
+kit::BinaryResult<detail::Mul, A, B> operator*(const A& a, const B& b) {
+  return kit::binary<detail::Mul>(a, b);
 }
 
 template <class A, class B>
-  requires detail::BinaryOperands<A, B>
-detail::BinaryResult<detail::Div, A, B> operator/(const A& a, const B& b) {
-  return detail::binary<detail::Div>(a, b);
+  requires kit::BinaryOperands<A, B>
+kit::BinaryResult<detail::Div, A, B> operator/(const A& a, const B& b) {
+  return kit::binary<detail::Div>(a, b);
 }
 ///@}
 
@@ -236,49 +236,49 @@ detail::BinaryResult<detail::Div, A, B> operator/(const A& a, const B& b) {
 /// In `a`'s own memory, so `b` must broadcast to its shape. It does not compile if it would have to convert `a` or
 /// communicate.
 template <AnyTensor A, class B>
-  requires detail::BinaryOperands<A, B>
+  requires kit::BinaryOperands<A, B>
 A& add_(A& a, const B& b) {
-  return detail::binary_<detail::Add>(a, b);
+  return kit::binary_<detail::Add>(a, b);
 }
 
 template <AnyTensor A, class B>
-  requires detail::BinaryOperands<A, B>
+  requires kit::BinaryOperands<A, B>
 A& sub_(A& a, const B& b) {
-  return detail::binary_<detail::Sub>(a, b);
+  return kit::binary_<detail::Sub>(a, b);
 }
 
 template <AnyTensor A, class B>
-  requires detail::BinaryOperands<A, B>
+  requires kit::BinaryOperands<A, B>
 A& mul_(A& a, const B& b) {
-  return detail::binary_<detail::Mul>(a, b);
+  return kit::binary_<detail::Mul>(a, b);
 }
 
 template <AnyTensor A, class B>
-  requires detail::BinaryOperands<A, B>
+  requires kit::BinaryOperands<A, B>
 A& div_(A& a, const B& b) {
-  return detail::binary_<detail::Div>(a, b);
+  return kit::binary_<detail::Div>(a, b);
 }
 
 template <AnyTensor A, class B>
-  requires detail::BinaryOperands<A, B>
+  requires kit::BinaryOperands<A, B>
 A& operator+=(A& a, const B& b) {
   return add_(a, b);
 }
 
 template <AnyTensor A, class B>
-  requires detail::BinaryOperands<A, B>
+  requires kit::BinaryOperands<A, B>
 A& operator-=(A& a, const B& b) {
   return sub_(a, b);
 }
 
 template <AnyTensor A, class B>
-  requires detail::BinaryOperands<A, B>
+  requires kit::BinaryOperands<A, B>
 A& operator*=(A& a, const B& b) {
   return mul_(a, b);
 }
 
 template <AnyTensor A, class B>
-  requires detail::BinaryOperands<A, B>
+  requires kit::BinaryOperands<A, B>
 A& operator/=(A& a, const B& b) {
   return div_(a, b);
 }

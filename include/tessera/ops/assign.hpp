@@ -31,13 +31,13 @@ struct Assign : Function {
 /// Overwrites `x` with `source`, which may broadcast to its shape.
 template <AnyTensor X, AnyTensor Source>
 X& copy_(X& x, const Source& source) {
-  return detail::binary_<detail::Assign<false>>(x, source);
+  return kit::binary_<detail::Assign<false>>(x, source);
 }
 
 /// Overwrites every element of `x` with `value`.
 template <AnyTensor X, Number V>
 X& fill_(X& x, V value) {
-  return detail::binary_<detail::Assign<true>>(x, value);
+  return kit::binary_<detail::Assign<true>>(x, value);
 }
 
 }  // namespace tessera

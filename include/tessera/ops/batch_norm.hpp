@@ -7,7 +7,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include <tessera/autograd/undo_log.hpp>
+#include <tessera/autograd/update_log.hpp>
 #include <tessera/device/batch_norm.hpp>
 #include <tessera/ops/detail/batch_norm_kernels.hpp>
 #include <tessera/tensor/op.hpp>
@@ -75,11 +75,8 @@ class BatchNormOp {
                   "Running statistics are Broadcast or Local vectors on the input's device, of its dtype or float for "
                   "a 16-bit one. Make them so.");
     from_batch_ = options.training;
-    for (const S* each : {&running.mean, &running.var}) {
-      if (!options.training) continue;
-      UndoLog::note(variable_of(*each)->array);
-      array_of(*each).mark_written();
-    }
+    for (const S* each : {&running.mean, &running.var})
+      if (options.training) begin_update(variable_of(*each)->array);
     running_mean_ = Running(variable_of(running.mean)->array);
     running_var_ = Running(variable_of(running.var)->array);
   }
@@ -180,7 +177,7 @@ class BatchNormOp {
   }
 
   /// The axes along which the ranks pool their statistics.
-  [[nodiscard]] AxisSet batch_axes() const { return options_.sync ? ~axis_bit(1) : 0; }
+  [[nodiscard]] AxisSet batch_axes() const { return options_.sync ? ~axis_set(1) : 0; }
 
   void measure(const OpContext& context, const X& x, const ChannelShape& shape) {
     const std::int64_t channels = x.global_shape()[1];
@@ -196,7 +193,7 @@ class BatchNormOp {
     map_elements(Constant<double>{static_cast<double>(own_count)},
                  moments.view().narrow(0, 0, 1).narrow(1, first, shape.channels));
     Kernels::template moments<T>(shape, x.data(), row(moments, 1) + first, row(moments, 2) + first);
-    const auto all = context.all_gather(moments, batch_axes() | (running_mean_ ? axis_bit(1) : 0));
+    const auto all = context.all_gather(moments, batch_axes() | (running_mean_ ? axis_set(1) : 0));
     D::for_each(channels, MergeMoments<W>{all.data(), all.shape()[0], channels, options_.eps, options_.momentum,
                                           data_or_null<std::int64_t>(batches_), data_or_null<W>(running_mean_),
                                           data_or_null<W>(running_var_), all_statistics_->data()});

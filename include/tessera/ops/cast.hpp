@@ -31,7 +31,7 @@ struct Cast : Function {
   using Result = To;
 
   template <class X>
-    requires(FloatDtype<From> && OneOf<To, std::int32_t, std::int64_t, std::uint8_t>)
+    requires(FloatDtype<From> && std::integral<To> && !std::same_as<To, bool>)
   void prepare(const OpContext& /*context*/, const X& x) const {
     check_extremes<Wide<From>>(x, [](double least, double largest) {
       require(rounds_into<To>(least) && rounds_into<To>(largest), "cast: values from ", least, " to ", largest,
@@ -47,8 +47,8 @@ struct Cast : Function {
 
 /// A copy with elements of type `T`. Floats become integers by rounding toward zero, and must fit.
 template <DtypePolicy T, AnyTensor X>
-detail::UnaryResult<detail::Cast<typename X::Dtype, T>, X> cast(const X& x) {
-  return detail::unary<detail::Cast<typename X::Dtype, T>>(x);
+kit::UnaryResult<detail::Cast<typename X::Dtype, T>, X> cast(const X& x) {
+  return kit::unary<detail::Cast<typename X::Dtype, T>>(x);
 }
 
 }  // namespace tessera

@@ -42,7 +42,7 @@ using ClampResult = UnaryResult<Clamp<typename X::Dtype>, X>;
 /// Moves each element into [min, max]. The gradient passes where it was there already, on a bound too.
 template <AnyTensor X>
 detail::ClampResult<X> clamp(const X& x, const ClampOptions& options) {
-  return detail::unary(x, detail::Clamp<typename X::Dtype>(options));
+  return kit::unary(x, detail::Clamp<typename X::Dtype>(options));
 }
 
 template <AnyTensor X>
@@ -55,8 +55,7 @@ detail::ClampResult<X> clamp(const X& x, double min, double max) {
 /// `clamp` in `x`'s own memory.
 template <AnyTensor X>
 X& clamp_(X& x, const ClampOptions& options) {
-  using Function = detail::Clamp<typename X::Dtype>;
-  return apply_(detail::UnaryFor<Function, X>(Function(options)), x);
+  return kit::unary_(x, detail::Clamp<typename X::Dtype>(options));
 }
 
 template <AnyTensor X>

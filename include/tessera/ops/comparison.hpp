@@ -77,58 +77,58 @@ struct LogicalOr : Predicate {
 /// Compares element by element, and gives a tensor of `bool`. Operands are as for `add`. There is no `==`, since C++
 /// expects that to give one `bool`.
 template <class A, class B>
-  requires detail::BinaryOperands<A, B>
-detail::BinaryResult<detail::Eq, A, B> eq(const A& a, const B& b) {
-  return detail::binary<detail::Eq>(a, b);
+  requires kit::BinaryOperands<A, B>
+kit::BinaryResult<detail::Eq, A, B> eq(const A& a, const B& b) {
+  return kit::binary<detail::Eq>(a, b);
 }
 
 template <class A, class B>
-  requires detail::BinaryOperands<A, B>
-detail::BinaryResult<detail::Ne, A, B> ne(const A& a, const B& b) {
-  return detail::binary<detail::Ne>(a, b);
+  requires kit::BinaryOperands<A, B>
+kit::BinaryResult<detail::Ne, A, B> ne(const A& a, const B& b) {
+  return kit::binary<detail::Ne>(a, b);
 }
 
 template <class A, class B>
-  requires detail::BinaryOperands<A, B>
-detail::BinaryResult<detail::Lt, A, B> lt(const A& a, const B& b) {
-  return detail::binary<detail::Lt>(a, b);
+  requires kit::BinaryOperands<A, B>
+kit::BinaryResult<detail::Lt, A, B> lt(const A& a, const B& b) {
+  return kit::binary<detail::Lt>(a, b);
 }
 
 template <class A, class B>
-  requires detail::BinaryOperands<A, B>
-detail::BinaryResult<detail::Le, A, B> le(const A& a, const B& b) {
-  return detail::binary<detail::Le>(a, b);
+  requires kit::BinaryOperands<A, B>
+kit::BinaryResult<detail::Le, A, B> le(const A& a, const B& b) {
+  return kit::binary<detail::Le>(a, b);
 }
 
 template <class A, class B>
-  requires detail::BinaryOperands<A, B>
-detail::BinaryResult<detail::Gt, A, B> gt(const A& a, const B& b) {
-  return detail::binary<detail::Gt>(a, b);
+  requires kit::BinaryOperands<A, B>
+kit::BinaryResult<detail::Gt, A, B> gt(const A& a, const B& b) {
+  return kit::binary<detail::Gt>(a, b);
 }
 
 template <class A, class B>
-  requires detail::BinaryOperands<A, B>
-detail::BinaryResult<detail::Ge, A, B> ge(const A& a, const B& b) {
-  return detail::binary<detail::Ge>(a, b);
+  requires kit::BinaryOperands<A, B>
+kit::BinaryResult<detail::Ge, A, B> ge(const A& a, const B& b) {
+  return kit::binary<detail::Ge>(a, b);
 }
 ///@}
 
 ///@{
 /// Counts all but 0 as true, and gives a tensor of `bool`.
 template <class A, class B>
-  requires detail::BinaryOperands<A, B>
-detail::BinaryResult<detail::LogicalAnd, A, B> logical_and(const A& a, const B& b) {
-  return detail::binary<detail::LogicalAnd>(a, b);
+  requires kit::BinaryOperands<A, B>
+kit::BinaryResult<detail::LogicalAnd, A, B> logical_and(const A& a, const B& b) {
+  return kit::binary<detail::LogicalAnd>(a, b);
 }
 
 template <class A, class B>
-  requires detail::BinaryOperands<A, B>
-detail::BinaryResult<detail::LogicalOr, A, B> logical_or(const A& a, const B& b) {
-  return detail::binary<detail::LogicalOr>(a, b);
+  requires kit::BinaryOperands<A, B>
+kit::BinaryResult<detail::LogicalOr, A, B> logical_or(const A& a, const B& b) {
+  return kit::binary<detail::LogicalOr>(a, b);
 }
 
 template <AnyTensor X>
-detail::BinaryResult<detail::Eq, X, int> logical_not(const X& x) {
+kit::BinaryResult<detail::Eq, X, int> logical_not(const X& x) {
   return eq(x, 0);
 }
 ///@}
@@ -136,33 +136,33 @@ detail::BinaryResult<detail::Eq, X, int> logical_not(const X& x) {
 ///@{
 /// The same as `lt`, `le`, `gt` and `ge`.
 template <class A, class B>
-  requires detail::BinaryOperands<A, B>
-detail::BinaryResult<detail::Lt, A, B> operator<(const A& a, const B& b) {
-  return detail::binary<detail::Lt>(a, b);
+  requires kit::BinaryOperands<A, B>
+kit::BinaryResult<detail::Lt, A, B> operator<(const A& a, const B& b) {
+  return kit::binary<detail::Lt>(a, b);
 }
 
 template <class A, class B>
-  requires detail::BinaryOperands<A, B>
-detail::BinaryResult<detail::Le, A, B> operator<=(const A& a, const B& b) {
-  return detail::binary<detail::Le>(a, b);
+  requires kit::BinaryOperands<A, B>
+kit::BinaryResult<detail::Le, A, B> operator<=(const A& a, const B& b) {
+  return kit::binary<detail::Le>(a, b);
 }
 
 template <class A, class B>
-  requires detail::BinaryOperands<A, B>
-detail::BinaryResult<detail::Gt, A, B> operator>(const A& a, const B& b) {
-  return detail::binary<detail::Gt>(a, b);
+  requires kit::BinaryOperands<A, B>
+kit::BinaryResult<detail::Gt, A, B> operator>(const A& a, const B& b) {
+  return kit::binary<detail::Gt>(a, b);
 }
 
 template <class A, class B>
-  requires detail::BinaryOperands<A, B>
-detail::BinaryResult<detail::Ge, A, B> operator>=(const A& a, const B& b) {
-  return detail::binary<detail::Ge>(a, b);
+  requires kit::BinaryOperands<A, B>
+kit::BinaryResult<detail::Ge, A, B> operator>=(const A& a, const B& b) {
+  return kit::binary<detail::Ge>(a, b);
 }
 ///@}
 
 /// Never compiles; it is here to name the remedy.
 template <AnyTensor A, class B>
-  requires detail::BinaryOperands<A, B>
+  requires kit::BinaryOperands<A, B>
 bool operator==(const A& /*a*/, const B& /*b*/) {
   static_assert(!AnyTensor<A>, "Tensors have no == or !=. Use eq(a, b) or ne(a, b), which give a tensor of bool.");
   return false;

@@ -69,7 +69,7 @@ class ConvTranspose {
               has_replicas(array_ptr_of(y)->distribution())};
     Kernels::template backward_input<T>(shape_, x.data(), weight.data(), y.data());
     if (context.is_first_summand())
-      (map_elements(Combine<ReduceOp::sum, Wide<T>>{}, y, y, bias.view().unsqueeze(first_axes(N + 2) & ~axis_bit(1))),
+      (map_elements(Combine<ReduceOp::sum, Wide<T>>{}, y, y, bias.view().unsqueeze(first_axes(N + 2) & ~axis_set(1))),
        ...);
     if (context.needs_gradient(1)) x_ = x;
     if (context.needs_gradient(0)) weight_ = weight;

@@ -76,7 +76,7 @@ class NegativeLogLikelihood {
   using Y = Shard<D, T, Contiguous<R == Reduction::none ? F::axes - 1 : 0>>;
   using Total = Shard<D, double, Contiguous<0>>;
   static constexpr std::size_t arity = 2 + sizeof...(Weight);
-  static constexpr AxisSet class_axis = axis_bit(1);
+  static constexpr AxisSet class_axis = axis_set(1);
 
  public:
   static constexpr std::string_view name = "cross_entropy";

@@ -69,7 +69,7 @@ X dropout(const X& x, const DropoutOptions& options = {}) {
   require(options.p >= 0 && options.p <= 1, "dropout: p is ", options.p, ". Give a chance from 0 to 1");
   if (!options.training || options.p == 0) return x;
   using Op = detail::Dropout<typename X::Device, typename X::Dtype, typename X::Format>;
-  return apply(Op(detail::next_draw(LocalTensor<X>), options.p), x);
+  return apply(Op(kit::next_draw(x), options.p), x);
 }
 
 template <AnyTensor X, Number P>

@@ -1,13 +1,13 @@
 #pragma once
 
 #include <concepts>
-#include <cstdint>
 #include <optional>
-#include <string>
 #include <string_view>
 #include <type_traits>
 #include <utility>
 
+#include <tessera/op/broadcast.hpp>
+#include <tessera/op/function.hpp>
 #include <tessera/core/host_device.hpp>
 #include <tessera/tensor/op.hpp>
 
@@ -15,39 +15,6 @@
 // consists of.
 
 namespace tessera::detail {
-
-/// How a function treats partial sums, which pass only through what is linear in them.
-enum class Linearity : std::uint8_t {
-  none,
-  linear,    ///< In its first or only argument.
-  bilinear,  ///< In each argument, with the other fixed.
-  additive,  ///< In both arguments together.
-};
-
-/// What a unary function's `gradient(dy, ...)` reads besides `dy`.
-enum class Reads : std::uint8_t { nothing, input, output };
-
-/// The defaults of an elementwise functor.
-struct Function {
-  static constexpr Linearity linearity = Linearity::none;
-  static constexpr Reads reads = Reads::input;
-  static constexpr bool floating_only = false;
-  static constexpr bool subtracts = false;
-  static constexpr bool divides = false;
-  static constexpr bool overwrites = false;
-  /// The result's dtype for operands of `T`.
-  template <class T>
-  using Result = T;
-};
-
-struct FloatFunction : Function {
-  static constexpr bool floating_only = true;
-};
-
-struct Predicate : Function {
-  template <class T>
-  using Result = bool;
-};
 
 template <class Fn, class T>
 constexpr void check_subtraction() {
@@ -114,55 +81,6 @@ class Unary {
   X saved_;
 };
 
-template <class Fn, class X>
-using UnaryFor = Unary<Fn, typename X::Device, typename X::Dtype, typename X::Format>;
-
-template <class Fn, class X>
-using UnaryResult = OpResult<UnaryFor<Fn, X>, X>;
-
-template <class Fn, class X>
-UnaryResult<Fn, X> unary(const X& x, Fn function = {}) {
-  return apply(UnaryFor<Fn, X>(function), x);
-}
-
-/// The format of a broadcast result: that of the first operand with the most axes.
-template <class F, class... Others>
-struct WidestFormat {
-  using Type = F;
-};
-template <class F, class G, class... Others>
-struct WidestFormat<F, G, Others...> : WidestFormat<std::conditional_t<(G::axes > F::axes), G, F>, Others...> {};
-
-template <int N, class... Shapes>
-Shape<N> broadcast_or_fail(std::string_view op, const Shapes&... shapes) {
-  const auto common = broadcast_shape({Dims(shapes)...});
-  if (!common) {
-    const std::string all = text(text(" and ", shapes)...);
-    fail(op, ": shapes ", all.substr(5), " do not broadcast. From the last axis on, extents must be equal or 1");
-  }
-  return common->template as_shape<N>();
-}
-
-/// A binary functor gives the gradient of its first argument as `left(dy)`, `left(dy, b)` or `left(dy, a, b)`, and that
-/// of its second as `right(dy)`, `right(dy, a)` or `right(dy, a, b)`. Only what those read is saved.
-template <class Fn, bool Left>
-struct SideGradient {
-  template <class... T>
-    requires(Left ? requires(T... x) { Fn::left(x...); } : requires(T... x) { Fn::right(x...); })
-  TESSERA_HOST_DEVICE auto operator()(T... values) const {
-    if constexpr (Left) {
-      return Fn::left(values...);
-    } else {
-      return Fn::right(values...);
-    }
-  }
-};
-
-template <class Fn, bool Left>
-inline constexpr bool reads_own = std::is_invocable_v<SideGradient<Fn, Left>, float, float, float>;
-template <class Fn, bool Left>
-inline constexpr bool reads_other = reads_own<Fn, Left> || std::is_invocable_v<SideGradient<Fn, Left>, float, float>;
-
 /// Integer division rounds, so it is not linear; the types without partial sums have nothing to pass.
 template <class Fn, class T>
 inline constexpr Linearity linearity_for =
@@ -182,7 +100,7 @@ class Binary {
   static constexpr bool overwrites = Fn::overwrites;
   static constexpr bool broadcasts = true;
 
-  Binary() { check_subtraction<Fn, T>(); }
+  explicit Binary(Fn function = {}) : function_(function) { check_subtraction<Fn, T>(); }
 
   static constexpr Signatures<2> signatures() {
     using sbp::broadcast, sbp::partial_sum;
@@ -201,7 +119,7 @@ class Binary {
 
   void forward(const OpContext& context, Y& y, const A& a, const B& b) {
     if constexpr (requires { Fn::check_right(b); }) Fn::check_right(b);
-    map_elements(Fn{}, y, a, b);
+    map_elements(function_, y, a, b);
     const bool left = context.needs_gradient(0);
     const bool right = context.needs_gradient(1);
     if ((left && reads_own<Fn, true>) || (right && reads_other<Fn, false>)) a_ = a;
@@ -226,7 +144,7 @@ class Binary {
  private:
   template <bool Left, class Own, class Other>
   void side(Own& gradient, const Y& dy, const Other& other) const {
-    const SideGradient<Fn, Left> kernel;
+    const SideGradient<Fn, Left> kernel{function_};
     if constexpr (reads_own<Fn, Left>) {
       map_or_sum(kernel, gradient, dy, a_, b_);
     } else if constexpr (reads_other<Fn, Left>) {
@@ -240,6 +158,7 @@ class Binary {
     }
   }
 
+  Fn function_;
   A a_;
   B b_;
   [[no_unique_address]] std::conditional_t<may_average, Count, Function> count_;
@@ -261,10 +180,10 @@ struct WithNumber : Fn {
     if constexpr (!Left && requires { Fn::check_right(x); }) Fn::check_right(x);
   }
 
-  TESSERA_HOST_DEVICE auto operator()(Wide<T> x) const { return Left ? Fn{}(x, number) : Fn{}(number, x); }
+  TESSERA_HOST_DEVICE auto operator()(Wide<T> x) const { return Left ? Fn::operator()(x, number) : Fn::operator()(number, x); }
 
   TESSERA_HOST_DEVICE Wide<T> gradient(Wide<T> dy, [[maybe_unused]] Wide<T> x = {}) const {
-    const SideGradient<Fn, Left> side;
+    const SideGradient<Fn, Left> side{*this};
     if constexpr (reads_own<Fn, Left>) {
       return Left ? side(dy, x, number) : side(dy, number, x);
     } else if constexpr (reads_other<Fn, Left>) {
@@ -275,47 +194,107 @@ struct WithNumber : Fn {
   }
 };
 
+/// Arithmetic keeps the number at `Wide` precision. A comparison rounds it as the tensor's elements were, or no `Half`
+/// would equal 0.1.
+template <class Fn, bool Left, class X, class V>
+WithNumber<Fn, typename X::Dtype, Left> with_number(V number, const Fn& function = {}) {
+  using T = typename X::Dtype;
+  const Wide<T> wide = scalar_as<T>(Fn::name, number);
+  return {function, std::derived_from<Fn, Predicate> ? widen(convert<T>(wide)) : wide};
+}
+
+template <class Fn, class X, int Arity>
+using Checked = CheckedFunction<Fn, typename X::Dtype, Arity>;
+
+/// The op for a binary functor and the operands `A` and `B`, one of which may be a number.
+template <class Fn, class A, class B>
+struct BinaryCall {
+  using Check = Checked<Fn, A, 2>;
+  using Op = Binary<typename Check::Type, typename A::Device, typename A::Dtype, typename A::Format, typename B::Format>;
+  using Result = OpResult<Op, A, B>;
+};
+
+template <class Fn, class X, bool Left>
+struct CallWithNumber {
+  using Check = Checked<Fn, X, 2>;
+  using Op = Unary<WithNumber<typename Check::Type, typename X::Dtype, Left>, typename X::Device, typename X::Dtype, typename X::Format>;
+  using Result = OpResult<Op, X>;
+};
+
+template <class Fn, class A, Number B>
+struct BinaryCall<Fn, A, B> : CallWithNumber<Fn, A, true> {};
+template <class Fn, Number A, class B>
+struct BinaryCall<Fn, A, B> : CallWithNumber<Fn, B, false> {};
+
+}  // namespace tessera::detail
+
+namespace tessera::kit {
+
+///@{
+/// The op that a `Function` makes for such tensors or shards. `testing::sweep` takes it.
+template <std::copy_constructible Fn, class X>
+using UnaryFor = detail::Unary<typename detail::Checked<Fn, X, 1>::Type, typename X::Device, typename X::Dtype, typename X::Format>;
+template <std::copy_constructible Fn, class A, class B>
+using BinaryFor = detail::Binary<typename detail::Checked<Fn, A, 2>::Type, typename A::Device, typename A::Dtype, typename A::Format, typename B::Format>;
+///@}
+
 /// Two tensors, or a tensor and a plain number in either order.
 template <class A, class B>
 concept BinaryOperands = (AnyTensor<A> && (AnyTensor<B> || Number<B>)) || (Number<A> && AnyTensor<B>);
 
-template <class Fn, AnyTensor A, AnyTensor B>
-using BinaryFor = Binary<Fn, typename A::Device, typename A::Dtype, typename A::Format, typename B::Format>;
+///@{
+/// The tensor type that `unary` or `binary` gives.
+template <std::copy_constructible Fn, AnyTensor X>
+using UnaryResult = OpResult<UnaryFor<Fn, X>, X>;
+template <std::copy_constructible Fn, class A, class B>
+using BinaryResult = typename detail::BinaryCall<Fn, A, B>::Result;
+///@}
 
-/// Arithmetic keeps the number at `Wide` precision. A comparison rounds it as the tensor's elements were, or no `Half`
-/// would equal 0.1.
-template <class Fn, bool Left, class X, class V>
-WithNumber<Fn, typename X::Dtype, Left> with_number(V number) {
-  using T = typename X::Dtype;
-  const Wide<T> wide = scalar_as<T>(Fn::name, number);
-  return {{}, std::derived_from<Fn, Predicate> ? widen(convert<T>(wide)) : wide};
-}
-
-template <class Fn, AnyTensor A, AnyTensor B>
-OpResult<BinaryFor<Fn, A, B>, A, B> binary(const A& a, const B& b) {
-  return apply(BinaryFor<Fn, A, B>{}, a, b);
-}
-
-template <class Fn, AnyTensor A, Number V>
-UnaryResult<WithNumber<Fn, typename A::Dtype, true>, A> binary(const A& a, V b) {
-  return unary(a, with_number<Fn, true, A>(b));
-}
-
-template <class Fn, Number V, AnyTensor B>
-UnaryResult<WithNumber<Fn, typename B::Dtype, false>, B> binary(V a, const B& b) {
-  return unary(b, with_number<Fn, false, B>(a));
-}
-
-template <class Fn, class A, class B>
-using BinaryResult = decltype(binary<Fn>(std::declval<const A&>(), std::declval<const B&>()));
-
-template <class Fn, class A, class B>
-A& binary_(A& a, const B& b) {
-  if constexpr (AnyTensor<B>) {
-    return apply_(BinaryFor<Fn, A, B>{}, a, b);
+/// Applies a `Function` of one argument to each element. If `Fn` is none, the error says what it lacks.
+template <std::copy_constructible Fn, AnyTensor X>
+UnaryResult<Fn, X> unary(const X& x, Fn function = {}) {
+  if constexpr (detail::Checked<Fn, X, 1>::accepts()) {
+    return apply(UnaryFor<Fn, X>(function), x);
   } else {
-    return apply_(UnaryFor<WithNumber<Fn, typename A::Dtype, true>, A>(with_number<Fn, true, A>(b)), a);
+    __builtin_unreachable();
   }
 }
 
-}  // namespace tessera::detail
+/// Applies a `Function` of two arguments to each pair of elements. Tensors broadcast as in NumPy.
+template <std::copy_constructible Fn, class A, class B>
+  requires BinaryOperands<A, B>
+BinaryResult<Fn, A, B> binary(const A& a, const B& b, Fn function = {}) {
+  using Call = detail::BinaryCall<Fn, A, B>;
+  if constexpr (!Call::Check::accepts()) {
+    __builtin_unreachable();
+  } else if constexpr (Number<A>) {
+    return apply(typename Call::Op(detail::with_number<Fn, false, B>(a, function)), b);
+  } else if constexpr (Number<B>) {
+    return apply(typename Call::Op(detail::with_number<Fn, true, A>(b, function)), a);
+  } else {
+    return apply(typename Call::Op(function), a, b);
+  }
+}
+
+/// `unary` in `x`'s own memory.
+template <std::copy_constructible Fn, AnyTensor X>
+X& unary_(X& x, Fn function = {}) {
+  if constexpr (detail::Checked<Fn, X, 1>::accepts()) apply_(UnaryFor<Fn, X>(function), x);
+  return x;
+}
+
+/// `binary` in `a`'s own memory.
+template <std::copy_constructible Fn, AnyTensor A, class B>
+  requires BinaryOperands<A, B>
+A& binary_(A& a, const B& b, Fn function = {}) {
+  using Call = detail::BinaryCall<Fn, A, B>;
+  if constexpr (!Call::Check::accepts()) {
+    return a;
+  } else if constexpr (Number<B>) {
+    return apply_(typename Call::Op(detail::with_number<Fn, true, A>(b, function)), a);
+  } else {
+    return apply_(typename Call::Op(function), a, b);
+  }
+}
+
+}  // namespace tessera::kit

@@ -48,12 +48,6 @@ class Embedding {
   }
 
  private:
-  template <int Axes, class E, class F>
-  static Shard<D, E, Contiguous<Axes>> reshaped(const Shard<D, E, F>& shard, const Shape<Axes>& shape) {
-    return Shard<D, E, Contiguous<Axes>>(
-        make_array(layout_of<D, E, Contiguous<Axes>>({shape, nullptr, Local::value}), array_ptr_of(shard)->storage));
-  }
-
   Shard<D, std::int64_t, Contiguous<1>> indices_;
 };
 

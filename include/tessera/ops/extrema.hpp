@@ -104,21 +104,21 @@ using ArgExtremumFor = ArgExtremum<Op, typename X::Device, typename X::Dtype, Re
 
 /// The largest value over `Axes`, or over all; PyTorch's `amax`.
 template <int... Axes, AnyTensor X, class... Keep>
-  requires detail::OptionalKeepDim<Keep...>
+  requires kit::OptionalKeepDim<Keep...>
 OpResult<detail::ExtremumFor<ReduceOp::max, X, sizeof...(Keep) == 1, Axes...>, X> max(const X& x, Keep... /*keepdim*/) {
   return apply(detail::ExtremumFor<ReduceOp::max, X, sizeof...(Keep) == 1, Axes...>(), x);
 }
 
 /// The least value over `Axes`, or over all; PyTorch's `amin`.
 template <int... Axes, AnyTensor X, class... Keep>
-  requires detail::OptionalKeepDim<Keep...>
+  requires kit::OptionalKeepDim<Keep...>
 OpResult<detail::ExtremumFor<ReduceOp::min, X, sizeof...(Keep) == 1, Axes...>, X> min(const X& x, Keep... /*keepdim*/) {
   return apply(detail::ExtremumFor<ReduceOp::min, X, sizeof...(Keep) == 1, Axes...>(), x);
 }
 
 /// The first position of the largest value, counted in row-major order over `Axes`, or over all.
 template <int... Axes, AnyTensor X, class... Keep>
-  requires detail::OptionalKeepDim<Keep...>
+  requires kit::OptionalKeepDim<Keep...>
 OpResult<detail::ArgExtremumFor<ReduceOp::max, X, sizeof...(Keep) == 1, Axes...>, X> argmax(const X& x,
                                                                                             Keep... /*keepdim*/) {
   return apply(detail::ArgExtremumFor<ReduceOp::max, X, sizeof...(Keep) == 1, Axes...>(), x);
@@ -126,7 +126,7 @@ OpResult<detail::ArgExtremumFor<ReduceOp::max, X, sizeof...(Keep) == 1, Axes...>
 
 /// The first position of the least value, counted as for `argmax`.
 template <int... Axes, AnyTensor X, class... Keep>
-  requires detail::OptionalKeepDim<Keep...>
+  requires kit::OptionalKeepDim<Keep...>
 OpResult<detail::ArgExtremumFor<ReduceOp::min, X, sizeof...(Keep) == 1, Axes...>, X> argmin(const X& x,
                                                                                             Keep... /*keepdim*/) {
   return apply(detail::ArgExtremumFor<ReduceOp::min, X, sizeof...(Keep) == 1, Axes...>(), x);

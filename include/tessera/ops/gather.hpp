@@ -108,7 +108,7 @@ X cropped(const X& x, const Dims& shape) {
 /// than `x` along the other axes. Indices are global.
 template <int Axis, AnyTensor X, AnyTensor I>
 OpResult<detail::GatherFor<X, Axis>, X, I> gather(const X& x, const I& index) {
-  return apply(detail::GatherFor<X, Axis>{}, detail::cropped<detail::axis_of<Axis, X::axes>>(x, index.shape()), index);
+  return apply(detail::GatherFor<X, Axis>{}, detail::cropped<kit::axis_of<Axis, X::axes>>(x, index.shape()), index);
 }
 
 }  // namespace tessera

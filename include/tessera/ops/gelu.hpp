@@ -99,14 +99,14 @@ using Silu = Gated<LogisticGate>;
 
 /// `x` times the standard normal distribution function of `x`.
 template <GeluForm Form = GeluForm::exact, AnyTensor X>
-detail::UnaryResult<detail::Gelu<Form>, X> gelu(const X& x) {
-  return detail::unary<detail::Gelu<Form>>(x);
+kit::UnaryResult<detail::Gelu<Form>, X> gelu(const X& x) {
+  return kit::unary<detail::Gelu<Form>>(x);
 }
 
 /// `x * sigmoid(x)`.
 template <AnyTensor X>
-detail::UnaryResult<detail::Silu, X> silu(const X& x) {
-  return detail::unary<detail::Silu>(x);
+kit::UnaryResult<detail::Silu, X> silu(const X& x) {
+  return kit::unary<detail::Silu>(x);
 }
 
 }  // namespace tessera

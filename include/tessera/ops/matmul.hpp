@@ -1,9 +1,8 @@
 #pragma once
 
-#include <cstdint>
 #include <string_view>
 
-#include <tessera/device/gemm.hpp>
+#include <tessera/op/gemm.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {
@@ -41,32 +40,17 @@ class Matmul {
   }
 
   void forward(const OpContext& context, A& y, const A& a, const B& b) {
-    for (int axis = 0; axis < N - 1; ++axis) (axis < b_rows ? count_ : m_) *= a.shape()[axis];
-    k_ = b.shape()[b_rows];
-    n_ = b.shape()[b_rows + 1];
-    multiply({m_, n_, k_, false, false}, a.data(), b.data(), y.data());
+    gemm(y, a, b);
     if (context.needs_gradient(1)) a_ = a;
     if (context.needs_gradient(0)) b_ = b;
   }
 
   void backward(const OpContext& /*context*/, const A& dy, A& da, B& db) const {
-    if (da) multiply({m_, k_, n_, false, true}, dy.data(), b_.data(), da.data());
-    if (db) multiply({k_, n_, m_, true, false}, a_.data(), dy.data(), db.data());
+    if (da) gemm(da, dy, b_, {.transpose_b = true});
+    if (db) gemm(db, a_, dy, {.transpose_a = true});
   }
 
  private:
-  void multiply(const GemmShape& shape, const T* a, const T* b, T* c) const {
-    if constexpr (Batched) {
-      Gemm<D>::run_batched(shape, {count_, shape.m * shape.k, shape.k * shape.n, shape.m * shape.n}, a, b, c);
-    } else {
-      Gemm<D>::template run<T>(shape, a, b, nullptr, c);
-    }
-  }
-
-  std::int64_t count_ = 1;
-  std::int64_t m_ = 1;
-  std::int64_t k_ = 0;
-  std::int64_t n_ = 0;
   A a_;
   B b_;
 };

@@ -147,7 +147,7 @@ using RoiAlignResult = WithFormat<OpResult<RoiAlignFor<X, Boxes>, X, Boxes>, typ
 template <AnyTensor X, AnyTensor Boxes>
 detail::RoiAlignResult<X, Boxes> roi_align(const X& features, const Boxes& boxes, const RoiAlignOptions& options = {}) {
   static_assert(
-      detail::axes_splitting(detail::sbp_of<X>, detail::axis_bit(0)) == 0,
+      kit::axes_splitting(detail::sbp_of<X>, axis_set(0)) == 0,
       "With features split by batch, a box's image index could be global or the rank's own. Call "
       "to_global<Broadcast>(features) for global ones, or to_local on features and boxes for the rank's own.");
   static_assert(detail::is_float_tensor<Boxes>, "roi_align needs floating-point boxes. Use cast<float>(boxes) first.");

@@ -67,7 +67,7 @@ class Slice {
 template <int Axis, AnyTensor X>
 X slice(const X& x, std::int64_t start, std::int64_t stop = std::numeric_limits<std::int64_t>::max(),
         std::int64_t step = 1) {
-  using Op = detail::Slice<typename X::Device, typename X::Dtype, typename X::Format, detail::axis_of<Axis, X::axes>>;
+  using Op = detail::Slice<typename X::Device, typename X::Dtype, typename X::Format, kit::axis_of<Axis, X::axes>>;
   return apply(Op(x.shape()[Axis], start, stop, step), x);
 }
 

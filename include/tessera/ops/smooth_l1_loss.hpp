@@ -38,11 +38,11 @@ struct SmoothL1 : FloatFunction {
 
 /// For each difference d of two tensors of one shape, d² / (2 beta) within `beta` of 0, and |d| - beta / 2 beyond.
 template <Reduction R = Reduction::mean, AnyTensor X, AnyTensor Y>
-detail::ReducedLoss<R, detail::UnaryResult<detail::SmoothL1, detail::BinaryResult<detail::Sub, X, Y>>> smooth_l1_loss(
+detail::ReducedLoss<R, kit::UnaryResult<detail::SmoothL1, kit::BinaryResult<detail::Sub, X, Y>>> smooth_l1_loss(
     const X& input, const Y& target, const SmoothL1Options& options = {}) {
   detail::check_same_shape("smooth_l1_loss", input, target);
   require(options.beta >= 0, "smooth_l1_loss: beta is ", options.beta, ". Give 0 or more");
-  return detail::reduce_loss<R>(detail::unary(input - target, detail::SmoothL1{{}, options.beta}));
+  return detail::reduce_loss<R>(kit::unary(input - target, detail::SmoothL1{{}, options.beta}));
 }
 
 }  // namespace tessera

@@ -79,7 +79,7 @@ class Softmax {
  public:
   static constexpr std::string_view name = Log ? "log_softmax" : "softmax";
   static constexpr bool floating_only = true;
-  static constexpr AxisSet reduces_across = axis_bit(Axis);
+  static constexpr AxisSet reduces_across = axis_set(Axis);
 
   static constexpr Signatures<1> signatures() { return elementwise_signatures<1>({F::axes}); }
 

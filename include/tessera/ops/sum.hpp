@@ -70,14 +70,14 @@ using SumFor = Sum<typename X::Device, typename X::Dtype, Reducing<X, Keep, Axes
 
 /// The sum over `Axes`, or over all. Integers and `bool` add up as `int64_t`.
 template <int... Axes, AnyTensor X, class... Keep>
-  requires detail::OptionalKeepDim<Keep...>
+  requires kit::OptionalKeepDim<Keep...>
 OpResult<detail::SumFor<X, false, sizeof...(Keep) == 1, Axes...>, X> sum(const X& x, Keep... /*keepdim*/) {
   return apply(detail::SumFor<X, false, sizeof...(Keep) == 1, Axes...>(), x);
 }
 
 /// The mean over `Axes`, or over all.
 template <int... Axes, AnyTensor X, class... Keep>
-  requires detail::OptionalKeepDim<Keep...>
+  requires kit::OptionalKeepDim<Keep...>
 OpResult<detail::SumFor<X, true, sizeof...(Keep) == 1, Axes...>, X> mean(const X& x, Keep... /*keepdim*/) {
   return apply(detail::SumFor<X, true, sizeof...(Keep) == 1, Axes...>(), x);
 }

@@ -207,96 +207,96 @@ struct Round : Stepwise<FloatFunction> {
 ///@{
 /// Element by element, for integers too. The gradient of `sign` is 0, and so is that of `abs` at 0.
 template <AnyTensor X>
-detail::UnaryResult<detail::Neg, X> neg(const X& x) {
-  return detail::unary<detail::Neg>(x);
+kit::UnaryResult<detail::Neg, X> neg(const X& x) {
+  return kit::unary<detail::Neg>(x);
 }
 
 template <AnyTensor X>
-detail::UnaryResult<detail::Abs, X> abs(const X& x) {
-  return detail::unary<detail::Abs>(x);
+kit::UnaryResult<detail::Abs, X> abs(const X& x) {
+  return kit::unary<detail::Abs>(x);
 }
 
 template <AnyTensor X>
-detail::UnaryResult<detail::Sign, X> sign(const X& x) {
-  return detail::unary<detail::Sign>(x);
+kit::UnaryResult<detail::Sign, X> sign(const X& x) {
+  return kit::unary<detail::Sign>(x);
 }
 
 template <AnyTensor X>
-detail::UnaryResult<detail::Square, X> square(const X& x) {
-  return detail::unary<detail::Square>(x);
+kit::UnaryResult<detail::Square, X> square(const X& x) {
+  return kit::unary<detail::Square>(x);
 }
 ///@}
 
 ///@{
 /// Element by element, for floating-point tensors. `rsqrt` is `1 / sqrt(x)`, and `log1p` is `log(1 + x)`.
 template <AnyTensor X>
-detail::UnaryResult<detail::Sqrt, X> sqrt(const X& x) {
-  return detail::unary<detail::Sqrt>(x);
+kit::UnaryResult<detail::Sqrt, X> sqrt(const X& x) {
+  return kit::unary<detail::Sqrt>(x);
 }
 
 template <AnyTensor X>
-detail::UnaryResult<detail::Rsqrt, X> rsqrt(const X& x) {
-  return detail::unary<detail::Rsqrt>(x);
+kit::UnaryResult<detail::Rsqrt, X> rsqrt(const X& x) {
+  return kit::unary<detail::Rsqrt>(x);
 }
 
 template <AnyTensor X>
-detail::UnaryResult<detail::Reciprocal, X> reciprocal(const X& x) {
-  return detail::unary<detail::Reciprocal>(x);
+kit::UnaryResult<detail::Reciprocal, X> reciprocal(const X& x) {
+  return kit::unary<detail::Reciprocal>(x);
 }
 
 template <AnyTensor X>
-detail::UnaryResult<detail::Exp, X> exp(const X& x) {
-  return detail::unary<detail::Exp>(x);
+kit::UnaryResult<detail::Exp, X> exp(const X& x) {
+  return kit::unary<detail::Exp>(x);
 }
 
 template <AnyTensor X>
-detail::UnaryResult<detail::Log, X> log(const X& x) {
-  return detail::unary<detail::Log>(x);
+kit::UnaryResult<detail::Log, X> log(const X& x) {
+  return kit::unary<detail::Log>(x);
 }
 
 template <AnyTensor X>
-detail::UnaryResult<detail::Log1p, X> log1p(const X& x) {
-  return detail::unary<detail::Log1p>(x);
+kit::UnaryResult<detail::Log1p, X> log1p(const X& x) {
+  return kit::unary<detail::Log1p>(x);
 }
 
 template <AnyTensor X>
-detail::UnaryResult<detail::Sin, X> sin(const X& x) {
-  return detail::unary<detail::Sin>(x);
+kit::UnaryResult<detail::Sin, X> sin(const X& x) {
+  return kit::unary<detail::Sin>(x);
 }
 
 template <AnyTensor X>
-detail::UnaryResult<detail::Cos, X> cos(const X& x) {
-  return detail::unary<detail::Cos>(x);
+kit::UnaryResult<detail::Cos, X> cos(const X& x) {
+  return kit::unary<detail::Cos>(x);
 }
 
 template <AnyTensor X>
-detail::UnaryResult<detail::Erf, X> erf(const X& x) {
-  return detail::unary<detail::Erf>(x);
+kit::UnaryResult<detail::Erf, X> erf(const X& x) {
+  return kit::unary<detail::Erf>(x);
 }
 ///@}
 
 ///@{
 /// Rounds down or up, and keeps the floating-point dtype. The gradient is 0.
 template <AnyTensor X>
-detail::UnaryResult<detail::Floor, X> floor(const X& x) {
-  return detail::unary<detail::Floor>(x);
+kit::UnaryResult<detail::Floor, X> floor(const X& x) {
+  return kit::unary<detail::Floor>(x);
 }
 
 template <AnyTensor X>
-detail::UnaryResult<detail::Ceil, X> ceil(const X& x) {
-  return detail::unary<detail::Ceil>(x);
+kit::UnaryResult<detail::Ceil, X> ceil(const X& x) {
+  return kit::unary<detail::Ceil>(x);
 }
 ///@}
 
 /// Halves go to the even neighbour.
 template <AnyTensor X>
-detail::UnaryResult<detail::Round, X> round(const X& x) {
-  return detail::unary<detail::Round>(x);
+kit::UnaryResult<detail::Round, X> round(const X& x) {
+  return kit::unary<detail::Round>(x);
 }
 
 /// The same as `neg`.
 template <AnyTensor X>
-detail::UnaryResult<detail::Neg, X> operator-(const X& x) {
+kit::UnaryResult<detail::Neg, X> operator-(const X& x) {
   return neg(x);
 }
 

@@ -59,11 +59,15 @@ class Where {
 
 /// A scalar that every rank of a tensor `X` holds.
 template <class X>
-using ScalarLike = Tensor<typename X::Device, typename X::Dtype, Contiguous<0>, Replicated<sbp_of<X>.mesh_axes>>;
+using ScalarLike = Tensor<typename X::Device, typename X::Dtype, Contiguous<0>, Replicated<X::Sbp::value.mesh_axes>>;
 
 template <class X, class V>
-ScalarLike<X> scalar_like(const X& x, V value) {
-  return filled<ScalarLike<X>>({{}, array_of(x).distribution().mesh, sbp_of<ScalarLike<X>>}, value);
+ScalarLike<X> scalar_like([[maybe_unused]] const X& x, V value) {
+  if constexpr (LocalTensor<X>) {
+    return full<ScalarLike<X>>({}, value);
+  } else {
+    return full<ScalarLike<X>>(x.placement(), {}, value);
+  }
 }
 
 template <class C, class A, class B>

@@ -18,9 +18,18 @@ constexpr int cost_of(Collective collective) {
   }
 }
 
+template <std::size_t Arity, std::size_t Results>
+constexpr AxisSbp result_of(const Signature<Arity, Results>& signature, [[maybe_unused]] std::size_t index) {
+  if constexpr (Results == 1) {
+    return signature.result;
+  } else {
+    return signature.result[index];
+  }
+}
+
 /// Conversions never make a split tensor partial, and they add a partial sum or a split only beside one that is there.
-template <std::size_t Arity>
-constexpr bool is_allowed(const Signature<Arity>& signature, const std::array<AxisSbp, Arity>& given) {
+template <std::size_t Arity, std::size_t Results>
+constexpr bool is_allowed(const Signature<Arity, Results>& signature, const std::array<AxisSbp, Arity>& given) {
   bool any_split = false;
   bool any_partial = false;
   for (const AxisSbp each : given) {
@@ -32,54 +41,58 @@ constexpr bool is_allowed(const Signature<Arity>& signature, const std::array<Ax
     if (wanted.is_partial() && (given[i].is_split() || !any_partial)) return false;
     if (wanted.is_split() && !any_split) return false;
   }
-  return any_split || !signature.result.is_split();
+  for (std::size_t r = 0; r < Results; ++r)
+    if (!any_split && result_of(signature, r).is_split()) return false;
+  return true;
 }
 
 /// Lower is better. First of all a batch stays where it is: by cost alone, activations would move where a weight should
 /// be gathered. Then comes the cost, which counts the reduction still owed by a partial result; then the conversions.
-template <std::size_t Arity>
-constexpr std::array<int, 3> penalty(const Signature<Arity>& signature, const std::array<AxisSbp, Arity>& given) {
+template <std::size_t Arity, std::size_t Results>
+constexpr std::array<int, 3> penalty(const Signature<Arity, Results>& signature, const std::array<AxisSbp, Arity>& given) {
   int cost = 0;
   int conversions = 0;
   for (std::size_t i = 0; i < Arity; ++i) {
     cost += cost_of(collective_between(given[i], signature.operands[i]));
     conversions += given[i] != signature.operands[i] ? 1 : 0;
   }
-  if (cost > 0 && signature.result.is_partial()) cost += 2;
+  for (std::size_t r = 0; r < Results; ++r)
+    if (cost > 0 && result_of(signature, r).is_partial()) cost += 2;
   const bool moves_batch = given[0].splits(0) && !signature.operands[0].splits(0);
   return {moves_batch ? 1 : 0, cost, conversions};
 }
 
 /// The signature that an op runs under along one mesh axis. Ties go to the first listed, and all-`Broadcast` is last.
-template <std::size_t Arity>
-constexpr Signature<Arity> choose(const Signatures<Arity>& signatures, const std::array<AxisSbp, Arity>& given) {
-  Signature<Arity> best;
-  for (const Signature<Arity>* each = signatures.end(); each != signatures.begin();) {
+template <std::size_t Arity, std::size_t Results>
+constexpr Signature<Arity, Results> choose(const Signatures<Arity, Results>& signatures, const std::array<AxisSbp, Arity>& given) {
+  Signature<Arity, Results> best;
+  for (const Signature<Arity, Results>* each = signatures.end(); each != signatures.begin();) {
     --each;
     if (is_allowed(*each, given) && penalty(*each, given) <= penalty(best, given)) best = *each;
   }
   return best;
 }
 
-/// The SBPs that an op's operands are converted to, and the SBP of its result.
-template <std::size_t Arity>
+/// The SBPs that an op's operands are converted to, and those of its results.
+template <std::size_t Arity, std::size_t Results>
 struct Choice {
   std::array<MeshSbp, Arity> operands{};
-  MeshSbp result{};
+  std::array<MeshSbp, Results> results{};
 };
 
 /// Chooses for each mesh axis on its own. Beside a `Local` operand nothing is converted, and the result is `Local`.
-template <std::size_t Arity>
-constexpr Choice<Arity> choose(const Signatures<Arity>& signatures, const std::array<MeshSbp, Arity>& given) {
+template <std::size_t Arity, std::size_t Results>
+constexpr Choice<Arity, Results> choose(const Signatures<Arity, Results>& signatures, const std::array<MeshSbp, Arity>& given) {
+  Choice<Arity, Results> choice{given, {}};
   for (const MeshSbp& each : given)
-    if (each.is_local()) return {given, Local::value};
-  Choice<Arity> choice{given, given[0]};
+    if (each.is_local()) return choice;
+  for (MeshSbp& result : choice.results) result = given[0];
   for (int k = 0; k < given[0].mesh_axes; ++k) {
     std::array<AxisSbp, Arity> along{};
     for (std::size_t i = 0; i < Arity; ++i) along[i] = given[i][k];
-    const Signature<Arity> signature = choose(signatures, along);
+    const Signature<Arity, Results> signature = choose(signatures, along);
     for (std::size_t i = 0; i < Arity; ++i) choice.operands[i][k] = signature.operands[i];
-    choice.result[k] = signature.result;
+    for (std::size_t r = 0; r < Results; ++r) choice.results[r][k] = result_of(signature, r);
   }
   return choice;
 }

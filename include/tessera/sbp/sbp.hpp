@@ -112,14 +112,21 @@ struct Nd {
   static constexpr MeshSbp value{{Axes::value[0]...}, sizeof...(Axes)};  ///< For `constexpr` code.
 };
 
-namespace detail {
+namespace kit {
 
-/// A set of axes, of a mesh or a tensor: bit k stands for axis k.
+/// A set of axes, of a mesh or a tensor: bit k stands for axis k. `axis_set` makes one.
 using AxisSet = unsigned;
 
+/// Whether `axis` is in the set.
+constexpr bool contains(AxisSet set, int axis) { return (set >> static_cast<unsigned>(axis) & 1U) != 0; }
+/// The axes from 0 up to `count`.
+constexpr AxisSet first_axes(int count) { return (1U << static_cast<unsigned>(count)) - 1; }
+
+}  // namespace kit
+
+namespace detail {
+
 constexpr AxisSet axis_bit(int axis) { return 1U << static_cast<unsigned>(axis); }
-constexpr bool contains(AxisSet set, int axis) { return (set & axis_bit(axis)) != 0; }
-constexpr AxisSet first_axes(int count) { return axis_bit(count) - 1; }
 
 constexpr AxisSet mesh_axes_of_kind(const MeshSbp& sbp, AxisSbp::Kind kind) {
   AxisSet set = 0;
@@ -129,19 +136,6 @@ constexpr AxisSet mesh_axes_of_kind(const MeshSbp& sbp, AxisSbp::Kind kind) {
 }
 
 constexpr AxisSet partial_axes(const MeshSbp& sbp) { return mesh_axes_of_kind(sbp, AxisSbp::Kind::partial_sum); }
-constexpr AxisSet broadcast_axes(const MeshSbp& sbp) { return mesh_axes_of_kind(sbp, AxisSbp::Kind::broadcast); }
-
-/// The mesh axes that split any of `tensor_axes`.
-constexpr AxisSet axes_splitting(const MeshSbp& sbp, AxisSet tensor_axes) {
-  AxisSet set = 0;
-  for (int k = 0; k < sbp.mesh_axes; ++k)
-    if (sbp[k].is_split() && contains(tensor_axes, sbp[k].axis)) set |= axis_bit(k);
-  return set;
-}
-
-/// Whether one rank holds every value: `Broadcast` along all mesh axes, or `Local`.
-constexpr bool is_whole(const MeshSbp& sbp) { return broadcast_axes(sbp) == first_axes(sbp.mesh_axes); }
-
 constexpr bool fits_axes(const MeshSbp& sbp, int tensor_axes) {
   for (const AxisSbp each : sbp)
     if (each.is_split() && (each.axis < 0 || each.axis >= tensor_axes)) return false;
@@ -183,11 +177,29 @@ constexpr auto decode() {
 template <int Code>
 using PolicyOf = decltype(decode<Code>());
 
+}  // namespace detail
+
+namespace kit {
+
+/// The mesh axes along which `sbp` is `Broadcast`.
+constexpr AxisSet broadcast_axes(const MeshSbp& sbp) { return detail::mesh_axes_of_kind(sbp, AxisSbp::Kind::broadcast); }
+
+/// The mesh axes that split any of `tensor_axes`.
+constexpr AxisSet axes_splitting(const MeshSbp& sbp, AxisSet tensor_axes) {
+  AxisSet set = 0;
+  for (int k = 0; k < sbp.mesh_axes; ++k)
+    if (sbp[k].is_split() && contains(tensor_axes, sbp[k].axis)) set |= detail::axis_bit(k);
+  return set;
+}
+
+/// Whether one rank holds every value: `Broadcast` along all mesh axes, or `Local`.
+constexpr bool is_whole(const MeshSbp& sbp) { return broadcast_axes(sbp) == first_axes(sbp.mesh_axes); }
+
 /// `Broadcast` on every axis of a mesh with `MeshAxes` axes, or `Local` for 0.
 template <int MeshAxes>
-using Replicated = PolicyOf<encode(MeshSbp{{}, MeshAxes})>;
+using Replicated = detail::PolicyOf<detail::encode(MeshSbp{{}, MeshAxes})>;
 
-}  // namespace detail
+}  // namespace kit
 
 /// The SBP of the gradient of a tensor with SBP `S`.
 template <SbpPolicy S>

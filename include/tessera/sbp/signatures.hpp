@@ -1,5 +1,6 @@
 #pragma once
 
+#include <type_traits>
 #include <array>
 #include <cstddef>
 #include <initializer_list>
@@ -14,25 +15,30 @@ namespace tessera {
 ///
 /// The axes that a signature splits are cut at matching boundaries. Their extents are equal, or multiples of the least
 /// of them, in which case the boundaries are the same multiples.
-template <std::size_t Arity>
+template <std::size_t Arity, std::size_t Results = 1>
 struct Signature {
+  /// One SBP, or for an op with several results one for each.
+  using Result = std::conditional_t<Results == 1, AxisSbp, std::array<AxisSbp, Results>>;
+
   std::array<AxisSbp, Arity> operands{};  ///< In the order of `forward`.
-  AxisSbp result{};                       ///< What the ranks' results form together.
+  Result result{};                       ///< What the ranks' results form together.
 };
 
 /// An op's signatures, in order of preference. All-`Broadcast` is always legal and is not listed.
-template <std::size_t Arity>
+template <std::size_t Arity, std::size_t Results = 1>
 class Signatures {
+  using Entry = Signature<Arity, Results>;
+
  public:
   /// None: every operand is made `Broadcast`.
   constexpr Signatures() = default;
-  /// Each is `{{operands...}, result}`.
-  constexpr Signatures(std::initializer_list<Signature<Arity>> list) {
-    for (const Signature<Arity>& signature : list) add(signature.operands, signature.result);
+  /// Each is `{{operands...}, result}`, or `{{operands...}, {results...}}`.
+  constexpr Signatures(std::initializer_list<Entry> list) {
+    for (const Entry& signature : list) add(signature.operands, signature.result);
   }
 
   /// Appends one. There is room for twice `max_axes`.
-  constexpr Signatures& add(const std::array<AxisSbp, Arity>& operands, AxisSbp result) {
+  constexpr Signatures& add(const std::array<AxisSbp, Arity>& operands, const typename Entry::Result& result) {
     require(size_ < list_.size(), "an op lists at most ", list_.size(), " signatures");
     list_[size_++] = {operands, result};
     return *this;
@@ -40,12 +46,12 @@ class Signatures {
 
   ///@{
   /// In the order that they were added.
-  [[nodiscard]] constexpr const Signature<Arity>* begin() const { return list_.data(); }
-  [[nodiscard]] constexpr const Signature<Arity>* end() const { return list_.data() + size_; }
+  [[nodiscard]] constexpr const Entry* begin() const { return list_.data(); }
+  [[nodiscard]] constexpr const Entry* end() const { return list_.data() + size_; }
   ///@}
 
  private:
-  std::array<Signature<Arity>, 2 * max_axes> list_{};
+  std::array<Entry, 2 * max_axes> list_{};
   std::size_t size_ = 0;
 };
 
@@ -65,7 +71,7 @@ constexpr Signatures<Arity> elementwise_signatures(const std::array<int, Arity>&
   return signatures;
 }
 
-namespace detail {
+namespace kit {
 
 /// For an op on one operand that is linear in it, and keeps a split of any of its first `axes` axes.
 constexpr Signatures<1> linear_signatures(int axes) {
@@ -84,5 +90,5 @@ constexpr Signatures<Arity> first_operands(const Signatures<Full>& full) {
   return signatures;
 }
 
-}  // namespace detail
+}  // namespace kit
 }  // namespace tessera

@@ -23,7 +23,7 @@
 // `Local` one does not. A partial sum starts with its value on the first rank and zeros on the others.
 
 namespace tessera {
-namespace detail {
+namespace kit {
 
 /// A plain number as an element of a tensor of `T`. An integer tensor refuses what it cannot hold exactly.
 template <class T, Number V>
@@ -36,6 +36,19 @@ Wide<T> scalar_as(std::string_view op, V value) {
   }
   return static_cast<Wide<T>>(widen(value));
 }
+
+/// Takes the random numbers for one call of an op on these operands. Every rank calls it, before `apply`.
+///
+/// Global tensors share one stream, so all ranks get the same draw. Beside a `Local` operand each rank has a stream of
+/// its own. When `recompute` repeats a call, it gets the same draw again.
+template <AnyTensor X, AnyTensor... Xs>
+RandomDraw next_draw(const X& /*first*/, const Xs&... /*others*/) {
+  return detail::next_draw((LocalTensor<X> || ... || LocalTensor<Xs>));
+}
+
+}  // namespace kit
+
+namespace detail {
 
 /// Zeroes a shard that must not hold a new value: of the summands of a partial sum, only the first does.
 [[gnu::noinline]] inline bool takes_values(const Array& array) {

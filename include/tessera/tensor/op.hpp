@@ -1,16 +1,14 @@
 #pragma once
 
+#include <tuple>
 #include <array>
 #include <concepts>
 #include <cstddef>
-#include <cstdint>
-#include <optional>
-#include <span>
 #include <string_view>
 #include <type_traits>
 #include <utility>
 
-#include <tessera/op/call.hpp>
+#include <tessera/op/typed_op.hpp>
 #include <tessera/op/context.hpp>
 #include <tessera/op/fault.hpp>
 #include <tessera/op/kernels.hpp>
@@ -33,6 +31,14 @@ namespace tessera {
 ///
 /// `Result` and the `Operand`s are `Shard` types. Operands arrive in the formats that `forward` names, under one of the
 /// signatures, so both functions are plain one-device code. Without `backward` the result requires no gradient.
+///
+/// For several results, `Result` is a `std::tuple` of shards, `shape` gives a tuple of shapes, and `signatures` gives
+/// `Signatures<Arity, Results>`. `apply` then returns a tuple of tensors. In `backward`, the gradient of a result that
+/// the loss did not use is zeros, and that of one which is not floating-point is not set.
+///
+/// An operand that `forward` takes without `const` is state that it updates, such as a running mean. The caller's
+/// tensor gets the new values, under whatever SBP it has, and no gradient. A step that loss scaling skips undoes the
+/// update, and `recompute` repeats the call on a copy of the old values.
 ///
 /// With `static constexpr bool broadcasts = true`, an operand of extent 1 on a split axis is used whole. An op that
 /// shifts indices along an axis that it lets stay split names it `shifted_axis`, and maps boundaries along it with
@@ -61,137 +67,6 @@ concept Operation = requires {
 
 namespace detail {
 
-template <class Op, class Result, class... Operands>
-class TypedPullback final : public OpPullback {
- public:
-  TypedPullback(OpCall& call, Op&& op) : OpPullback(call), op_(std::move(op)) {}
-
- private:
-  void backward(const OpContext& context, const ArrayPtr& gradient, std::span<ArrayPtr> gradients) override {
-    [&]<std::size_t... I>(std::index_sequence<I...>) {
-      fill(context, Result(gradient), gradients.data(), Operands(gradients[I])...);
-    }(std::index_sequence_for<Operands...>{});
-  }
-
-  /// The op may point a gradient at other memory, so each is read back.
-  void fill(const OpContext& context, const Result& dy, ArrayPtr* out, Operands... dx) {
-    op_.backward(context, dy, dx...);
-    ((*out++ = array_ptr_of(dx)), ...);
-  }
-
-  Op op_;
-};
-
-template <class Op>
-concept Broadcasts = Op::broadcasts;
-
-template <class Op>
-concept FloatingOnly = Op::floating_only;
-
-template <class Op>
-concept Reshapes = Op::reshapes;
-
-template <class Op>
-concept Overwrites = Op::overwrites;
-
-template <class Op>
-concept SavesNoWeights = !Op::saves_weights;
-
-/// An op with the shard types of its `forward`. Nothing from here on depends on SBP types.
-template <class Op, class Y, class... Xs>
-struct TypedOp {
-  using Result = Y;
-  static constexpr std::size_t arity = sizeof...(Xs);
-  using Variables = std::array<VariablePtr, arity>;
-
-  static constexpr bool has_signatures = requires {
-    { Op::signatures() } -> std::same_as<Signatures<arity>>;
-  };
-  static constexpr bool has_shape_rule = requires(Op& op, const Shape<Xs::axes>&... shapes) {
-    { op.shape(shapes...) } -> std::convertible_to<Shape<Y::axes>>;
-  };
-  static constexpr bool may_differentiate = FloatDtype<typename Y::Dtype> && (FloatDtype<typename Xs::Dtype> || ...);
-  static constexpr bool differentiable = may_differentiate && requires(Op& op, const OpContext& context, const Y& dy,
-                                                                       Xs&... dx) { op.backward(context, dy, dx...); };
-
-  template <class... Given>
-  static constexpr bool takes_devices = (std::same_as<typename Xs::Device, typename Given::Device> && ...);
-  template <class... Given>
-  static constexpr bool takes_dtypes = (std::same_as<typename Xs::Dtype, typename Given::Dtype> && ...);
-  template <class... Given>
-  static constexpr bool takes_axes = ((Xs::axes == Given::axes) && ...);
-
-  [[gnu::noinline]] static VariablePtr run(Op& op, Variables operands, const ChosenSbps& sbps, bool in_place) {
-    return [&]<std::size_t... I>(std::index_sequence<I...>) {
-      const Dims shape = op.shape(operands[I]->array->shape().template as_shape<Xs::axes>()...);
-      OpCall call = begin(op, operands, sbps, shape, in_place);
-      if (call.runs_here()) {
-        Y result(call.result());
-        op.forward(call.context(), result, Xs(operands[I]->array)...);
-      }
-      if constexpr (differentiable) {
-        if (call.needs_gradient()) {
-          report_count(op, call, operands[I]->array->shape().template as_shape<Xs::axes>()...);
-          return call.finish(PullbackPtr(new TypedPullback<Op, Y, Xs...>(call, std::move(op))));
-        }
-      }
-      return call.finish(nullptr);
-    }(std::index_sequence_for<Xs...>{});
-  }
-
- private:
-  static constexpr std::array<const Dims*, arity> orders{&order_of<typename Xs::Format>...};
-  static constexpr OpInfo info{Op::name,
-                               Broadcasts<Op>,
-                               differentiable,
-                               !SavesNoWeights<Op>,
-                               Reshapes<Op>,
-                               Overwrites<Op>,
-                               LinearOperands::of(Op::signatures()),
-                               &elements_of<typename Y::Device, typename Y::Dtype>,
-                               &order_of<typename Y::Format>,
-                               orders};
-
-  static void report_count(const Op& op, OpCall& call, const Shape<Xs::axes>&... shapes) {
-    if constexpr (requires { op.mean_count(shapes...); }) {
-      call.set_count(static_cast<double>(op.mean_count(shapes...)));
-    } else if constexpr (requires { op.mean_count(call.context()); }) {
-      const std::optional<Shard<typename Y::Device, double, Contiguous<0>>> count = op.mean_count(call.context());
-      if (count) call.set_count(elements_of<typename Y::Device, double>, array_ptr_of(*count));
-    }
-  }
-
-  static OpCall begin(const Op& op, Variables& operands, const ChosenSbps& sbps, const Dims& shape, bool in_place) {
-    if constexpr (requires { op.result_boundary(0); }) {
-      const auto function = [&](std::int64_t cut) { return op.result_boundary(cut); };
-      const FunctionRef<std::int64_t(std::int64_t)> erased = function;
-      return {info, sbps, shape, {Op::shifted_axis, &erased, nullptr}, operands, in_place};
-    } else if constexpr (requires { op.operand_boundary(0, 0); }) {
-      const auto function = [&](std::size_t operand, std::int64_t cut) { return op.operand_boundary(operand, cut); };
-      const FunctionRef<std::int64_t(std::size_t, std::int64_t)> erased = function;
-      return {info, sbps, shape, {Op::shifted_axis, nullptr, &erased}, operands, in_place};
-    } else if constexpr (requires { op.groups(Op::grouped_axis); }) {
-      return {info,     sbps,    shape, {.axis = Op::grouped_axis, .groups = op.groups(shape[Op::grouped_axis])},
-              operands, in_place};
-    } else {
-      return {info, sbps, shape, {}, operands, in_place};
-    }
-  }
-};
-
-template <class S>
-concept AnyShard = std::same_as<S, Shard<typename S::Device, typename S::Dtype, typename S::Format>>;
-
-template <class Op, class Owner, AnyShard Y, AnyShard... Xs>
-TypedOp<Op, Y, Xs...> typed_op(void (Owner::*)(const OpContext&, Y&, const Xs&...));
-template <class Op, class Owner, AnyShard Y, AnyShard... Xs>
-TypedOp<Op, Y, Xs...> typed_op(void (Owner::*)(const OpContext&, Y&, const Xs&...) const);
-template <class Op, AnyShard Y, AnyShard... Xs>
-TypedOp<Op, Y, Xs...> typed_op(void (*)(const OpContext&, Y&, const Xs&...));
-
-template <class Op>
-using Typed = decltype(typed_op<Op>(&Op::forward));
-
 /// Whether the SBPs can meet in one op: all on meshes with as many axes, or `Local` beside nothing but `Broadcast`.
 template <std::size_t Arity>
 constexpr bool local_mixes_well(const std::array<MeshSbp, Arity>& given) {
@@ -215,26 +90,61 @@ constexpr bool meshes_agree(const std::array<MeshSbp, Arity>& given) {
   return true;
 }
 
+template <std::size_t Arity>
+constexpr bool updates_stay_equal(const std::array<MeshSbp, Arity>& given, unsigned updated) {
+  bool any_local = false;
+  bool updates_global = false;
+  for (std::size_t i = 0; i < Arity; ++i) {
+    any_local = any_local || given[i].is_local();
+    updates_global = updates_global || (contains(updated, static_cast<int>(i)) && !given[i].is_local());
+  }
+  return !any_local || !updates_global;
+}
+
+template <class Op, class... Xs>
+struct Inference;
+
+template <class Op, class... Xs>
+inline constexpr auto choice_for = choose(Op::signatures(), std::array<MeshSbp, sizeof...(Xs)>{sbp_of<Xs>...});
+
+/// The tensor type of result `Index` of a call, whose shard is `Y`; or the tuple of all.
+template <class Y, std::size_t Index, class Op, class... Xs>
+struct ResultType {
+  static constexpr int code = encode(choice_for<Op, Xs...>.results[Index]);
+  using Type = Tensor<typename Y::Device, typename Y::Dtype, typename Y::Format,
+                      TracedLike<PolicyOf<code>, Inference<Op, Xs...>, typename Xs::Sbp...>>;
+};
+
+template <class Ys, class Indices, class Op, class... Xs>
+struct ResultTuple;
+template <class... Ys, std::size_t... Index, class Op, class... Xs>
+struct ResultTuple<std::tuple<Ys...>, std::index_sequence<Index...>, Op, Xs...> {
+  using Type = std::tuple<typename ResultType<Ys, Index, Op, Xs...>::Type...>;
+};
+
+template <class... Ys, class Op, class... Xs>
+struct ResultType<std::tuple<Ys...>, 0, Op, Xs...>
+    : ResultTuple<std::tuple<Ys...>, std::index_sequence_for<Ys...>, Op, Xs...> {};
+
 /// What the compiler works out for an op on tensors `Xs`, and the mistakes that it refuses.
 template <class Op, class... Xs>
 struct Inference {
   using Shards = Typed<Op>;
   static constexpr std::array<MeshSbp, sizeof...(Xs)> given{sbp_of<Xs>...};
 
-  static constexpr Choice<sizeof...(Xs)> choice = choose(Op::signatures(), given);
-  using Result =
-      Tensor<typename Shards::Result::Device, typename Shards::Result::Dtype, typename Shards::Result::Format,
-             TracedLike<PolicyOf<encode(choice.result)>, Inference, typename Xs::Sbp...>>;
+  static constexpr auto choice = choice_for<Op, Xs...>;
+  using Result = typename ResultType<typename Shards::Result, 0, Op, Xs...>::Type;
 
   /// Fails to compile at the first mistake. An assertion of the class itself would make clang discard the class, and
   /// bury the sentence under what follows from that.
   static constexpr bool accepts() {
     constexpr bool devices = Shards::template takes_devices<Xs...>;
-    constexpr bool floating = !FloatingOnly<Op> || FloatDtype<typename Shards::Result::Dtype>;
+    constexpr bool floating = !FloatingOnly<Op> || Shards::Results::any_floating;
     constexpr bool dtypes = Shards::template takes_dtypes<Xs...>;
     constexpr bool axes = Shards::template takes_axes<Xs...>;
     constexpr bool mixes = local_mixes_well(given);
     constexpr bool meshes = meshes_agree(given);
+    constexpr bool updates = Shards::updated == 0 || updates_stay_equal(given, Shards::updated);
     if constexpr (!devices) {
       static_assert(devices, "The operands are on different devices. Move one with to_device<D>(x).");
     } else if constexpr (!floating) {
@@ -250,11 +160,14 @@ struct Inference {
     } else if constexpr (!mixes) {
       static_assert(mixes,
                     "A Local tensor mixes only with Broadcast ones. Use to_local(x) or to_global<Sbp>(x, placement).");
+    } else if constexpr (!updates) {
+      static_assert(updates,
+                    "Each rank would update this global operand from its own Local data. Make both global, or both Local.");
     } else {
       static_assert(
           meshes, "The operands are on meshes with different numbers of axes. Move one with to_global<Sbp>(x, mesh).");
     }
-    return devices && floating && dtypes && axes && mixes && meshes;
+    return devices && floating && dtypes && axes && mixes && updates && meshes;
   }
 
   static constexpr bool communicates() {
@@ -263,8 +176,8 @@ struct Inference {
     return false;
   }
 
-  static VariablePtr run(Op& op, bool in_place, const Xs&... operands) {
-    return Shards::run(op, {variable_of(operands)...}, {choice.operands, choice.result}, in_place);
+  static typename Shards::Results::Variables run(Op& op, bool in_place, const Xs&... operands) {
+    return Shards::run(op, {variable_of(operands)...}, choice, in_place);
   }
 };
 
@@ -280,6 +193,8 @@ constexpr OpFault fault_of() {
     return OpFault::shape;
   } else if constexpr (Typed<Op>::may_differentiate && !Typed<Op>::differentiable && requires { &Op::backward; }) {
     return OpFault::backward;
+  } else if constexpr (Typed<Op>::Results::count > 1 && (Reshapes<Op> || requires { Op::shifted_axis; })) {
+    return OpFault::one_result;
   } else {
     return Typed<Op>::arity == Operands ? OpFault::none : OpFault::operands;
   }
@@ -301,7 +216,7 @@ using InferenceFor = typename CheckedOp<Op, Xs...>::Type;
 template <AnyTensor X>
 using ShardOf = Shard<typename X::Device, typename X::Dtype, typename X::Format>;
 
-/// The tensor type that the `Operation` `Op` gives for operands `Xs`.
+/// The tensor type that the `Operation` `Op` gives for operands `Xs`, or the tuple of them for several results.
 template <std::movable Op, AnyTensor... Xs>
 using OpResult = typename detail::InferenceFor<Op, Xs...>::Result;
 
@@ -313,7 +228,7 @@ OpResult<Op, Xs...> apply(Op op, const Xs&... operands) {
   if constexpr (Inferred::accepts()) {
     return OpResult<Op, Xs...>(Inferred::run(op, false, operands...));
   } else {
-    return OpResult<Op, Xs...>(detail::VariablePtr());
+    __builtin_unreachable();
   }
 }
 

@@ -9,6 +9,7 @@
 #include <type_traits>
 #include <utility>
 
+#include <tessera/autograd/update_log.hpp>
 #include <tessera/autograd/backward_pass.hpp>
 #include <tessera/autograd/loss_terms.hpp>
 #include <tessera/autograd/read_log.hpp>
@@ -80,7 +81,8 @@ class Recomputation final : public Pullback {
   }
 
   void run(ArrayPtr gradient, std::span<ArrayPtr> operand_gradients) override {
-    if (input_versions() != versions_ || reads_.any_changed()) throw SpoiledValue();
+    if (inputs_changed() || reads_.any_changed()) throw SpoiledValue();
+    const UpdateLog::Rewind state(updates_);
     const RecordedCall again = replay();
     require(std::equal(again.sources.begin(), again.sources.end(), sources_.begin(), sources_.end(),
                        [](const NodePtr& source, std::uint64_t sequence) { return source->sequence == sequence; }) &&
@@ -98,15 +100,16 @@ class Recomputation final : public Pullback {
 
  private:
   Recomputation(Function call, List<VariablePtr> inputs)
-      : call_(std::move(call)), inputs_(std::move(inputs)), versions_(input_versions()) {
+      : call_(std::move(call)), inputs_(std::move(inputs)) {
+    for (const VariablePtr& input : inputs_) versions_.push_back(input->array->storage->version());
     if (const RankContext* context = current<RankContext>()) context_ = *context;
     context_.recomputing = true;
   }
 
-  [[nodiscard]] std::uint64_t input_versions() const {
-    std::uint64_t sum = 0;
-    for (const VariablePtr& input : inputs_) sum += input->array->storage->version();
-    return sum;
+  [[nodiscard]] bool inputs_changed() const {
+    for (std::size_t i = 0; i < inputs_.size(); ++i)
+      if (inputs_[i]->array->storage->version() != versions_[i] && !updates_.has(*inputs_[i]->array)) return true;
+    return false;
   }
 
   /// Notes what the call reads, such as parameters. What it writes itself, as batch norm does its count, may change
@@ -114,9 +117,13 @@ class Recomputation final : public Pullback {
   [[nodiscard]] RecordedCall call_first() {
     ReadLog* enclosing = current<ReadLog>();
     const Current<ReadLog> noting(reads_);
+    UpdateLog* enclosing_updates = current<UpdateLog>();
+    const Current<UpdateLog> noting_updates(updates_);
     RecordedCall first(call_);
+    if (enclosing_updates != nullptr) enclosing_updates->append(updates_);
     if (enclosing != nullptr) enclosing->append(reads_);
     reads_.keep_unchanged(*first.result->array->storage);
+    for (const UpdateLog::Entry& entry : updates_.entries()) reads_.keep_unchanged(*entry.array->storage);
     return first;
   }
 
@@ -131,8 +138,9 @@ class Recomputation final : public Pullback {
 
   Function call_;
   List<VariablePtr> inputs_;
-  std::uint64_t versions_;
+  List<std::uint64_t> versions_;
   ReadLog reads_;
+  UpdateLog updates_;
   RankContext context_;
   List<std::uint64_t> sources_;
   Shared<const LossTerms> terms_;
@@ -142,7 +150,7 @@ class Recomputation final : public Pullback {
 
 /// `function(inputs...)`, without keeping what its ops save: backward calls it again, with the same random numbers.
 /// `function` is copied, and what it refers to must stay as it is until then: backward throws if a tensor that it read
-/// has been changed in place.
+/// has been changed in place. State that an op updates, such as running statistics, is updated only once.
 template <std::copy_constructible Function, AnyTensor... Xs>
   requires AnyTensor<std::invoke_result_t<const Function&, const Xs&...>>
 std::invoke_result_t<const Function&, const Xs&...> recompute(Function function, const Xs&... inputs) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string>
+#include <tuple>
 #include <array>
 #include <concepts>
 #include <cstddef>
@@ -34,6 +36,7 @@ constexpr OperandType operand_type(const MeshSbp& sbp) {
 struct Computation {
   std::span<const OperandType> operands;
   FunctionRef<VariablePtr(Variables)> run;
+  unsigned updated = 0;  ///< Bit i says that it writes operand i.
 };
 
 template <class Function, AnyTensor... Xs>
@@ -57,11 +60,11 @@ TypedFunction<Function, Xs...> on(Function function) {
 
 /// `apply`, with the signature chosen at run time.
 template <Operation Op, std::same_as<VariablePtr>... Operands>
-VariablePtr apply_below_types(Op op, const Operands&... operands) {
+auto apply_below_types(Op op, const Operands&... operands) {
   static constexpr auto signatures = Op::signatures();
   const auto choice =
       choose(signatures, std::array<MeshSbp, sizeof...(Operands)>{operands->array->distribution().sbp...});
-  return Typed<Op>::run(op, {operands...}, {choice.operands, choice.result}, false);
+  return Typed<Op>::run(op, {operands...}, choice, false);
 }
 
 /// An op to be copied for each run, or a function that makes one.
@@ -78,26 +81,49 @@ auto fresh_op(const Source& source) {
   }
 }
 
-template <class Source, class... Shards>
+template <class Source, unsigned Updated, class... Shards>
 struct OpFunction {
   static constexpr std::array<OperandType, sizeof...(Shards)> types{operand_type<Shards>({})...};
   const Source* source;
+  std::size_t result;
 
   VariablePtr operator()(Variables operands) const {
     return [&]<std::size_t... I>(std::index_sequence<I...>) {
-      return apply_below_types(fresh_op(*source), operands[I]...);
+      return pick(apply_below_types(fresh_op(*source), operands[I]...));
     }(std::index_sequence_for<Shards...>{});
   }
-  operator Computation() const { return {types, *this}; }
+  operator Computation() const { return {types, *this, Updated}; }
+
+ private:
+  static VariablePtr pick(VariablePtr only) { return only; }
+  template <class... Results>
+  [[nodiscard]] VariablePtr pick(const std::tuple<Results...>& all) const {
+    return std::apply([](const Results&... each) { return std::array{each...}; }, all)[result];
+  }
 };
 
-template <class Source, class Op, class Y, class... Xs>
-OpFunction<Source, Xs...> op_function(TypedOp<Op, Y, Xs...>);
+template <class Source, class Op, class Y, unsigned Updated, class... Xs>
+OpFunction<Source, Updated, Xs...> op_function(TypedOp<Op, Y, Updated, Xs...>);
 
-/// An op on operands of any SBP, `Local` to begin with, as a `Computation`. It borrows `source`.
 template <OpSource Source>
-auto below_types(const Source& source) {
-  return decltype(op_function<Source>(Typed<decltype(fresh_op(source))>{})){&source};
+using OpOf = decltype(fresh_op(std::declval<const Source&>()));
+
+/// One `result` of an op on operands of any SBP, `Local` to begin with, as a `Computation`. It borrows `source`.
+template <OpSource Source>
+auto below_types(const Source& source, std::size_t result = 0) {
+  return decltype(op_function<Source>(Typed<OpOf<Source>>{})){&source, result};
+}
+
+/// Whether each result of an op is floating-point.
+template <class Y>
+inline constexpr std::array<bool, 1> floating_results{FloatDtype<typename Y::Dtype>};
+template <class... Ys>
+inline constexpr std::array<bool, sizeof...(Ys)> floating_results<std::tuple<Ys...>>{FloatDtype<typename Ys::Dtype>...};
+
+/// For messages.
+template <class Op>
+std::string result_name(std::size_t result) {
+  return Typed<Op>::Results::count == 1 ? text(Op::name) : text("result ", result, " of ", Op::name);
 }
 
 }  // namespace tessera::detail::checks

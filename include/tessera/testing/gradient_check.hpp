@@ -56,7 +56,7 @@ inline void compare_with_differences(const Computation& computation, const std::
 
   bool checked = false;
   for (std::size_t i = 0; i + options.constants < operands.size(); ++i) {
-    if (computation.operands[i].elements->dtype != DtypeId::float64) continue;
+    if (computation.operands[i].elements->dtype != DtypeId::float64 || exact.operands[i].updated) continue;
     require(outcome[i + 1].has_value(), "gradient ", i,
             " is missing. Write a backward, or count the operand among .constants");
     const Values slopes = central_differences(computation, exact, i, upstream, options.step);
@@ -79,8 +79,12 @@ namespace tessera::testing {
 template <detail::checks::OpSource Op>
 void check_gradients(const Op& op, const std::vector<Values>& operands, const GradientCheckOptions& options = {}) {
   using namespace detail::checks;
-  run_check("check_gradients", decltype(fresh_op(op))::name,
-            [&] { compare_with_differences(below_types(op), operands, options); });
+  constexpr auto floating = floating_results<typename detail::Typed<OpOf<Op>>::Result>;
+  for (std::size_t i = 0; i < floating.size(); ++i) {
+    if (!floating[i] && detail::Typed<OpOf<Op>>::Results::any_floating) continue;
+    run_check("check_gradients", result_name<OpOf<Op>>(i),
+              [&] { compare_with_differences(below_types(op, i), operands, options); });
+  }
 }
 
 /// The same for any function of tensors of the types `X` and `Xs`:

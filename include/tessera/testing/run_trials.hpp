@@ -34,16 +34,17 @@ struct Part {
   Values values;
   bool local;
   std::int64_t holder;  ///< Ranks that differ only along broadcast mesh axes have the same.
+  bool updated;         ///< Whether it is of an operand that was updated, and not of a gradient.
 };
 
 using Parts = std::vector<std::optional<Part>>;
 
-inline std::optional<Part> part_of(const Array& array) {
+inline std::optional<Part> part_of(const Array& array, bool updated = false) {
   const Distribution& where = array.distribution();
   if (!where.has_self()) return std::nullopt;
   const std::int64_t holder =
       where.mesh ? where.mesh->index_along(where.mesh->coordinate(), ~broadcast_axes(where.sbp)) : 0;
-  return Part{where.shape, array.box.offset, shard_values(array), !where.mesh, holder};
+  return Part{where.shape, array.box.offset, shard_values(array), !where.mesh, holder, updated};
 }
 
 inline void add_box(Values& whole, const Part& part) {
@@ -59,7 +60,7 @@ inline void add_box(Values& whole, const Part& part) {
 }
 
 /// Of entry `index` of an `Outcome`.
-inline std::string entry_name(std::size_t index) { return index == 0 ? "result" : text("gradient ", index - 1); }
+inline std::string entry_name(std::size_t index, bool updated) { return index == 0 ? "result" : text(updated ? "updated operand " : "gradient ", index - 1); }
 
 /// Puts tensor `index` of the ranks' parts together, without the library's collectives.
 inline std::optional<Values> assemble(const std::vector<Parts>& by_rank, std::size_t index) {
@@ -77,7 +78,7 @@ inline std::optional<Values> assemble(const std::vector<Parts>& by_rank, std::si
       add_box(*whole, part);
     } else {
       const std::string fault = difference(part.values, first->second->values, 0);
-      require(fault.empty(), entry_name(index), ": ranks that should hold the same shard do not: ", fault);
+      require(fault.empty(), entry_name(index, part.updated), ": ranks that should hold the same shard do not: ", fault);
     }
   }
   return whole;
@@ -111,7 +112,7 @@ inline Parts run_on_rank(const Computation& computation, const Trial& trial, con
     require(where.shape.size() == type.order->size(), where.shape, " does not have ", type.order->size(), " axes");
     if (operand.ragged) make_ragged(where, engine);
     operands.push_back(make_variable(own_part(*operand.values, {type.elements, type.order, where})));
-    set_requires_grad(*operands.back(), trial.backward && !operand.frozen && is_floating(type.elements->dtype));
+    set_requires_grad(*operands.back(), trial.backward && !operand.frozen && !operand.updated && is_floating(type.elements->dtype));
   }
 
   const VariablePtr result = computation.run(operands);
@@ -120,7 +121,12 @@ inline Parts run_on_rank(const Computation& computation, const Trial& trial, con
     const Values upstream = trial.upstream != nullptr ? *trial.upstream : upstream_for(result->array->shape());
     run_backward(result->node, own_part(upstream, result->array->layout.gradient()), false);
   }
-  for (const VariablePtr& operand : operands) {
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    const VariablePtr& operand = operands[i];
+    if (trial.operands[i].updated) {
+      parts.push_back(part_of(*operand->array, true));
+      continue;
+    }
     const ArrayPtr gradient = operand->node ? operand->node->gradient.value() : nullptr;
     require(!gradient || gradient->layout.same_as(operand->array->layout.gradient()), "a gradient has another layout");
     parts.push_back(gradient ? part_of(*gradient) : std::nullopt);

@@ -16,8 +16,8 @@ namespace tessera::testing {
 
 /// Distinct values between `low` and `high`, in an order that `seed` decides. They have few bits, so that sums of them
 /// are exact, and in the default range none is whole or half, where kinks tend to lie.
-inline Values sample(const detail::Dims& shape, std::uint64_t seed = 0, double low = -2, double high = 2) {
-  detail::check_shape("sample", shape);
+inline Values sample(const kit::Dims& shape, std::uint64_t seed = 0, double low = -2, double high = 2) {
+  kit::check_shape("sample", shape);
   const auto count = static_cast<std::size_t>(shape.product());
   const std::size_t slots = std::bit_ceil(std::max<std::size_t>(2 * count, 64));
   std::vector<double> grid(slots);
@@ -30,8 +30,8 @@ inline Values sample(const detail::Dims& shape, std::uint64_t seed = 0, double l
 }
 
 /// Seeded integers from `low` to `high`, both included: labels, indices and masks.
-inline Values integers(const detail::Dims& shape, int low, int high, std::uint64_t seed = 0) {
-  detail::check_shape("integers", shape);
+inline Values integers(const kit::Dims& shape, int low, int high, std::uint64_t seed = 0) {
+  kit::check_shape("integers", shape);
   require(low <= high, "integers: no value lies from ", low, " to ", high, ". Give the lower bound first");
   Values values{shape, std::vector<double>(static_cast<std::size_t>(shape.product()))};
   std::mt19937_64 engine(seed);

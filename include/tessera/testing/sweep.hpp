@@ -115,6 +115,7 @@ class Sweep {
   void check_local_operands(int ranks) const {
     const std::size_t arity = plain_.operands.size();
     for (unsigned shared = 0; shared + 1 < 1U << arity; ++shared) {
+      if ((shared & computation_.updated) != 0) continue;  // That does not compile.
       Trial trial = plain_;
       for (std::size_t i = 0; i < arity; ++i)
         if (contains(shared, static_cast<int>(i))) trial.operands[i].type.sbp = Broadcast::value;
@@ -140,11 +141,12 @@ class Sweep {
   void judge(const Trial& trial, const std::vector<Parts>& by_rank, const Outcome& want) const {
     for (std::size_t i = 0; i < want.size(); ++i) {
       const std::optional<Values> got = assemble(by_rank, i);
-      const bool wanted = want[i] && (i == 0 || !trial.operands[i - 1].frozen);
-      require(got.has_value() == wanted, entry_name(i), wanted ? ": missing" : ": not wanted");
+      const bool updated = i > 0 && trial.operands[i - 1].updated;
+      const bool wanted = want[i] && (i == 0 || updated || !trial.operands[i - 1].frozen);
+      require(got.has_value() == wanted, entry_name(i, updated), wanted ? ": missing" : ": not wanted");
       const std::string fault = wanted ? difference(*got, *want[i], options_.tolerance) : "";
-      require(fault.empty(), entry_name(i), ": ", fault, " as on one device (tolerance ", options_.tolerance,
-              "). Check ", i > 0 ? "backward, then " : "",
+      require(fault.empty(), entry_name(i, updated), ": ", fault, " as on one device (tolerance ", options_.tolerance,
+              "). Check ", i > 0 && !updated ? "backward, then " : "",
               "the signature that this layout leads to. In float, allow for rounding with .tolerance");
     }
   }
@@ -166,14 +168,15 @@ namespace tessera::testing {
 /// On 1 to 4 ranks it tries every SBP for every operand, with balanced and with ragged boundaries, and `Local` beside
 /// `Broadcast`. On 2x2, 2x3 and 2x2x2 meshes and on part of a world it tries a seeded sample. Operands come in several
 /// formats, some are frozen, and partial sums are random summands. Extents of 2, 3 and 4 give even, uneven and empty
-/// shards.
+/// shards. Each of several results is checked in turn, and so are the new values of operands that the op updates.
 ///
 /// `op` is copied for each run. For one that cannot be copied or that holds tensors, pass a function that makes it,
 /// which each rank calls. The sweep starts ranks of its own, so call it outside `launch`.
 template <detail::checks::OpSource Op>
 void sweep(const Op& op, const std::vector<Values>& operands, const SweepOptions& options = {}) {
   using namespace detail::checks;
-  run_check("sweep", decltype(fresh_op(op))::name, [&] { Sweep(below_types(op), operands, options).run(); });
+  for (std::size_t i = 0; i < detail::Typed<OpOf<Op>>::Results::count; ++i)
+    run_check("sweep", result_name<OpOf<Op>>(i), [&] { Sweep(below_types(op, i), operands, options).run(); });
 }
 
 }  // namespace tessera::testing

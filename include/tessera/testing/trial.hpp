@@ -42,6 +42,7 @@ struct Operand {
   OperandType type;
   bool ragged = false;  ///< Whether splits have seeded random boundaries.
   bool frozen = false;  ///< Whether a floating-point operand asks for no gradient.
+  bool updated = false;  ///< Whether the computation writes it.
 };
 
 struct Trial {
@@ -53,7 +54,7 @@ struct Trial {
   int rotation = 0;
 };
 
-/// The result, then each operand's gradient if it got one. The data of `Local` tensors follow each other in rank order.
+/// The result, then each operand's gradient if it got one, or its new values if it was updated. The data of `Local` tensors follow each other in rank order.
 using Outcome = std::vector<std::optional<Values>>;
 
 /// The operands in the types that the computation names. It borrows `operands`.
@@ -61,7 +62,8 @@ inline Trial trial_of(const Computation& computation, const std::vector<Values>&
   require(operands.size() == computation.operands.size(), "the function takes ", computation.operands.size(),
           " operands, not ", operands.size());
   Trial trial;
-  for (std::size_t i = 0; i < operands.size(); ++i) trial.operands.push_back({&operands[i], computation.operands[i]});
+  for (std::size_t i = 0; i < operands.size(); ++i)
+    trial.operands.push_back({.values = &operands[i], .type = computation.operands[i], .updated = contains(computation.updated, static_cast<int>(i))});
   return trial;
 }
 

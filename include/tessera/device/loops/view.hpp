@@ -15,12 +15,19 @@ struct View {
   Dims strides;
 };
 
+}  // namespace tessera::detail
+
+namespace tessera::kit {
+
 /// Reads as the sequence start, start + 1, ...: it hands a kernel the position of its element.
 struct Counter {
-  std::int64_t start = 0;
+  std::int64_t start = 0;  ///< The first number.
 
+  ///@{
+  /// As for a pointer into that sequence.
   TESSERA_HOST_DEVICE constexpr std::int64_t operator[](std::int64_t offset) const { return start + offset; }
   TESSERA_HOST_DEVICE constexpr Counter operator+(std::int64_t offset) const { return {start + offset}; }
+  ///@}
 };
 
-}  // namespace tessera::detail
+}  // namespace tessera::kit

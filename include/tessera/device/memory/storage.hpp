@@ -84,6 +84,12 @@ class Storage {
     std::swap(owner_, other.owner_);
   }
 
+  /// The versions too.
+  void swap_contents(Storage& other) {
+    swap_memory(other);
+    std::swap(version_, other.version_);
+  }
+
   /// Another storage with the same block, or null if someone outside the library may write the block.
   [[nodiscard, gnu::noinline]] std::shared_ptr<Storage> share() {
     check_set();

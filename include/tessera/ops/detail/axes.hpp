@@ -25,10 +25,6 @@ constexpr int checked_axis() {
   return has_axis(Axis, Axes) ? wrap_axis(Axis, Axes) : 0;
 }
 
-/// `Axis` of a tensor with `Axes` axes, counted from the front.
-template <int Axis, int Axes>
-inline constexpr int axis_of = checked_axis<Axis, Axes>();
-
 /// The named axes, or all if none is named.
 template <int Axes, int... Named>
 constexpr AxisSet axes_or_all() {
@@ -38,14 +34,22 @@ constexpr AxisSet axes_or_all() {
   return sizeof...(Named) > 0 ? named : first_axes(Axes);
 }
 
+}  // namespace detail
+
+namespace kit {
+
+/// `Axis` of a tensor with `Axes` axes, counted from the front. It does not compile if there is no such axis.
+template <int Axis, int Axes>
+inline constexpr int axis_of = detail::checked_axis<Axis, Axes>();
+
 /// Reducing `Over` of a tensor in format `F`. The result keeps the format if it keeps the axes.
 template <class F, AxisSet Over, bool Keep>
 struct ReducedAxes {
-  static constexpr AxisSet over = Over;
-  static constexpr AxisSet dropped = Keep ? 0 : Over;
-  static constexpr int axes = F::axes - std::popcount(dropped);
-  using From = F;
-  using Format = std::conditional_t<Keep, F, Contiguous<axes>>;
+  static constexpr AxisSet over = Over;  ///< The axes that are reduced.
+  static constexpr AxisSet dropped = Keep ? 0 : Over;  ///< Those that the result lacks.
+  static constexpr int axes = F::axes - std::popcount(dropped);  ///< Of the result.
+  using From = F;  ///< Of the operand.
+  using Format = std::conditional_t<Keep, F, Contiguous<axes>>;  ///< Of the result.
 
   /// A split of a reduced axis gives `across`; any other passes through.
   static constexpr Signatures<1> signatures(AxisSbp across) {
@@ -56,6 +60,7 @@ struct ReducedAxes {
     return list;
   }
 
+  /// Of the result.
   static constexpr Shape<axes> shape(const Shape<F::axes>& x) {
     Dims result;
     for (int axis = 0; axis < F::axes; ++axis)
@@ -78,12 +83,13 @@ struct ReducedAxes {
   }
 };
 
+/// `ReducedAxes` for the `Named` axes of a tensor or shard `X`, or for all if none is named.
 template <class X, bool Keep, int... Named>
-using Reducing = ReducedAxes<typename X::Format, axes_or_all<X::axes, Named...>(), Keep>;
+using Reducing = ReducedAxes<typename X::Format, detail::axes_or_all<X::axes, Named...>(), Keep>;
 
 /// Nothing, or `keepdim`.
 template <class... Keep>
 concept OptionalKeepDim = sizeof...(Keep) <= 1 && (std::is_same_v<Keep, KeepDim> && ...);
 
-}  // namespace detail
+}  // namespace kit
 }  // namespace tessera
