@@ -2,12 +2,12 @@
 
 // All of the core library. Models and data sets have headers of their own.
 
-#include <tessera/kit.hpp>
 #include <tessera/comm/launch.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/inspect/picture.hpp>
 #include <tessera/inspect/plan.hpp>
 #include <tessera/inspect/timeline.hpp>
+#include <tessera/kit.hpp>
 #include <tessera/nn/batch_norm.hpp>
 #include <tessera/nn/conv_transpose.hpp>
 #include <tessera/nn/convolution.hpp>

@@ -172,7 +172,8 @@ TEST_CASE("kit: recompute does not repeat the update of batch_norm's running sta
     const auto x = leaf<Of<2, S0>>(world, x_values);
     const auto one = ones<Of<1, B>>(world.placement(), {2});
     const RunningStatistics running{full_like(one, 0), full_like(one, 1)};
-    backward_ones(recompute([&](const Of<2, S0>& h) { return batch_norm(h, one, one, running, {.momentum = 0.75}); }, x));
+    backward_ones(
+        recompute([&](const Of<2, S0>& h) { return batch_norm(h, one, one, running, {.momentum = 0.75}); }, x));
     expect(compare(values_of(running.mean), {{2}, {-0.25, 2}}, 1e-12));
   }));
 }
@@ -210,9 +211,8 @@ TEST_CASE("kit: misuse is refused") {
     const NoImplicitCommunication guard;
     apply(Accumulate<true>{}, leaf<Of<2, S0>>(world, x_values), zeros<Of<2, B>>(world.placement(), {3, 2}));
   }));
-  CHECK(fails_with("checked_log: a value is -5", 1, [](World& world) {
-    kit::unary<CheckedLog>(make_tensor<Of<2, B>>(world.placement(), x_values));
-  }));
+  CHECK(fails_with("checked_log: a value is -5", 1,
+                   [](World& world) { kit::unary<CheckedLog>(make_tensor<Of<2, B>>(world.placement(), x_values)); }));
   CHECK(fails_with("gemm: the shards [3, 2] transposed x [3, 2] do not give [3, 3]", 1, [](World&) {
     Rows c = Rows::empty({3, 3});
     kit::gemm(c, Rows::empty({3, 2}), Rows::empty({3, 2}), {.transpose_a = true});

@@ -38,7 +38,7 @@ struct Plus : kit::Function {
   static constexpr std::string_view name = "plus";
   float operator()(float a, float b) const { return a + b; }
   float left(float dy) const { return dy; }
-#if CASE == 6    // expect: This function lacks the gradient of an argument. Declare T left(
+#if CASE == 6  // expect: This function lacks the gradient of an argument. Declare T left(
 #else
   float right(float dy) const { return dy; }
 #endif

@@ -7,9 +7,9 @@
 #include <string_view>
 #include <type_traits>
 
-#include <tessera/core/kit_namespace.hpp>
 #include <tessera/core/half.hpp>
 #include <tessera/core/host_device.hpp>
+#include <tessera/core/kit_namespace.hpp>
 
 namespace tessera {
 namespace detail {

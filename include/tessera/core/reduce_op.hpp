@@ -4,8 +4,8 @@
 #include <limits>
 #include <string_view>
 
-#include <tessera/core/kit_namespace.hpp>
 #include <tessera/core/host_device.hpp>
+#include <tessera/core/kit_namespace.hpp>
 
 namespace tessera {
 

@@ -63,21 +63,21 @@ struct Job {
 /// Kernels that are tuned for each device are specialisations, declared beside this header: `detail::Gemm<D>`,
 /// `detail::Convolution<D>` and so on.
 template <class D>
-concept DevicePolicy = requires(const detail::Dims& shape, detail::View<float*> out, detail::View<const float*> in,
-                                std::int64_t count, kit::Identity kernel,
-                                const detail::List<detail::Job<kit::Identity>>& jobs, void (*judge)(const void*)) {
-  { D::name } -> std::convertible_to<std::string_view>;
-  { D::asynchronous } -> std::convertible_to<bool>;
-  { D::allocator() } -> std::same_as<std::shared_ptr<detail::Allocator>>;
-  D::upload(shape, out, in);
-  D::download(shape, out, in);
-  D::read_later(in.first, sizeof(float), judge);
-  D::synchronize();
-  { D::longest_loop } -> std::convertible_to<std::int64_t>;
-  D::for_each(count, kernel, count);
-  D::for_each_of(jobs, count);
-  D::map(shape, kernel, out, in);
-  D::template reduce<ReduceOp::sum>(shape, kernel, out, count, in);
-};
+concept DevicePolicy =
+    requires(const detail::Dims& shape, detail::View<float*> out, detail::View<const float*> in, std::int64_t count,
+             kit::Identity kernel, const detail::List<detail::Job<kit::Identity>>& jobs, void (*judge)(const void*)) {
+      { D::name } -> std::convertible_to<std::string_view>;
+      { D::asynchronous } -> std::convertible_to<bool>;
+      { D::allocator() } -> std::same_as<std::shared_ptr<detail::Allocator>>;
+      D::upload(shape, out, in);
+      D::download(shape, out, in);
+      D::read_later(in.first, sizeof(float), judge);
+      D::synchronize();
+      { D::longest_loop } -> std::convertible_to<std::int64_t>;
+      D::for_each(count, kernel, count);
+      D::for_each_of(jobs, count);
+      D::map(shape, kernel, out, in);
+      D::template reduce<ReduceOp::sum>(shape, kernel, out, count, in);
+    };
 
 }  // namespace tessera

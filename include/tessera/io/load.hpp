@@ -1,8 +1,7 @@
 #pragma once
 
-#include <type_traits>
-#include <concepts>
 #include <algorithm>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -11,12 +10,13 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
-#include <tessera/io/rename.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/io/reader.hpp>
+#include <tessera/io/rename.hpp>
 #include <tessera/io/tensors.hpp>
 #include <tessera/io/transfer/all_ranks.hpp>
 

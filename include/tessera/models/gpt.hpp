@@ -1,15 +1,14 @@
 #pragma once
 
-#include <string_view>
 #include <array>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <string_view>
 #include <utility>
 #include <vector>
 
-#include <tessera/tensor/op.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/nn/embedding.hpp>
 #include <tessera/nn/layer_norm.hpp>
@@ -22,6 +21,7 @@
 #include <tessera/ops/gelu.hpp>
 #include <tessera/ops/reshape.hpp>
 #include <tessera/parallel/strategy.hpp>
+#include <tessera/tensor/op.hpp>
 #include <tessera/tensor/recompute.hpp>
 
 // GPT-2 (Radford et al., 2019), written once for every strategy: a strategy only says how the weights and the batch
@@ -173,9 +173,9 @@ class Gpt : public nn::ParallelModule<D, S> {
   /// [batch, tokens, vocabulary], on the last stage. Under tensor parallelism the vocabulary is split.
   using Logits = decltype(linear(std::declval<Activations>(), std::declval<typename Table::Weight>()));
   /// A scalar on the last stage. Read it with `item(to_global<Broadcast>(loss, all))`.
-  using Loss =
-      Tensor<D, Wide<T>, Contiguous<0>,
-             typename decltype(cross_entropy(flatten<0, 1>(std::declval<Logits>()), flatten(std::declval<Tokens>())))::Sbp>;
+  using Loss = Tensor<D, Wide<T>, Contiguous<0>,
+                      typename decltype(cross_entropy(flatten<0, 1>(std::declval<Logits>()),
+                                                      flatten(std::declval<Tokens>())))::Sbp>;
 
   Table token_embedding;                               ///< GPT-2's `wte`, on the first and the last stage.
   Table position_embedding;                            ///< `wpe`, on the first stage.

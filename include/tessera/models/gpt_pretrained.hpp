@@ -6,9 +6,9 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include <tessera/io/rename.hpp>
-#include <tessera/io/read_text.hpp>
 #include <tessera/io/load.hpp>
+#include <tessera/io/read_text.hpp>
+#include <tessera/io/rename.hpp>
 #include <tessera/models/gpt.hpp>
 
 // GPT-2 from a folder in Hugging Face's format: config.json and model.safetensors. Link `tessera::io`.
@@ -90,7 +90,7 @@ void load_gpt2(const std::filesystem::path& path, const Gpt<D, T, S>& model) {
   io::Tensors tensors(model);
   tensors.add("lm_head.weight", model.token_embedding.weight);  // Some files repeat it.
   io::load([&] { return gpt_parts::as_gpt(io::Reader(path)); }, tensors,
-                      {.skip = {"h.*.attn.bias", "h.*.attn.masked_bias"}});  // The causal mask.
+           {.skip = {"h.*.attn.bias", "h.*.attn.masked_bias"}});  // The causal mask.
 }
 
 }  // namespace tessera::models

@@ -23,8 +23,8 @@ namespace resnet_parts {
 
 /// A convolution that keeps the image's size but for its stride, and has no bias since a batch norm follows.
 template <class D, class T, class S>
-nn::Conv2d<D, T, S> make_conv(const PlacementFor<S>& placement, std::int64_t in, std::int64_t out,
-                                std::int64_t kernel, std::int64_t stride, std::int64_t groups = 1) {
+nn::Conv2d<D, T, S> make_conv(const PlacementFor<S>& placement, std::int64_t in, std::int64_t out, std::int64_t kernel,
+                              std::int64_t stride, std::int64_t groups = 1) {
   nn::Conv2d<D, T, S> conv(placement, in, out, kernel,
                            {.stride = stride, .padding = kernel / 2, .groups = groups, .bias = false});
   nn::init::kaiming_normal_(conv.weight, {.mode = nn::init::Fan::out});
@@ -55,7 +55,7 @@ class ResidualBlock : public nn::Module<D> {
  public:
   /// A convolution and its batch norm.
   struct Layer {
-    nn::Conv2d<D, T, S> conv;                        ///< It has no bias.
+    nn::Conv2d<D, T, S> conv;          ///< It has no bias.
     resnet_parts::Norm<D, T, S> norm;  ///< Split where the convolution's outputs are.
   };
 
@@ -120,7 +120,7 @@ template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 class ResNet : public nn::Module<D> {
  public:
   nn::Conv2d<D, T, S> conv1;                                  ///< 7x7, with stride 2.
-  resnet_parts::Norm<D, T, S> bn1;              ///< Follows `conv1`.
+  resnet_parts::Norm<D, T, S> bn1;                            ///< Follows `conv1`.
   std::array<std::vector<ResidualBlock<D, T, S>>, 4> layers;  ///< The stages, named layer1 to layer4.
   nn::Linear<D, T, S> fc;                                     ///< The classifier.
 

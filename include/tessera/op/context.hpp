@@ -27,7 +27,11 @@ class OpContext {
  public:
   /// Made by `apply`, not by an op.
   OpContext(std::string_view op, const detail::Distribution& first_operand, unsigned later_summands, unsigned needed)
-      : op_(op), mesh_(first_operand.mesh.get()), operand_(first_operand.sbp), later_summands_(later_summands), needed_(needed) {}
+      : op_(op),
+        mesh_(first_operand.mesh.get()),
+        operand_(first_operand.sbp),
+        later_summands_(later_summands),
+        needed_(needed) {}
 
   /// Whether backward will ask for an operand's gradient, so that forward need save only what that takes.
   [[nodiscard]] bool needs_gradient(int operand) const { return detail::contains(needed_, operand); }

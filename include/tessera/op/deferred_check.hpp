@@ -1,7 +1,7 @@
 #pragma once
 
-#include <concepts>
 #include <array>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 

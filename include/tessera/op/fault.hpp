@@ -14,9 +14,10 @@ struct FaultyOp {
 
   static constexpr bool accepts() {
     static_assert(Fault != OpFault::name, "This op has no name. Declare static constexpr std::string_view name.");
-    static_assert(Fault != OpFault::forward,
-                  "This op has no forward of the right form. Declare one, not a template: void forward(const "
-                  "OpContext&, Result&, const Operand&...), with Shard types, or a std::tuple of them for several results.");
+    static_assert(
+        Fault != OpFault::forward,
+        "This op has no forward of the right form. Declare one, not a template: void forward(const "
+        "OpContext&, Result&, const Operand&...), with Shard types, or a std::tuple of them for several results.");
     static_assert(Fault != OpFault::signatures,
                   "This op has no signatures for its operands. Declare static constexpr Signatures<N> signatures(), "
                   "where forward takes N operands, or Signatures<N, R> for R results.");

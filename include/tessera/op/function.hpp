@@ -125,7 +125,8 @@ struct CheckedFunction {
   static constexpr bool accepts() {
     static_assert(fault != FunctionFault::base,
                   "This functor is no Function. Derive it from kit::Function, kit::FloatFunction or kit::Predicate.");
-    static_assert(fault != FunctionFault::name, "This function has no name. Declare static constexpr std::string_view name.");
+    static_assert(fault != FunctionFault::name,
+                  "This function has no name. Declare static constexpr std::string_view name.");
     static_assert(fault != FunctionFault::copy,
                   "A function is copied to the device byte by byte. Let it hold only numbers and device pointers.");
     static_assert(fault != FunctionFault::call,

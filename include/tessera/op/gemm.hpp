@@ -61,7 +61,8 @@ namespace kit {
 ///
 /// If all three have the same number of axes and that is over two, the leading ones are a batch of products. Otherwise
 /// all axes of a shard but its last count as rows, as those of a linear layer's input do.
-template <DevicePolicy D, DtypePolicy T, FormatPolicy Fc, DtypePolicy Ta, FormatPolicy Fa, DtypePolicy Tb, FormatPolicy Fb>
+template <DevicePolicy D, DtypePolicy T, FormatPolicy Fc, DtypePolicy Ta, FormatPolicy Fa, DtypePolicy Tb,
+          FormatPolicy Fb>
 void gemm(Shard<D, T, Fc>& c, const Shard<D, Ta, Fa>& a, const Shard<D, Tb, Fb>& b, const GemmOptions& options = {}) {
   constexpr bool dtypes = FloatDtype<T> && std::is_same_v<T, Ta> && std::is_same_v<T, Tb>;
   constexpr bool formats =

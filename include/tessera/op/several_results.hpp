@@ -53,8 +53,8 @@ class ResultPullback final : public Pullback {
 [[gnu::noinline]] inline VariablePtr record_one_result(const NodePtr& op, const Shared<ResultGradients>& gradients,
                                                        std::size_t index, const ArrayPtr& array) {
   if (!op || !is_floating(array->elements().dtype)) return make_variable(array);
-  NodePtr node = make_node(op->op, List<NodePtr>(1, op), PullbackPtr(new ResultPullback(gradients, index)),
-                           array->distribution());
+  NodePtr node =
+      make_node(op->op, List<NodePtr>(1, op), PullbackPtr(new ResultPullback(gradients, index)), array->distribution());
   node->is_linear = true;
   return make_variable(array, std::move(node));
 }

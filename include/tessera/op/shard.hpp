@@ -128,7 +128,8 @@ Shard<D, T, Contiguous<N>> reshaped(const Shard<D, T, F>& shard, const Shape<N>&
   constexpr bool row_major = F::order == Contiguous<F::axes>::order;
   static_assert(row_major, "reshaped needs row-major memory. Let forward take this shard as Contiguous.");
   static_cast<void>(shard.data());  // Throws if it is not set, or has been changed in place.
-  return Shard<D, T, Contiguous<N>>(detail::reshaped_array(*array_ptr_of(shard), detail::order_of<Contiguous<N>>, shape));
+  return Shard<D, T, Contiguous<N>>(
+      detail::reshaped_array(*array_ptr_of(shard), detail::order_of<Contiguous<N>>, shape));
 }
 
 }  // namespace kit

@@ -6,9 +6,9 @@
 #include <type_traits>
 #include <utility>
 
+#include <tessera/core/host_device.hpp>
 #include <tessera/op/broadcast.hpp>
 #include <tessera/op/function.hpp>
-#include <tessera/core/host_device.hpp>
 #include <tessera/tensor/op.hpp>
 
 // The two ops behind everything that works element by element. Each takes a functor, which is all that `relu` or `add`
@@ -180,7 +180,9 @@ struct WithNumber : Fn {
     if constexpr (!Left && requires { Fn::check_right(x); }) Fn::check_right(x);
   }
 
-  TESSERA_HOST_DEVICE auto operator()(Wide<T> x) const { return Left ? Fn::operator()(x, number) : Fn::operator()(number, x); }
+  TESSERA_HOST_DEVICE auto operator()(Wide<T> x) const {
+    return Left ? Fn::operator()(x, number) : Fn::operator()(number, x);
+  }
 
   TESSERA_HOST_DEVICE Wide<T> gradient(Wide<T> dy, [[maybe_unused]] Wide<T> x = {}) const {
     const SideGradient<Fn, Left> side{*this};
@@ -210,14 +212,16 @@ using Checked = CheckedFunction<Fn, typename X::Dtype, Arity>;
 template <class Fn, class A, class B>
 struct BinaryCall {
   using Check = Checked<Fn, A, 2>;
-  using Op = Binary<typename Check::Type, typename A::Device, typename A::Dtype, typename A::Format, typename B::Format>;
+  using Op =
+      Binary<typename Check::Type, typename A::Device, typename A::Dtype, typename A::Format, typename B::Format>;
   using Result = OpResult<Op, A, B>;
 };
 
 template <class Fn, class X, bool Left>
 struct CallWithNumber {
   using Check = Checked<Fn, X, 2>;
-  using Op = Unary<WithNumber<typename Check::Type, typename X::Dtype, Left>, typename X::Device, typename X::Dtype, typename X::Format>;
+  using Op = Unary<WithNumber<typename Check::Type, typename X::Dtype, Left>, typename X::Device, typename X::Dtype,
+                   typename X::Format>;
   using Result = OpResult<Op, X>;
 };
 
@@ -233,9 +237,11 @@ namespace tessera::kit {
 ///@{
 /// The op that a `Function` makes for such tensors or shards. `testing::sweep` takes it.
 template <std::copy_constructible Fn, class X>
-using UnaryFor = detail::Unary<typename detail::Checked<Fn, X, 1>::Type, typename X::Device, typename X::Dtype, typename X::Format>;
+using UnaryFor =
+    detail::Unary<typename detail::Checked<Fn, X, 1>::Type, typename X::Device, typename X::Dtype, typename X::Format>;
 template <std::copy_constructible Fn, class A, class B>
-using BinaryFor = detail::Binary<typename detail::Checked<Fn, A, 2>::Type, typename A::Device, typename A::Dtype, typename A::Format, typename B::Format>;
+using BinaryFor = detail::Binary<typename detail::Checked<Fn, A, 2>::Type, typename A::Device, typename A::Dtype,
+                                 typename A::Format, typename B::Format>;
 ///@}
 
 /// Two tensors, or a tensor and a plain number in either order.

@@ -49,7 +49,8 @@ constexpr bool is_allowed(const Signature<Arity, Results>& signature, const std:
 /// Lower is better. First of all a batch stays where it is: by cost alone, activations would move where a weight should
 /// be gathered. Then comes the cost, which counts the reduction still owed by a partial result; then the conversions.
 template <std::size_t Arity, std::size_t Results>
-constexpr std::array<int, 3> penalty(const Signature<Arity, Results>& signature, const std::array<AxisSbp, Arity>& given) {
+constexpr std::array<int, 3> penalty(const Signature<Arity, Results>& signature,
+                                     const std::array<AxisSbp, Arity>& given) {
   int cost = 0;
   int conversions = 0;
   for (std::size_t i = 0; i < Arity; ++i) {
@@ -64,7 +65,8 @@ constexpr std::array<int, 3> penalty(const Signature<Arity, Results>& signature,
 
 /// The signature that an op runs under along one mesh axis. Ties go to the first listed, and all-`Broadcast` is last.
 template <std::size_t Arity, std::size_t Results>
-constexpr Signature<Arity, Results> choose(const Signatures<Arity, Results>& signatures, const std::array<AxisSbp, Arity>& given) {
+constexpr Signature<Arity, Results> choose(const Signatures<Arity, Results>& signatures,
+                                           const std::array<AxisSbp, Arity>& given) {
   Signature<Arity, Results> best;
   for (const Signature<Arity, Results>* each = signatures.end(); each != signatures.begin();) {
     --each;
@@ -82,7 +84,8 @@ struct Choice {
 
 /// Chooses for each mesh axis on its own. Beside a `Local` operand nothing is converted, and the result is `Local`.
 template <std::size_t Arity, std::size_t Results>
-constexpr Choice<Arity, Results> choose(const Signatures<Arity, Results>& signatures, const std::array<MeshSbp, Arity>& given) {
+constexpr Choice<Arity, Results> choose(const Signatures<Arity, Results>& signatures,
+                                        const std::array<MeshSbp, Arity>& given) {
   Choice<Arity, Results> choice{given, {}};
   for (const MeshSbp& each : given)
     if (each.is_local()) return choice;

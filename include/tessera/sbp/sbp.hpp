@@ -182,7 +182,9 @@ using PolicyOf = decltype(decode<Code>());
 namespace kit {
 
 /// The mesh axes along which `sbp` is `Broadcast`.
-constexpr AxisSet broadcast_axes(const MeshSbp& sbp) { return detail::mesh_axes_of_kind(sbp, AxisSbp::Kind::broadcast); }
+constexpr AxisSet broadcast_axes(const MeshSbp& sbp) {
+  return detail::mesh_axes_of_kind(sbp, AxisSbp::Kind::broadcast);
+}
 
 /// The mesh axes that split any of `tensor_axes`.
 constexpr AxisSet axes_splitting(const MeshSbp& sbp, AxisSet tensor_axes) {

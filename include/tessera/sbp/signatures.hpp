@@ -1,9 +1,9 @@
 #pragma once
 
-#include <type_traits>
 #include <array>
 #include <cstddef>
 #include <initializer_list>
+#include <type_traits>
 
 #include <tessera/core/error.hpp>
 #include <tessera/core/shape.hpp>
@@ -21,7 +21,7 @@ struct Signature {
   using Result = std::conditional_t<Results == 1, AxisSbp, std::array<AxisSbp, Results>>;
 
   std::array<AxisSbp, Arity> operands{};  ///< In the order of `forward`.
-  Result result{};                       ///< What the ranks' results form together.
+  Result result{};                        ///< What the ranks' results form together.
 };
 
 /// An op's signatures, in order of preference. All-`Broadcast` is always legal and is not listed.

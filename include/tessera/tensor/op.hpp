@@ -1,18 +1,18 @@
 #pragma once
 
-#include <tuple>
 #include <array>
 #include <concepts>
 #include <cstddef>
 #include <string_view>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 
-#include <tessera/op/typed_op.hpp>
 #include <tessera/op/context.hpp>
 #include <tessera/op/fault.hpp>
 #include <tessera/op/kernels.hpp>
 #include <tessera/op/shard.hpp>
+#include <tessera/op/typed_op.hpp>
 #include <tessera/sbp/choice.hpp>
 #include <tessera/sbp/route.hpp>
 #include <tessera/sbp/signatures.hpp>
@@ -161,8 +161,9 @@ struct Inference {
       static_assert(mixes,
                     "A Local tensor mixes only with Broadcast ones. Use to_local(x) or to_global<Sbp>(x, placement).");
     } else if constexpr (!updates) {
-      static_assert(updates,
-                    "Each rank would update this global operand from its own Local data. Make both global, or both Local.");
+      static_assert(
+          updates,
+          "Each rank would update this global operand from its own Local data. Make both global, or both Local.");
     } else {
       static_assert(
           meshes, "The operands are on meshes with different numbers of axes. Move one with to_global<Sbp>(x, mesh).");

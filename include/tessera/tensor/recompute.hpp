@@ -9,10 +9,10 @@
 #include <type_traits>
 #include <utility>
 
-#include <tessera/autograd/update_log.hpp>
 #include <tessera/autograd/backward_pass.hpp>
 #include <tessera/autograd/loss_terms.hpp>
 #include <tessera/autograd/read_log.hpp>
+#include <tessera/autograd/update_log.hpp>
 #include <tessera/autograd/variable.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/function_ref.hpp>
@@ -99,8 +99,7 @@ class Recomputation final : public Pullback {
   [[nodiscard]] const LossTerms* inner_terms() const override { return terms_.get(); }
 
  private:
-  Recomputation(Function call, List<VariablePtr> inputs)
-      : call_(std::move(call)), inputs_(std::move(inputs)) {
+  Recomputation(Function call, List<VariablePtr> inputs) : call_(std::move(call)), inputs_(std::move(inputs)) {
     for (const VariablePtr& input : inputs_) versions_.push_back(input->array->storage->version());
     if (const RankContext* context = current<RankContext>()) context_ = *context;
     context_.recomputing = true;

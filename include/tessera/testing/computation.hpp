@@ -1,11 +1,11 @@
 #pragma once
 
-#include <string>
-#include <tuple>
 #include <array>
 #include <concepts>
 #include <cstddef>
 #include <span>
+#include <string>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 

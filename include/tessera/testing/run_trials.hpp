@@ -60,7 +60,9 @@ inline void add_box(Values& whole, const Part& part) {
 }
 
 /// Of entry `index` of an `Outcome`.
-inline std::string entry_name(std::size_t index, bool updated) { return index == 0 ? "result" : text(updated ? "updated operand " : "gradient ", index - 1); }
+inline std::string entry_name(std::size_t index, bool updated) {
+  return index == 0 ? "result" : text(updated ? "updated operand " : "gradient ", index - 1);
+}
 
 /// Puts tensor `index` of the ranks' parts together, without the library's collectives.
 inline std::optional<Values> assemble(const std::vector<Parts>& by_rank, std::size_t index) {
@@ -78,7 +80,8 @@ inline std::optional<Values> assemble(const std::vector<Parts>& by_rank, std::si
       add_box(*whole, part);
     } else {
       const std::string fault = difference(part.values, first->second->values, 0);
-      require(fault.empty(), entry_name(index, part.updated), ": ranks that should hold the same shard do not: ", fault);
+      require(fault.empty(), entry_name(index, part.updated),
+              ": ranks that should hold the same shard do not: ", fault);
     }
   }
   return whole;
@@ -112,7 +115,8 @@ inline Parts run_on_rank(const Computation& computation, const Trial& trial, con
     require(where.shape.size() == type.order->size(), where.shape, " does not have ", type.order->size(), " axes");
     if (operand.ragged) make_ragged(where, engine);
     operands.push_back(make_variable(own_part(*operand.values, {type.elements, type.order, where})));
-    set_requires_grad(*operands.back(), trial.backward && !operand.frozen && !operand.updated && is_floating(type.elements->dtype));
+    set_requires_grad(*operands.back(),
+                      trial.backward && !operand.frozen && !operand.updated && is_floating(type.elements->dtype));
   }
 
   const VariablePtr result = computation.run(operands);

@@ -40,8 +40,8 @@ struct Grid {
 struct Operand {
   const Values* values;
   OperandType type;
-  bool ragged = false;  ///< Whether splits have seeded random boundaries.
-  bool frozen = false;  ///< Whether a floating-point operand asks for no gradient.
+  bool ragged = false;   ///< Whether splits have seeded random boundaries.
+  bool frozen = false;   ///< Whether a floating-point operand asks for no gradient.
   bool updated = false;  ///< Whether the computation writes it.
 };
 
@@ -54,7 +54,8 @@ struct Trial {
   int rotation = 0;
 };
 
-/// The result, then each operand's gradient if it got one, or its new values if it was updated. The data of `Local` tensors follow each other in rank order.
+/// The result, then each operand's gradient if it got one, or its new values if it was updated. The data of `Local`
+/// tensors follow each other in rank order.
 using Outcome = std::vector<std::optional<Values>>;
 
 /// The operands in the types that the computation names. It borrows `operands`.
@@ -63,7 +64,9 @@ inline Trial trial_of(const Computation& computation, const std::vector<Values>&
           " operands, not ", operands.size());
   Trial trial;
   for (std::size_t i = 0; i < operands.size(); ++i)
-    trial.operands.push_back({.values = &operands[i], .type = computation.operands[i], .updated = contains(computation.updated, static_cast<int>(i))});
+    trial.operands.push_back({.values = &operands[i],
+                              .type = computation.operands[i],
+                              .updated = contains(computation.updated, static_cast<int>(i))});
   return trial;
 }
 

@@ -45,10 +45,10 @@ inline constexpr int axis_of = detail::checked_axis<Axis, Axes>();
 /// Reducing `Over` of a tensor in format `F`. The result keeps the format if it keeps the axes.
 template <class F, AxisSet Over, bool Keep>
 struct ReducedAxes {
-  static constexpr AxisSet over = Over;  ///< The axes that are reduced.
-  static constexpr AxisSet dropped = Keep ? 0 : Over;  ///< Those that the result lacks.
+  static constexpr AxisSet over = Over;                          ///< The axes that are reduced.
+  static constexpr AxisSet dropped = Keep ? 0 : Over;            ///< Those that the result lacks.
   static constexpr int axes = F::axes - std::popcount(dropped);  ///< Of the result.
-  using From = F;  ///< Of the operand.
+  using From = F;                                                ///< Of the operand.
   using Format = std::conditional_t<Keep, F, Contiguous<axes>>;  ///< Of the result.
 
   /// A split of a reduced axis gives `across`; any other passes through.
