@@ -29,8 +29,10 @@ std::array<Doubles, 4> plain_attention(const detail::AttentionShape& shape,
   auto& [y, dquery, dkey, dvalue] = out;
   for (std::int64_t row = 0; row < shape.batch * shape.heads * shape.queries; ++row) {
     const std::int64_t i = row % shape.queries, head = row / shape.queries;
-    const std::int64_t query = dot({head / shape.heads, head % shape.heads, i, 0}, at_query);
-    const auto key = [&](std::int64_t j) { return dot({head / shape.heads, head % shape.heads, j, 0}, at_key); };
+    const std::int64_t query = detail::dot({head / shape.heads, head % shape.heads, i, 0}, at_query);
+    const auto key = [&](std::int64_t j) {
+      return detail::dot({head / shape.heads, head % shape.heads, j, 0}, at_key);
+    };
     const std::int64_t seen = shape.causal ? std::min(i + 1, shape.keys) : shape.keys;
     Doubles weights(seen), gains(seen), dweights(seen);
     double total = 0, mean = 0;

@@ -33,7 +33,7 @@ template <int Axis, class Y, class Bias>
 void bias_gradient(const OpContext& context, const Y& dy, Bias& dbias) {
   if (!dbias) return;
   if (!context.is_first_summand()) return zero(dbias);
-  reduce_elements<ReduceOp::sum>(Identity{}, dbias.view().unsqueeze(first_axes(Y::axes) & ~axis_bit(Axis)), dy);
+  reduce_elements<ReduceOp::sum>(Identity{}, dbias.view().unsqueeze(first_axes(Y::axes) & ~axis_set(Axis)), dy);
 }
 
 }  // namespace tessera::detail
