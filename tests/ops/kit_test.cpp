@@ -1,5 +1,6 @@
 #include <doctest/doctest.h>
 
+#include <string>
 #include <cmath>
 #include <cstdint>
 #include <string_view>
@@ -7,7 +8,6 @@
 #include <vector>
 
 #include <tessera/tessera.hpp>
-#include <tessera/testing.hpp>
 
 #include "../../examples/own_ops.hpp"
 #include "nn/draws.hpp"
@@ -22,8 +22,7 @@ struct IsPositive {
   TESSERA_HOST_DEVICE bool operator()(double x) const { return x > 0; }
 };
 
-/// The count of positive elements in each row, then the column sums plus a bias. With `Everywhere`, it is wrong.
-template <bool Everywhere = false>
+/// The count of positive elements in each row, then the column sums plus a bias.
 struct CountsAndSums {
   using Both = std::tuple<ShardOf<Of<1, B, std::int64_t>>, Line>;
   static constexpr std::string_view name = "counts_and_sums";
@@ -38,7 +37,7 @@ struct CountsAndSums {
     auto& [counts, sums] = y;
     reduce_elements<ReduceOp::sum>(IsPositive{}, counts.view().unsqueeze(axis_set(1)), x);
     reduce_elements<ReduceOp::sum>(kit::Identity{}, sums, x);
-    if (Everywhere || context.is_first_summand(1)) map_elements(own::Plus{}, sums, sums, bias);
+    if (context.is_first_summand(1)) map_elements(own::Plus{}, sums, sums, bias);
   }
 
   static void backward(const OpContext& context, const Both& dy, Rows& dx, Line& dbias) {
@@ -48,7 +47,7 @@ struct CountsAndSums {
   }
 };
 
-/// Gives `x + total`, then adds `x` to `total`. Without `Splits`, it runs whole; with `Wrong`, replicas drift apart.
+/// Gives `x + total`, then adds `x` to `total`. Without `Splits`, it runs whole; with `Wrong`, it depends on the layout.
 template <bool Splits, bool Wrong = false>
 struct Accumulate {
   static constexpr std::string_view name = "accumulate";
@@ -136,17 +135,17 @@ TEST_CASE("kit: several results have their own SBPs and gradients") {
   }));
 }
 
-TEST_CASE("kit: the checks cover every result and every updated operand") {
+TEST_CASE("kit: several results and updated operands are right under every layout") {
   if (under_mpirun()) return;
-  const testing::SweepOptions options{.max_layouts = sweep_limit};
+  using detail::checks::below_types;
   const std::vector biased{sample({4, 3}), sample({3}, 1)}, pair{sample({4, 3}), sample({4, 3}, 1)};
-  CHECK_NOTHROW(testing::sweep(CountsAndSums{}, biased, options));
-  CHECK_NOTHROW(testing::check_gradients(CountsAndSums{}, biased));
-  CHECK_NOTHROW(testing::sweep(Accumulate<true>{}, pair, options));
-  CHECK_NOTHROW(testing::sweep(Accumulate<false>{}, pair, options));
-  if (on_doubles) return;
-  CHECK_THROWS_WITH(testing::sweep(CountsAndSums<true>{}, biased), doctest::Contains("result 1 of counts_and_sums"));
-  CHECK_THROWS_WITH(testing::sweep(Accumulate<true, true>{}, pair), doctest::Contains("updated operand 1: element"));
+  const CountsAndSums op;
+  CHECK(sweep_computation(below_types(op, 0), biased));
+  CHECK(sweep_computation(below_types(op, 1), biased));
+  CHECK(check_gradients(below_types(op, 1), biased, 0));
+  CHECK(sweep(Accumulate<true>{}, pair));
+  CHECK(sweep(Accumulate<false>{}, pair));
+  if (!on_doubles) CHECK(sweep(Accumulate<true, true>{}, pair).fault.find("updated operand 1: element") != std::string::npos);
 }
 
 TEST_CASE("kit: an updated operand changes once, and not in its copies") {

@@ -264,7 +264,8 @@ concept ForwardArguments = is_result<Y> && (AnyShard<std::remove_const_t<Xs>> &&
 
 constexpr unsigned bits_of(std::initializer_list<bool> flags) {
   unsigned bits = 0;
-  for (int i = 0; const bool flag : flags) bits |= static_cast<unsigned>(flag) * axis_bit(i++);
+  int i = 0;
+  for (const bool flag : flags) bits |= static_cast<unsigned>(flag) * axis_bit(i++);
   return bits;
 }
 

@@ -253,6 +253,7 @@ concept BinaryOperands = (AnyTensor<A> && (AnyTensor<B> || Number<B>)) || (Numbe
 template <std::copy_constructible Fn, AnyTensor X>
 using UnaryResult = OpResult<UnaryFor<Fn, X>, X>;
 template <std::copy_constructible Fn, class A, class B>
+  requires BinaryOperands<A, B>  // Clang forms the return type of `operator+` for any operands.
 using BinaryResult = typename detail::BinaryCall<Fn, A, B>::Result;
 ///@}
 
