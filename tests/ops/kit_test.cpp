@@ -1,8 +1,8 @@
 #include <doctest/doctest.h>
 
-#include <string>
 #include <cmath>
 #include <cstdint>
+#include <string>
 #include <string_view>
 #include <tuple>
 #include <vector>
@@ -47,7 +47,8 @@ struct CountsAndSums {
   }
 };
 
-/// Gives `x + total`, then adds `x` to `total`. Without `Splits`, it runs whole; with `Wrong`, it depends on the layout.
+/// Gives `x + total`, then adds `x` to `total`. Without `Splits`, it runs whole; with `Wrong`, it depends on the
+/// layout.
 template <bool Splits, bool Wrong = false>
 struct Accumulate {
   static constexpr std::string_view name = "accumulate";
@@ -145,7 +146,8 @@ TEST_CASE("kit: several results and updated operands are right under every layou
   CHECK(check_gradients(below_types(op, 1), biased, 0));
   CHECK(sweep(Accumulate<true>{}, pair));
   CHECK(sweep(Accumulate<false>{}, pair));
-  if (!on_doubles) CHECK(sweep(Accumulate<true, true>{}, pair).fault.find("updated operand 1: element") != std::string::npos);
+  if (!on_doubles)
+    CHECK(sweep(Accumulate<true, true>{}, pair).fault.find("updated operand 1: element") != std::string::npos);
 }
 
 TEST_CASE("kit: an updated operand changes once, and not in its copies") {

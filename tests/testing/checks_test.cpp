@@ -1,6 +1,7 @@
 #include <doctest/doctest.h>
 
 #include <string_view>
+#include <tuple>
 #include <vector>
 
 #include <tessera/device/cpu/cpu.hpp>
@@ -81,6 +82,28 @@ TEST_CASE("a check that would check nothing, or whose operands do not fit, is an
   CHECK_THROWS_WITH_AS(testing::check_gradients<Matrix>(cut_off, operands), Contains("gradient 0 is missing"), Error);
   CHECK_THROWS_WITH_AS(sample({-1}), Contains("negative extent"), Error);
   CHECK_THROWS_WITH_AS(testing::integers({2}, 1, 0), Contains("lower bound first"), Error);
+}
+
+/// Gives x, and x * x with both flaws.
+struct SelfAndSquare {
+  using X = Shard<Cpu, double, Contiguous<2>>;
+  static constexpr std::string_view name = "self_and_square";
+
+  static constexpr Signatures<1, 2> signatures() {
+    return {{{sbp::partial_sum}, {sbp::partial_sum, sbp::partial_sum}}};
+  }
+  static std::tuple<Shape<2>, Shape<2>> shape(const Shape<2>& x) { return {x, x}; }
+  static void forward(const OpContext& /*context*/, std::tuple<X, X>& y, const X& x) {
+    kit::copy_into(std::get<0>(y), x);
+    map_elements(Times{1}, std::get<1>(y), x, x);
+  }
+  static void backward(const OpContext& /*context*/, const std::tuple<X, X>& dy, X& dx) { dx.share(std::get<0>(dy)); }
+};
+
+TEST_CASE("the checks go through every result") {
+  const std::vector x{sample({4, 3})};
+  CHECK_THROWS_WITH_AS(testing::sweep(SelfAndSquare{}, x), Contains("result 1 of self_and_square"), Error);
+  CHECK_THROWS_WITH_AS(testing::check_gradients(SelfAndSquare{}, x), Contains("result 1 of self_and_square"), Error);
 }
 
 }  // namespace tessera::test::testing_checks
