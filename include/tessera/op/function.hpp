@@ -97,8 +97,8 @@ constexpr FunctionFault function_fault() {
     return FunctionFault::name;
   } else if constexpr (!std::is_trivially_copyable_v<Fn>) {
     return FunctionFault::copy;
-  } else if constexpr (Fn::floating_only && !FloatDtype<T>) {
-    return FunctionFault::none;  // The call is at fault, as `apply` will say.
+  } else if constexpr (Fn::floating_only && !FloatDtype<T>) {  // NOLINT(bugprone-branch-clone): order matters.
+    return FunctionFault::none;                                // The call is at fault, as `apply` will say.
   } else if constexpr (!(Arity == 1 ? requires(const Fn& f, W x) { f(x); } : requires(const Fn& f, W x) { f(x, x); })) {
     return FunctionFault::call;
   } else if constexpr (!FloatDtype<T> || !FloatDtype<typename Fn::template Result<T>>) {

@@ -50,7 +50,7 @@ struct GemmSizes {
 }
 
 template <class F>
-inline constexpr bool is_row_major_matrix = F::axes > 0 && F::order == Contiguous<F::axes>::order;
+inline constexpr bool is_row_major_matrix = F::axes > 0 && is_row_major<F>();
 
 }  // namespace detail
 

@@ -38,6 +38,14 @@ namespace detail {
   return make_array({&array.elements(), &order, {shape, nullptr, Local::value}}, array.storage);
 }
 
+template <class F>
+constexpr bool is_row_major() {
+  int expected = 0;
+  for (const int axis : F::order)
+    if (axis != expected++) return false;
+  return true;
+}
+
 }  // namespace detail
 
 /// What an op's forward and backward see of a tensor: this rank's part, dense in format `F`. It knows nothing of SBP.
@@ -125,7 +133,7 @@ namespace kit {
 /// writes the other. The result is a tensor by itself: ask the original where it lies in the global one.
 template <int N, DevicePolicy D, DtypePolicy T, FormatPolicy F>
 Shard<D, T, Contiguous<N>> reshaped(const Shard<D, T, F>& shard, const Shape<N>& shape) {
-  constexpr bool row_major = F::order == Contiguous<F::axes>::order;
+  constexpr bool row_major = detail::is_row_major<F>();
   static_assert(row_major, "reshaped needs row-major memory. Let forward take this shard as Contiguous.");
   static_cast<void>(shard.data());  // Throws if it is not set, or has been changed in place.
   return Shard<D, T, Contiguous<N>>(
