@@ -7,7 +7,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include <tessera/autograd/undo_log.hpp>
+#include <tessera/autograd/update_log.hpp>
 #include <tessera/device/batch_norm.hpp>
 #include <tessera/ops/detail/batch_norm_kernels.hpp>
 #include <tessera/tensor/op.hpp>
@@ -77,11 +77,8 @@ class BatchNormOp {
                   "Running statistics are Broadcast or Local vectors on the input's device, of its dtype or float for "
                   "a 16-bit one. Make them so.");
     from_batch_ = options.training;
-    for (const S* each : {&running.mean, &running.var}) {
-      if (!options.training) continue;
-      UndoLog::note(variable_of(*each)->array);
-      array_of(*each).mark_written();
-    }
+    for (const S* each : {&running.mean, &running.var})
+      if (options.training) begin_update(variable_of(*each)->array);
     running_mean_ = Running(variable_of(running.mean)->array);
     running_var_ = Running(variable_of(running.var)->array);
   }
@@ -90,8 +87,7 @@ class BatchNormOp {
   /// statistics are the plain mean of all those batches.
   template <class Count>
   void count_in(const Count& batches, bool cumulative) {
-    UndoLog::note(variable_of(batches)->array);
-    array_of(batches).mark_written();
+    begin_update(variable_of(batches)->array);
     batches_ = ShardOf<Count>(variable_of(batches)->array);
     cumulative_ = cumulative;
   }
@@ -193,7 +189,7 @@ class BatchNormOp {
   }
 
   /// The axes along which the ranks pool their statistics.
-  [[nodiscard]] AxisSet batch_axes() const { return options_.sync ? ~axis_bit(1) : 0; }
+  [[nodiscard]] AxisSet batch_axes() const { return options_.sync ? ~axis_set(1) : 0; }
 
   /// Finds the statistics, and has `fold` make the forward map of the `own` channels.
   void measure(const OpContext& context, const X& x, const ChannelShape& shape, const FoldAffine<T>& fold, Range own) {
@@ -212,7 +208,7 @@ class BatchNormOp {
                                     data_or_null<W>(running_var_), all_statistics_->data()},
                     fold, own};
     };
-    const AxisSet axes = batch_axes() | (running_mean_ ? axis_bit(1) : 0);
+    const AxisSet axes = batch_axes() | (running_mean_ ? axis_set(1) : 0);
     const bool alone = own.size() == channels && context.ranks_splitting(axes) == 1;
     if (alone) context.all_reduce(ReduceOp::sum, moments, axes);  // It sends nothing, but a guard may refuse it.
     const InTurn then{StoreCount{row(moments, 0) + own.begin, static_cast<double>(own_count)}, merge(moments.data(), 1),

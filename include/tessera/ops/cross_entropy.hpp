@@ -38,7 +38,7 @@ class CrossEntropy {
   using Samples = Shard<D, Wide<T>, Contiguous<F::axes - 1>>;
   using Total = Shard<D, double, Contiguous<0>>;
   static constexpr std::size_t arity = 2 + sizeof...(Weight);
-  static constexpr AxisSet class_axis = axis_bit(1);
+  static constexpr AxisSet class_axis = axis_set(1);
 
  public:
   static constexpr std::string_view name = "cross_entropy";
