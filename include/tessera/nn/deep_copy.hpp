@@ -28,6 +28,7 @@ void unshare_tensors(const nn::Module<D>& original, const nn::Module<D>& copy) {
     VariablePtr& clone = clones[handle.get()];
     if (!clone) {
       const Array& array = *handle->array;
+      array.storage->check_set("deep_copy");
       std::shared_ptr<Storage>& memory = memories[array.storage.get()];
       if (!memory) memory = lazy_copy(array, array.layout)->storage;
       clone = make_variable(make_array(array.layout, memory));

@@ -111,6 +111,7 @@ class Shard {
   /// through unchanged costs nothing.
   [[gnu::noinline]] void share(const Shard& other) {
     require(other.shape() == shape(), "share: the shards are ", shape(), " and ", other.shape());
+    static_cast<void>(other.data());  // Throws if it has been changed in place.
     *this = Shard(detail::make_array(array().layout, other.array().storage));
   }
 

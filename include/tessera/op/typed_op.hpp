@@ -24,6 +24,28 @@
 
 namespace tessera::detail {
 
+// An op may point a shard that it should write at other memory, by `share` or by assignment. Each of these two takes
+// the array that the op was `given`, and the one that it `left` in the shard.
+
+inline void check_replacement(std::string_view op, const Array& given, const Array& left) {
+  require(left.box.shape == given.box.shape, op, ": a shard of ", given.box.shape, " was replaced with one of ",
+          left.box.shape, ". Take the shape from the shard that it replaces");
+}
+
+/// A result or an updated operand keeps its own memory, so the values are copied.
+[[gnu::noinline]] inline void keep_written(std::string_view op, const Array& given, const ArrayPtr& left) {
+  if (!left || left->storage == given.storage) return;
+  check_replacement(op, given, *left);
+  copy_shard(given, *left);
+}
+
+/// A gradient takes the other memory, and keeps its layout.
+[[gnu::noinline]] inline void keep_gradient(std::string_view op, ArrayPtr& given, const ArrayPtr& left) {
+  if (!given || left == given) return;
+  if (left) check_replacement(op, *given, *left);
+  given = !left || left->layout.same_as(given->layout) ? left : make_array(given->layout, left->storage);
+}
+
 template <class Op, class Result, class... Operands>
 class TypedPullback final : public OpPullback {
  public:
@@ -36,10 +58,9 @@ class TypedPullback final : public OpPullback {
     }(std::index_sequence_for<Operands...>{});
   }
 
-  /// The op may point a gradient at other memory, so each is read back.
   void fill(const OpContext& context, const Result& dy, ArrayPtr* out, Operands... dx) {
     op_.backward(context, dy, dx...);
-    ((*out++ = array_ptr_of(dx)), ...);
+    (keep_gradient(Op::name, *out++, array_ptr_of(dx)), ...);
   }
 
   Op op_;
@@ -69,7 +90,7 @@ class SeveralResultsPullback final : public OpPullback {
   void fill(const OpContext& context, ArrayPtr* out, Operands... dx) {
     const auto dy = Results::shards(taken_.data());
     op_.backward(context, dy, dx...);
-    ((*out++ = array_ptr_of(dx)), ...);
+    (keep_gradient(Op::name, *out++, array_ptr_of(dx)), ...);
   }
 
   Op op_;
@@ -85,6 +106,10 @@ struct ResultShards {
   using Variables = VariablePtr;
   static constexpr std::size_t count = 1;
   static constexpr bool any_floating = FloatDtype<typename Y::Dtype>;
+
+  static void keep(std::string_view op, const ArrayPtr* given, const Y& left) {
+    keep_written(op, **given, array_ptr_of(left));
+  }
 };
 
 template <class Y, class... Ys>
@@ -109,6 +134,10 @@ struct ResultShards<std::tuple<Y, Ys...>> {
     return [&]<std::size_t... I>(std::index_sequence<I...>) {
       return std::tuple<Y, Ys...>(Y(arrays[0]), Ys(arrays[I + 1])...);
     }(std::index_sequence_for<Ys...>{});
+  }
+
+  static void keep(std::string_view op, const ArrayPtr* given, const std::tuple<Y, Ys...>& left) {
+    std::apply([&](const auto&... each) { (keep_written(op, **given++, array_ptr_of(each)), ...); }, left);
   }
 
   static Variables record(const NodePtr& op, const Shared<ResultGradients>& gradients, const ArrayPtr* arrays) {
@@ -170,7 +199,7 @@ struct TypedOp {
         if constexpr (Updated != 0) updates.prepare();
         if (call.runs_here()) {
           Y result(call.result());
-          forward(op, call.context(), result, Xs(operands[I]->array)...);
+          forward(op, call.context(), &call.result(), result, Xs(operands[I]->array)...);
         }
         if constexpr (Updated != 0) updates.write_back();
         if constexpr (differentiable) {
@@ -188,7 +217,7 @@ struct TypedOp {
         if constexpr (Updated != 0) updates.prepare();
         if (call.runs_here()) {
           Y results = Results::shards(arrays.data());
-          forward(op, call.context(), results, Xs(operands[I]->array)...);
+          forward(op, call.context(), arrays.data(), results, Xs(operands[I]->array)...);
         }
         if constexpr (Updated != 0) updates.write_back();
         if constexpr (differentiable) {
@@ -208,8 +237,18 @@ struct TypedOp {
   using First = typename Results::First;
   using Updates = std::conditional_t<Updated != 0, UpdatedOperands, NoUpdatedOperands>;
 
-  [[gnu::always_inline]] static void forward(Op& op, const OpContext& context, Y& y, Xs&&... operands) {
-    op.forward(context, y, operands...);
+  [[gnu::always_inline]] static void forward(Op& op, const OpContext& context, const ArrayPtr* results, Y& y,
+                                             Xs&&... operands) {
+    if constexpr (Updated == 0) {
+      op.forward(context, y, operands...);
+      Results::keep(Op::name, results, y);
+    } else {
+      const List<ArrayPtr> arrays{array_ptr_of(operands)...};
+      op.forward(context, y, operands...);
+      Results::keep(Op::name, results, y);  // First, since a result may share an operand's old values.
+      const ArrayPtr* given = arrays.data();
+      (keep_written(Op::name, **given++, array_ptr_of(operands)), ...);
+    }
   }
 
   static constexpr std::array<const Dims*, arity> orders{&order_of<typename Xs::Format>...};
