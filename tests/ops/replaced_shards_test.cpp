@@ -4,7 +4,6 @@
 #include <tuple>
 #include <vector>
 
-#include <tessera/comm/launch.hpp>
 #include <tessera/kit.hpp>
 #include <tessera/ops/sum.hpp>
 #include <tessera/tensor/backward.hpp>
@@ -13,6 +12,7 @@
 #include <tessera/tensor/to_global.hpp>
 
 #include "support/device.hpp"
+#include "support/transports.hpp"
 
 namespace tessera::test::ops_replaced_shards {
 
@@ -57,7 +57,7 @@ struct Steeper {
 };
 
 TEST_CASE("kit: a shard that an op shares or assigns gives its values") {
-  launch({.ranks = 2}, [](World& world) {
+  on_ranks(2, [](World& world) {
     using Values = std::vector<double>;
     const auto whole = [](const X& x) { return to_vector(to_global<Broadcast>(x)); };
     X x = full<X>(world.placement(), {3}, 7);
