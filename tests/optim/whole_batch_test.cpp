@@ -69,6 +69,26 @@ TEST_CASE("means weigh as much as they have labels or samples") {
   }));
 }
 
+TEST_CASE("a micro-batch without labels adds no NaN, though its mean is 0 / 0") {
+  CHECK_NOTHROW(on_ranks({1, 2}, [](World& world) {
+    const Placement<1> all = world.placement();
+    for (const bool recomputed : {false, true}) {
+      for (const Cuts& cuts : {Cuts{0, 2, 3, 12}, Cuts{0, 5, 6, 12}}) {
+        expect_whole(all, cuts, [&](const auto& w, std::int64_t begin, std::int64_t end) {
+          const Batch<Broadcast> batch(all, begin, end);
+          const auto mask = cast<double>(ne(batch.labels, -100));
+          const auto masked_mean = [mask](const Matrix<Broadcast>& y) {
+            return sum(sum<1>(square(y)) * mask) / sum(mask);
+          };
+          const auto y = matmul(batch.x, w);
+          const auto temperature = sum(square(w));
+          return (recomputed ? recompute(masked_mean, y) : masked_mean(y)) * temperature;
+        });
+      }
+    }
+  }));
+}
+
 TEST_CASE("ranks that do not hold the loss weigh their gradients too") {
   CHECK_NOTHROW(on_ranks(3, [](World& world) {
     const Stages<1> pipeline = nn::Pipeline::place(world);

@@ -19,6 +19,8 @@ namespace tessera::detail {
 using BackwardHook = FunctionRef<void(const Node&)>;
 /// Likewise of each leaf that is about to get a gradient.
 using LeafHook = FunctionRef<void(const NodePtr&)>;
+/// Likewise of each gradient that one scalar passes to another, which it may overwrite.
+using ScalarHook = FunctionRef<void(const Array&)>;
 
 /// The nodes that a backward has reached and not yet run, each with its gradient so far. The newest is taken first.
 class NodeQueue {
@@ -71,8 +73,12 @@ inline void run_backward(const NodePtr& root, ArrayPtr seed, bool retain_graph) 
            " saved has since been changed in place. Change it after backward, or change a clone(x)");
     }
     if (!retain_graph) node.pullback.reset();
-    for (std::size_t i = 0; i < gradients.size(); ++i)
-      if (node.operands[i]) deliver(node.operands[i], std::move(gradients[i]));
+    const ScalarHook* on_scalar = node.is_scalar ? current<ScalarHook>() : nullptr;
+    for (std::size_t i = 0; i < gradients.size(); ++i) {
+      if (!node.operands[i]) continue;
+      if (on_scalar != nullptr && gradients[i]->shape().size() == 0) (*on_scalar)(*gradients[i]);
+      deliver(node.operands[i], std::move(gradients[i]));
+    }
     if (const BackwardHook* hook = current<BackwardHook>()) (*hook)(node);
   }
 }

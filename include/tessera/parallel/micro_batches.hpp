@@ -97,6 +97,9 @@ class MicroBatchRun {
     }
     complete_ = last && all_know;
     if (complete_) gradients_.merge();
+    const auto clear = [&](const Array& gradient) { weights_.clear_if_weightless(gradient); };
+    ScalarHook hook(clear);
+    const Current<ScalarHook> listening(hook);
     if (complete_ || given) return backward(loss, weights_.seed(), complete_);
     const Traffic& traffic = communicator_of(*ranks_, op).traffic();
     const std::int64_t calls = traffic.calls();

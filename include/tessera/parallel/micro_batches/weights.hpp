@@ -53,6 +53,14 @@ struct WeighLoss {
   }
 };
 
+struct ZeroIfWeightless {
+  unsigned char* bytes;
+  const double* weight;
+  TESSERA_HOST_DEVICE void operator()(std::int64_t i) const {
+    if (*weight == 0) bytes[i] = 0;
+  }
+};
+
 struct TimesMagnitude {
   TESSERA_HOST_DEVICE double operator()(double count, double divisor) const { return count * std::fabs(divisor); }
 };
@@ -130,6 +138,19 @@ class MicroBatchWeights {
   [[nodiscard]] const double* correction() const { return numbers_.data() + WeightNumber::correction; }
   ///@}
   [[nodiscard]] const ArrayPtr& mean_loss() const { return mean_loss_; }
+
+  /// Clears a scalar's gradient if the last micro-batch taken weighs nothing. A mean over no labels is 0 / 0, and a
+  /// seed of 0 does not keep that NaN from the gradients.
+  void clear_if_weightless(const Array& gradient) const {
+    if (mean_loss_->count() == 0 || gradient.count() == 0) return;
+    const Elements& elements = gradient.elements();
+    if (elements.device == D::name)
+      return D::for_each(static_cast<std::int64_t>(elements.bytes(1)),
+                         ZeroIfWeightless{static_cast<unsigned char*>(gradient.data()), seed()});
+    double weight = 1;
+    doubles().download({1}, {&weight, {1}}, {seed(), {1}});
+    if (weight == 0) elements.zero(gradient.data(), 1);
+  }
 
   /// After the last `add`, outside any pipeline: fails unless one weight suits all the terms of a micro-batch's loss.
   /// Where ranks have counts of their own and their gradients have met, it must suit all of `ranks` too.
