@@ -90,6 +90,46 @@ TEST_CASE("every strategy gives one rank's loss curve, with dropout, clipping an
   }
 }
 
+TEST_CASE("under every strategy, unequal micro-batches with padded labels give the whole batch's steps") {
+  constexpr std::int64_t context = small.model.context;
+  constexpr std::array<std::int64_t, 8> labelled{0, 1, 6, 6, 5, 0, 2, 0};  // Of each row's tokens.
+  const Values tokens = integers({8, context}, 0, 10, 1);
+  Values labels = integers({8, context}, 0, 10, 2);
+  for (std::int64_t i = 0; i < 8 * context; ++i)
+    if (i % context >= labelled.at(i / context)) labels.data[i] = -100;
+
+  // AdamW's step hides a gradient's scale, and the norm shows it.
+  const auto losses_and_norms = [&](const TrainingRun& run, const std::vector<std::int64_t>& cuts) {
+    std::vector<TokenBatch> batches;
+    for (std::size_t i = 0; i + 1 < cuts.size(); ++i) {
+      const auto rows = [&](const Values& of) {
+        return Values{{cuts[i + 1] - cuts[i], context},
+                      {of.data.begin() + cuts[i] * context, of.data.begin() + cuts[i + 1] * context}};
+      };
+      batches.push_back({rows(tokens), rows(labels)});
+    }
+    Values seen{{4}, {}};
+    for (int step = 0; step < 2; ++step) {
+      seen.data.push_back(whole_values(run.step_on(batches)).data[0]);
+      seen.data.push_back(run.optimizer->last_grad_norm());
+    }
+    return seen;
+  };
+  CHECK_NOTHROW(on_ranks(on_doubles ? 2 : 4, [&](World& world) {
+    RunSettings settings = small;
+    settings.model.dropout = 0;
+    rewind_draws();
+    const Values whole = losses_and_norms(gpt_run<nn::DataParallel>(world, world.placement({0}), settings), {0, 8});
+    for (const std::string& strategy : strategies_for(world.size())) {
+      for (const std::vector<std::int64_t>& cuts : {std::vector<std::int64_t>{0, 1, 2, 7, 8}, {0, 5, 6, 8}}) {
+        settings.model.recompute = !settings.model.recompute;
+        rewind_draws();
+        expect(compare(losses_and_norms(gpt_run(strategy, world, settings), cuts), whole, 1e-5));
+      }
+    }
+  }));
+}
+
 #ifndef __CUDACC__
 TEST_CASE("a checkpoint from any strategy resumes under any other") {
   CHECK_NOTHROW(io_folders::in_folder(4, [](World& world, const io_folders::Path& folder) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -22,15 +23,32 @@ struct RunSettings {
   int micro_batches = 1;
 };
 
+struct TokenBatch {
+  Values tokens;
+  Values labels;
+};
+
 struct TrainingRun {
   std::shared_ptr<nn::Module<Device>> model;
   std::shared_ptr<optim::AdamW<Device>> optimizer;
-  std::function<detail::ArrayPtr()> step;  ///< Returns the loss.
+  std::function<detail::ArrayPtr(const std::vector<TokenBatch>&)> step_on;  ///< Micro-batches. Returns the loss.
+  RunSettings settings;
+
+  /// It learns that each token is one more than the one before.
+  detail::ArrayPtr step() const {  // NOLINT(modernize-use-nodiscard)
+    const auto last = static_cast<int>(settings.model.vocabulary - 1);
+    std::vector<TokenBatch> batches;
+    for (int i = 0; i < settings.micro_batches; ++i) {
+      const Values tokens = integers({settings.rows, settings.model.context}, 0, last, 100 * optimizer->steps() + i);
+      batches.push_back({tokens, tokens});
+      for (double& each : batches.back().labels.data) each = each == last ? 0 : each + 1;
+    }
+    return step_on(batches);
+  }
 
   [[nodiscard]] double step_and_read() const { return whole_values(step()).data[0]; }
 };
 
-/// It learns that each token is one more than the one before.
 template <nn::Strategy S, class T = float>
 TrainingRun gpt_run(const World& world, const nn::StagesFor<S>& stages, const RunSettings& settings,
                     bool split_state = S::split_state) {
@@ -38,15 +56,14 @@ TrainingRun gpt_run(const World& world, const nn::StagesFor<S>& stages, const Ru
   const auto optimizer = std::make_shared<optim::AdamW<Device>>(
       model->parameters(), optim::AdamWOptions{.lr = 0.01, .split_state = split_state});
   optimizer->set_max_grad_norm(0.5);
-  const auto loss_of = [=, all = world.placement()](int micro_batch) {
-    const auto last = static_cast<int>(settings.model.vocabulary - 1);
-    Values values = integers({settings.rows, settings.model.context}, 0, last, 100 * optimizer->steps() + micro_batch);
-    const auto tokens = make_tensor<Matrix<Broadcast, std::int64_t>>(all, values);
-    for (double& each : values.data) each = each == last ? 0 : each + 1;
-    return model->loss(tokens, make_tensor<Matrix<Broadcast, std::int64_t>>(all, values));
+  const auto step_on = [=, all = world.placement()](const std::vector<TokenBatch>& batches) {
+    const auto loss_of = [&](std::size_t i) {
+      using Tokens = Matrix<Broadcast, std::int64_t>;
+      return model->loss(make_tensor<Tokens>(all, batches[i].tokens), make_tensor<Tokens>(all, batches[i].labels));
+    };
+    return variable_of(optimizer->minimize(stages, batches.size(), loss_of))->array;
   };
-  return {model, optimizer,
-          [=] { return variable_of(optimizer->minimize(stages, settings.micro_batches, loss_of))->array; }};
+  return {model, optimizer, step_on, settings};
 }
 
 inline std::vector<std::string> strategies_for(int ranks) {
