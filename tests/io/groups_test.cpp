@@ -71,6 +71,20 @@ TEST_CASE("groups: options follow their parameters, with or without state") {
   });
 }
 
+TEST_CASE("groups: state that a load skips starts again") {
+  in_folder(1, [](World& world, const Path& folder) {
+    Run saved(world, {"ab", "cd"}, 1);
+    saved.optimizer.options().dampening = 0.5;
+    saved.step();
+    saved.checkpoint.save(folder / "run");
+    Run run(world, {"ab", "cd"}, 1);
+    run.checkpoint.load(folder / "run", {.skip = {"*.a.momentum_buffer"}});
+    run.step();
+    CHECK(item(run.tensors[0]) == -2);  // One more undampened first step.
+    CHECK(item(run.tensors[2]) == -5);  // At a rate of 2, with the velocities 1 and 1.5.
+  });
+}
+
 TEST_CASE("groups: other groups are refused, unless their options are skipped") {
   in_folder(2, [](World& world, const Path& folder) {
     Run(world, {"a", "bc"}, 1).checkpoint.save(folder / "run");

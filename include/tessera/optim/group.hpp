@@ -69,7 +69,7 @@ class ParameterGroup {
       if (values != whole) parts.push_back({whole.get(), values});
       State& state = states_[static_cast<std::size_t>(i)];
       if (has_master(*whole) && !state.master) state.master = zero_array(wide_layout(values->layout));
-      if (keeps_state && !state.steps) start(state, values->layout);
+      if (keeps_state) complete(state, values->layout);
       shards.values.push_back(values.get());
       shards.gradients.push_back(gradient);
       shards.states.push_back(&state);
@@ -123,13 +123,15 @@ class ParameterGroup {
     return layout_of<D, double, Contiguous<0>>({{}, where.mesh, MeshSbp{{}, where.sbp.mesh_axes}});
   }
 
-  /// State that was loaded without its count of steps has had at least one.
-  static void start(State& state, const Layout& values) {
+  /// Makes what is missing, as any part may be after a load. Arrays without a count of steps have had at least one, and
+  /// a count without arrays starts again.
+  static void complete(State& state, const Layout& values) {
     double steps = 0;
     for (ArrayPtr& array : state.arrays) {
       if (array) steps = 1;
       if (!array) array = zero_array(wide_layout(values));
     }
+    if (state.steps && (steps > 0 || states == 0)) return;
     state.steps = make_array(steps_layout(values));
     D::map({1}, Constant<double>{steps}, View<double*>{static_cast<double*>(state.steps->data()), {1}});
   }
