@@ -28,4 +28,15 @@ TEST_CASE("a save refuses a parameter whose replicas differ, and takes the first
             io::read<Tensor<Cpu, float, Contiguous<1>, Local>>(io::Reader(folder.path / "x")["running_mean"]))[3] == 0);
 }
 
+TEST_CASE("ranks with different numbers of threads round differently, which stops no save") {
+  io_folders::in_folder(2, [](World& world, const std::filesystem::path& folder) {
+    const detail::CpuRuntime own_threads(1 + world.rank(), false);
+    nn::BatchNorm<Cpu, float> norm(world.placement(), 4);
+    const NoGrad no_grad;
+    fill_(norm.weight, 1 + 0x1p-23 * world.rank());
+    io::save(folder / "x", norm);
+    CHECK(to_vector(io::read<Tensor<Cpu, float, Contiguous<1>, Local>>(io::Reader(folder / "x")["weight"]))[0] == 1);
+  });
+}
+
 }  // namespace tessera::test::io_replicas

@@ -43,10 +43,12 @@ inline std::int64_t hash_of_shard(const Array& array) {
 }
 
 /// Fails on all of `ranks`, which include the holders of `parameters`, unless each parameter's replicas are equal.
-/// Processors with different instruction sets round differently, so their replicas are not compared.
+/// Ranks with different instruction sets or numbers of threads round differently, so theirs are not compared.
 template <class = OnDemand>
 void check_replicas(std::string_view op, const Mesh& ranks, std::span<const NamedArray> parameters) {
-  List<std::int64_t> mine{static_cast<std::int64_t>(instruction_set().load())};
+  const std::uint64_t rounding =
+      hash_combine(static_cast<std::uint64_t>(instruction_set().load()) << 32U, thread_count());
+  List<std::int64_t> mine{static_cast<std::int64_t>(rounding)};
   for (const auto& [name, array] : parameters) mine.push_back(has_replicas(*array) ? hash_of_shard(*array) : 0);
   List<std::int64_t> all(mine.size() * ranks.group().size());
   communicator_of(ranks, op).all_gather(ranks.group(),
