@@ -76,6 +76,23 @@ TEST_CASE("a link that cannot be followed may be a class or its photos") {
   check("dogs/2019", "nowhere", "dogs/2019, which may be photos");
 }
 
+TEST_CASE("a validation folder does not number its classes otherwise than the training folder beside it") {
+  const TemporaryFolder folder;
+  const auto photos = [&](const char* part, const std::vector<const char*>& classes) {
+    for (const char* name : classes) write_photo(folder.path / part / name / "1.jpg", 5, 6);
+    return folder.path / part;
+  };
+  const data::ImageFolder training(photos("Train", {"b", "c", "d"}));
+  const fs::path lacking = photos("val", {"b", "d"});
+  CHECK_REFUSED("\"d\" would be label 1 in " + lacking.string() + " but is 2 in", data::ImageFolder(lacking / ""));
+  CHECK(data::ImageFolder(lacking, {}, {.classes = training.classes()}).label(1) == 2);
+  CHECK_REFUSED("\"b\" would be label 1", data::ImageFolder(photos("Testing", {"a", "b"})));
+  CHECK(data::ImageFolder(photos("test_first", {"b", "c"})).label(1) == 1);
+  CHECK(data::ImageFolder(photos("test_unseen", {"x", "y"})).label(1) == 1);
+  CHECK(data::ImageFolder(photos("train_small", {"b", "d"})).label(1) == 1);
+  CHECK(data::ImageFolder(lacking).label(1) == 1);
+}
+
 TEST_CASE("what may not be read is an error") {
   const TemporaryFolder folder;
   for (const char* name : {"a/1.jpg", "a/2", "a/more/3.jpg"}) write_photo(folder.path / name, 5, 6);

@@ -104,7 +104,9 @@ def forget_recipe(path):
     end = 8 + struct.unpack("<Q", content[:8])[0]
     header = json.loads(content[8:end])
     kept = "format", "tessera.checkpoint", "tessera.value."
-    header["__metadata__"] = {key: text for key, text in header["__metadata__"].items() if key.startswith(kept)}
+    header["__metadata__"] = {
+        key: text for key, text in header["__metadata__"].items() if key.startswith(kept) and ".loader.data." not in key
+    }
     text = json.dumps(header).encode()
     path.write_bytes(struct.pack("<Q", len(text)) + text + content[end:])
 

@@ -15,6 +15,7 @@
 #include <tessera/data/dataset.hpp>
 #include <tessera/data/image.hpp>
 #include <tessera/data/image/listing.hpp>
+#include <tessera/data/image/splits.hpp>
 #include <tessera/data/random.hpp>
 #include <tessera/data/read_image.hpp>
 #include <tessera/data/transform.hpp>
@@ -33,11 +34,15 @@ struct ImageFolderOptions {
 class ImageFolder {
  public:
   /// It opens only files whose extension does not say whether they are images. A root without any image is an error,
-  /// and so is a folder or a link that it cannot look into.
+  /// and so is a folder or a link that it cannot look into, or a validation folder whose labels would differ from those
+  /// of the training folder beside it.
   explicit ImageFolder(const std::filesystem::path& root, Transform transform = {}, ImageFolderOptions options = {})
       : transform_(std::move(transform)), options_(std::move(options)) {
     const detail::FolderListing top(root, true, left_out_);
-    if (options_.classes.empty()) options_.classes = top.folders;
+    if (options_.classes.empty()) {
+      detail::check_against_training(root, top.folders);
+      options_.classes = top.folders;
+    }
     std::map<std::string_view, std::int64_t> labels;
     for (const std::string& name : options_.classes)
       require(labels.emplace(name, std::ssize(labels)).second, "ImageFolder: .classes has \"", name, "\" twice");

@@ -19,6 +19,7 @@
 #include <tessera/data/dataset.hpp>
 #include <tessera/data/image.hpp>
 #include <tessera/data/loader/feed.hpp>
+#include <tessera/data/loader/identity.hpp>
 #include <tessera/data/loader/shares.hpp>
 #include <tessera/data/loader/stack.hpp>
 #include <tessera/tensor/creation.hpp>
@@ -76,24 +77,38 @@ class Loader {
   /// What `.skip_bad` has left out so far, each sample once. It is the same on every rank.
   [[nodiscard]] const std::vector<SkippedSample>& skipped() const { return feed_->skipped(); }
 
-  /// The position, which is past the batch in hand. It does not depend on ranks or workers.
+  /// The names in `state_dict()` that identify a data set with classes, labels or paths. A state without them is taken
+  /// on trust.
+  static constexpr std::array<std::string_view, 2> optional_state{"data.classes", "data.samples"};
+
+  /// The position, which is past the batch in hand, and hashes of the data set. It does not depend on ranks or workers.
   [[nodiscard]] std::map<std::string, std::int64_t> state_dict() const {
     const detail::LoaderPlan& plan = feed_->plan();
-    return {{"epoch", plan.epoch},
-            {"position", plan.position},
-            {"samples", plan.samples},
-            {"seed", static_cast<std::int64_t>(plan.seed)},
-            {"shuffle", feed_->shuffles() ? 1 : 0}};
+    std::map<std::string, std::int64_t> state{{"epoch", plan.epoch},
+                                              {"position", plan.position},
+                                              {"samples", plan.samples},
+                                              {"seed", static_cast<std::int64_t>(plan.seed)},
+                                              {"shuffle", feed_->shuffles() ? 1 : 0}};
+    if (plan.classes != 0) state["data.classes"] = static_cast<std::int64_t>(plan.classes);
+    if (const std::uint64_t hash = feed_->hash_of_samples()) state["data.samples"] = static_cast<std::int64_t>(hash);
+    return state;
   }
 
-  /// Goes on from there, without reading what lies before. The batch size may have changed, but not the number
-  /// of samples or `shuffle`.
+  /// Goes on from there, without reading what lies before. The batch size may have changed, but not the data set or
+  /// `shuffle`.
   void load_state_dict(const std::map<std::string, std::int64_t>& state) {
-    for (const auto& [key, value] : state_dict())
+    for (const char* key : {"epoch", "position", "samples", "seed", "shuffle"})
       require(state.contains(key), "load_state_dict: the loader's state lacks \"", key, "\"");
     const std::int64_t samples = state.at("samples"), epoch = state.at("epoch"), position = state.at("position");
     require(samples == feed_->plan().samples, "load_state_dict: the loader was saved with ", samples,
             " samples, but the data set has ", feed_->plan().samples, ". Resume with the same data");
+    const auto check_same = [&](const char* key, std::uint64_t hash, const char* what) {
+      require(!state.contains(key) || static_cast<std::uint64_t>(state.at(key)) == hash,
+              "load_state_dict: the loader was saved with other ", what,
+              " than the data set has. Resume with the same data, or accept the change with .skip = {\"*.", key, "\"}");
+    };
+    check_same("data.classes", feed_->plan().classes, "class names");
+    check_same("data.samples", feed_->hash_of_samples(), "file names or labels");
     require((state.at("shuffle") != 0) == feed_->shuffles(), "load_state_dict: the loader was saved with .shuffle ",
             feed_->shuffles() ? "off" : "on", ", so its position is in another order. Resume with the same setting");
     require(epoch >= 0 && position >= 0 && position <= samples, "load_state_dict: there is no position ", position,
@@ -120,19 +135,6 @@ template <class Inputs>
 using LabelsFor = Tensor<typename Inputs::Device, std::int64_t, Contiguous<1>,
                          std::conditional_t<lies_by_sample<Inputs>, typename Inputs::Sbp, Local>>;
 
-/// Of the names in `classes()`, if the data set has that. Each machine may have listed its own copy of a folder.
-template <class D>
-std::uint64_t hash_of_classes(const D& dataset) {
-  std::uint64_t hash = 0;
-  if constexpr (requires { std::string_view(*dataset.classes().begin()); }) {
-    for (const auto& name : dataset.classes()) {
-      for (const unsigned char letter : std::string_view(name)) hash = hash_combine(hash, letter);
-      hash = hash_combine(hash, -1);
-    }
-  }
-  return hash;
-}
-
 /// Borrows an lvalue and keeps an rvalue. `make_share(dataset, slots)` starts a batch; `Local` ones are split.
 template <class D, int N, class MakeShare>
 std::unique_ptr<Feed> make_feed(D&& dataset, const Placement<N>& placement, MeshSbp sbp,
@@ -148,7 +150,8 @@ std::unique_ptr<Feed> make_feed(D&& dataset, const Placement<N>& placement, Mesh
     for (; sbp.mesh_axes < N; ++sbp.mesh_axes) sbp[sbp.mesh_axes] = sbp::split(0);
   SampleSource source{static_cast<std::int64_t>(held->size()),
                       [held, make = std::move(make_share)](std::int64_t slots) { return make(*held, slots); },
-                      [held](std::int64_t index) { return sample_file(*held, index); }, hash_of_classes(*held)};
+                      [held](std::int64_t index) { return sample_file(*held, index); },
+                      [held] { return hash_of_samples(*held); }, hash_of_classes(*held)};
   return std::make_unique<Feed>(std::move(source), Distribution({0}, mesh_of(placement), sbp), options);
 }
 

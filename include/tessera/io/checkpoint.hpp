@@ -106,6 +106,8 @@ class RunTransfer {
         groups.admit(values, plan.renamed(key.substr(checkpoint_value_prefix.size())), value);
     for (const auto& [name, value] : values)
       if (!state_.values.contains(name)) plan.extra(name);
+    for (const std::string& name : state_.optional_values)
+      if (const auto present = state_.values.find(name); present != state_.values.end()) values.insert(*present);
     for (const auto& [name, value] : state_.values)
       if (values.emplace(name, value).second && !plan.skips(name)) plan.missing(name);
     return values;

@@ -77,6 +77,7 @@ struct SampleSource {
   std::int64_t samples = 0;
   std::function<std::unique_ptr<Share>(std::int64_t slots)> make_share;
   std::function<std::string(std::int64_t index)> file_of;
+  std::function<std::uint64_t()> hash_of_samples;
   std::uint64_t classes = 0;  ///< A hash of their names.
 };
 
@@ -103,6 +104,7 @@ class Feed {
   }
 
   [[nodiscard]] const LoaderPlan& plan() const { return plan_; }
+  [[nodiscard]] std::uint64_t hash_of_samples() const { return source_.hash_of_samples(); }
   [[nodiscard]] bool shuffles() const { return options_.shuffle; }
   [[nodiscard]] const std::vector<data::SkippedSample>& skipped() const { return skipped_; }
   [[nodiscard]] std::int64_t batches() const {

@@ -36,6 +36,7 @@ namespace io {
 
 /// An object with state for a checkpoint, such as a loader. `state_dict()` gives a map from names to numbers or to
 /// strings, and `load_state_dict` takes one with the same names; it may throw to refuse it. Neither communicates.
+/// A file may lack the names in a static list `optional_state`, which then keep their present values.
 template <class T>
 concept Stateful = requires(T& object) {
   requires detail::RunValue<typename std::remove_cvref_t<decltype(object.state_dict())>::mapped_type>;
@@ -88,6 +89,7 @@ struct RunState {
   std::vector<std::pair<std::string, StateTensor>> optimizer_tensors;  ///< Each with the name of its optimizer.
   std::vector<RunGroup> groups;
   io::Metadata values;
+  std::vector<std::string> optional_values;  ///< Those that a file may lack.
 
   template <RunValue T>
   void add_value(const std::string& name, const T& value) {
@@ -118,6 +120,8 @@ template <io::Stateful T>
 RunPart run_part(const std::string& name, T& object) {
   return {[prefix = name + '.', &object](RunState& state) {
             for (const auto& [key, value] : object.state_dict()) state.add_value(prefix + key, value);
+            if constexpr (requires { T::optional_state; })
+              for (const std::string_view key : T::optional_state) state.optional_values.push_back(text(prefix, key));
           },
           [prefix = name + '.', &object](const io::Metadata& values) {
             auto state = object.state_dict();
