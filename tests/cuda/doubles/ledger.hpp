@@ -65,7 +65,7 @@ class Ledger {
 
   std::function<std::string()> op_;
   std::map<std::uintptr_t, Block> blocks_;
-  std::set<std::uintptr_t> segments_;          ///< That blocks have come from.
+  std::set<std::uintptr_t> segments_;         ///< That blocks have come from.
   std::map<std::uintptr_t, Block> unpooled_;  ///< Any other allocation counts as one block.
   std::size_t in_use_ = 0;
 };
