@@ -6,6 +6,7 @@
 #error "<tessera/cuda.hpp> needs nvcc. Rename this file to .cu, or give it the CMake property LANGUAGE CUDA."
 #else
 
+#include <tessera/device/cuda/step_graph.hpp>
 #include <tessera/comm/nccl/gpu_transport.hpp>
 #include <tessera/device/cuda/batch_norm.hpp>
 #include <tessera/device/cuda/convolution.hpp>

@@ -2,6 +2,7 @@
 
 // All of the core library. Models and data sets have headers of their own.
 
+#include <tessera/tensor/capture.hpp>
 #include <tessera/comm/launch.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/inspect/picture.hpp>

@@ -17,6 +17,7 @@ template <LocalTensor X>
 [[nodiscard]] X from_device_vector(const Shape<X::axes>& shape,
                                    const thrust::device_vector<typename X::Dtype>& values) {
   static_assert(std::same_as<typename X::Device, Cuda>, "from_device_vector gives a Cuda tensor. Then call to_device.");
+  detail::refuse_in_captured_step("from_device_vector");
   detail::check_shape("from_device_vector", shape);
   require(values.size() == static_cast<std::size_t>(shape.numel()), "from_device_vector: ", values.size(),
           " values for shape ", shape);

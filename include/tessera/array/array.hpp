@@ -5,6 +5,7 @@
 #include <memory>
 #include <utility>
 
+#include <tessera/core/step_watch.hpp>
 #include <tessera/array/distribution.hpp>
 #include <tessera/core/format.hpp>
 #include <tessera/core/reduce_op.hpp>
@@ -55,14 +56,24 @@ struct Array {
   [[nodiscard]] const Elements& elements() const { return *layout.elements; }
   [[nodiscard]] const Distribution& distribution() const { return layout.distribution; }
   [[nodiscard]] const Dims& shape() const { return layout.distribution.shape; }
-  [[nodiscard, gnu::noinline]] void* data() const { return data_for_caller(storage); }
+  [[nodiscard, gnu::noinline]] void* data() const {
+    note_use();
+    return data_for_caller(storage);
+  }
   /// The elements of this rank's shard.
   [[nodiscard, gnu::noinline]] std::int64_t count() const {
     return distribution().has_self() ? box.shape.product() : 0;
   }
 
+  /// Tells a captured step that it depends on this memory.
+  void note_use() const {
+    if (StepWatch* watch = current<StepWatch>()) [[unlikely]]
+      watch->use(storage, elements().device);
+  }
+
   /// Gives the storage a block of its own, if it shares one.
   [[gnu::noinline]] void unshare() const {
+    note_use();
     if (!storage->is_shared()) return;
     Storage own(elements().allocator, elements().bytes(count()));
     elements().copy({count()}, {own.data(), {1}}, {data(), {1}});
@@ -120,8 +131,11 @@ using ArrayPtr = Shared<const Array>;
 /// The same elements under a layout whose shard has as many, in the same order. They are copied only if one of the two
 /// arrays is written.
 [[gnu::noinline]] inline ArrayPtr lazy_copy(const Array& array, Layout as) {
+  array.note_use();
   const std::shared_ptr<Storage> shared = array.storage->share();
-  return make_array(std::move(as), shared ? shared : copy_of(array)->storage);
+  ArrayPtr copy = make_array(std::move(as), shared ? shared : copy_of(array)->storage);
+  copy->note_use();
+  return copy;
 }
 
 /// The row-major position in the global tensor of each element of a shard, counting only the axes `along`.

@@ -5,6 +5,7 @@
 #include <memory>
 #include <utility>
 
+#include <tessera/core/function_ref.hpp>
 #include <tessera/array/array.hpp>
 #include <tessera/autograd/variable.hpp>
 #include <tessera/core/list.hpp>
@@ -55,7 +56,31 @@ class UndoLog {
     return entries_ = std::move(kept);
   }
 
+  /// Equal where the next `note` and `close` would queue the same copies.
+  static std::uint64_t state() {
+    const std::shared_ptr<UndoLog> log = active().lock();
+    std::uint64_t hash = log ? 1 : 0;
+    for (std::size_t i = 0; log && i < log->entries_.size(); ++i) {
+      const Entry& entry = log->entries_[i];
+      const auto before = reinterpret_cast<std::intptr_t>(entry.before ? entry.before->storage->data() : nullptr);
+      hash = hash_combine(hash, before + (entry.written ? 1 : 0) + (is_current(entry) ? 2 : 0));
+    }
+    return hash;
+  }
+
+  /// `count_writes` counts those of a replayed step, whose recording left `state()` as it found it.
+  static void repeat(FunctionRef<void()> count_writes) {
+    const std::shared_ptr<UndoLog> log = active().lock();
+    List<Entry*> current;
+    for (std::size_t i = 0; log && i < log->entries_.size(); ++i)
+      if (is_current(log->entries_[i])) current.push_back(&log->entries_[i]);
+    count_writes();
+    for (Entry* entry : current) entry->version = entry->array->storage->version();
+  }
+
  private:
+  static bool is_current(const Entry& entry) { return entry.version == entry.array->storage->version(); }
+
   TESSERA_PROCESS_WIDE static std::weak_ptr<UndoLog>& active() {
     static thread_local std::weak_ptr<UndoLog> log;
     return log;

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <utility>
 
+#include <tessera/core/step_watch.hpp>
 #include <tessera/array/array.hpp>
 #include <tessera/array/redistribute.hpp>
 #include <tessera/autograd/node.hpp>
@@ -44,6 +45,10 @@ struct Variable {
             "-rdynamic, open libraries with RTLD_GLOBAL, and let version scripts export *tessera_0_2*");
     if (!overwrites) array->storage->check_set(op);
     ReadLog::note(array->storage);
+    if (StepWatch* watch = current<StepWatch>()) [[unlikely]] {
+      for (const char letter : op) watch->note(static_cast<unsigned char>(letter));
+      watch->read(*this);
+    }
   }
 
   /// Handles with separate histories can share memory. Once one has changed it, the others' nodes no longer fit.
@@ -61,11 +66,23 @@ using VariablePtr = Shared<Variable>;
   return VariablePtr::make(Variable{std::move(array), std::move(node), version});
 }
 
+/// Makes `handle` one to `other`.
+[[gnu::noinline]] inline void rebind(VariablePtr& handle, const VariablePtr& other) {
+  if (handle == other) return;
+  handle->array->storage->count_outer_change();
+  handle = other;
+}
+
 [[gnu::noinline]] inline void set_requires_grad(Variable& variable, bool wanted) {
   require(wanted || !variable.node || variable.node->is_leaf(),
           "set_requires_grad: this tensor is the result of an op. Use detach(x) to leave the graph");
   variable.frozen = !wanted;
-  if (wanted != (variable.node != nullptr)) variable.node = wanted ? make_node() : nullptr;
+  if (const StepWatch* watch = current<StepWatch>(); watch != nullptr && variable.array->storage->made_in() != watch->id())
+    stay_eager("freezes or unfreezes a tensor");
+  if (wanted != (variable.node != nullptr)) {
+    variable.node = wanted ? make_node() : nullptr;
+    variable.array->storage->count_outer_change();
+  }
   if (wanted) variable.node->has_optimizer = variable.has_optimizer;
 }
 

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include <tessera/core/step_watch.hpp>
 #include <tessera/comm/confinement.hpp>
 #include <tessera/comm/mesh.hpp>
 #include <tessera/comm/traffic.hpp>
@@ -52,6 +53,7 @@ class Communicator {
   [[gnu::noinline]] void exchange(const Group& group, const Call& call, std::span<const Transfer> transfers) {
     if (group.size() == 1) return;
     Confinement::check(group, call);
+    note_in_step(group);
     std::int64_t sent = 0;
     for (std::size_t peer = 0; peer < group.size(); ++peer) sent += peer == group.self ? 0 : transfers[peer].send_count;
     traffic_.record(call.kind, call.elements->bytes(sent));
@@ -75,6 +77,7 @@ class Communicator {
     }
     if (group.size() == 1) return nullptr;
     Confinement::check(group, call);
+    note_in_step(group);
     traffic_.record(call.kind, 2 * call.elements->bytes(count) * (group.size() - 1) / group.size());
     const ScopedEvent event("collective", to_string(call.kind));
     if (DeviceTransport* device = device_for(call)) return device->start_all_reduce(group, call, segments);
@@ -95,6 +98,8 @@ class Communicator {
   /// See `Transport::start`.
   std::shared_ptr<Request> start(const Group& group, const Call& call, std::shared_ptr<Storage> input) {
     const std::size_t bytes = call.kind == Collective::recv ? 0 : call.elements->bytes(call.shape.product());
+    if (call.is_message()) forbid_recording("sends or receives a message");
+    if (group.size() > 1 && !call.is_message()) note_in_step(group);
     if (group.ranks.front() != group.ranks.back())
       traffic_.record(call.kind, 2 * bytes * (group.size() - 1) / group.size());
     const ScopedEvent event("collective", to_string(call.kind));
@@ -102,7 +107,20 @@ class Communicator {
     return transport_->start(group, call, std::move(input));
   }
 
+  /// Counts the collectives of a replayed step, but for the hosts' agreements, which it does not repeat.
+  void count_again(const Traffic& step) {
+    for (std::size_t i = 0; i < traffic_.calls_.size(); ++i) {
+      if (i == Traffic::index(Collective::metadata)) continue;
+      traffic_.calls_[i] += step.calls_[i];
+      traffic_.bytes_[i] += step.bytes_[i];
+    }
+  }
+
  private:
+  void note_in_step(const Group& group) const {
+    if (StepWatch* watch = current<StepWatch>()) watch->communicate(std::ssize(group.ranks) == ranks_);
+  }
+
   /// Null if the call's elements travel by the host's transport.
   [[gnu::noinline]] DeviceTransport* device_for(const Call& call) {
     if (device_route.open == nullptr || call.elements->device != device_route.device) return nullptr;

@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstdint>
 
+#include <tessera/core/step_watch.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/host_device.hpp>
 #include <tessera/core/rank_context.hpp>
@@ -39,9 +40,12 @@ TESSERA_HOST_DEVICE constexpr PhiloxBlock philox(PhiloxBlock counter, std::uint6
 struct RandomDraw {
   std::uint64_t seed = 0;
   std::uint64_t id = 0;  ///< The stream in the top 24 bits (0 is global, 1 + rank is `Local`), then the draw's number.
+  /// Only in a recorded step, and in the device's memory: the draws taken since the recording, which add to `id`.
+  const std::uint64_t* later_draws = nullptr;
 
   [[nodiscard]] TESSERA_HOST_DEVICE constexpr std::uint64_t bits(std::int64_t position) const {
-    const PhiloxBlock block = philox({static_cast<std::uint64_t>(position) / 2, id}, seed);
+    const std::uint64_t now = later_draws != nullptr ? id + *later_draws : id;
+    const PhiloxBlock block = philox({static_cast<std::uint64_t>(position) / 2, now}, seed);
     return position % 2 == 0 ? block.low : block.high;
   }
 
@@ -66,8 +70,10 @@ struct RandomDraw {
 inline RandomDraw next_draw(bool local) {
   RankContext* context = current<RankContext>();
   if (context == nullptr) fail("random numbers come from the seed of a launch. Call this inside launch()");
-  if (!local) return {context->seed, context->global_draws++};
-  return {context->seed, (static_cast<std::uint64_t>(context->rank + 1) << 40U) | context->local_draws++};
+  StepWatch* watch = current<StepWatch>();
+  const std::uint64_t* later = watch != nullptr ? watch->later_draws(local) : nullptr;
+  if (!local) return {context->seed, context->global_draws++, later};
+  return {context->seed, (static_cast<std::uint64_t>(context->rank + 1) << 40U) | context->local_draws++, later};
 }
 
 }  // namespace tessera::detail

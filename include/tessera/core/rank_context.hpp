@@ -16,6 +16,7 @@ struct RankContext {
   double timeout = 1800;           ///< Seconds that it waits for the others.
   std::uint64_t global_draws = 0;  ///< Random global tensors made so far: the same on every rank.
   std::uint64_t local_draws = 0;   ///< Random `Local` tensors made so far.
+  std::int64_t captured_calls = 0;  ///< Those of captured steps that all ranks have made together.
   bool recomputing = false;        ///< Whether `recompute` is repeating a call, whose side effects are there already.
 };
 

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include <tessera/core/step_watch.hpp>
 #include <tessera/array/replicas.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/io/safetensors/destination.hpp>
@@ -76,6 +77,7 @@ inline std::vector<StoredEntry> stored_entries(const std::vector<NamedVariable>&
 
 inline void save_listed(const AllRanks& all, const std::filesystem::path& path, const std::vector<NamedVariable>& list,
                         io::SaveOptions options) {
+  refuse_in_captured_step("save");
   options.metadata.emplace("format", "pt");  // Hugging Face's loaders ask for it.
   std::vector<std::vector<NamedVariable>> files;
   std::uint64_t hash = 0;

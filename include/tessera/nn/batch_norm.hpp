@@ -121,6 +121,7 @@ class BatchNorm : public Module<D> {
 
   void end_training() const override {
     const bool per_rank = std::exchange(variable_of(running_mean)->differs_by_rank, false) || !options_.sync;
+    if (per_rank) detail::array_of(running_mean).storage->count_outer_change();  // No replay would set the flag again.
     if (!per_rank || options_.frozen || !options_.track_running_stats) return;
     for (const Statistic* each : {&running_mean, &running_var})
       detail::adopt_first_replica(detail::array_of(*each), "eval");

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include <tessera/core/step_watch.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
@@ -221,11 +222,13 @@ class Module : public detail::extent::ModuleExtent {
     require(!training_ || !missed_eval_,
             "eval: a layer is still training, since the describe of the module that holds it leaves it out. Name it "
             "with members.child, or call its own eval() or train() afterwards");
+    if (detail::StepWatch* watch = detail::current<detail::StepWatch>()) watch->depend_on(training_, lifetime_);
     return training_;
   }
 
   /// Sets the mode of this module and all below it. Call it on every rank.
   void train(bool training = true) {
+    detail::stay_eager("calls train() or eval(). Call them between steps");
     const Members<D> members(*this);
     for (const auto& visited : members.modules_) {
       const Module& module = *visited.module;
@@ -264,6 +267,7 @@ class Module : public detail::extent::ModuleExtent {
 
   mutable bool training_ = true;  // `train` reaches children through `describe`, which is const.
   mutable bool missed_eval_ = false;
+  detail::Lifetime lifetime_;
 };
 
 /// A copy of `initial`, set to collect gradients: `weight(nn::parameter(randn<W>(all, {4, 4})))`.

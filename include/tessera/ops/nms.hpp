@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include <tessera/core/step_watch.hpp>
 #include <tessera/ops/box_iou.hpp>
 #include <tessera/tensor/creation.hpp>
 #include <tessera/tensor/read.hpp>
@@ -66,6 +67,7 @@ detail::KeptBoxes<Boxes> nms(const Boxes& boxes, const Scores& scores, double io
   static_assert(Boxes::axes == 2 && Scores::axes == 1 && detail::is_float_tensor<Boxes> &&
                     detail::is_float_tensor<Scores> && LocalTensor<Boxes> == LocalTensor<Scores>,
                 "nms takes floating-point boxes [K, 4] and scores [K], both Local or both global. Convert them first.");
+  detail::refuse_in_captured_step("nms");
   detail::check_corners("nms", boxes.shape());
   require(scores.shape()[0] == boxes.shape()[0], "nms: the boxes are ", boxes.shape(), " but the scores are ",
           scores.shape());

@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <utility>
 
+#include <tessera/core/step_watch.hpp>
 #include <tessera/array/jobs.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/list.hpp>
@@ -25,7 +26,10 @@ template <class D>
 class PendingNumber {
  public:
   explicit PendingNumber(const DeviceDouble<D>& number) : array_(array_ptr_of(number)) {}
-  operator double() const { return download_shard<D, double>(*array_)[0]; }
+  operator double() const {
+    refuse_in_captured_step("clip_grad_norm_'s result");
+    return download_shard<D, double>(*array_)[0];
+  }
 
  private:
   ArrayPtr array_;
@@ -130,6 +134,7 @@ namespace optim {
 /// does not reduce them again.
 template <DevicePolicy D>
 double grad_norm(const Parameters<D>& parameters) {
+  detail::refuse_in_captured_step("grad_norm");
   return detail::PendingNumber<D>(detail::norm_of_gradients(parameters));
 }
 
@@ -139,6 +144,7 @@ template <DevicePolicy D>
 std::conditional_t<D::asynchronous, detail::PendingNumber<D>, double> clip_grad_norm_(const Parameters<D>& parameters,
                                                                                       double max_norm) {
   require(max_norm >= 0, "clip_grad_norm_: max_norm is ", max_norm, ". Give 0 or more");
+  detail::note_number(max_norm);
   const detail::DeviceDouble<D> norm = detail::norm_of_gradients(parameters);
   auto factor = detail::DeviceDouble<D>::empty({});
   map_elements(detail::ClippingFactor{max_norm}, factor, norm);
@@ -146,7 +152,11 @@ std::conditional_t<D::asynchronous, detail::PendingNumber<D>, double> clip_grad_
   for (const NamedTensor<D>& each : parameters)
     if (const detail::Array* gradient = detail::gradient_here(*variable_of(each))) gradients.push_back(gradient);
   detail::scale_arrays<D>(gradients, factor.data());
-  return detail::PendingNumber<D>(norm);
+  if constexpr (D::asynchronous) {
+    return detail::PendingNumber<D>(norm);
+  } else {
+    return *norm.data();
+  }
 }
 
 }  // namespace optim

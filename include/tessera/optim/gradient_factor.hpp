@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string_view>
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -10,6 +11,7 @@
 #include <optional>
 #include <utility>
 
+#include <tessera/core/step_watch.hpp>
 #include <tessera/autograd/undo_log.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/optim/clip.hpp>
@@ -97,6 +99,7 @@ class GradientFactor {
  public:
   void set_max_norm(double max_norm) {
     require(max_norm >= 0, "set_max_grad_norm: the norm is ", max_norm, ". Give 0 or more");
+    stay_eager("calls set_max_grad_norm");
     max_norm_ = max_norm;
     decide_ = &GradientFactor::decide_by_norm;
   }
@@ -108,6 +111,7 @@ class GradientFactor {
     require(options.growth_factor >= 1 && options.backoff_factor > 0 && options.backoff_factor <= 1,
             "set_loss_scaling: the factors are ", options.growth_factor, " and ", options.backoff_factor,
             ". Give 1 or more for growth, and above 0 up to 1 for backoff");
+    stay_eager("calls set_loss_scaling");
     scaling_ = options;
     undo_ = UndoLog::share();
     decide_ = &GradientFactor::decide_by_norm;
@@ -117,8 +121,16 @@ class GradientFactor {
   [[nodiscard]] bool scales() const { return scaling_.has_value(); }
   [[nodiscard]] bool is_needed() const { return decide_ != nullptr; }
 
-  /// Waits for the device.
-  [[nodiscard]] double read(std::size_t number) const {
+  /// All that its kernels take by value.
+  [[nodiscard]] List<double> settings() const {
+    const optim::LossScalingOptions scaling = scaling_.value_or(optim::LossScalingOptions{0, 0, 0, 0});
+    return {is_needed() ? max_norm_ : -1, scaling.growth_factor, scaling.backoff_factor,
+            static_cast<double>(scaling.growth_interval)};
+  }
+
+  /// Waits for the device. `call` is the user's.
+  [[nodiscard]] double read(std::string_view call, std::size_t number) const {
+    refuse_in_captured_step(call);
     return device_ ? download_shard<D, double>(*device_)[number] : host_[number];
   }
 

@@ -44,21 +44,34 @@ class ParameterGroup {
   [[nodiscard]] const Variable& parameter(std::int64_t i) const { return *variable_of(parameters_.begin()[i]); }
 
   [[nodiscard]] bool splits_state() const {
-    if constexpr (has_split_option)
-      require(options.split_state == splits_state_, Rule::name,
-              ": split_state cannot change. Make another optimizer, and carry the state over with a checkpoint");
+    require(keeps_split_option(), Rule::name,
+            ": split_state cannot change. Make another optimizer, and carry the state over with a checkpoint");
     return splits_state_;
   }
 
+  [[nodiscard]] bool keeps_split_option() const {
+    if constexpr (has_split_option) { return options.split_state == splits_state_; } else { return true; }
+  }
+
+  static bool keeps_state([[maybe_unused]] const Rule::Options& given) {
+    if constexpr (may_keep_no_state) { return Rule::keeps_state(given); } else { return true; }
+  }
+
+  static void check(const Rule::Options& given) {
+    if constexpr (requires { Rule::check(given); }) Rule::check(given);
+    require(given.lr >= 0 && std::isfinite(given.lr), Rule::name, ": lr ", given.lr, " must be finite and 0 or more");
+  }
+
   /// Updates those of the parameters `which` that have a gradient here. It is reduced, or with split state scattered.
-  void update(double lr, const double* factor, Range which) {
+  /// `replayed` is as in `BeginStep`.
+  void update(double lr, const double* factor, Range which, const void* replayed = nullptr) {
     typename Rule::Options now = options;
     now.lr = lr;
     check(now);
-    bool keeps_state = true;
-    if constexpr (may_keep_no_state) keeps_state = Rule::keeps_state(now);
+    const bool stateful = keeps_state(now);
     ParameterShards<states> shards;
     shards.factor = factor;
+    shards.options = replayed;
     List<Part> parts;
     for (std::int64_t i = which.begin; i < which.end; ++i) {
       const Array* gradient = gradient_here(parameter(i));
@@ -69,12 +82,12 @@ class ParameterGroup {
       if (values != whole) parts.push_back({whole.get(), values});
       State& state = states_[static_cast<std::size_t>(i)];
       if (has_master(*whole) && !state.master) state.master = zero_array(wide_layout(values->layout));
-      if (keeps_state && !state.steps) start(state, values->layout);
+      if (stateful && !state.steps) start(state, values->layout);
       shards.values.push_back(values.get());
       shards.gradients.push_back(gradient);
       shards.states.push_back(&state);
     }
-    if (keeps_state) {
+    if (stateful) {
       run_updates<D, Rule>(now, shards, std::make_index_sequence<states>());
     } else if constexpr (may_keep_no_state) {
       run_updates<D, Rule>(now, shards, std::index_sequence<>());
@@ -106,11 +119,6 @@ class ParameterGroup {
     const Array* whole;  ///< The parameter that it is a copy from.
     ArrayPtr values;
   };
-
-  static void check(const Rule::Options& given) {
-    if constexpr (requires { Rule::check(given); }) Rule::check(given);
-    require(given.lr >= 0 && std::isfinite(given.lr), Rule::name, ": lr ", given.lr, " must be finite and 0 or more");
-  }
 
   static bool has_master(const Array& values) { return values.elements().wide != nullptr; }
 

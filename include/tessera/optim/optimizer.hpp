@@ -6,6 +6,8 @@
 #include <type_traits>
 #include <utility>
 
+#include <tessera/optim/replayed_steps.hpp>
+#include <tessera/core/step_watch.hpp>
 #include <tessera/comm/placement.hpp>
 #include <tessera/core/event.hpp>
 #include <tessera/core/function_ref.hpp>
@@ -47,14 +49,21 @@ class Optimizer {
       for (const NamedTensor<D>& each : parameters)
         require(!group.parameters().contains(each), Rule::name, ": the parameter \"", each.name(),
                 "\" is in two groups. Leave it out of one");
+    detail::stay_eager("makes an optimizer, or adds a group");
     groups_.push_back(Group(parameters, options));
   }
 
   /// A group's options, which may be changed between steps.
-  [[nodiscard]] Options& options(std::size_t group = 0) { return groups_[checked(group)].options; }
+  [[nodiscard]] Options& options(std::size_t group = 0) {
+    detail::stay_eager("uses an optimizer's options. Do that between steps");
+    return groups_[checked(group)].options;
+  }
 
   /// From now on, each step's learning rates are the groups' times `schedule(steps())`.
-  void set_schedule(Schedule schedule) { schedule_ = std::move(schedule); }
+  void set_schedule(Schedule schedule) {
+    detail::stay_eager("calls set_schedule");
+    schedule_ = std::move(schedule);
+  }
 
   /// From now on, each step scales the gradients so that their global norm is at most `max_norm`. Unlike
   /// `clip_grad_norm_`, it knows of loss scaling and split state, and takes no pass of its own to scale.
@@ -66,22 +75,26 @@ class Optimizer {
 
   /// The learning rate of a group's next step.
   [[nodiscard]] double lr(std::size_t group = 0) const {
-    return groups_[checked(group)].options.lr * (schedule_ ? schedule_(steps_) : 1);
+    detail::stay_eager("reads an optimizer's lr(). Do that between steps");
+    return lr_at(checked(group), steps_);
   }
 
   /// The steps taken so far, skipped ones too.
-  [[nodiscard]] std::int64_t steps() const { return steps_; }
+  [[nodiscard]] std::int64_t steps() const {
+    detail::stay_eager("reads an optimizer's steps(). Do that between steps");
+    return steps_;
+  }
 
   /// The factor on the next loss: 1 without loss scaling. It waits for the device.
-  [[nodiscard]] double loss_scale() const { return factor_.read(detail::StepNumber::scale); }
+  [[nodiscard]] double loss_scale() const { return factor_.read("loss_scale", detail::StepNumber::scale); }
   /// Those whose gradients overflowed under loss scaling. It waits for the device.
   [[nodiscard]] std::int64_t skipped_steps() const {
-    return static_cast<std::int64_t>(factor_.read(detail::StepNumber::skipped));
+    return static_cast<std::int64_t>(factor_.read("skipped_steps", detail::StepNumber::skipped));
   }
   /// Of the last step's gradients, unscaled and before clipping. It waits for the device.
   [[nodiscard]] double last_grad_norm() const {
     require(factor_.is_needed(), Rule::name, ": only clipping and loss scaling take the norm. Use optim::grad_norm");
-    return factor_.read(detail::StepNumber::norm);
+    return factor_.read("last_grad_norm", detail::StepNumber::norm);
   }
 
   /// `backward(loss)`, times the loss scale.
@@ -114,6 +127,7 @@ class Optimizer {
 
   /// Frees the gradients of all groups.
   void zero_grad() {
+    if constexpr (D::asynchronous) Replayed::of(*this);
     for (const Group& group : groups_)
       for (const NamedTensor<D>& each : group.parameters())
         if (each.requires_grad()) variable_of(each)->node->gradient = nullptr;
@@ -157,6 +171,12 @@ class Optimizer {
 
  private:
   using Group = detail::ParameterGroup<D, Rule>;
+  using Replayed = detail::ReplayedSteps<Optimizer>;
+  friend Replayed;
+
+  [[nodiscard]] double lr_at(std::size_t group, std::int64_t step) const {
+    return groups_[group].options.lr * (schedule_ ? schedule_(step) : 1);
+  }
 
   [[nodiscard]] std::size_t checked(std::size_t group) const {
     require(group < groups_.size(), Rule::name, ": no group ", group, " among ", groups_.size());
@@ -192,7 +212,7 @@ class Optimizer {
       for (const NamedTensor<D>& each : groups_[g].parameters())
         is_global = shared.add_parameter(each.name(), *variable_of(each)->array) || is_global;
       if (!is_global) continue;
-      shared.add_option("lr", lr(g), static_cast<int>(g));
+      shared.add_option("lr", lr_at(g, steps_), static_cast<int>(g));
       for (const NamedOption& option : Rule::describe(groups_[g].options))
         shared.add_option(option.name, detail::number_of(option), static_cast<int>(g));
     }
@@ -208,7 +228,7 @@ class Optimizer {
       for (std::int64_t i = 0; i < group.size() && !group.splits_state(); ++i)
         if (detail::EarlyUpdates::suits(group.parameter(i))) early.add(group.parameter(i), g, i);
     }
-    early.run(differentiate, [&](std::size_t g, std::int64_t i) { groups_[g].update(lr(g), nullptr, {i, i + 1}); });
+    early.run(differentiate, [&](std::size_t g, std::int64_t i) { groups_[g].update(lr_at(g, steps_), nullptr, {i, i + 1}); });
   }
 
   /// `differentiate` runs the backward from `loss`, which is null if there is none.
@@ -233,11 +253,21 @@ class Optimizer {
     detail::reduce_gradients(whole);
     detail::scatter_gradients(split);
     const double* factor = factor_.decide(all, !split.empty());
-    for (std::size_t i = 0; i < groups_.size(); ++i) groups_[i].update(lr(i), factor, {0, groups_[i].size()});
+    for (std::size_t i = 0; i < groups_.size(); ++i)
+      groups_[i].update(lr_at(i, steps_), factor, {0, groups_[i].size()}, replayed_options(i));
     writes_ = shared.writes();
     ++steps_;
   }
 
+  /// See `BeginStep::replayed`. A step asks for each group's, in order.
+  const void* replayed_options([[maybe_unused]] std::size_t group) {
+    if constexpr (D::asynchronous) {
+      if (Replayed* replayed = Replayed::of(*this)) return replayed->place_options(group);
+    }
+    return nullptr;
+  }
+
+  detail::Lifetime lifetime_;
   detail::List<Group> groups_;
   Schedule schedule_;
   detail::GradientFactor<D> factor_;

@@ -36,6 +36,7 @@ struct ParameterShards {
   List<const Array*> gradients;
   List<const ParameterState<States>*> states;
   const double* factor = nullptr;  ///< On all gradients, as a `KernelFactor`.
+  const void* options = nullptr;  ///< See `BeginStep::replayed`.
 };
 
 /// Counts a parameter's step and makes its rule. Only the device knows whether the step is skipped.
@@ -45,11 +46,13 @@ struct BeginStep {
   KernelFactor<D> factor;
   double* steps;  ///< Null for a rule that keeps no state.
   Rule* rule;
+  const Rule::Options* replayed;  ///< In a recorded step, the options of each replay.
 
   TESSERA_HOST_DEVICE void operator()(std::int64_t /*only*/) const {
     const double step = steps != nullptr ? *steps + 1 : 1;
     if (steps != nullptr && !(factor.get() < 0)) *steps = step;
-    *rule = Rule(options, static_cast<std::int64_t>(step));
+    const typename Rule::Options now = replayed != nullptr ? *replayed : options;
+    *rule = Rule(now, static_cast<std::int64_t>(step));
   }
 };
 
@@ -91,7 +94,7 @@ void run_updates(const typename Rule::Options& options, const ParameterShards<St
   for (std::size_t i = 0; i < shards.states.size(); ++i) {
     const ArrayPtr& steps = shards.states[i]->steps;
     beginnings.push_back(
-        {1, {options, factor, steps ? static_cast<double*>(steps->data()) : nullptr, rules.data() + i}});
+        {1, {options, factor, steps ? static_cast<double*>(steps->data()) : nullptr, rules.data() + i, static_cast<const Rule::Options*>(shards.options)}});
   }
   D::for_each_of(beginnings);
 

@@ -11,6 +11,7 @@
 #include <type_traits>
 #include <utility>
 
+#include <tessera/core/step_watch.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/comm/placement.hpp>
 #include <tessera/core/dtype.hpp>
@@ -34,6 +35,7 @@ Wide<T> scalar_as(std::string_view op, V value) {
                 exact <= static_cast<long double>(std::numeric_limits<T>::max()),
             op, ": ", widen(value), " is not a value of ", dtype_name<T>(), ". Use cast<float>(x) first");
   }
+  note_number(static_cast<double>(widen(value)));
   return static_cast<Wide<T>>(widen(value));
 }
 
@@ -105,6 +107,7 @@ template <class X, class Values>
 X uploaded(const Distribution& where, const Values& values) {
   using T = typename X::Dtype;
   X x = uninitialised<X>("from_values", where);
+  stay_eager("calls from_values. Make the tensor before the step, or pass it as an argument");
   const auto count = std::ssize(values);
   if (!awaits_upload(array_of(x), count)) return x;
   if constexpr (requires {

@@ -8,6 +8,7 @@
 #include <optional>
 #include <utility>
 
+#include <tessera/core/step_watch.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/device/memory/foreign_memory.hpp>
 #include <tessera/tensor/tensor.hpp>
@@ -91,6 +92,7 @@ template <DlpackTensor M, AnyTensor X>
   using Foreign = detail::ForeignMemory<typename X::Device>;
   using Export = detail::DlpackExport<M>;
   require(!variable_of(x)->is_recorded(), "to_dlpack: gradients cannot follow. Pass detach(x)");
+  detail::forbid_recording("lends memory to another library");
   const bool copies = options.copy.value_or(false);
   const detail::ArrayPtr array = copies ? detail::copy_of(detail::array_of(x)) : variable_of(x)->array;
   array->unshare();

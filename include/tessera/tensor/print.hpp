@@ -5,6 +5,7 @@
 #include <iosfwd>
 #include <string>
 
+#include <tessera/core/step_watch.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/tensor/read.hpp>
@@ -63,6 +64,7 @@ inline std::string describe(const Array& array, std::string_view format,
 template <AnyTensor X>
 std::string to_string(const X& x) {
   using T = typename X::Dtype;
+  detail::refuse_in_captured_step("to_string");
   const auto values = detail::download_shard<typename X::Device, T>(detail::array_of(x));
   return detail::describe(detail::array_of(x), X::Format::name, [&](std::size_t i) -> std::string {
     if constexpr (std::same_as<T, bool>) {

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include <tessera/core/step_watch.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/format.hpp>
 #include <tessera/tensor/tensor.hpp>
@@ -35,6 +36,7 @@ std::vector<T> download_shard(const Array& array) {
 }
 
 inline void check_readable(std::string_view op, const Array& array) {
+  refuse_in_captured_step(op);
   if (!array.distribution().has_self())
     fail(op, ": the tensor is on ", *array.distribution().mesh,
          ", and this rank holds none of it. Call to_global<Broadcast>(x, world.placement()) on every rank first");

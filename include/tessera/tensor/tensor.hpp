@@ -70,7 +70,11 @@ class Tensor : public detail::tag::OnDevice<D> {
   ///@{
   /// Copies the handle, and `clone` the elements. There are no moves, so a handle is never empty.
   Tensor(const Tensor&) = default;
-  Tensor& operator=(const Tensor&) & = default;
+  // NOLINTNEXTLINE(bugprone-unhandled-self-assignment): `rebind` does.
+  Tensor& operator=(const Tensor& other) & {
+    detail::rebind(variable_, other.variable_);
+    return *this;
+  }
   ///@}
   /// A slice or a gradient is a copy, so assigning to it would change nothing. Compilers quote the line, with its
   /// remedy.

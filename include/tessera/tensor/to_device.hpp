@@ -2,6 +2,7 @@
 
 #include <concepts>
 
+#include <tessera/core/step_watch.hpp>
 #include <tessera/array/array.hpp>
 #include <tessera/autograd/variable.hpp>
 #include <tessera/device/cpu/policy.hpp>
@@ -17,6 +18,7 @@ namespace detail {
 
 /// A copy of a shard as `elements` of another device. One of the two is the host.
 inline ArrayPtr copy_to_device(const Array& source, const Elements& elements) {
+  if (elements.device == Cpu::name) refuse_in_captured_step("to_device<Cpu>");
   ArrayPtr target = make_array({&elements, source.layout.order, source.distribution()});
   const auto copy = elements.device == Cpu::name ? source.elements().download : elements.upload;
   copy({source.count()}, {target->data(), {1}}, {source.data(), {1}});

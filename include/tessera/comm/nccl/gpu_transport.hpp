@@ -100,8 +100,23 @@ class GpuTransport final : public DeviceTransport {
   std::shared_ptr<const CudaEvent> launch(const Channel& channel, const Group& group, const Call& call,
                                           FunctionRef<void(cudaStream_t)> enqueue) {
     std::shared_ptr<const CudaEvent> end = stream_.launch(channel.nccl, group, call, enqueue);
-    if (channel.threads) stream_.guarded([&] { meet(group, call); });
+    if (CudaRecording* recording = cuda_runtime().recording()) {
+      take_part(*recording, channel, group, call);
+    } else if (channel.threads) {
+      stream_.guarded([&] { meet(group, call); });
+    }
     return end;
+  }
+
+  /// The same for each launch of a graph, where a group's first call stands for all.
+  void take_part(CudaRecording& recording, const Channel& channel, const Group& group, const Call& call) {
+    for (const CudaRecording::Partner& partner : recording.partners)
+      if (partner.id == &channel) return;
+    const auto after_launch = [this, &channel, group, call] {
+      stream_.after_graph(group, call);
+      if (channel.threads) stream_.guarded([&] { meet(group, call); });
+    };
+    recording.partners.push_back({&channel, [this] { stream_.before_graph(); }, after_launch});
   }
 
   /// Gives `notes[i]` to the i-th rank, and returns those for this one. The host's transport compares the calls.

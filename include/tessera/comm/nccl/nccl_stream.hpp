@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 #include <nccl.h>
 
+#include <algorithm>
 #include <chrono>
 #include <deque>
 #include <exception>
@@ -85,9 +86,12 @@ class NcclStream {
   std::shared_ptr<const CudaEvent> launch(ncclComm_t communicator, const Group& group, const Call& call,
                                           FunctionRef<void(cudaStream_t)> enqueue) {
     Work work{group, call};
+    CudaRecording* recording = runtime_->recording();
     guarded([&] {
       watch();
       CudaEvent(cuda_runtime().stream()).block(stream_.get());
+      if (recording != nullptr && std::find(recording->forks.begin(), recording->forks.end(), stream_.get()) == recording->forks.end())
+        recording->forks.push_back(stream_.get());
       check_nccl(ncclGroupStart(), "ncclGroupStart");
       try {
         enqueue(stream_.get());
@@ -99,8 +103,21 @@ class NcclStream {
       settle(communicator, work, "ncclGroupEnd");
       work.end = std::make_shared<const CudaEvent>(stream_.get());
     });
-    return in_flight_.emplace_back(std::move(work)).end;
+    return recording != nullptr ? work.end : in_flight_.emplace_back(std::move(work)).end;
   }
+
+  ///@{
+  /// Around the launch of a graph with collectives, which keep their place in the rank's one order, and are watched.
+  void before_graph() { CudaEvent(stream_.get()).block(runtime_->stream()); }
+  void after_graph(const Group& group, const Call& call) {
+    guarded([&] {
+      watch();
+      auto end = std::make_shared<const CudaEvent>(runtime_->stream());
+      end->block(stream_.get());
+      in_flight_.push_back({group, call, std::move(end)});
+    });
+  }
+  ///@}
 
   void check_alive() {
     guarded([&] {
@@ -114,8 +131,14 @@ class NcclStream {
     try {
       work();
     } catch (const std::exception& error) {
-      communicators_->abort();
-      in_flight_.clear();
+      // An abort would wait for ever for the graphs that hold the communicators, so it follows a recording's end.
+      if (CudaRecording* recording = runtime_->recording()) {
+        recording->abandoned = true;
+      } else {
+        runtime_->release_graphs();
+        communicators_->abort();
+        in_flight_.clear();
+      }
       host_->fail(error.what());
       throw;
     }
@@ -179,7 +202,7 @@ class NcclStream {
   }
 
   void watch() {
-    if (in_flight_.empty()) return;
+    if (in_flight_.empty() || runtime_->recording() != nullptr) return;
     const Clock::time_point now = Clock::now();
     if (now - watched_ < watch_interval) return;
     watched_ = now;
@@ -193,6 +216,7 @@ class NcclStream {
   }
 
   Transport* host_;
+  CudaRuntime* runtime_ = &cuda_runtime();
   double timeout_ = current<RankContext>()->timeout;
   int exceptions_ = std::uncaught_exceptions();
   Stream stream_{highest_priority()};  // Peers wait for its kernels, so they go first.

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <utility>
 
+#include <tessera/core/step_watch.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/reduce_op.hpp>
@@ -42,20 +43,29 @@ struct Cuda {
   static CudaOptions options() { return detail::cuda_runtime().options(); }
 
   /// Replaces all of the calling rank's options, for the ops that it starts from now on.
-  static void set_options(const CudaOptions& options) { detail::cuda_runtime().options() = options; }
+  static void set_options(const CudaOptions& options) {
+    detail::stay_eager("calls Cuda::set_options");
+    detail::cuda_runtime().options() = options;
+  }
 
   /// The stream that the rank's kernels go to. Work that you queue on it may use the rank's tensors.
   static cudaStream_t stream() { return detail::cuda_runtime().stream(); }
 
   /// Waits for the rank's kernels, and throws if one of them met a bad label, index or box.
-  static void synchronize() { detail::cuda_runtime().synchronize(); }
+  static void synchronize() {
+    detail::refuse_in_captured_step("Cuda::synchronize");
+    detail::cuda_runtime().synchronize();
+  }
 
   /// The rank's GPU memory.
-  static MemoryUse memory() { return detail::cuda_runtime().memory()->use(); }
+  static MemoryUse memory() { return detail::cuda_runtime().memory_use(); }
 
-  /// Returns the memory that no tensor uses to the driver.
+  /// Returns the memory that no tensor uses to the driver. Captured steps are then recorded again.
   static void empty_cache() {
+    detail::refuse_in_captured_step("Cuda::empty_cache");
     synchronize();
+    detail::cuda_runtime().release_graphs();
+    detail::cuda_runtime().graph_memory()->trim();
     detail::cuda_runtime().memory()->trim();
   }
 
@@ -78,6 +88,8 @@ struct Cuda {
   }
 
   static void read_later(const void* data, std::size_t bytes, std::function<void(const void*)> judge) {
+    if (const detail::CudaRecording* recording = detail::cuda_runtime().recording())
+      return recording->read_later(data, bytes, std::move(judge));
     detail::gpu_read_later(data, bytes, std::move(judge));
   }
 
@@ -112,7 +124,10 @@ static_assert(DevicePolicy<Cuda>);
 class [[nodiscard]] CudaStreamScope {
  public:
   /// `stream` stays yours, and must outlive the scope.
-  explicit CudaStreamScope(cudaStream_t stream) { runtime_.switch_stream(stream); }
+  explicit CudaStreamScope(cudaStream_t stream) {
+    detail::forbid_recording("changes the stream");
+    runtime_.switch_stream(stream);
+  }
   CudaStreamScope(const CudaStreamScope&) = delete;
   CudaStreamScope& operator=(const CudaStreamScope&) = delete;
   ~CudaStreamScope() { runtime_.return_to_stream(previous_); }

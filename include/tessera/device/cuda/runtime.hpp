@@ -19,6 +19,8 @@
 #include <utility>
 #include <vector>
 
+#include <tessera/device/cuda/runtime/recording.hpp>
+#include <tessera/core/step_watch.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/process_wide.hpp>
@@ -60,10 +62,19 @@ class CudaRuntime;
 /// A rank's GPU memory, which lives on for the tensors that outlive the rank.
 class GpuMemory final : public CudaPool {
  public:
-  GpuMemory(int gpu, const CudaRuntime& owner) : CudaPool(CudaMemory::device, gpu), owner_(&owner) {}
+  GpuMemory(int gpu, CudaRuntime& owner) : CudaPool(CudaMemory::device, gpu), owner_(&owner) {}
+
+  /// Where memory is short, the owner's graphs give up theirs.
+  void* allocate(std::size_t bytes) override;
 
   /// Puts another thread's kernels after the owner's, and keeps the block from reuse until they are done.
   void admit(const std::shared_ptr<Storage>& block) override;
+
+  /// While the owner's stream is captured, other threads wait for this point in it instead. Null ends that.
+  void set_last_queued(std::shared_ptr<const CudaEvent> point) {
+    const std::scoped_lock lock(owner_mutex_);
+    last_queued_ = std::move(point);
+  }
 
   /// The owner has finished its work, and ends.
   void retire() {
@@ -74,7 +85,8 @@ class GpuMemory final : public CudaPool {
 
  private:
   std::mutex owner_mutex_;
-  std::atomic<const CudaRuntime*> owner_;
+  std::atomic<CudaRuntime*> owner_;
+  std::shared_ptr<const CudaEvent> last_queued_;
 };
 
 /// A rank's GPU: its stream, its memory, and what is to happen on the host once the GPU has got somewhere.
@@ -84,6 +96,7 @@ class CudaRuntime final : public DeviceRuntime {
 
   ~CudaRuntime() override {
     watchers_.clear();
+    release_graphs();
     while (!states_.empty()) {
       const std::shared_ptr<void> last = std::move(states_.back().second);
       states_.pop_back();
@@ -94,13 +107,24 @@ class CudaRuntime final : public DeviceRuntime {
     pending_.clear();
     borrowed_.clear();
     memory_->retire();
+    graph_memory_->retire();
     pinned_->trim();
   }
 
   [[nodiscard]] int gpu() const { return gpu_; }
   [[nodiscard]] cudaStream_t stream() const { return stream_; }
   [[nodiscard]] CudaOptions& options() { return options_; }
-  [[nodiscard]] const std::shared_ptr<GpuMemory>& memory() const { return memory_; }
+  [[nodiscard]] const std::shared_ptr<GpuMemory>& memory() const {
+    return recording_ != nullptr ? graph_memory_ : memory_;
+  }
+  /// The pool that recorded steps allocate from. All of the rank's graphs use the same memory, in turn.
+  [[nodiscard]] const std::shared_ptr<GpuMemory>& graph_memory() const { return graph_memory_; }
+  /// Of both pools.
+  [[nodiscard]] MemoryUse memory_use() const {
+    const MemoryUse own = memory_->use();
+    const MemoryUse graphs = graph_memory_->use();
+    return {own.in_use + graphs.in_use, std::max(own.peak, recorded_peak_), own.reserved + graphs.reserved};
+  }
   /// Whether it belongs to the calling rank, and not to the thread from before it became one.
   [[nodiscard]] bool serves_caller() const { return rank_ == current<RankDevices>(); }
 
@@ -122,6 +146,28 @@ class CudaRuntime final : public DeviceRuntime {
     stream_ = previous;
   }
 
+  /// Null unless the rank's stream is captured. Nothing may then wait for the GPU, or ask how far it is.
+  [[nodiscard]] CudaRecording* recording() const { return recording_; }
+
+  void begin_recording(CudaRecording& recording) {
+    mark_last_queued(std::make_shared<const CudaEvent>(stream()));
+    recording_ = &recording;
+  }
+
+  void end_recording(const std::shared_ptr<CudaGraph>& made) {
+    recording_ = nullptr;
+    mark_last_queued(nullptr);
+    recorded_peak_ = std::max(recorded_peak_, memory_->use().in_use + graph_memory_->use().peak);
+    std::erase_if(graphs_, [](const std::weak_ptr<CudaGraph>& graph) { return graph.expired(); });
+    graphs_.push_back(made);
+  }
+
+  /// Ends all graphs, so that what they refer to may end. Their steps will be recorded again.
+  void release_graphs() noexcept {
+    for (const std::weak_ptr<CudaGraph>& graph : std::exchange(graphs_, {}))
+      if (const std::shared_ptr<CudaGraph> alive = graph.lock()) alive->release();
+  }
+
   /// The rank's `T`, made on first use. States end in reverse order, before the stream.
   template <class T>
   T& state() {
@@ -136,8 +182,9 @@ class CudaRuntime final : public DeviceRuntime {
   void watch(std::function<void()> check) { watchers_.push_back(std::move(check)); }
 
   /// Calls `then`, on this thread and in order, some time after `on` has finished its present work. An exception from
-  /// it comes out of the next `synchronize`.
+  /// it comes out of the next `synchronize`. During a recording, the graph only keeps it.
   void when_done(cudaStream_t on, std::function<void()> then) {
+    if (recording_ != nullptr) return recording_->kept.push_back(std::move(then));
     run_finished();
     pending_.push_back({CudaEvent(on), std::move(then)});
   }
@@ -155,6 +202,7 @@ class CudaRuntime final : public DeviceRuntime {
 
   /// Every wait of the host goes through here, so that a failure elsewhere in the job ends it.
   void wait_until(FunctionRef<bool()> ready) {
+    forbid_recording("waits for the GPU, as it does where ranks share one");
     const auto start = std::chrono::steady_clock::now();
     while (!ready()) {
       if (rank_ != nullptr) rank_->check_alive();
@@ -201,7 +249,13 @@ class CudaRuntime final : public DeviceRuntime {
     }
   }
 
+  void mark_last_queued(const std::shared_ptr<const CudaEvent>& point) {
+    memory_->set_last_queued(point);
+    graph_memory_->set_last_queued(point);
+  }
+
   void run_finished() {
+    if (recording_ != nullptr) return;
     for (; !pending_.empty() && pending_.front().event.done(); pending_.pop_front()) run(pending_.front().then);
   }
 
@@ -227,8 +281,12 @@ class CudaRuntime final : public DeviceRuntime {
   Stream own_stream_;
   std::atomic<cudaStream_t> stream_ = own_stream_.get();  // A thread that borrows a tensor reads it.
   std::shared_ptr<GpuMemory> memory_ = std::make_shared<GpuMemory>(gpu_, *this);
+  std::shared_ptr<GpuMemory> graph_memory_ = std::make_shared<GpuMemory>(gpu_, *this);
   std::shared_ptr<CudaPool> pinned_ = std::make_shared<CudaPool>(CudaMemory::pinned, gpu_);
   Current<CudaRuntime> current_{*this};
+  CudaRecording* recording_ = nullptr;
+  std::vector<std::weak_ptr<CudaGraph>> graphs_;
+  std::size_t recorded_peak_ = 0;
   std::deque<Pending> pending_;
   std::vector<std::shared_ptr<Storage>> borrowed_;
   std::exception_ptr error_;
@@ -250,6 +308,20 @@ TESSERA_PROCESS_WIDE inline CudaRuntime& cuda_runtime(std::optional<int> gpu = s
   return *current<CudaRuntime>();
 }
 
+inline void* GpuMemory::allocate(std::size_t bytes) {
+  try {
+    return CudaPool::allocate(bytes);
+  } catch (const Error&) {
+    CudaRuntime* owner = owner_;
+    if (owner == nullptr || owner != current<CudaRuntime>() || owner->recording() != nullptr ||
+        owner->graph_memory()->use().reserved == 0)
+      throw;
+    owner->release_graphs();
+    owner->graph_memory()->trim();
+  }
+  return CudaPool::allocate(bytes);
+}
+
 inline void GpuMemory::admit(const std::shared_ptr<Storage>& block) {
   if (const CudaRuntime* caller = current<CudaRuntime>();
       caller != nullptr && caller == owner_ && caller->serves_caller()) [[likely]]
@@ -257,8 +329,10 @@ inline void GpuMemory::admit(const std::shared_ptr<Storage>& block) {
   CudaRuntime& user = cuda_runtime(current<RankDevices>() == nullptr ? std::optional(gpu()) : std::nullopt);
   require(user.gpu() == gpu(), "this tensor is on GPU ", gpu(), ", but this thread works on GPU ", user.gpu(),
           ". Let each rank make its own tensors, or pass them on as to_device<Cpu>(x)");
+  forbid_recording("uses a tensor of another thread");
   user.borrow(block);
   const std::scoped_lock lock(owner_mutex_);
+  if (last_queued_) return last_queued_->block(user.stream());
   if (const CudaRuntime* owner = owner_) CudaEvent(owner->stream()).block(user.stream());
 }
 

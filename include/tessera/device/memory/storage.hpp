@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
@@ -8,6 +9,7 @@
 #include <string_view>
 #include <utility>
 
+#include <tessera/core/step_watch.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/process_wide.hpp>
 
@@ -112,6 +114,13 @@ class Storage {
     unset_ = false;
   }
 
+  /// The `id` of the watch over the captured step that made it, or 0.
+  [[nodiscard]] std::uint64_t made_in() const { return made_in_; }
+  /// Counts the changes that make a step which uses it another step: a handle to it is given another tensor, or it is
+  /// frozen.
+  [[nodiscard]] std::uint32_t outer_changes() const { return outer_changes_.load(std::memory_order_relaxed); }
+  void count_outer_change() { outer_changes_.fetch_add(1, std::memory_order_relaxed); }
+
   /// Until the next write, reading is an error.
   void mark_unset() { unset_ = true; }
   [[nodiscard]] bool is_unset() const { return unset_; }
@@ -131,6 +140,8 @@ class Storage {
   std::size_t bytes_ = 0;
   std::shared_ptr<Storage> owner_;  // Releases the block, once that has been shared.
   std::uint64_t version_ = 0;
+  std::uint64_t made_in_ = current<StepWatch>() != nullptr ? current<StepWatch>()->id() : 0;
+  std::atomic<std::uint32_t> outer_changes_ = 0;
   bool lent_ = false;
   bool unset_ = false;
 };

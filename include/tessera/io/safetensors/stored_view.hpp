@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include <tessera/core/step_watch.hpp>
 #include <tessera/array/array.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/format.hpp>
@@ -145,6 +146,7 @@ inline void read_stored_shard(const StoredView& view, const Array& array) {
   StoredPieces pieces(view, stored_dtype_of(array.elements()));
   const Dims order = view.order();
   for_each_piece(array.box, order, [&](const Box& piece) {
+    stay_eager("reads a file");
     array.elements().upload(piece.shape, {array.data_at(piece), array.strides},
                             {pieces.read(piece, order).data(), dense_strides(piece.shape, order)});
   });

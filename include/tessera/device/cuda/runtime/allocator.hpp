@@ -51,6 +51,12 @@ class CudaPool : public Allocator {
     drop_idle_segments();
   }
 
+  /// While the sum of these is above 0, no segment is freed: graphs use memory that no tensor holds.
+  void hold_segments(int change) {
+    const std::scoped_lock lock(mutex_);
+    holds_ += change;
+  }
+
   [[nodiscard]] int gpu() const { return gpu_; }
 
   [[nodiscard]] MemoryUse use() const {
@@ -101,6 +107,7 @@ class CudaPool : public Allocator {
   }
 
   void drop_idle_segments() {
+    if (holds_ > 0) return;
     for (Arena* arena : {&small_, &large_})
       arena->drop_idle_segments([&](std::byte* start, std::size_t size) { free_segment(start, size); });
   }
@@ -119,6 +126,7 @@ class CudaPool : public Allocator {
   Arena small_;
   Arena large_;
   MemoryUse use_;
+  int holds_ = 0;
 };
 
 }  // namespace tessera::detail

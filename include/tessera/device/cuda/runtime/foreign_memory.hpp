@@ -7,6 +7,7 @@
 #include <memory>
 #include <string_view>
 
+#include <tessera/core/step_watch.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/device/cuda/cuda.hpp>
 #include <tessera/device/memory/foreign_memory.hpp>
@@ -54,6 +55,7 @@ struct ForeignMemory<Cuda> {
 
   /// Only the rank's own thread may use its stream. A loan that ends elsewhere waits for the GPU, as `cudaFree` does.
   static std::function<void()> open_loan(void* stream, bool lent) {
+    forbid_recording("shares memory with another library");
     cudaStream_t theirs = stream != nullptr ? static_cast<cudaStream_t>(stream) : cudaStreamLegacy;
     order(Cuda::stream(), theirs, lent);
     return [theirs, lent, gpu = Cuda::gpu(), rank = std::weak_ptr(cuda_runtime().state<Presence>().runtime)] {

@@ -8,6 +8,7 @@
 #include <memory>
 #include <utility>
 
+#include <tessera/core/step_watch.hpp>
 #include <tessera/core/format.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/shape.hpp>
@@ -76,6 +77,7 @@ void gpu_download(const Dims& shape, const View<T*>& to, const View<const T*>& f
   const std::size_t bytes = static_cast<std::size_t>(shape.product()) * sizeof(T);
   if (bytes == 0) return;
   CudaRuntime& runtime = cuda_runtime();
+  forbid_recording("waits for values from the GPU");
   if (!is_one_run(shape, from)) {
     const Storage packed(runtime.memory(), bytes);
     const View<T*> dense{static_cast<T*>(packed.data()), row_major_strides(shape)};
