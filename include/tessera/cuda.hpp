@@ -6,7 +6,6 @@
 #error "<tessera/cuda.hpp> needs nvcc. Rename this file to .cu, or give it the CMake property LANGUAGE CUDA."
 #else
 
-#include <tessera/device/cuda/step_graph.hpp>
 #include <tessera/comm/nccl/gpu_transport.hpp>
 #include <tessera/device/cuda/batch_norm.hpp>
 #include <tessera/device/cuda/block.hpp>
@@ -16,6 +15,7 @@
 #include <tessera/device/cuda/pooling.hpp>
 #include <tessera/device/cuda/roi_align.hpp>
 #include <tessera/device/cuda/runtime/foreign_memory.hpp>
+#include <tessera/device/cuda/step_graph.hpp>
 #include <tessera/device/cuda/truncated_normal.hpp>
 #include <tessera/tessera.hpp>
 

@@ -2,7 +2,6 @@
 
 // All of the core library. Models and data sets have headers of their own.
 
-#include <tessera/tensor/capture.hpp>
 #include <tessera/comm/launch.hpp>
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/inspect/picture.hpp>
@@ -66,6 +65,7 @@
 #include <tessera/parallel/pipeline/to_stage.hpp>
 #include <tessera/parallel/strategy.hpp>
 #include <tessera/tensor/backward.hpp>
+#include <tessera/tensor/capture.hpp>
 #include <tessera/tensor/collectives.hpp>
 #include <tessera/tensor/collectives_async.hpp>
 #include <tessera/tensor/creation.hpp>

@@ -27,8 +27,8 @@ inline const auto layouts_on_each_mesh = sweep_limit = 6;
 [[gnu::destructor]] inline void check_for_leaks() {
   const doubles::Resources left = doubles::resources();
   if (left == doubles::Resources{}) return;
-  std::fprintf(stderr, "%zu device bytes, %zu pinned bytes, %zu streams and %zu events were never freed\n",
-               left.device_bytes, left.pinned_bytes, left.streams, left.events);
+  std::fprintf(stderr, "%zu device bytes, %zu pinned bytes, %zu streams, %zu events and %zu graphs were never freed\n",
+               left.device_bytes, left.pinned_bytes, left.streams, left.events, left.graphs);
   std::abort();
 }
 

@@ -5,12 +5,12 @@
 #include <memory>
 #include <utility>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/array/distribution.hpp>
 #include <tessera/core/format.hpp>
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/core/shared.hpp>
+#include <tessera/core/step_watch.hpp>
 #include <tessera/device/loops/view.hpp>
 #include <tessera/device/memory/elements.hpp>
 #include <tessera/device/memory/storage.hpp>

@@ -5,9 +5,9 @@
 #include <memory>
 #include <utility>
 
-#include <tessera/core/function_ref.hpp>
 #include <tessera/array/array.hpp>
 #include <tessera/autograd/variable.hpp>
+#include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/process_wide.hpp>
 

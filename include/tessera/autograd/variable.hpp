@@ -5,7 +5,6 @@
 #include <string_view>
 #include <utility>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/array/array.hpp>
 #include <tessera/array/redistribute.hpp>
 #include <tessera/autograd/node.hpp>
@@ -14,6 +13,7 @@
 #include <tessera/core/list.hpp>
 #include <tessera/core/process_wide.hpp>
 #include <tessera/core/shared.hpp>
+#include <tessera/core/step_watch.hpp>
 
 namespace tessera {
 namespace detail {
@@ -77,7 +77,8 @@ using VariablePtr = Shared<Variable>;
   require(wanted || !variable.node || variable.node->is_leaf(),
           "set_requires_grad: this tensor is the result of an op. Use detach(x) to leave the graph");
   variable.frozen = !wanted;
-  if (const StepWatch* watch = current<StepWatch>(); watch != nullptr && variable.array->storage->made_in() != watch->id())
+  if (const StepWatch* watch = current<StepWatch>();
+      watch != nullptr && variable.array->storage->made_in() != watch->id())
     stay_eager("freezes or unfreezes a tensor");
   if (wanted != (variable.node != nullptr)) {
     variable.node = wanted ? make_node() : nullptr;

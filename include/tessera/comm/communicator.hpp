@@ -9,7 +9,6 @@
 #include <utility>
 #include <vector>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/comm/confinement.hpp>
 #include <tessera/comm/mesh.hpp>
 #include <tessera/comm/traffic.hpp>
@@ -19,6 +18,7 @@
 #include <tessera/core/list.hpp>
 #include <tessera/core/process_wide.hpp>
 #include <tessera/core/rank_context.hpp>
+#include <tessera/core/step_watch.hpp>
 
 namespace tessera::detail {
 

@@ -4,10 +4,10 @@
 #include <concepts>
 #include <cstdint>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/host_device.hpp>
 #include <tessera/core/rank_context.hpp>
+#include <tessera/core/step_watch.hpp>
 
 namespace tessera::detail {
 

@@ -13,11 +13,11 @@ struct RankContext {
   int ranks = 1;
   int local_rank = 0;  ///< Its position among the ranks of this machine.
   std::uint64_t seed = 0;
-  double timeout = 1800;           ///< Seconds that it waits for the others.
-  std::uint64_t global_draws = 0;  ///< Random global tensors made so far: the same on every rank.
-  std::uint64_t local_draws = 0;   ///< Random `Local` tensors made so far.
+  double timeout = 1800;            ///< Seconds that it waits for the others.
+  std::uint64_t global_draws = 0;   ///< Random global tensors made so far: the same on every rank.
+  std::uint64_t local_draws = 0;    ///< Random `Local` tensors made so far.
   std::int64_t captured_calls = 0;  ///< Those of captured steps that all ranks have made together.
-  bool recomputing = false;        ///< Whether `recompute` is repeating a call, whose side effects are there already.
+  bool recomputing = false;         ///< Whether `recompute` is repeating a call, whose side effects are there already.
 };
 
 /// The calling thread's `T`, or null outside `launch`. Each layer keeps its share of a rank's state here.

@@ -10,9 +10,9 @@
 #include <string>
 #include <vector>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/array/replicas.hpp>
 #include <tessera/core/error.hpp>
+#include <tessera/core/step_watch.hpp>
 #include <tessera/io/safetensors/destination.hpp>
 #include <tessera/io/safetensors/header.hpp>
 #include <tessera/io/tensors.hpp>

@@ -10,10 +10,10 @@
 #include <utility>
 #include <vector>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/core/step_watch.hpp>
 #include <tessera/nn/module_extent.hpp>
 #include <tessera/nn/parameters.hpp>
 #include <tessera/tensor/tensor.hpp>

@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <string_view>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/core/philox.hpp>
+#include <tessera/core/step_watch.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {

@@ -6,10 +6,10 @@
 #include <type_traits>
 #include <utility>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/array/jobs.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/core/step_watch.hpp>
 #include <tessera/nn/parameters.hpp>
 #include <tessera/op/kernels.hpp>
 #include <tessera/parallel/reduce_gradients.hpp>

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <string_view>
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -9,11 +8,12 @@
 #include <limits>
 #include <memory>
 #include <optional>
+#include <string_view>
 #include <utility>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/autograd/undo_log.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/core/step_watch.hpp>
 #include <tessera/optim/clip.hpp>
 #include <tessera/optim/state.hpp>
 #include <tessera/optim/update.hpp>

@@ -50,11 +50,19 @@ class ParameterGroup {
   }
 
   [[nodiscard]] bool keeps_split_option() const {
-    if constexpr (has_split_option) { return options.split_state == splits_state_; } else { return true; }
+    if constexpr (has_split_option) {
+      return options.split_state == splits_state_;
+    } else {
+      return true;
+    }
   }
 
   static bool keeps_state([[maybe_unused]] const Rule::Options& given) {
-    if constexpr (may_keep_no_state) { return Rule::keeps_state(given); } else { return true; }
+    if constexpr (may_keep_no_state) {
+      return Rule::keeps_state(given);
+    } else {
+      return true;
+    }
   }
 
   static void check(const Rule::Options& given) {

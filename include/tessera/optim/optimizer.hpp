@@ -6,16 +6,16 @@
 #include <type_traits>
 #include <utility>
 
-#include <tessera/optim/replayed_steps.hpp>
-#include <tessera/core/step_watch.hpp>
 #include <tessera/comm/placement.hpp>
 #include <tessera/core/event.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/core/step_watch.hpp>
 #include <tessera/nn/parameters.hpp>
 #include <tessera/optim/early_updates.hpp>
 #include <tessera/optim/gradient_factor.hpp>
 #include <tessera/optim/group.hpp>
+#include <tessera/optim/replayed_steps.hpp>
 #include <tessera/optim/rule.hpp>
 #include <tessera/optim/schedules.hpp>
 #include <tessera/optim/state.hpp>
@@ -228,7 +228,8 @@ class Optimizer {
       for (std::int64_t i = 0; i < group.size() && !group.splits_state(); ++i)
         if (detail::EarlyUpdates::suits(group.parameter(i))) early.add(group.parameter(i), g, i);
     }
-    early.run(differentiate, [&](std::size_t g, std::int64_t i) { groups_[g].update(lr_at(g, steps_), nullptr, {i, i + 1}); });
+    early.run(differentiate,
+              [&](std::size_t g, std::int64_t i) { groups_[g].update(lr_at(g, steps_), nullptr, {i, i + 1}); });
   }
 
   /// `differentiate` runs the backward from `loss`, which is null if there is none.

@@ -36,7 +36,7 @@ struct ParameterShards {
   List<const Array*> gradients;
   List<const ParameterState<States>*> states;
   const double* factor = nullptr;  ///< On all gradients, as a `KernelFactor`.
-  const void* options = nullptr;  ///< See `BeginStep::replayed`.
+  const void* options = nullptr;   ///< See `BeginStep::replayed`.
 };
 
 /// Counts a parameter's step and makes its rule. Only the device knows whether the step is skipped.
@@ -93,8 +93,9 @@ void run_updates(const typename Rule::Options& options, const ParameterShards<St
   List<Job<BeginStep<D, Rule>>> beginnings;
   for (std::size_t i = 0; i < shards.states.size(); ++i) {
     const ArrayPtr& steps = shards.states[i]->steps;
-    beginnings.push_back(
-        {1, {options, factor, steps ? static_cast<double*>(steps->data()) : nullptr, rules.data() + i, static_cast<const Rule::Options*>(shards.options)}});
+    beginnings.push_back({1,
+                          {options, factor, steps ? static_cast<double*>(steps->data()) : nullptr, rules.data() + i,
+                           static_cast<const Rule::Options*>(shards.options)}});
   }
   D::for_each_of(beginnings);
 

@@ -21,7 +21,8 @@ namespace tessera {
 namespace detail {
 
 template <class X>
-inline constexpr bool is_step_argument = AnyTensor<X> || ((std::is_arithmetic_v<X> || std::is_enum_v<X>) && sizeof(X) <= 8);
+inline constexpr bool is_step_argument =
+    AnyTensor<X> || ((std::is_arithmetic_v<X> || std::is_enum_v<X>) && sizeof(X) <= 8);
 
 /// The first asynchronous device among those of some types, or `void`.
 template <class... X>
@@ -60,8 +61,7 @@ struct StepResult<Tuple<X...>> {
     return std::apply([](const X&... each) { return Variables{variable_of(each)...}; }, result);
   }
   static Tuple<X...> from(const Variables& parts) {
-    const VariablePtr* next = parts.begin();
-    return Tuple<X...>{X(*next++)...};
+    return [&]<std::size_t... I>(std::index_sequence<I...>) { return Tuple<X...>(X(parts[I])...); }(std::index_sequence_for<X...>{});
   }
 };
 

@@ -11,12 +11,12 @@
 #include <type_traits>
 #include <utility>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/comm/placement.hpp>
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/host_device.hpp>
 #include <tessera/core/philox.hpp>
+#include <tessera/core/step_watch.hpp>
 #include <tessera/device/loops/view.hpp>
 #include <tessera/tensor/tensor.hpp>
 

@@ -8,8 +8,8 @@
 #include <optional>
 #include <utility>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/core/error.hpp>
+#include <tessera/core/step_watch.hpp>
 #include <tessera/device/memory/foreign_memory.hpp>
 #include <tessera/tensor/tensor.hpp>
 

@@ -5,9 +5,9 @@
 #include <iosfwd>
 #include <string>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/function_ref.hpp>
+#include <tessera/core/step_watch.hpp>
 #include <tessera/tensor/read.hpp>
 #include <tessera/tensor/tensor.hpp>
 

@@ -5,9 +5,9 @@
 #include <string_view>
 #include <vector>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/format.hpp>
+#include <tessera/core/step_watch.hpp>
 #include <tessera/tensor/tensor.hpp>
 
 // Reading never communicates, so `if (rank == 0) print(item(loss))` can neither hang nor print one part as the whole.

@@ -2,9 +2,9 @@
 
 #include <concepts>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/array/array.hpp>
 #include <tessera/autograd/variable.hpp>
+#include <tessera/core/step_watch.hpp>
 #include <tessera/device/cpu/policy.hpp>
 #include <tessera/tensor/tensor.hpp>
 

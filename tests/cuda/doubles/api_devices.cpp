@@ -31,6 +31,8 @@ const char* cudaGetErrorName(cudaError_t status) {
     case cudaErrorInvalidResourceHandle: return "cudaErrorInvalidResourceHandle";
     case cudaErrorIllegalAddress: return "cudaErrorIllegalAddress";
     case cudaErrorLaunchFailure: return "cudaErrorLaunchFailure";
+    case cudaErrorStreamCaptureUnsupported: return "cudaErrorStreamCaptureUnsupported";
+    case cudaErrorStreamCaptureInvalidated: return "cudaErrorStreamCaptureInvalidated";
     default: return "cudaErrorUnknown";
   }
 }
@@ -78,7 +80,10 @@ cudaError_t cudaDeviceGetPCIBusId(char* id, int length, int gpu) {
 }
 
 cudaError_t cudaDeviceSynchronize() {
-  return api(__func__, [] { return block_until(clock_of_gpu(caller.gpu)); });
+  return api(__func__, [] {
+    const cudaError_t status = check_outside_capture("cudaDeviceSynchronize", false);
+    return status != cudaSuccess ? status : block_until(clock_of_gpu(caller.gpu));
+  });
 }
 
 }  // extern "C"

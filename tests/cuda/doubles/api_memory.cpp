@@ -20,6 +20,7 @@ namespace {
 cudaError_t allocate_on(int gpu, void** data, std::size_t bytes) {
   ++caller.counts.allocations;
   *data = nullptr;
+  if (const cudaError_t status = check_outside_capture("cudaMalloc", true); status != cudaSuccess) return status;
   if (bytes == 0) return cudaSuccess;
   const std::size_t limit = (gpu == Allocation::pinned ? Hardware{} : driver().hardware).memory;
   if (bytes <= limit && bytes_in_use(gpu) <= limit - bytes) *data = allocate(bytes, gpu);
@@ -28,6 +29,7 @@ cudaError_t allocate_on(int gpu, void** data, std::size_t bytes) {
 
 cudaError_t free_allocation(std::string_view name, void* data, bool pinned) {
   if (data == nullptr) return cudaSuccess;
+  if (const cudaError_t status = check_outside_capture(name, false); status != cudaSuccess) return status;
   const Allocation* allocation = allocation_at(data);
   if (allocation == nullptr || allocation->begin != reinterpret_cast<std::uintptr_t>(data) ||
       (allocation->gpu == Allocation::pinned) != pinned)
@@ -56,16 +58,24 @@ cudaError_t copy_on(Stream& stream, const std::string& name, void* to, const voi
   std::vector<char> staged;
   if (allocation_at(from) == nullptr) staged.assign(source, source + bytes);
   if (staged.size() > (64 << 10)) ++caller.counts.host_waits;
-  const Stamp stamp = submit(stream, name, [=, staged = std::move(staged)] {
+  const CapturePoint* point = capture_point(stream);
+  if (point != nullptr && (to_pageable || !staged.empty()))
+    return break_capture(*point->capture, name, "a captured copy uses pageable memory");
+  const auto work = [=, staged = std::move(staged)] {
     if (touches({{from, staged.empty() ? bytes : 0}, {to, to_pageable ? 0 : bytes, true}})) {
       std::memcpy(to, staged.empty() ? from : staged.data(), bytes);
     } else if (Ledger::active() != nullptr && !is_device_memory(to) && (to_pageable || writes(to, bytes))) {
       std::memset(to, 0, bytes);
     }
     return true;
-  });
-  hold_pinned_memory(from, bytes, false, stamp);
-  hold_pinned_memory(to, bytes, true, stamp);
+  };
+  const auto queue = [=](Stream& on) {
+    const Stamp stamp = submit(on, name, work);
+    hold_pinned_memory(from, bytes, false, stamp);
+    hold_pinned_memory(to, bytes, true, stamp);
+  };
+  if (point != nullptr) return add_node(stream, queue);
+  queue(stream);
   return to_pageable ? block_until(stream.clock) : cudaSuccess;
 }
 

@@ -11,6 +11,7 @@ struct CUevent_st {
   int gpu;
   doubles::Clock clock{};
   bool asked = false;
+  doubles::CapturePoint captured{};
 };
 
 namespace doubles {
@@ -18,6 +19,22 @@ namespace {
 
 cudaError_t on_event(std::string_view name, cudaEvent_t event, const std::function<cudaError_t()>& body) {
   return api(name, [&] { return driver().events.contains(event) ? body() : misuse(name, "not a live event"); });
+}
+
+/// For the calls that ask how far a stream is, or wait for it.
+cudaError_t on_running_stream(std::string_view name, cudaStream_t stream,
+                              const std::function<cudaError_t(Stream&)>& body) {
+  return on_stream(name, stream, [&](Stream& queue) {
+    const CapturePoint* point = capture_point(queue);
+    return point != nullptr ? break_capture(*point->capture, name, "the stream is capturing") : body(queue);
+  });
+}
+
+/// Likewise for an event.
+cudaError_t on_running_event(std::string_view name, cudaEvent_t event, const std::function<cudaError_t()>& body) {
+  return on_event(name, event, [&] {
+    return event->captured.capture ? break_capture(*event->captured.capture, name, "the event was captured") : body();
+  });
 }
 
 /// Work is never done when first asked about, so that callers meet both answers.
@@ -57,7 +74,7 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, i
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
-  return on_stream(__func__, stream, [](Stream& queue) {
+  return on_running_stream(__func__, stream, [](Stream& queue) {
     if (queue.kind == Stream::Kind::legacy) return misuse("cudaStreamDestroy", "the default stream has no owner");
     queue.alive = false;
     --driver().streams;
@@ -73,11 +90,11 @@ cudaError_t cudaStreamGetDevice(cudaStream_t stream, int* gpu) {
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  return on_stream(__func__, stream, [](Stream& queue) { return block_until(clock_of(queue)); });
+  return on_running_stream(__func__, stream, [](Stream& queue) { return block_until(clock_of(queue)); });
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
-  return on_stream(__func__, stream, [](Stream& queue) {
+  return on_running_stream(__func__, stream, [](Stream& queue) {
     const std::uint64_t queued = queue.done + queue.backlog.size();
     return query(&queue, clock_of(queue), std::exchange(queue.asked, queued) == queued);
   });
@@ -86,6 +103,7 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
   return on_stream(__func__, stream, [&](Stream& queue) {
     if (!driver().events.contains(event)) return misuse("cudaStreamWaitEvent", "not a live event");
+    if (event->captured.capture || capture_point(queue) != nullptr) return wait_in_capture(queue, event->captured);
     merge(queue.clock, event->clock);
     return cudaSuccess;
   });
@@ -113,13 +131,14 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     if (!driver().events.contains(event)) return misuse("cudaEventRecord", "not a live event");
     if (event->gpu != queue.gpu) return misuse("cudaEventRecord", "the event and the stream are of different devices");
     *event = {event->gpu, clock_of(queue)};
+    if (const CapturePoint* point = capture_point(queue)) event->captured = *point;
     return cudaSuccess;
   });
 }
 
 /// Each piece of work takes a millisecond.
 cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) {
-  return on_event(__func__, end, [&] {
+  return on_running_event(__func__, end, [&] {
     if (!is_observed(end->clock)) return cudaErrorNotReady;
     *ms = 0;
     for (const auto& [stream, tick] : end->clock) *ms += static_cast<float>(tick);
@@ -129,11 +148,12 @@ cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) 
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
-  return on_event(__func__, event, [&] { return query(event, event->clock, std::exchange(event->asked, true)); });
+  return on_running_event(__func__, event,
+                          [&] { return query(event, event->clock, std::exchange(event->asked, true)); });
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-  return on_event(__func__, event, [&] { return block_until(event->clock); });
+  return on_running_event(__func__, event, [&] { return block_until(event->clock); });
 }
 
 }  // extern "C"

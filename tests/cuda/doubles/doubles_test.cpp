@@ -7,6 +7,7 @@
 #include <array>
 #include <cmath>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <utility>
 
@@ -174,6 +175,64 @@ TEST_CASE_FIXTURE(Bench, "waits, launches and allocations are counted, and memor
   CHECK(doubles::counts().allocations == 1);
   const doubles::Machine none({.gpus = 0});
   CHECK(cudaSetDevice(0) == cudaErrorNoDevice);
+}
+
+TEST_CASE("captured work runs at each launch of its graph, and not before") {
+  const Bench bench;
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t executable = nullptr;
+  cudaStreamBeginCapture(bench.first, cudaStreamCaptureModeRelaxed);
+  cudaEventRecord(bench.event, bench.first);
+  cudaStreamWaitEvent(bench.second, bench.event);
+  run(bench.second, Copy{bench.b, bench.a});
+  cudaEventRecord(bench.event, bench.second);
+  cudaStreamWaitEvent(bench.first, bench.event);
+  cudaMemcpyAsync(bench.pinned, bench.b, bytes, cudaMemcpyDeviceToHost, bench.first);
+  REQUIRE(cudaStreamEndCapture(bench.first, &graph) == cudaSuccess);
+  cudaGraphInstantiateWithFlags(&executable, graph, 0);
+  cudaGraphDestroy(graph);
+  for (int launch = 0; launch < 2; ++launch) {
+    bench.pinned[5] = -1;
+    cudaGraphLaunch(executable, bench.first);
+    expect_caught("without waiting for it", [&] { *static_cast<volatile float*>(bench.pinned) = 0; });
+    cudaStreamSynchronize(bench.first);
+    CHECK(bench.pinned[5] == 5);
+  }
+  expect_caught("a capture that has ended", [&] { cudaStreamWaitEvent(bench.first, bench.event); });
+  cudaGraphExecDestroy(executable);
+}
+
+TEST_CASE("what a capture forbids is caught, and ends it without a graph") {
+  const Bench bench;
+  const auto forbidden = [&](const char* message, const std::function<void()>& mistake) {
+    cudaGraph_t graph = nullptr;
+    cudaEventRecord(bench.event, bench.second);
+    cudaStreamBeginCapture(bench.first, cudaStreamCaptureModeThreadLocal);
+    expect_caught(message, [&] {
+      mistake();
+      CHECK(cudaStreamEndCapture(bench.first, &graph) != cudaSuccess);
+    });
+    CHECK(graph == nullptr);
+    cudaGetLastError();
+  };
+  std::array<float, count> host{};
+  void* more = nullptr;
+  forbidden("the stream is capturing", [&] { cudaStreamSynchronize(bench.first); });
+  forbidden("the stream is capturing", [&] { cudaStreamQuery(bench.first); });
+  forbidden("not allowed during a capture", [] { cudaDeviceSynchronize(); });
+  forbidden("not allowed during a capture", [&] { cudaMalloc(&more, bytes); });
+  forbidden("not allowed during a capture", [&] { cudaFree(bench.b); });
+  forbidden("uncaptured work", [&] { cudaStreamWaitEvent(bench.first, bench.event); });
+  forbidden("pageable", [&] { cudaMemcpyAsync(bench.b, host.data(), bytes, cudaMemcpyHostToDevice, bench.first); });
+  forbidden("the event was captured", [&] {
+    cudaEventRecord(bench.event, bench.first);
+    cudaEventQuery(bench.event);
+  });
+  forbidden("has not rejoined", [&] {
+    cudaEventRecord(bench.event, bench.first);
+    cudaStreamWaitEvent(bench.second, bench.event);
+    run(bench.second, Fill{bench.b});
+  });
 }
 
 }  // namespace tessera::test::runtime_double

@@ -15,6 +15,7 @@
 #include <string_view>
 #include <utility>
 
+#include "graphs.hpp"
 #include "runtime.hpp"
 #include "streams.hpp"
 

@@ -51,6 +51,7 @@ struct Operation {
   std::map<int, std::string> heard{};
   std::map<int, std::string> data{};
   bool posted = false;
+  int captured_as = 0;  ///< Its group's number among those that the communicator has had captured, from 1.
 };
 
 struct Communicator {
@@ -63,6 +64,8 @@ struct Communicator {
   bool blocking = true;
   std::map<int, std::string> bindings;  ///< The GPU and the thread of each rank that has arrived.
   std::map<std::string, int> calls;     ///< Of each sequence that is matched in order.
+  int captured_groups = 0;
+  std::shared_ptr<char> graphs = std::make_shared<char>();  ///< Each graph with a call of it has a copy.
   /// What is in progress. It says whether it has ended.
   std::function<bool()> pending;
   std::atomic<ncclResult_t> error = ncclSuccess;
@@ -207,6 +210,7 @@ void announce(Operation& call) {
   for (int peer = 0; peer < communicator.size; ++peer) {
     if (collective ? peer == communicator.rank : peer != call.other) continue;
     std::string words = "count " + std::to_string(call.count) + " of type " + std::to_string(call.type);
+    if (call.captured_as > 0) words += " from captured group " + std::to_string(call.captured_as);
     if (collective) {
       const std::string thread = communicator.bindings[peer].substr(communicator.bindings[peer].find(' '));
       words += tessera::detail::text(" in ", call.function, ", op ", static_cast<int>(call.op), " and root ",
@@ -218,16 +222,29 @@ void announce(Operation& call) {
 }
 
 /// The calls of one group advance together. They end when their communicator is aborted.
-void enqueue_group(std::vector<Operation> calls, const Fault& fault) {
-  cudaStream_t stream = calls.front().stream;
-  const std::string name = calls.front().function;
-  std::ignore = enqueue_polled(stream, name, [calls = std::move(calls), fault]() mutable {
+std::function<bool()> poll_of(std::vector<Operation> calls, const Fault& fault) {
+  return [calls = std::move(calls), fault]() mutable {
     const std::shared_ptr<Communicator> communicator = calls.front().communicator;
     if (communicator->aborted) return true;
     if (*fault == NcclFault::remote_error) communicator->error = ncclRemoteError;
     if (*fault == NcclFault::stall || communicator->error != ncclSuccess) return false;
     for (auto call = calls.begin(); call != calls.end();) call = advance(*call) ? calls.erase(call) : call + 1;
     return calls.empty();
+  };
+}
+
+/// A captured group is announced at each launch, and meets only the same captured group of its peers.
+void enqueue_group(std::vector<Operation> calls, const Fault& fault) {
+  cudaStream_t stream = calls.front().stream;
+  const std::string name = calls.front().function;
+  if (calls.front().captured_as == 0) {
+    std::ignore = enqueue_polled(stream, name, poll_of(std::move(calls), fault));
+    return;
+  }
+  std::ignore = enqueue_at_each_launch(stream, name, [calls, fault, held = calls.front().communicator->graphs] {
+    std::vector<Operation> launched = calls;
+    for (Operation& call : launched) announce(call);
+    return poll_of(std::move(launched), fault);
   });
 }
 
@@ -253,7 +270,11 @@ ncclResult_t launch_group(std::vector<Operation> calls) {
   }
   if (!expect(to_self == 0, "ncclGroupEnd: a send to self needs its receive in the same group"))
     return ncclInvalidUsage;
-  for (Operation& call : calls) announce(call);
+  const int captured_as = is_capturing(calls.front().stream) ? ++communicator.captured_groups : 0;
+  for (Operation& call : calls) {
+    call.captured_as = captured_as;
+    if (captured_as == 0) announce(call);
+  }
   // Without blocking, nothing is on the stream until the caller has seen `ncclSuccess`.
   return begin(communicator, [calls = std::move(calls), fault = caller().fault, polls = 0]() mutable {
     if (++polls == 2) enqueue_group(std::move(calls), fault);
@@ -395,6 +416,8 @@ ncclResult_t ncclCommAbort(ncclComm_t handle) {
   if (handle == nullptr) return ncclSuccess;
   const auto communicator = nccl::find(handle, "ncclCommAbort");
   if (!communicator) return ncclInvalidArgument;
+  doubles::expect(communicator->graphs.use_count() == 1,
+                  "ncclCommAbort: it hangs while a graph holds the communicator");
   communicator->aborted = true;
   communicator->pending = nullptr;
   communicator->ticker = {};

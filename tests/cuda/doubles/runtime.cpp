@@ -78,6 +78,8 @@ cudaError_t enqueue_polled(cudaStream_t stream, const std::string& name, std::fu
     ++caller.counts.launches;
     if (Ledger* ledger = Ledger::active()) ledger->add_launch();
     caller.polled = nullptr;
+    if (capture_point(queue) != nullptr)
+      return add_node(queue, [name, poll](Stream& lane) { submit(lane, name, poll); });
     submit(queue, name, std::move(poll));
     return cudaSuccess;
   });
@@ -137,7 +139,7 @@ Counts& counts() { return caller.counts; }
 
 Resources resources() {
   const std::scoped_lock lock(big_lock());
-  Resources alive{0, bytes_in_use(Allocation::pinned), driver().streams, driver().events.size()};
+  Resources alive{0, bytes_in_use(Allocation::pinned), driver().streams, driver().events.size(), live_graphs()};
   for (int gpu = 0; gpu < driver().hardware.gpus; ++gpu) alive.device_bytes += bytes_in_use(gpu);
   return alive;
 }

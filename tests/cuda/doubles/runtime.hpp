@@ -30,6 +30,13 @@ cudaError_t enqueue(cudaStream_t stream, const std::string& name, std::function<
 /// Queues work that waits for peers. The stream is stuck until `poll`, which every runtime call repeats, returns true.
 cudaError_t enqueue_polled(cudaStream_t stream, const std::string& name, std::function<bool()> poll);
 
+/// Whether work on the stream is recorded into a graph. `enqueue` and the like then run a copy of it at each launch.
+bool is_capturing(cudaStream_t stream);
+
+/// For a capturing stream. Each launch of the graph calls `make_poll` on its thread, and queues the result.
+cudaError_t enqueue_at_each_launch(cudaStream_t stream, const std::string& name,
+                                   std::function<std::function<bool()>()> make_poll);
+
 /// Queues a kernel, whose accesses are learnt from page faults. Its `threads` get a copy of the `arguments`.
 cudaError_t launch(cudaStream_t stream, const std::type_info& kernel, const void* arguments, std::size_t bytes,
                    std::int64_t threads, void (*thread)(const void* arguments, std::int64_t index));
@@ -71,6 +78,7 @@ struct Counts {
   std::int64_t copies = 0;
   std::int64_t host_waits = 0;   ///< Calls that block, and queries that are repeated until they succeed.
   std::int64_t allocations = 0;  ///< Of device and of pinned memory.
+  std::int64_t graphs = 0;       ///< Launches of them. Their nodes count once, when they are recorded.
 };
 
 /// What the calling thread has asked for.
@@ -81,6 +89,7 @@ struct Resources {
   std::size_t pinned_bytes = 0;
   std::size_t streams = 0;
   std::size_t events = 0;
+  std::size_t graphs = 0;
 
   bool operator==(const Resources&) const = default;
 };

@@ -90,7 +90,8 @@ class NcclStream {
     guarded([&] {
       watch();
       CudaEvent(cuda_runtime().stream()).block(stream_.get());
-      if (recording != nullptr && std::find(recording->forks.begin(), recording->forks.end(), stream_.get()) == recording->forks.end())
+      if (recording != nullptr &&
+          std::find(recording->forks.begin(), recording->forks.end(), stream_.get()) == recording->forks.end())
         recording->forks.push_back(stream_.get());
       check_nccl(ncclGroupStart(), "ncclGroupStart");
       try {

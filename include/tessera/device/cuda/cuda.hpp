@@ -9,11 +9,11 @@
 #include <string_view>
 #include <utility>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/core/shape.hpp>
+#include <tessera/core/step_watch.hpp>
 #include <tessera/device/cuda/loops/jobs.hpp>
 #include <tessera/device/cuda/loops/launch.hpp>
 #include <tessera/device/cuda/loops/map.hpp>

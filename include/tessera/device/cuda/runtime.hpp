@@ -19,13 +19,13 @@
 #include <utility>
 #include <vector>
 
-#include <tessera/device/cuda/runtime/recording.hpp>
-#include <tessera/core/step_watch.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/process_wide.hpp>
 #include <tessera/core/rank_context.hpp>
+#include <tessera/core/step_watch.hpp>
 #include <tessera/device/cuda/runtime/allocator.hpp>
+#include <tessera/device/cuda/runtime/recording.hpp>
 #include <tessera/device/cuda/runtime/status.hpp>
 #include <tessera/device/cuda/runtime/stream.hpp>
 #include <tessera/device/memory/storage.hpp>

@@ -9,9 +9,9 @@
 #include <string_view>
 #include <utility>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/process_wide.hpp>
+#include <tessera/core/step_watch.hpp>
 
 namespace tessera {
 

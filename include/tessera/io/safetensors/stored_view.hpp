@@ -11,11 +11,11 @@
 #include <string>
 #include <vector>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/array/array.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/format.hpp>
 #include <tessera/core/shape.hpp>
+#include <tessera/core/step_watch.hpp>
 #include <tessera/io/files/open_file.hpp>
 #include <tessera/io/safetensors/conversion.hpp>
 #include <tessera/io/safetensors/dtypes.hpp>

@@ -35,7 +35,8 @@ Variables run_traced(Trace& trace, ErasedStep step, std::span<const VariablePtr>
     bool is_usable = result->node != nullptr;
     for (std::int64_t left = history.size(); left > 0; --left) is_usable = is_usable && history.next(left)->pullback;
     if (is_usable) {
-      trace.stay_eager("returns a tensor that backward may still go through. Return detach(x), or call it under NoGrad");
+      trace.stay_eager(
+          "returns a tensor that backward may still go through. Return detach(x), or call it under NoGrad");
     } else {
       result = make_variable(result->array);
     }

@@ -207,8 +207,9 @@ class Replayer final : public AnyReplayer {
     if (trace->hash() != known.trace->hash())
       trace->stay_eager("depends on a variable of the host that changes. Pass it as an argument");
     record_->why_eager = known.refusal = trace->objection();
-    require(!audits || known.refusal.empty(), "capture: the step now does something else than when it was recorded, so ",
-            "some of its ", known.replays, " replays were wrong: ", known.refusal);
+    require(!audits || known.refusal.empty(),
+            "capture: the step now does something else than when it was recorded, so ", "some of its ", known.replays,
+            " replays were wrong: ", known.refusal);
     if (!known.refusal.empty()) return results;
 
     known.trace = std::move(trace);

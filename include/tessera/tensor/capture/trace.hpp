@@ -24,7 +24,8 @@ template <class = OnDemand>
 class StepTrace final : public StepWatch {
  public:
   /// `with_all_ranks` is set at the first collective of the whole job.
-  StepTrace(std::string_view device, bool& with_all_ranks) : StepWatch(next_sequence()), device_(device), with_all_ranks_(&with_all_ranks) {
+  StepTrace(std::string_view device, bool& with_all_ranks)
+      : StepWatch(next_sequence()), device_(device), with_all_ranks_(&with_all_ranks) {
     const Draws none{};
     reserve(&none, sizeof(none));
   }

@@ -7,8 +7,8 @@
 #include <memory>
 #include <string_view>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/core/error.hpp>
+#include <tessera/core/step_watch.hpp>
 #include <tessera/device/cuda/cuda.hpp>
 #include <tessera/device/memory/foreign_memory.hpp>
 

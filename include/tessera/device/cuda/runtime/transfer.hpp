@@ -8,10 +8,10 @@
 #include <memory>
 #include <utility>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/core/format.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/shape.hpp>
+#include <tessera/core/step_watch.hpp>
 #include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cuda/loops/map.hpp>
 #include <tessera/device/cuda/loops/plan.hpp>

@@ -1,0 +1,147 @@
+// What a captured step asks of CUDA and NCCL. tests/optim/capture_test.cpp compares its results.
+
+#include <doctest/doctest.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <utility>
+#include <vector>
+
+#include <tessera/cuda.hpp>
+
+#include <cuda/doubles/nccl.hpp>
+#include <cuda/doubles/runtime.hpp>
+
+namespace tessera::test::doubles_capture {
+
+using Values = Tensor<Cuda, float, Contiguous<1>, Local>;
+using Rows = Tensor<Cuda, float, Contiguous<2>, Split<0>>;
+
+TEST_CASE("graphs are bounded in number, and share their memory") {
+  launch({.ranks = 1}, [](World&) {
+    const auto step = capture([](const Values& x) { return std::pair(x * 2, x + x * x); });
+    std::size_t reserved = 0;
+    for (std::int64_t size = 0; size < 20; ++size) {
+      for (int call = 0; call < 7; ++call) {
+        const auto [twice, more] = step(full<Values>({size}, call));
+        CHECK(to_vector(twice) == std::vector<float>(size, 2 * call));
+        CHECK(to_vector(more) == std::vector<float>(size, call + call * call));
+      }
+      if (size == 1) reserved = Cuda::memory().reserved;
+    }
+    CHECK(step.replays() == 20 * 5);
+    CHECK(doubles::resources().graphs == 8);
+    CHECK(Cuda::memory().reserved == reserved);
+    Cuda::empty_cache();
+    CHECK(doubles::resources().graphs == 0);
+    CHECK(Cuda::memory().reserved == 0);
+    CHECK(to_vector(step(ones<Values>({19})).first) == std::vector<float>(19, 2));
+  });
+}
+
+TEST_CASE("graphs give up their memory when the rank needs it") {
+  const doubles::Machine machine({.gpus = 1, .memory = 5 << 20});
+  launch({.ranks = 1}, [](World&) {
+    const auto step = capture([](const Values& x) { return x * 2; });
+    const auto x = ones<Values>({4});
+    for (int call = 0; call < 3; ++call) step(x);
+    CHECK(doubles::resources().graphs == 1);
+    const auto large = zeros<Values>({(1 << 18) + 1});
+    CHECK(doubles::resources().graphs == 0);
+    CHECK(to_vector(step(x)) == std::vector<float>(4, 2));
+  });
+}
+
+TEST_CASE("a step that keeps or changes its argument is not replayed") {
+  launch({.ranks = 1}, [](World&) {
+    auto last = zeros<Values>({2});
+    const auto keeps = capture([&](const Values& x) { last = x; });
+    const auto changes = capture([](Values x) { x += 1; });
+    for (int call = 0; call < 5; ++call) {
+      const auto x = full<Values>({2}, call);
+      changes(x);
+      keeps(x);
+      CHECK(to_vector(last) == std::vector<float>(2, call + 1));
+    }
+    CHECK(keeps.replays() + changes.replays() == 0);
+  });
+}
+
+TEST_CASE("a variable of the host that changes after the recording is found") {
+  launch({.ranks = 1}, [](World&) {
+    float gain = 1;
+    const auto step = capture([&](const Values& x) { return x * gain; });
+    const auto x = ones<Values>({1});
+    const auto calls = [&] {
+      for (int call = 0; call < 100; ++call) step(x);
+    };
+    calls();
+    gain = 2;
+    CHECK_THROWS_WITH_AS(calls(), doctest::Contains("Pass it as an argument"), Error);
+    CHECK(item(step(x)) == 2);
+  });
+}
+
+/// Trains until the step is replayed, with buckets that are reduced beside backward.
+void train(World& world, const std::function<void(const std::function<void()>&)>& then) {
+  const auto all = world.placement();
+  const nn::Linear<Cuda, float> first(all, 4, 4, {.bias = false});
+  const nn::Linear<Cuda, float> second(all, 4, 4, {.bias = false});
+  optim::Sgd optimizer({first.weight, second.weight}, {.lr = 0.1});
+  const auto step = capture([&](const Rows& x) { optimizer.minimize(mean(second(first(x)))); });
+  const auto call = [&] { step(randn<Rows>(all, {4, 4})); };
+  for (int i = 0; i < 4; ++i) call();
+  CHECK(step.replays() == 1);
+  then(call);
+}
+
+TEST_CASE("a replay makes no call of NCCL, and one that stalls ends the job") {
+  const std::size_t usual = std::exchange(detail::first_bucket_bytes, 16);
+  const auto job = [](World& world) {
+    train(world, [&](const std::function<void()>& call) {
+      doubles::nccl_log().clear();
+      const std::int64_t waits = doubles::counts().host_waits;
+      call();
+      CHECK(doubles::nccl_log().empty());
+      CHECK(doubles::counts().host_waits == waits);
+      if (world.rank() == 1) doubles::set_nccl_fault(doubles::NcclFault::stall);
+      call();
+      Cuda::synchronize();
+    });
+  };
+  CHECK_THROWS_WITH(launch({.ranks = 2, .timeout = 2}, job), doctest::Contains("time-out"));
+  CHECK(doubles::nccl_communicators() == 0);
+  detail::first_bucket_bytes = usual;
+}
+
+TEST_CASE("a rank that fails while the others record ends the job") {
+  const auto job = [](World& world) {
+    int calls = 0;
+    const auto step = capture([&](const Rows& x) {
+      const auto whole = to_global<Broadcast>(x);
+      require(++calls < 3 || world.rank() == 0, "rank 1 gives up");
+      return to_global<Broadcast>(sum(x)) + sum(whole);
+    });
+    for (int i = 0; i < 3; ++i) step(ones<Rows>(world.placement(), {4, 4}));
+  };
+  CHECK_THROWS_WITH(launch({.ranks = 2, .timeout = 20}, job), doctest::Contains("rank 1 gives up"));
+  CHECK(doubles::nccl_communicators() == 0);
+}
+
+TEST_CASE("ranks record together though only one of them meets a new case, and ranks on one GPU do not record") {
+  for (const int gpus : {2, 1}) {
+    const doubles::Machine machine({.gpus = gpus});
+    launch({.ranks = 2}, [&](World& world) {
+      const auto step = capture([&](const Values& x) { return comm::all_reduce(sum(x), world.placement()); });
+      for (int call = 0; call < 20; ++call) {
+        const int own = call < 10 ? 1 : 2;
+        CHECK(item(step(ones<Values>({world.rank() == 0 ? 1 : own}))) == 1 + own);
+      }
+      CHECK(step.replays() == (gpus == 2 ? 15 : 0));
+      if (gpus == 1) CHECK(step.why_eager().c_str() == doctest::Contains("ranks share one"));
+    });
+  }
+}
+
+}  // namespace tessera::test::doubles_capture
