@@ -10,6 +10,7 @@
 
 #include <tessera/core/error.hpp>
 #include <tessera/core/process_wide.hpp>
+#include <tessera/device/process.hpp>
 
 namespace tessera {
 
@@ -121,8 +122,8 @@ class Storage {
   }
 
  private:
-  TESSERA_PROCESS_WIDE static std::mutex& sharing() {
-    static std::mutex mutex;
+  TESSERA_PROCESS_WIDE static ForkSafeMutex& sharing() {
+    static ForkSafeMutex mutex;
     return mutex;
   }
 
