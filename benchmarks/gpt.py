@@ -13,7 +13,27 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-VOCABULARY, CONTEXT, WIDTH, LAYERS, HEADS, BATCH = 256, 256, 384, 6, 6, 8
+import torch_steps
+
+SIZES = {"small": (256, 256, 384, 6, 6), "gpt2": (50257, 1024, 768, 12, 12)}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--model", choices=SIZES, default="small")
+parser.add_argument("--batch", type=int, default=8, help="sequences over all ranks")
+parser.add_argument("--strategy", choices=["data", "zero3", "tensor"], default="data")
+parser.add_argument("--ranks", type=int, default=1)
+parser.add_argument("--rank", type=int, default=0)
+parser.add_argument("--compile", action="store_true", help="torch.compile each block, or on a GPU the whole model")
+parser.add_argument("--onednn", action="store_true", help="multiply with oneDNN instead of MKL")
+parser.add_argument("--state", help="write the weights and tokens to this file")
+parser.add_argument("--rendezvous", help="a fresh file through which the ranks find each other")
+torch_steps.add_flags(parser)
+args = parser.parse_args()
+on_gpu = args.device == "cuda"
+if on_gpu and args.ranks > 1:
+    parser.error("on a GPU there is one rank")
+
+VOCABULARY, CONTEXT, WIDTH, LAYERS, HEADS = SIZES[args.model]
 DEPTH = WIDTH // HEADS
 
 
@@ -78,25 +98,18 @@ def write_safetensors(path, tensors):
         file.write(len(text).to_bytes(8, "little") + text + data)
 
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--strategy", choices=["data", "zero3", "tensor"], default="data")
-parser.add_argument("--ranks", type=int, default=1)
-parser.add_argument("--rank", type=int, default=0)
-parser.add_argument("--compile", action="store_true", help="torch.compile each block")
-parser.add_argument("--onednn", action="store_true", help="multiply with oneDNN instead of MKL")
-parser.add_argument("--state", help="write the weights and tokens to this file")
-parser.add_argument("--rendezvous", help="a fresh file through which the ranks find each other")
-args = parser.parse_args()
-
 torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // args.ranks))
 kernels = multiply_with_onednn() if args.onednn else None
 torch.manual_seed(0)
 model = Gpt()
-tokens, labels = torch.randint(VOCABULARY, (2, BATCH, CONTEXT))
+tokens, labels = torch.randint(VOCABULARY, (2, args.batch, CONTEXT))
 if args.state and args.rank == 0:
     write_safetensors(args.state, {"tokens": tokens, "labels": labels, **model.state_dict()})
 if args.strategy != "tensor":
     tokens, labels = tokens.chunk(args.ranks)[args.rank], labels.chunk(args.ranks)[args.rank]
+if on_gpu:
+    torch.backends.cuda.matmul.allow_tf32 = args.tf32
+    model, tokens, labels = model.cuda(), tokens.cuda(), labels.cuda()
 
 blocks = list(model.blocks)
 if args.ranks > 1:
@@ -116,24 +129,34 @@ if args.ranks > 1:
     else:
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
 if args.compile:
-    for block in blocks:
-        block.compile()
+    for module in [model] if on_gpu else blocks:
+        module.compile()
 # A fused step takes plain tensors or DTensors, not both.
 kinds = dict.fromkeys(map(type, model.parameters()))
 groups = [{"params": [each for each in model.parameters() if type(each) is kind]} for kind in kinds]
-optimizer = torch.optim.AdamW(groups, lr=1e-4, fused=True)
+optimizer = torch.optim.AdamW(groups, lr=1e-4, fused=True, capturable=args.capture)
 
+
+def step():
+    with torch_steps.precision(args):
+        loss = model(tokens, labels)
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.detach().clone()
+
+
+if args.capture:
+    step = torch_steps.Captured(step)
 for _ in sys.stdin:
     if args.ranks > 1:
         dist.barrier()
     start = time.perf_counter()
-    loss = model(tokens, labels)
-    loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    loss = loss.detach().clone()
+    loss = step()
     if args.ranks > 1:
         dist.all_reduce(loss)
+    if on_gpu:
+        torch.cuda.synchronize()
     took = time.perf_counter() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
     print(f"{took * 1e3:.3f} {loss.item() / args.ranks:.6f} {peak}", flush=True)

@@ -12,7 +12,7 @@
 #include <tessera/ops/roi_align.hpp>
 #include <tessera/tensor/backward.hpp>
 
-#include "../device.hpp"
+#include "../examples/device.hpp"
 #include "timing.hpp"
 
 using namespace tessera;

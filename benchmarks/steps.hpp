@@ -39,4 +39,18 @@ void serve_steps(const tessera::World& world, const std::string& trace, const au
   if (timeline) timeline->save(trace);
 }
 
+/// The same for `step(x, y)`, which is captured if `captures`. A time that is said to be a graph's must be one.
+template <tessera::DevicePolicy D>
+void serve_steps(const tessera::World& world, const std::string& trace, bool captures, const auto& step, const auto& x,
+                 const auto& y) {
+  const auto captured = tessera::capture(step);
+  int calls = 0;
+  serve_steps<D>(world, trace, [&] {
+    if (!captures) return step(x, y);
+    const auto loss = captured(x, y);
+    tessera::require(++calls < 5 || captured.why_eager().empty(), "the step is not replayed: ", captured.why_eager());
+    return loss;
+  });
+}
+
 }  // namespace benchmark

@@ -10,15 +10,15 @@
 #include <tessera/models/resnet.hpp>
 #include <tessera/tessera.hpp>
 
-#include "../device.hpp"
-#include "../unet3d.hpp"
+#include "../examples/device.hpp"
+#include "../examples/unet3d.hpp"
 #include "steps.hpp"
 
 using namespace tessera;
 
 namespace {
 
-using Images = Tensor<Device, float, ChannelsLast<4>, Split<0>>;
+using Images = Tensor<Device, Real, ChannelsLast<4>, Split<0>>;
 using Labels = Tensor<Device, std::int64_t, Contiguous<1>, Split<0>>;
 
 struct Settings {
@@ -29,18 +29,19 @@ struct Settings {
   bool sync_batch_norm = false;
   bool inference = false;
   bool tf32 = false;
+  bool captures = false;
   std::string state;
   std::string trace;
 };
 
-models::ResNet<Device, float> make_resnet(const Placement<1>& all, const Settings& settings) {
+models::ResNet<Device, Real> make_resnet(const Placement<1>& all, const Settings& settings) {
   models::ResNetOptions options{.sync_batch_norm = settings.sync_batch_norm};
-  if (settings.model == "resnet18") return models::resnet18<Device, float>(all, options);
+  if (settings.model == "resnet18") return models::resnet18<Device, Real>(all, options);
   if (settings.model == "resnext50_32x4d") {
     options.groups = 32;
     options.width_per_group = 4;
   }
-  return models::resnet50<Device, float>(all, options);
+  return models::resnet50<Device, Real>(all, options);
 }
 
 template <AnyTensor X>
@@ -55,7 +56,7 @@ void read_into(std::ifstream& file, X x) {
 template <AnyTensor Inputs>
 void load_state(const std::string& path, const nn::Module<Device>& model, const Inputs& images) {
   using Filter = WithSbp<Inputs, Broadcast>;
-  using Matrix = Tensor<Device, float, Contiguous<2>, Broadcast>;
+  using Matrix = Tensor<Device, Real, Contiguous<2>, Broadcast>;
   std::ifstream file(path, std::ios::binary);
   const NoGrad no_grad;
   for (const NamedTensor<Device>& each : model.parameters()) {
@@ -64,7 +65,7 @@ void load_state(const std::string& path, const nn::Module<Device>& model, const 
     } else if (each.is<Matrix>()) {
       read_into(file, each.as<Matrix>());
     } else {
-      read_into(file, each.as<Tensor<Device, float, Contiguous<1>, Broadcast>>());
+      read_into(file, each.as<Tensor<Device, Real, Contiguous<1>, Broadcast>>());
     }
   }
   read_into(file, images);
@@ -78,11 +79,12 @@ void serve(World& world, const Settings& settings, auto model, const AnyTensor a
   model.train(!settings.inference);
   if (settings.inference) model.freeze();
 
-  benchmark::serve_steps<Device>(world, settings.trace, [&] {
-    const auto loss = cross_entropy(model(images), labels);
+  const auto step = [&](const auto& inputs, const auto& targets) {
+    const auto loss = cross_entropy(model(inputs), targets);
     if (!settings.inference) optimizer.minimize(loss);
     return loss;
-  });
+  };
+  benchmark::serve_steps<Device>(world, settings.trace, settings.captures, step, images, labels);
 }
 
 void run_rank(World& world, const Settings& settings) {
@@ -93,8 +95,11 @@ void run_rank(World& world, const Settings& settings) {
   const int batch = settings.batch * settings.ranks;
   const int size = settings.size;
   if (settings.model == "unet3d") {
+    require(sizeof(Real) == 4, "the U-Net is in float only");
+#ifndef WITH_BFLOAT16
     serve(world, settings, unet3d::UNet(all), randn<unet3d::Volumes>(all, {batch, 1, size, size, size}),
           [](const auto& volumes) { return squeeze<1>(cast<std::int64_t>(volumes > 0)); });
+#endif
   } else {
     serve(world, settings, make_resnet(all, settings), randn<Images>(all, {batch, 3, size, size}),
           [&](const auto&) { return arange<Labels>(all, {batch}); });
@@ -110,14 +115,15 @@ int main(int argc, char** argv) try {
   flags.add_option("--model", settings.model)
       ->check(CLI::IsMember({"resnet18", "resnet50", "resnext50_32x4d", "unet3d"}));
   flags.add_option("--ranks", settings.ranks)->check(CLI::Range(1, 15));
-  flags.add_option("--batch", settings.batch, "Images a rank")->check(CLI::Range(1, 64));
+  flags.add_option("--batch", settings.batch, "Images a rank")->check(CLI::Range(1, 512));
   flags.add_option("--size", settings.size, "Height and width")->check(CLI::Range(33, 2048));
   flags.add_flag("--sync-batch-norm", settings.sync_batch_norm);
   flags.add_flag("--inference", settings.inference);
   flags.add_option("--state", settings.state, "Weights and images that training.py has written");
   flags.add_option("--trace", settings.trace, "Write a timeline to this file");
   flags.add_flag("--tf32", settings.tf32, "Let a GPU multiply floats on its tensor cores");
-  add_device_flag(flags, argv);
+  flags.add_flag("--capture", settings.captures, "Replay the step as a CUDA graph");
+  add_device_flag(flags, argv, true);
   CLI11_PARSE(flags, argc, argv);
   launch({.ranks = settings.ranks}, [&](World& world) { run_rank(world, settings); });
 } catch (const Error& error) {

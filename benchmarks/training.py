@@ -12,6 +12,8 @@ import torch.distributed as dist
 import torchvision
 from torch import nn
 
+import torch_steps
+
 
 class UNet(nn.Module):
     """The network of examples/unet3d.hpp."""
@@ -48,8 +50,7 @@ parser.add_argument("--best", action="store_true", help="channels_last, fused SG
 parser.add_argument("--compile", action="store_true", help="torch.compile the model")
 parser.add_argument("--state", help="write the weights and images to this file")
 parser.add_argument("--rendezvous", help="a fresh file through which the ranks find each other")
-parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-parser.add_argument("--tf32", action="store_true", help="let a GPU multiply floats on its tensor cores")
+torch_steps.add_flags(parser)
 args = parser.parse_args()
 on_gpu = args.device == "cuda"
 
@@ -85,17 +86,24 @@ if args.compile:
 if args.best and args.inference:  # Folds batch norm into the convolutions, and packs their weights.
     model = torch.jit.optimize_for_inference(torch.jit.trace(model, images))
 
-for _ in sys.stdin:
-    if args.ranks > 1:
-        dist.barrier()
-    start = time.perf_counter()
-    with torch.inference_mode(args.inference):
+
+def step():
+    with torch.inference_mode(args.inference), torch_steps.precision(args):
         loss = torch.nn.functional.cross_entropy(model(images), labels)
     if not args.inference:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    loss = loss.detach().clone()
+    return loss.detach().clone()
+
+
+if args.capture:
+    step = torch_steps.Captured(step)
+for _ in sys.stdin:
+    if args.ranks > 1:
+        dist.barrier()
+    start = time.perf_counter()
+    loss = step()
     if args.ranks > 1:
         dist.all_reduce(loss)
     if on_gpu:

@@ -47,10 +47,10 @@ function(tessera_link_cudnn_attention target)
 endfunction()
 
 set(tessera_cuda_missing "")
-find_package(CUDAToolkit 13 QUIET)
+find_package(CUDAToolkit 12.8 QUIET)
 if(NOT CUDAToolkit_FOUND OR NOT TARGET CUDA::cublas)
   set(tessera_cuda_missing
-      "tessera::cuda needs the CUDA Toolkit 13 with cuBLAS, which was not found. Set CUDAToolkit_ROOT to its folder.")
+      "tessera::cuda needs CUDA 12.8 or later with cuBLAS, which was not found. Set CUDAToolkit_ROOT to its folder.")
   return()
 endif()
 

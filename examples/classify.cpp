@@ -115,7 +115,9 @@ int main(int argc, char** argv) try {
   settings.view.resize = resize.value_or(settings.view.crop * 8 / 7);
   const std::filesystem::path beside = io::Reader(settings.weights).path().parent_path() / "labels.txt";
   if (settings.labels.empty() && exists(beside)) settings.labels = beside;
-  launch({.ranks = ranks}, [&](World& world) { classify<Device>(world, settings); });
+  launch({.ranks = ranks}, [&](World& world) {
+use_tensor_cores();
+ classify<Device>(world, settings); });
 } catch (const std::exception& error) {
   std::fprintf(stderr, "classify: %s\n", error.what());
   return 1;

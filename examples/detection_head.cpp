@@ -98,6 +98,7 @@ int main(int argc, char** argv) try {
   launch({.ranks = 3}, [&](World& world) {
     const auto all = world.placement();
     std::mt19937 random(world.rank());
+    use_tensor_cores();
     const Head head(all);
     constexpr int steps = 600;
     optim::Sgd optimizer(head.parameters(), {.lr = 0.02, .momentum = 0.9});

@@ -24,14 +24,14 @@
 
 using namespace tessera;
 
-using Images = Tensor<Device, float, ChannelsLast<4>, Split<0>>;
+using Images = Tensor<Device, Real, ChannelsLast<4>, Split<0>>;
 using Labels = Tensor<Device, std::int64_t, Contiguous<1>, Split<0>>;
 
 struct ResNet8 : nn::Module<Device> {
-  nn::Conv2d<Device, float> conv;
-  nn::BatchNorm<Device, float> norm;
-  std::vector<models::ResidualBlock<Device, float>> blocks;
-  nn::Linear<Device, float> classifier;
+  nn::Conv2d<Device, Real> conv;
+  nn::BatchNorm<Device, Real> norm;
+  std::vector<models::ResidualBlock<Device, Real>> blocks;
+  nn::Linear<Device, Real> classifier;
 
   explicit ResNet8(const Placement<1>& all)
       : conv(all, 1, 16, 3, {.padding = 1, .bias = false}),
@@ -56,7 +56,8 @@ struct ResNet8 : nn::Module<Device> {
 /// Grey images and their labels, in host memory.
 class Dataset {
  public:
-  Dataset(const std::string& images_file, const std::string& labels_file)
+  /// It keeps the first `limit` of them.
+  Dataset(const std::string& images_file, const std::string& labels_file, std::size_t limit)
       : images_(data::read_idx(images_file)), labels_(data::read_idx(labels_file)) {
     require(labels_.shape.size() == 1 && size() > 0, labels_file, ": expected a list of labels, but found ",
             labels_.shape.size(), " axes with ", size(), " values");
@@ -66,6 +67,7 @@ class Dataset {
     for (std::size_t i = 0; i < labels_.values.size(); ++i)
       require(labels_.values[i] < 10, labels_file, ": label ", labels_.values[i], " of sample ", i,
               " is not from 0 to 9");
+    labels_.values.resize(std::min(limit, labels_.values.size()));
   }
 
   [[nodiscard]] std::int64_t size() const { return std::ssize(labels_.values); }
@@ -106,18 +108,27 @@ void train(const World& world, ResNet8& model, const Dataset& dataset, int epoch
   optim::Sgd optimizer(model.parameters(), {.lr = 0.2, .momentum = 0.9, .weight_decay = 5e-4, .nesterov = true});
   optimizer.set_schedule(optim::one_cycle({.steps = steps}));
 
+  // On a GPU, the whole step becomes one launch.
+  const auto step = capture([&](const Images& images, const Labels& labels) {
+    const auto loss = cross_entropy(model(images), labels, {.label_smoothing = 0.05});
+    optimizer.minimize(loss);
+    return to_global<Broadcast>(loss);
+  });
+
   std::mt19937 random(0);  // The same on every rank.
   Progress progress(steps, epochs);
   for (int epoch = 1; epoch <= epochs; ++epoch) {
     const std::string label = "epoch " + std::to_string(epoch) + "/" + std::to_string(epochs);
     dataset.for_each_batch(world.placement(), batch_size, &random, [&](const Images& images, const Labels& labels) {
-      const auto loss = cross_entropy(model(images), labels, {.label_smoothing = 0.05});
-      optimizer.minimize(loss);
-      const float value = item(to_global<Broadcast>(loss));
-      if (world.rank() == 0) progress.update(optimizer.steps(), label, value, labels.shape()[0]);
+      const float loss = item(step(images, labels));
+      if (world.rank() == 0) progress.update(optimizer.steps(), label, loss, labels.shape()[0]);
     });
   }
-  if (world.rank() == 0) progress.finish();
+  if (world.rank() != 0) return;
+  progress.finish();
+  if (on_gpu)
+    std::printf("%lld of %lld steps were replays of a CUDA graph\n", static_cast<long long>(step.replays()),
+                static_cast<long long>(steps));
 }
 
 double accuracy(const World& world, ResNet8& model, const Dataset& dataset) {
@@ -134,6 +145,7 @@ int main(int argc, char** argv) try {
   std::optional<int> ranks;
   int epochs = 2;
   int batch_size = 128;
+  std::size_t limit = SIZE_MAX;
   std::string folder = "/usr/share/datasets/fashion-mnist";
   std::string saved = "fashion_mnist.safetensors";
   CLI::App flags("Trains a small ResNet on Fashion-MNIST, with each batch split across the ranks.");
@@ -145,12 +157,14 @@ int main(int argc, char** argv) try {
       ->check(CLI::Range(1, 100000))
       ->capture_default_str();
   flags.add_option("--data", folder, "Folder with the four *-ubyte.gz files")->capture_default_str();
-  add_device_flag(flags, argv);
+  flags.add_option("--limit", limit, "Train and test on this many images only")->check(CLI::PositiveNumber.description(""));
+  add_device_flag(flags, argv, true);
   CLI11_PARSE(flags, argc, argv);
 
-  const Dataset training_set(folder + "/train-images-idx3-ubyte.gz", folder + "/train-labels-idx1-ubyte.gz");
-  const Dataset test_set(folder + "/t10k-images-idx3-ubyte.gz", folder + "/t10k-labels-idx1-ubyte.gz");
+  const Dataset training_set(folder + "/train-images-idx3-ubyte.gz", folder + "/train-labels-idx1-ubyte.gz", limit);
+  const Dataset test_set(folder + "/t10k-images-idx3-ubyte.gz", folder + "/t10k-labels-idx1-ubyte.gz", limit);
   launch({.ranks = ranks, .seed = 1}, [&](World& world) {
+    use_tensor_cores();
     ResNet8 model(world.placement());
     train(world, model, training_set, epochs, batch_size);
     io::save(saved, model);

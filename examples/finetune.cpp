@@ -58,6 +58,7 @@ io::Metadata recipe_of(const Settings& settings, const Subset& training) {
           {"--weights", pretrained ? describe_weights(io::Reader(settings.weights)) : "none"},
           {"--model", pretrained ? "that of the weights" : settings.model},
           {"--batch", std::to_string(settings.batch)},
+          {"--dtype", real_name},
           {"--size", std::to_string(settings.size)},
           {"--seed", std::to_string(settings.seed)}};
 }
@@ -85,7 +86,7 @@ class Job {
         model_(world.placement(), settings.architecture.depths, settings.architecture.bottleneck,
                {.classes = std::ssize(training.classes())}),
         optimizer_(model_.parameters(), {.lr = settings.lr, .momentum = 0.9, .weight_decay = 1e-4}),
-        loader_(data::loader<PhotoBatch<Device>>(
+        loader_(data::loader<Photos>(
             training, world.placement(), {.batch = settings.batch, .shuffle = true, .skip_bad = settings.skip_bad})) {
     const std::int64_t steps = settings.epochs * loader_.size();
     optimizer_.set_schedule(optim::warmup({.steps = steps / 10}, optim::cosine({.steps = steps - steps / 10})));
@@ -126,6 +127,9 @@ class Job {
   }
 
  private:
+  using Photos = PhotoBatch<Device, Real>;
+  using Labels = Tensor<Device, std::int64_t, Contiguous<1>, Split<0>>;
+
   [[nodiscard]] int step() const { return static_cast<int>(optimizer_.steps()); }
 
   /// Fails if --out has the work of another run. False if its checkpoint does not say what it was trained on.
@@ -170,11 +174,14 @@ class Job {
   void train() {
     model_.train();
     const std::string label = "epoch " + std::to_string(epochs_done_ + 1) + "/" + std::to_string(settings_.epochs);
-    for (const auto& [images, labels] : loader_) {
-      const double lr = optimizer_.lr();
+    const auto learn = capture([&](const Photos& images, const Labels& labels) {
       const auto loss = cross_entropy(model_(images), labels);
       optimizer_.minimize(loss);
-      const double value = item(to_global<Broadcast>(loss));
+      return to_global<Broadcast>(loss);
+    });
+    for (const auto& [images, labels] : loader_) {
+      const double lr = optimizer_.lr();
+      const float value = item(learn(images, labels));
       require(std::isfinite(value), "the loss is ", value, " at step ", step(), ". Run again with a lower --lr");
       if (log_) log_->row("%d,%d,%.6g,%.9g,,\n", epochs_done_ + 1, step(), lr, value);
       if (progress_) progress_->update(step(), label, value, labels.shape()[0]);
@@ -189,10 +196,10 @@ class Job {
     double right = 0;
     double seen = 0;
     const data::LoaderOptions options{.batch = settings_.batch, .skip_bad = settings_.skip_bad};
-    for (const auto& [images, labels] : data::loader<PhotoBatch<Device>>(validation_, world_.placement(), options)) {
+    for (const auto& [images, labels] : data::loader<Photos>(validation_, world_.placement(), options)) {
       const auto logits = model_(images);
       const auto count = static_cast<double>(labels.shape()[0]);
-      loss += count * item(to_global<Broadcast>(cross_entropy(logits, labels)));
+      loss += count * item(to_global<Broadcast>(cross_entropy(cast<float>(logits), labels)));
       right += static_cast<double>(item(to_global<Broadcast>(sum(eq(argmax<1>(logits), labels)))));
       seen += count;
       if (save_or_stop()) return;
@@ -230,9 +237,9 @@ class Job {
   const Subset& validation_;
   const std::filesystem::path checkpoint_path_ = settings_.out / "checkpoint.safetensors";
   // [parts]
-  models::ResNet<Device, float> model_;
+  models::ResNet<Device, Real> model_;
   optim::Sgd<Device> optimizer_;
-  data::Loader<data::Batch<PhotoBatch<Device>, Tensor<Device, std::int64_t, Contiguous<1>, Split<0>>>> loader_;
+  data::Loader<data::Batch<Photos, Labels>> loader_;
   int epochs_done_ = 0;
   std::int64_t log_bytes_ = 0;
   io::Checkpoint checkpoint_{{"model", model_},
@@ -283,7 +290,7 @@ int main(int argc, char** argv) try {
   flags.add_option("--seed", settings.seed, "Decides the new weights, the order and the augmentation");
   flags.add_option("--ranks", ranks, "Ranks as threads; if left out, 1, or those of mpirun")
       ->check(CLI::Range(1, 4096));
-  add_device_flag(flags, argv);
+  add_device_flag(flags, argv, true);
   CLI11_PARSE(flags, argc, argv);
 
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
@@ -303,7 +310,9 @@ int main(int argc, char** argv) try {
   const std::pair<Subset, Subset> sets = training_and_validation(settings.photos, settings.size);
   std::atomic<int> stopped_by = 0;
   launch({.ranks = ranks, .seed = settings.seed},
-         [&](World& world) { stopped_by = Job<Device>(world, settings, sets.first, sets.second).run(); });
+         [&](World& world) {
+ use_tensor_cores();
+ stopped_by = Job<Device>(world, settings, sets.first, sets.second).run(); });
   return stopped_by == 0 ? 0 : 128 + stopped_by;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "finetune: %s\n", error.what());

@@ -40,8 +40,8 @@ struct Settings {
 };
 
 /// Passages from random places in the text, and for each byte the next. Every rank makes the same ones.
-std::pair<Tokens, Tokens> make_micro_batch(const Placement<1>& all, const Settings& settings, std::mt19937& random) {
-  const Shape<2> shape{settings.batch / settings.micro_batches, settings.model.context};
+std::pair<Tokens, Tokens> make_batch(const Placement<1>& all, const Settings& settings, std::mt19937& random) {
+  const Shape<2> shape{settings.batch, settings.model.context};
   std::vector<unsigned char> tokens;
   std::vector<unsigned char> labels;
   for (std::int64_t row = 0; row < shape[0]; ++row) {
@@ -104,17 +104,21 @@ void train(World& world, const Settings& settings) {
   std::mt19937 random;
   // [train]
   const auto stages = S::place(world);
-  models::Gpt<Device, float, S> model(stages, settings.model);
+  models::Gpt<Device, Real, S> model(stages, settings.model);
   optim::AdamW optimizer(model.parameters(), {.lr = settings.lr});
   optimizer.set_schedule(optim::warmup({.steps = 10}));
   optimizer.set_max_grad_norm(1);
 
-  for (int step = 1; step <= settings.steps; ++step) {
-    const auto loss = optimizer.minimize(stages, settings.micro_batches, [&](int /*micro_batch*/) {
-      const auto [tokens, labels] = make_micro_batch(all, settings, random);
-      return model.loss(tokens, labels);
+  const std::int64_t rows = settings.batch / settings.micro_batches;
+  const auto learn = capture([&](const Tokens& tokens, const Tokens& labels) {
+    return optimizer.minimize(stages, settings.micro_batches, [&](int i) {
+      return model.loss(slice<0>(tokens, i * rows, (i + 1) * rows), slice<0>(labels, i * rows, (i + 1) * rows));
     });
-    const float value = item(to_global<Broadcast>(loss, all));
+  });
+
+  for (int step = 1; step <= settings.steps; ++step) {
+    const auto [tokens, labels] = make_batch(all, settings, random);
+    const float value = item(to_global<Broadcast>(learn(tokens, labels), all));
     if (world.rank() == 0) std::printf("step %d loss %.6f\n", step, value);
   }
   // [train]
@@ -123,7 +127,7 @@ void train(World& world, const Settings& settings) {
   model.eval();
   const NoGrad no_grad;
   const std::string sample = write_sample(
-      all, settings, [&](const Tokens& tokens) { return to_vector(to_global<Broadcast>(model(tokens), all)); });
+      all, settings, [&](const Tokens& tokens) { return to_vector(cast<float>(to_global<Broadcast>(model(tokens), all))); });
   if (world.rank() != 0) return;
   std::printf("sample:\n%s\n", printable(sample).c_str());
   for (std::size_t i = 0; i < costs.size(); i += 2)
@@ -160,7 +164,7 @@ int main(int argc, char** argv) try {
   flags.add_option("--dropout", settings.model.dropout, "The chance of dropping an activation");
   flags.add_option("--lr", settings.lr, "The learning rate after the warm-up");
   flags.add_flag("--recompute", settings.model.recompute, "Keep only each block's input for backward");
-  add_device_flag(flags, argv);
+  add_device_flag(flags, argv, true);
   CLI11_PARSE(flags, argc, argv);
 
   std::ifstream file(path, std::ios::binary);
@@ -172,7 +176,9 @@ int main(int argc, char** argv) try {
           settings.micro_batches, " equal --micro-batches. Give a multiple");
 
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
-  launch({.ranks = ranks}, [&](World& world) { strategies.at(strategy)(world, settings); });
+  launch({.ranks = ranks}, [&](World& world) {
+use_tensor_cores();
+ strategies.at(strategy)(world, settings); });
 } catch (const Error& error) {
   std::fprintf(stderr, "gpt: %s\n", error.what());
   return 1;

@@ -10,8 +10,8 @@
 
 // What classify and finetune share.
 
-template <class Device>
-using PhotoBatch = tessera::Tensor<Device, float, tessera::ChannelsLast<4>, tessera::Split<0>>;
+template <class Device, class T = float>
+using PhotoBatch = tessera::Tensor<Device, T, tessera::ChannelsLast<4>, tessera::Split<0>>;
 
 /// Which ResNet: the blocks in each stage, and their kind.
 struct Architecture {

@@ -78,14 +78,18 @@ int main(int argc, char** argv) try {
   launch({.ranks = ranks}, [&](World& world) {
     const auto all = world.placement();
     std::mt19937 random(world.rank());
+    use_tensor_cores();
     UNet model(all);
     optim::Sgd optimizer(model.parameters(), {.lr = 0.5, .momentum = 0.9, .nesterov = true});
     optimizer.set_schedule(optim::one_cycle({.steps = steps}));
-    for (int step = 1; step <= steps; ++step) {
-      const auto [volumes, labels] = make_batch(all, random);
+    const auto learn = capture([&](const Volumes& volumes, const Labels& labels) {
       const auto loss = cross_entropy(model(volumes), labels);
       optimizer.minimize(loss);
-      const float value = item(to_global<Broadcast>(loss));
+      return to_global<Broadcast>(loss);
+    });
+    for (int step = 1; step <= steps; ++step) {
+      const auto [volumes, labels] = make_batch(all, random);
+      const float value = item(learn(volumes, labels));
       if (world.rank() == 0 && step % 25 == 0) std::printf("step %d: loss %.4f\n", step, value);
     }
     const double score = dice_score(model, all, random);

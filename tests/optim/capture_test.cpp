@@ -226,6 +226,12 @@ TEST_CASE("a step that a replay would get wrong is run, and says why") {
     };
     float gain = 1;
     with("a variable of the host", [&](const Loss& loss) { return run.learn(loss * (gain *= 0.5F)); });
+    std::int64_t row = 0;
+    const auto gains = rand<Vector<Broadcast, float>>(run.all, {5});
+    with("a variable of the host", [&](const Loss& loss) {
+      ++row;
+      return run.learn(loss * sum(slice<0>(gains, row - 1, row)));
+    });
     with("steps()", [&](const Loss& loss) { return run.learn(run.optimizer.steps() < 8 ? loss : loss * 2); });
     with("from_values",
          [&](const Loss& loss) { return run.learn(loss * from_values<Loss>(run.all, {}, {gain += 1})); });

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <type_traits>
 
+#include <tessera/core/step_watch.hpp>
 #include <tessera/op/deferred_check.hpp>
 #include <tessera/ops/reduction.hpp>
 #include <tessera/ops/softmax.hpp>
@@ -85,6 +86,7 @@ class NegativeLogLikelihood {
   explicit NegativeLogLikelihood(const CrossEntropyOptions& options) : options_(options) {
     require(options.label_smoothing >= 0 && options.label_smoothing <= 1, "cross_entropy: label_smoothing is ",
             options.label_smoothing, ". Give 0 to 1");
+    note_number(options.label_smoothing);
   }
 
   static constexpr Signatures<arity> signatures() {

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <utility>
 
+#include <tessera/core/step_watch.hpp>
 #include <tessera/autograd/loss_terms.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/list.hpp>
@@ -103,7 +104,10 @@ class MicroBatchWeights {
       : count_(count), given_(given), weights_(Numbers::empty({count})) {
     zero(numbers_);
     double total = 0;
-    for (const double weight : given) total += weight;
+    for (const double weight : given) {
+      total += weight;
+      note_number(weight);
+    }
     map_elements(Constant<double>{total}, slot(numbers_, WeightNumber::guess));
   }
 

@@ -1,0 +1,37 @@
+"""How PyTorch's sides take a step: in which precision, and whether as a CUDA graph."""
+
+import torch
+
+
+def add_flags(parser):
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--tf32", action="store_true", help="let a GPU multiply floats on its tensor cores")
+    parser.add_argument("--dtype", choices=["float", "bfloat16"], default="float", help="bfloat16 is by autocast")
+    parser.add_argument("--capture", action="store_true", help="replay the whole step as a CUDA graph")
+
+
+def precision(args):
+    """A context for forward. Autocast's cache of weights must be off under a CUDA graph."""
+    return torch.autocast(args.device, torch.bfloat16, enabled=args.dtype == "bfloat16", cache_enabled=not args.capture)
+
+
+class Captured:
+    """Takes two steps on a side stream, as PyTorch's manual asks, then records one and replays it. `step` leaves no
+    gradients, and returns a tensor."""
+
+    def __init__(self, step):
+        self.step, self.calls, self.graph, self.side = step, 0, torch.cuda.CUDAGraph(), torch.cuda.Stream()
+
+    def __call__(self):
+        self.calls += 1
+        if self.calls < 3:
+            self.side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self.side):
+                self.result = self.step()
+            torch.cuda.current_stream().wait_stream(self.side)
+            return self.result
+        if self.calls == 3:
+            with torch.cuda.graph(self.graph):
+                self.result = self.step()
+        self.graph.replay()
+        return self.result
