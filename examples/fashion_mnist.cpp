@@ -109,11 +109,13 @@ void train(const World& world, ResNet8& model, const Dataset& dataset, int epoch
   optimizer.set_schedule(optim::one_cycle({.steps = steps}));
 
   // On a GPU, the whole step becomes one launch.
+  // [capture]
   const auto step = capture([&](const Images& images, const Labels& labels) {
     const auto loss = cross_entropy(model(images), labels, {.label_smoothing = 0.05});
     optimizer.minimize(loss);
     return to_global<Broadcast>(loss);
   });
+  // [capture]
 
   std::mt19937 random(0);  // The same on every rank.
   Progress progress(steps, epochs);

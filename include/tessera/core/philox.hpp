@@ -44,6 +44,9 @@ struct RandomDraw {
   const std::uint64_t* later_draws = nullptr;
 
   [[nodiscard]] TESSERA_HOST_DEVICE constexpr std::uint64_t bits(std::int64_t position) const {
+#if defined(__CUDACC__) && !defined(__CUDA_ARCH__)
+    require(later_draws == nullptr, "capture: an op reads its random numbers on the host. Read them in a kernel");
+#endif
     const std::uint64_t now = later_draws != nullptr ? id + *later_draws : id;
     const PhiloxBlock block = philox({static_cast<std::uint64_t>(position) / 2, now}, seed);
     return position % 2 == 0 ? block.low : block.high;

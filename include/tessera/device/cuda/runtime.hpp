@@ -158,11 +158,13 @@ class CudaRuntime final : public DeviceRuntime {
 
   void begin_recording(CudaRecording& recording) {
     mark_last_queued(std::make_shared<const CudaEvent>(stream()));
+    pinned_->hold_segments(1);  // Freeing would wait for the GPU.
     recording_ = &recording;
   }
 
   void end_recording(const std::shared_ptr<CudaGraph>& made) {
     recording_ = nullptr;
+    pinned_->hold_segments(-1);
     mark_last_queued(nullptr);
     recorded_peak_ = std::max(recorded_peak_, memory_->use().in_use + graph_memory_->use().peak);
     std::erase_if(graphs_, [](const std::weak_ptr<CudaGraph>& graph) { return graph.expired(); });

@@ -2,6 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <string_view>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -55,6 +56,12 @@ inline std::shared_ptr<Storage> gpu_read_later(const void* from, std::size_t byt
   return staging;
 }
 
+/// A replay would send the same values again, so they are part of what a captured step is.
+[[gnu::noinline]] inline void note_upload(const void* values, std::size_t bytes) {
+  if (StepWatch* watch = current<StepWatch>())
+    watch->note(std::hash<std::string_view>{}({static_cast<const char*>(values), bytes}));
+}
+
 /// Has read `from` when it returns, and does not wait for the GPU.
 template <class T>
 void gpu_upload(const Dims& shape, const View<T*>& to, const View<const T*>& from) {
@@ -67,8 +74,10 @@ void gpu_upload(const Dims& shape, const View<T*>& to, const View<const T*>& fro
     gpu_upload(shape, dense, from);
     return gpu_map(std::index_sequence<0>{}, shape, Identity{}, to, View<const T*>{dense.first, dense.strides});
   }
-  gpu_upload_bytes(to.first, bytes,
-                   [&](void* staging) { Cpu::upload(shape, View<T*>{static_cast<T*>(staging), to.strides}, from); });
+  gpu_upload_bytes(to.first, bytes, [&](void* staging) {
+    Cpu::upload(shape, View<T*>{static_cast<T*>(staging), to.strides}, from);
+    note_upload(staging, bytes);
+  });
 }
 
 /// Waits for the GPU.
