@@ -1,8 +1,8 @@
 // Our side of the GPT benchmark: one training step for each line on standard input. run.py takes turns between this and
 // gpt.py.
 #include <CLI/CLI.hpp>
-#include <cstdio>
 #include <cstdint>
+#include <cstdio>
 #include <string>
 
 #include <tessera/io/load.hpp>

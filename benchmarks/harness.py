@@ -19,7 +19,7 @@ and pass --python DIR/bin/python."""
 STOCK = {name: value for name, value in os.environ.items() if not name.startswith(("OPENBLAS_", "MALLOC_"))}
 # glibc keeps its pages, and takes huge ones as our pool does.
 BEST = {**STOCK, "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40), "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-OURS = {"tessera", "synchronised"}  # Any other side is a peer.
+OURS = {"tessera", "synchronised", "uncaptured"}  # Any other side is a peer.
 
 
 def output_of(*command, env=None):

@@ -117,8 +117,9 @@ int main(int argc, char** argv) try {
   const std::filesystem::path beside = io::Reader(settings.weights).path().parent_path() / "labels.txt";
   if (settings.labels.empty() && exists(beside)) settings.labels = beside;
   launch({.ranks = ranks}, [&](World& world) {
-use_tensor_cores();
- classify<Device>(world, settings); });
+    use_tensor_cores();
+    classify<Device>(world, settings);
+  });
 } catch (const std::exception& error) {
   std::fprintf(stderr, "classify: %s\n", error.what());
   return 1;

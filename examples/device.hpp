@@ -63,8 +63,8 @@ inline void add_device_flag(CLI::App& flags, char** argv, bool takes_dtype = fal
     const bool lacks_cuda = wanted->device == "cuda" && !on_gpu;
     throw CLI::ValidationError(
         wanted->device != own.device ? "--device" : "--dtype",
-        "this program was built for " + (wanted->device != own.device ? own.device : own.dtype) + " only, and " + other +
-            " is missing. " +
+        "this program was built for " + (wanted->device != own.device ? own.device : own.dtype) + " only, and " +
+            other + " is missing. " +
             (lacks_cuda ? "Install CUDA, cuDNN and NCCL, and build with -DTESSERA_BUILD_CUDA=ON"
                         : "Build that too. The target bfloat16_examples has all that are for bfloat16"));
   });

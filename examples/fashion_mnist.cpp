@@ -159,7 +159,8 @@ int main(int argc, char** argv) try {
       ->check(CLI::Range(1, 100000))
       ->capture_default_str();
   flags.add_option("--data", folder, "Folder with the four *-ubyte.gz files")->capture_default_str();
-  flags.add_option("--limit", limit, "Train and test on this many images only")->check(CLI::PositiveNumber.description(""));
+  flags.add_option("--limit", limit, "Train and test on this many images only")
+      ->check(CLI::PositiveNumber.description(""));
   add_device_flag(flags, argv, true);
   CLI11_PARSE(flags, argc, argv);
 

@@ -86,8 +86,8 @@ class Job {
         model_(world.placement(), settings.architecture.depths, settings.architecture.bottleneck,
                {.classes = std::ssize(training.classes())}),
         optimizer_(model_.parameters(), {.lr = settings.lr, .momentum = 0.9, .weight_decay = 1e-4}),
-        loader_(data::loader<Photos>(
-            training, world.placement(), {.batch = settings.batch, .shuffle = true, .skip_bad = settings.skip_bad})) {
+        loader_(data::loader<Photos>(training, world.placement(),
+                                     {.batch = settings.batch, .shuffle = true, .skip_bad = settings.skip_bad})) {
     const std::int64_t steps = settings.epochs * loader_.size();
     optimizer_.set_schedule(optim::warmup({.steps = steps / 10}, optim::cosine({.steps = steps - steps / 10})));
     const bool lacks_recipe = world.rank() == 0 && !check_folder(training);
@@ -309,10 +309,10 @@ int main(int argc, char** argv) try {
       settings.weights.empty() ? architectures.at(settings.model) : architecture_of(io::Reader(settings.weights));
   const std::pair<Subset, Subset> sets = training_and_validation(settings.photos, settings.size);
   std::atomic<int> stopped_by = 0;
-  launch({.ranks = ranks, .seed = settings.seed},
-         [&](World& world) {
- use_tensor_cores();
- stopped_by = Job<Device>(world, settings, sets.first, sets.second).run(); });
+  launch({.ranks = ranks, .seed = settings.seed}, [&](World& world) {
+    use_tensor_cores();
+    stopped_by = Job<Device>(world, settings, sets.first, sets.second).run();
+  });
   return stopped_by == 0 ? 0 : 128 + stopped_by;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "finetune: %s\n", error.what());

@@ -126,8 +126,9 @@ void train(World& world, const Settings& settings) {
 
   model.eval();
   const NoGrad no_grad;
-  const std::string sample = write_sample(
-      all, settings, [&](const Tokens& tokens) { return to_vector(cast<float>(to_global<Broadcast>(model(tokens), all))); });
+  const std::string sample = write_sample(all, settings, [&](const Tokens& tokens) {
+    return to_vector(cast<float>(to_global<Broadcast>(model(tokens), all)));
+  });
   if (world.rank() != 0) return;
   std::printf("sample:\n%s\n", printable(sample).c_str());
   for (std::size_t i = 0; i < costs.size(); i += 2)
@@ -177,8 +178,9 @@ int main(int argc, char** argv) try {
 
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   launch({.ranks = ranks}, [&](World& world) {
-use_tensor_cores();
- strategies.at(strategy)(world, settings); });
+    use_tensor_cores();
+    strategies.at(strategy)(world, settings);
+  });
 } catch (const Error& error) {
   std::fprintf(stderr, "gpt: %s\n", error.what());
   return 1;

@@ -75,6 +75,17 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_6
   add_doubles_unit(ops ${op_sources})
   add_doubles_unit(networks ${network_sources} ${own_sources} ${double_sources} io/safetensors_test.cpp)
   set(doubles_comm_program ${doubles_program_of_cuda/comm} PARENT_SCOPE)
+
+  # The main job, for `./dev train --device doubles`.
+  find_package(CLI11 REQUIRED)
+  foreach(name fashion_mnist_doubles fashion_mnist_doubles_bfloat16)
+    add_executable(example_${name} EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/examples/fashion_mnist.cpp")
+    set_target_properties(example_${name} PROPERTIES OUTPUT_NAME ${name} RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+    target_compile_options(example_${name} PRIVATE -Og)
+    target_compile_definitions(example_${name} PRIVATE WITH_CUDA)
+    target_link_libraries(example_${name} PRIVATE test_doubles tessera::data tessera::io CLI11::CLI11)
+  endforeach()
+  target_compile_definitions(example_fashion_mnist_doubles_bfloat16 PRIVATE WITH_BFLOAT16)
 else()
   message(WARNING "The tests on the CUDA doubles are left out: they need x86-64 Linux, and no sanitizer.")
 endif()

@@ -61,7 +61,9 @@ struct StepResult<Tuple<X...>> {
     return std::apply([](const X&... each) { return Variables{variable_of(each)...}; }, result);
   }
   static Tuple<X...> from(const Variables& parts) {
-    return [&]<std::size_t... I>(std::index_sequence<I...>) { return Tuple<X...>(X(parts[I])...); }(std::index_sequence_for<X...>{});
+    return [&]<std::size_t... I>(std::index_sequence<I...>) {
+      return Tuple<X...>(X(parts[I])...);
+    }(std::index_sequence_for<X...>{});
   }
 };
 

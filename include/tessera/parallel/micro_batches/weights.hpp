@@ -8,10 +8,10 @@
 #include <string_view>
 #include <utility>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/autograd/loss_terms.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/core/step_watch.hpp>
 #include <tessera/op/kernels.hpp>
 
 // The whole batch's loss is the sum of n_i L_i over the sum of n_i, where micro-batch i has the mean loss L_i over n_i

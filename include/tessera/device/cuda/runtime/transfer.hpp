@@ -2,11 +2,11 @@
 
 #include <cuda_runtime_api.h>
 
-#include <string_view>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <string_view>
 #include <utility>
 
 #include <tessera/core/format.hpp>
