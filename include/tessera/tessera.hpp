@@ -7,6 +7,7 @@
 #include <tessera/inspect/picture.hpp>
 #include <tessera/inspect/plan.hpp>
 #include <tessera/inspect/timeline.hpp>
+#include <tessera/kit.hpp>
 #include <tessera/nn/batch_norm.hpp>
 #include <tessera/nn/conv_transpose.hpp>
 #include <tessera/nn/convolution.hpp>

@@ -35,20 +35,26 @@ TESSERA_HOST_DEVICE constexpr PhiloxBlock philox(PhiloxBlock counter, std::uint6
   return {c0 | (std::uint64_t{c1} << 32U), c2 | (std::uint64_t{c3} << 32U)};
 }
 
+}  // namespace tessera::detail
+
+namespace tessera::kit {
+
 /// The random numbers of one tensor, indexed by an element's row-major position in the global tensor, so that they do
-/// not depend on ranks, SBP, format or device.
+/// not depend on ranks, SBP, format or device. A kernel holds a copy, and gets positions from `Shard::positions()`.
+/// All three functions read the same bits, so take a second draw for a second number at each position.
 struct RandomDraw {
-  std::uint64_t seed = 0;
+  std::uint64_t seed = 0;  ///< That of the launch.
   std::uint64_t id = 0;  ///< The stream in the top 24 bits (0 is global, 1 + rank is `Local`), then the draw's number.
   /// Only in a recorded step, and in the device's memory: the draws taken since the recording, which add to `id`.
   const std::uint64_t* later_draws = nullptr;
 
+  /// 64 random bits.
   [[nodiscard]] TESSERA_HOST_DEVICE constexpr std::uint64_t bits(std::int64_t position) const {
 #if defined(__CUDACC__) && !defined(__CUDA_ARCH__)
     require(later_draws == nullptr, "capture: an op reads its random numbers on the host. Read them in a kernel");
 #endif
     const std::uint64_t now = later_draws != nullptr ? id + *later_draws : id;
-    const PhiloxBlock block = philox({static_cast<std::uint64_t>(position) / 2, now}, seed);
+    const detail::PhiloxBlock block = detail::philox({static_cast<std::uint64_t>(position) / 2, now}, seed);
     return position % 2 == 0 ? block.low : block.high;
   }
 
@@ -68,6 +74,10 @@ struct RandomDraw {
     return std::sqrt(-2 * std::log(radius)) * std::cos(static_cast<T>(6.283185307179586) * turns);
   }
 };
+
+}  // namespace tessera::kit
+
+namespace tessera::detail {
 
 /// Takes the calling rank's next draw. Every rank takes each global one, even a rank outside the tensor's placement.
 inline RandomDraw next_draw(bool local) {

@@ -71,7 +71,7 @@ X dropout(const X& x, const DropoutOptions& options = {}) {
   if (!options.training || options.p == 0) return x;
   detail::note_number(options.p);
   using Op = detail::Dropout<typename X::Device, typename X::Dtype, typename X::Format>;
-  return apply(Op(detail::next_draw(LocalTensor<X>), options.p), x);
+  return apply(Op(kit::next_draw(x), options.p), x);
 }
 
 template <AnyTensor X, Number P>
