@@ -11,6 +11,7 @@
 
 #ifdef TESSERA_TEST_DOUBLES
 #include <cuda/doubles/cublas.hpp>
+#include <cuda/doubles/cudnn.hpp>
 #endif
 
 namespace tessera::test::nn_transformer {
@@ -57,6 +58,12 @@ TEST_CASE("self_attention is its composition, with even, uneven and no heads on 
       };
       check(3);
       if (world.size() > 1) return;
+#ifdef TESSERA_TEST_DOUBLES
+      doubles::cudnn_log() = {};
+      const std::int64_t before = doubles::counts().launches;
+      nn::self_attention(x, query, key, value, 3);
+      expect(doubles::counts().launches == before + 3 && doubles::cudnn_log().executions == 1);
+#endif
       x.set_requires_grad(false);
       key.weight.set_requires_grad(false);
       query.bias->set_requires_grad(false);
@@ -145,6 +152,24 @@ TEST_CASE("a product leaves alone a gradient that something else can see") {
     expect(compare(values_of(start.grad()), {{1, 1}, {10}}));
   });
 }
+
+#ifdef TESSERA_TEST_DOUBLES
+TEST_CASE_TEMPLATE("adding to earlier gradients takes a linear layer no launch", T, double, Half) {
+  on_ranks(1, [](World& world) {
+    using M = Of<2, B, T>;
+    const auto x = leaf<M>(world, sample({3, 2})), weight = leaf<M>(world, sample({2, 2}));
+    const auto launches = [&] {
+      const std::int64_t before = doubles::counts().launches;
+      backward_ones(linear(x, weight));
+      return doubles::counts().launches - before;
+    };
+    const std::int64_t first = launches();
+    expect(launches() == first);
+    launches();  // A 16-bit sum becomes `float` here.
+    expect(launches() == first);
+  });
+}
+#endif
 
 #ifdef TESSERA_TEST_CUDA
 TEST_CASE("the ops behind them are right under every signature") {

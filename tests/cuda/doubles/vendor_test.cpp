@@ -4,6 +4,8 @@
 
 #include <vector>
 
+#include <tessera/device/cuda/vendor/attention_plans.hpp>
+
 #include <cuda/doubles/expect_caught.hpp>
 #include <cuda/doubles/runtime.hpp>
 
@@ -45,6 +47,31 @@ TEST_CASE_FIXTURE(FineValues, "the cuBLAS double catches planted mistakes") {
   expect_caught("cublasGemmEx", gemm({.stream = other.get()}));
   CHECK_THROWS_WITH(detail::check_cublas(CUBLAS_STATUS_ALLOC_FAILED, "cublasCreate"),
                     doctest::Contains("cublasCreate: CUBLAS_STATUS_ALLOC_FAILED. cuBLAS needs GPU memory"));
+}
+
+TEST_CASE_FIXTURE(FineValues, "the doubles of cuBLASLt and of fused attention catch planted mistakes") {
+  const auto product = [&](cublasLtEpilogue_t epilogue, const void* bias) {
+    return [&, epilogue, bias] {
+      const detail::EpilogueProduct planted{{8, 8, 8}, CUDA_R_32F, CUBLAS_COMPUTE_32F, x.data(),
+                                            w.data(),  y.data(),   epilogue,           bias};
+      static_cast<void>(planted.run());
+    };
+  };
+  CHECK(doubles::violations_of(product(CUBLASLT_EPILOGUE_BIAS, x.data())).empty());
+  expect_caught("lacks its bias", product(CUBLASLT_EPILOGUE_BIAS, nullptr));
+  expect_caught("GELU's input", product(CUBLASLT_EPILOGUE_DGELU, nullptr));
+  expect_caught("transposes", product(CUBLASLT_EPILOGUE_BGRADB, x.data()));
+
+  const detail::AttentionShape heads{1, 1, 2, 64, 8, false, false, 1, {}};
+  const auto attend = [&](const void* key, const void* log_sums) {
+    const detail::CudnnAttentionMemory memory{x.data(), key, w.data(), y.data(), log_sums};
+    detail::AttentionPlans::run(heads, false, memory);
+  };
+  const std::vector<float> host(size * size);
+  CHECK(doubles::violations_of([&] { attend(w.data(), y.data() + size); }).empty());
+  expect_caught("cuDNN's attention", [&] { attend(host.data(), y.data() + size); });
+  expect_caught("pointer is missing",
+                [&] { CHECK_THROWS_WITH(attend(w.data(), nullptr), doctest::Contains("cuDNN's attention: invalid")); });
 }
 
 TEST_CASE_FIXTURE(FineValues, "cuDNN's descriptors and its double catch planted mistakes") {
