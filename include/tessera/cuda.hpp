@@ -19,6 +19,7 @@
 #include <tessera/device/cuda/runtime/foreign_memory.hpp>
 #include <tessera/device/cuda/selection.hpp>
 #include <tessera/device/cuda/softmax.hpp>
+#include <tessera/device/cuda/step_graph.hpp>
 #include <tessera/device/cuda/truncated_normal.hpp>
 #include <tessera/tessera.hpp>
 

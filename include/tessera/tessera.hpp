@@ -66,6 +66,7 @@
 #include <tessera/parallel/pipeline/to_stage.hpp>
 #include <tessera/parallel/strategy.hpp>
 #include <tessera/tensor/backward.hpp>
+#include <tessera/tensor/capture.hpp>
 #include <tessera/tensor/collectives.hpp>
 #include <tessera/tensor/collectives_async.hpp>
 #include <tessera/tensor/creation.hpp>

@@ -6,11 +6,13 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <string_view>
 #include <utility>
 
 #include <tessera/core/format.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/shape.hpp>
+#include <tessera/core/step_watch.hpp>
 #include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cuda/loops/map.hpp>
 #include <tessera/device/cuda/loops/plan.hpp>
@@ -54,6 +56,12 @@ inline std::shared_ptr<Storage> gpu_read_later(const void* from, std::size_t byt
   return staging;
 }
 
+/// A replay would send the same values again, so they are part of what a captured step is.
+[[gnu::noinline]] inline void note_upload(const void* values, std::size_t bytes) {
+  if (StepWatch* watch = current<StepWatch>())
+    watch->note(std::hash<std::string_view>{}({static_cast<const char*>(values), bytes}));
+}
+
 /// Has read `from` when it returns, and does not wait for the GPU.
 template <class T>
 void gpu_upload(const Dims& shape, const View<T*>& to, const View<const T*>& from) {
@@ -66,8 +74,10 @@ void gpu_upload(const Dims& shape, const View<T*>& to, const View<const T*>& fro
     gpu_upload(shape, dense, from);
     return gpu_map(std::index_sequence<0>{}, shape, Identity{}, to, View<const T*>{dense.first, dense.strides});
   }
-  gpu_upload_bytes(to.first, bytes,
-                   [&](void* staging) { Cpu::upload(shape, View<T*>{static_cast<T*>(staging), to.strides}, from); });
+  gpu_upload_bytes(to.first, bytes, [&](void* staging) {
+    Cpu::upload(shape, View<T*>{static_cast<T*>(staging), to.strides}, from);
+    note_upload(staging, bytes);
+  });
 }
 
 /// Waits for the GPU.
@@ -76,6 +86,7 @@ void gpu_download(const Dims& shape, const View<T*>& to, const View<const T*>& f
   const std::size_t bytes = static_cast<std::size_t>(shape.product()) * sizeof(T);
   if (bytes == 0) return;
   CudaRuntime& runtime = cuda_runtime();
+  forbid_recording("waits for values from the GPU");
   if (!is_one_run(shape, from)) {
     const Storage packed(runtime.memory(), bytes);
     const View<T*> dense{static_cast<T*>(packed.data()), row_major_strides(shape)};
