@@ -11,6 +11,7 @@
 #include <tessera/autograd/loss_terms.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/core/step_watch.hpp>
 #include <tessera/op/kernels.hpp>
 
 // The whole batch's loss is the sum of n_i L_i over the sum of n_i, where micro-batch i has the mean loss L_i over n_i
@@ -111,7 +112,10 @@ class MicroBatchWeights {
       : count_(count), given_(given), weights_(Numbers::empty({count})) {
     zero(numbers_);
     double total = 0;
-    for (const double weight : given) total += weight;
+    for (const double weight : given) {
+      total += weight;
+      note_number(weight);
+    }
     map_elements(Constant<double>{total}, slot(numbers_, WeightNumber::guess));
   }
 
