@@ -149,7 +149,7 @@ class ThreadJob {
       const std::scoped_lock lock(mutex_);
       return place.wake.notify_all();
     }
-    const auto released = [&] { return place.round() != round; };
+    const auto released = [&place, round] { return place.round() != round; };
     if (!spin_ || !spin_until(released)) sleep_through(place, round, wait);
     step_off(place.last_core.load(std::memory_order_relaxed));
   }
