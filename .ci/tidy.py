@@ -10,30 +10,26 @@ import tempfile
 from flags import ROOT, checkable, flags_for, needs_cuda, passes
 
 sys.path.append(str(ROOT / "cmake"))
-from join_programs import enclosed
+from join_programs import includes
 
 
 def is_program(file):
     """Whether the file has names outside any namespace of its own."""
-    has_main = re.search(r"^int main\(", file.read_text(), re.MULTILINE) is not None
-    return has_main or file.parent.name == "rejections"
+    return file.suffix == ".cpp" and not file.stem.endswith("_test") and file.parent.name not in ("support", "doubles")
 
 
 def batch_of(file):
     """clang-tidy spends its time in the standard library and in templates that files share, so it takes many at once."""
     name = file.relative_to(ROOT)
-    if is_program(file) and re.search(r"^(#define DOCTEST|namespace tessera)", file.read_text(), re.MULTILINE):
-        kind = str(name)  # It would not compile inside another namespace.
+    unjoinable = r"^(#define (DOCTEST|TESSERA)|namespace tessera)" if is_program(file) else r"^#define DOCTEST"
+    if re.search(unjoinable, file.read_text(), re.MULTILINE):
+        kind = str(name)
     elif name.parts[0] in ("examples", "benchmarks") or is_program(file):
         kind = "programs"
-    elif name.parts[:2] == ("tests", "ops"):
-        kind = "op tests"
-    elif name.suffix == ".hpp" or name.stem.endswith("_test") or (name.parts[1] == "support" and name.stem != "main"):
-        kind = "headers and tests"
-    elif name.parent.name == "doubles":
+    elif file.suffix == ".cpp" and name.parent.name == "doubles" and not name.stem.endswith("_test"):
         kind = "doubles"
     else:
-        kind = str(name)
+        kind = "headers and tests"
     return f"{kind}, for Cuda" if needs_cuda(file) else kind
 
 
@@ -41,7 +37,8 @@ def joined(files):
     """One source for `files`."""
     lines = []
     for index, file in enumerate(files):
-        lines += enclosed(file, f"program_{index}") if is_program(file) else [f'#include "{file}"']
+        include = f'#include "{file}"'
+        lines += [*includes(file), f"namespace program_{index} {{", include, "}"] if is_program(file) else [include]
     return "".join(f"{line}  // NOLINT(bugprone-suspicious-include,readability-duplicate-include)\n" for line in lines)
 
 
@@ -58,6 +55,8 @@ def main():
                 source = pathlib.Path(scratch, f"batch_{len(checks)}.cpp")
                 source.write_text(joined(batch))
                 flags = [*flags, "-Wno-return-type"] if any(map(is_program, batch)) else flags  # Its `main` is none now.
+            if not os.environ.get("TESSERA_TEST_THOROUGH"):
+                flags = [*flags, "-DTESSERA_TEST_QUICK"]  # The ops' tests then instantiate two dtypes, not four.
             checks[f"clang-tidy on {name}"] = ["clang-tidy-19", "--quiet", f"--config-file={ROOT}/.clang-tidy", source, "--", *flags]
         with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             sys.exit(0 if all(list(pool.map(passes, checks, checks.values()))) else 1)

@@ -11,8 +11,6 @@ set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 enable_language(CUDA)
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 
-option(TESSERA_CUDA_FULL "Test every op in every dtype. Slow to build" OFF)
-
 # One PTX serves all architectures, so that the front end runs once. It is kept too, for later GPUs.
 list(GET TESSERA_CUDA_ARCHITECTURES 0 oldest)
 list(TRANSFORM TESSERA_CUDA_ARCHITECTURES PREPEND sm_ OUTPUT_VARIABLE machines)
@@ -36,30 +34,31 @@ function(tessera_add_cuda_program target source directory optimization)
   target_link_libraries(${target} PRIVATE tessera::cuda)
 endfunction()
 
-# Takes the programs that the target `group` builds out of the default build, which instead compiles and links them as
-# one. Call it in their folder.
+# Makes the OBJECT library `target` of the device code alone in `source`, for the oldest architecture and hardly
+# optimised. That shows whether the kernels compile, in a quarter of a program's time, but not whether they spill.
+function(tessera_compile_kernels target source)
+  set_source_files_properties("${source}" PROPERTIES LANGUAGE CUDA)
+  add_library(${target} OBJECT "${source}")
+  set_target_properties(${target} PROPERTIES CUDA_PTX_COMPILATION ON CUDA_COMPILER_LAUNCHER "")
+  list(GET TESSERA_CUDA_ARCHITECTURES 0 oldest)
+  set(flags -arch=sm_${oldest} --Ofast-compile=max --Werror=all-warnings)
+  target_compile_options(${target} PRIVATE ${flags})
+  target_link_libraries(${target} PRIVATE tessera::cuda)
+  add_custom_command(OUTPUT ${target}.cubin
+                     COMMAND "${CMAKE_CUDA_COMPILER}" ${flags} -cubin $<TARGET_OBJECTS:${target}> -o ${target}.cubin
+                     DEPENDS ${target} $<TARGET_OBJECTS:${target}> VERBATIM)
+  add_custom_target(${target}_cubin ALL DEPENDS ${target}.cubin)
+endfunction()
+
+# Takes the programs that the target `group` builds out of the default build. A thorough one compiles and links them as
+# one instead. Call it in their folder.
 function(tessera_join_cuda_programs group)
-  set(joined ${group}_joined)
-  set(unit "${CMAKE_CURRENT_BINARY_DIR}/${joined}.cpp")
-  tessera_add_cuda_program(${joined} "${unit}" "${CMAKE_CURRENT_BINARY_DIR}" -O0)
-  target_include_directories(${joined} PRIVATE .)
-  # In a namespace, a `main` that does not return is no longer special.
-  target_compile_options(${joined} PRIVATE --diag-suppress=940 -Xcompiler=-Wno-return-type)
-
-  set(sources "")
   get_target_property(programs ${group} MANUALLY_ADDED_DEPENDENCIES)
-  foreach(program IN LISTS programs)
-    set_target_properties(${program} PROPERTIES EXCLUDE_FROM_ALL ON)
-    get_target_property(libraries ${program} LINK_LIBRARIES)
-    target_link_libraries(${joined} PRIVATE ${libraries})
-    target_compile_definitions(${joined} PRIVATE $<TARGET_PROPERTY:${program},COMPILE_DEFINITIONS>)
-
-    get_target_property(source ${program} TESSERA_SOURCE)
-    list(APPEND sources "${source}")
-  endforeach()
-  set(script "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/join_programs.py")
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${script}" ${sources})
-  find_program(TESSERA_PYTHON python3 REQUIRED)
-  execute_process(COMMAND "${TESSERA_PYTHON}" "${script}" ${sources} OUTPUT_VARIABLE text COMMAND_ERROR_IS_FATAL ANY)
-  file(CONFIGURE OUTPUT "${unit}" CONTENT "@text@\nint main() {}\n" @ONLY)
+  set_target_properties(${programs} PROPERTIES EXCLUDE_FROM_ALL ON)
+  if(TESSERA_TEST_THOROUGH)
+    set(joined "${CMAKE_CURRENT_BINARY_DIR}/${group}_joined")
+    file(CONFIGURE OUTPUT "${joined}.cpp" CONTENT "#include \"${joined}.hpp\"\nint main() {}\n")
+    tessera_add_cuda_program(${group}_joined "${joined}.cpp" "${CMAKE_CURRENT_BINARY_DIR}" -O0)
+    tessera_join_sources(${group}_joined "${joined}.hpp" ${programs})
+  endif()
 endfunction()

@@ -9,6 +9,9 @@ target_include_directories(test_main PUBLIC .)
 target_compile_definitions(test_main PUBLIC "TESSERA_TEST_DIR=\"${CMAKE_CURRENT_SOURCE_DIR}\""
                                             DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 target_link_libraries(test_main PUBLIC doctest::doctest tessera::data tessera::io)
+if(TESSERA_BUILD_CUDA AND NOT TESSERA_TEST_THOROUGH)
+  target_compile_definitions(test_main INTERFACE TESSERA_TEST_HALF_ON_CUDA)
+endif()
 
 include(units.cmake)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *_test.cpp)
@@ -23,8 +26,7 @@ if(NOT TARGET tessera_webp)
 endif()
 
 # Kernels are tested as users build them. Elsewhere -Og compiles nearly as fast as -O0, and runs far faster.
-add_cpu_unit(ops -Og ${op_sources})
-add_cpu_unit(networks -Og ${network_sources})
+add_cpu_unit(tensors -Og ${op_sources} ${network_sources})
 add_cpu_unit(kernels -O2 ${kernel_sources})
 add_cpu_unit(without_mpi -O0 ${launch_sources})  # The other units may link MPI.
 add_cpu_unit(rest -Og ${sources})
@@ -34,11 +36,15 @@ file(GLOB samples CONFIGURE_DEPENDS samples/*.cpp)
 foreach(source IN LISTS samples)
   cmake_path(GET source STEM name)
   tessera_add_program(sample_${name} "${source}" "${CMAKE_CURRENT_BINARY_DIR}/samples" -O2)
+  if(name STREQUAL "training")
+    add_dependencies(programs sample_${name})  # One whole network is always built as users build theirs.
+  else()
+    tessera_join(sample_${name})
+  endif()
   if(NOT name STREQUAL "evaluate")
     tessera_add_test(samples/${name} sample_${name})
   endif()
 endforeach()
-find_program(TESSERA_PYTHON python3 REQUIRED)
 target_link_libraries(sample_evaluate PRIVATE tessera::data tessera::io)
 tessera_add_test(samples/evaluate "${TESSERA_PYTHON}" "${CMAKE_CURRENT_SOURCE_DIR}/samples/evaluate.py"
                  $<TARGET_FILE:sample_evaluate>)

@@ -1,6 +1,6 @@
 # Test files are built in a few large units, which parse the headers and instantiate the library once for many files.
 # So each file keeps everything in a namespace of its own: ops/unary_test.cpp in tessera::test::ops_unary.
-option(TESSERA_TEST_UNITS "Merge test files into large units. Off: more work in all, but less after an edit" ON)
+add_custom_target(units)
 
 # Moves the entries of `sources` that match `pattern` to `taken`.
 macro(take_sources taken pattern)
@@ -38,7 +38,7 @@ endfunction()
 # The test `name` runs the cases of one file of `program`, and fails if there are none.
 function(add_file_test name program file)
   tessera_add_test(${name} ${program} --no-colors "--source-file=*/${file}_test.cpp" ${ARGN})
-  set_tests_properties(${name} PROPERTIES FAIL_REGULAR_EXPRESSION "test cases: +0 ")
+  set_tests_properties(${name} PROPERTIES FAIL_REGULAR_EXPRESSION "test cases: +0 " LABELS unit)
 endfunction()
 
 # Builds the remaining arguments for `Cpu`. ops/unary_test.cpp becomes the test ops/unary, of `program_of_ops/unary`.
@@ -47,6 +47,7 @@ function(add_cpu_unit name optimization)
   foreach(unit IN LISTS units)
     tessera_add_program(test_${unit} "${unit_folder}/${unit}.cpp" "${CMAKE_CURRENT_BINARY_DIR}/cpu" ${optimization})
     target_link_libraries(test_${unit} PRIVATE test_main)
+    add_dependencies(units test_${unit})
     foreach(file IN LISTS files_of_${unit})
       add_file_test(${file} test_${unit} ${file})
       set(program_of_${file} test_${unit} PARENT_SCOPE)

@@ -1,6 +1,7 @@
 # The tests that need processes of their own: whole jobs that fail, and everything under mpirun.
 tessera_add_program(comm_faults faults.cpp "${CMAKE_CURRENT_BINARY_DIR}" -O0)
 target_include_directories(comm_faults PRIVATE ..)
+tessera_join(comm_faults)
 
 # The remaining arguments go before the program.
 function(add_fault name fault message)

@@ -4,6 +4,7 @@ foreach(source IN LISTS programs)
   cmake_path(GET source STEM name)
   cmake_path(REPLACE_EXTENSION source .expected OUTPUT_VARIABLE expected)
   tessera_add_program(manual_${name} "${source}" "${CMAKE_CURRENT_BINARY_DIR}" -Og)
+  tessera_join(manual_${name})
   tessera_add_test(docs/${name} "${CMAKE_COMMAND}" "-DPROGRAM=$<TARGET_FILE:manual_${name}>" "-DEXPECTED=${expected}" -P
                    "${CMAKE_CURRENT_SOURCE_DIR}/expect_output.cmake")
 endforeach()
@@ -12,5 +13,6 @@ target_link_libraries(manual_data PRIVATE tessera::data)
 tessera_add_test(docs/snippets "${TESSERA_PYTHON}" "${CMAKE_CURRENT_SOURCE_DIR}/snippets.py")
 
 tessera_add_program(print_signatures "${CMAKE_CURRENT_SOURCE_DIR}/signatures.cpp" "${CMAKE_CURRENT_BINARY_DIR}" -O0)
+add_dependencies(programs print_signatures)
 tessera_add_test(docs/signatures "${TESSERA_PYTHON}" "${CMAKE_CURRENT_SOURCE_DIR}/signatures.py"
                  $<TARGET_FILE:print_signatures>)

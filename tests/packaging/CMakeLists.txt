@@ -1,5 +1,12 @@
 # Outside projects, which take Tessera in each of the ways that the README offers.
-foreach(way add_subdirectory find_package fetch_content hidden)
+set(ways find_package)
+if(TESSERA_TEST_THOROUGH)
+  list(APPEND ways components add_subdirectory fetch_content hidden)
+else()
+  set(compilers "${CMAKE_CXX_COMPILER}")
+endif()
+
+foreach(way IN LISTS ways)
   tessera_add_test(
     packaging/${way} "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}" "-DWORK=${CMAKE_CURRENT_BINARY_DIR}/${way}"
     "-DCOMPILER=${CMAKE_CXX_COMPILER}" "-DGENERATOR=${CMAKE_GENERATOR}" -DVERSION=${PROJECT_VERSION}

@@ -1,8 +1,6 @@
 include("${CMAKE_CURRENT_LIST_DIR}/steps.cmake")
 
-# An install that was made without CUDA still gives tessera::cuda.
-run(${configure} -S "${ROOT}" -B tessera ${without_mpi} ${without_cuda} "-DCMAKE_INSTALL_PREFIX=${WORK}/installed")
-run("${CMAKE_COMMAND}" --install tessera)
+install_tessera()
 run(${configure} -S "${consumer}" -B mixed "-DCMAKE_PREFIX_PATH=${WORK}/installed" -DCOMPONENTS=cuda
     "-DCMAKE_CUDA_COMPILER=${NVCC}" -DCMAKE_CUDA_ARCHITECTURES=${ARCHITECTURE}-real
     -DCMAKE_CUDA_FLAGS=--Werror=all-warnings)

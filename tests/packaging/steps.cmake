@@ -27,6 +27,13 @@ function(run_to_failure sentence)
   endif()
 endfunction()
 
+# Installs into WORK/installed. That needs no dependency, and gives every component.
+function(install_tessera)
+  run(${configure} -S "${ROOT}" -B tessera ${without_zlib} ${without_json} ${without_mpi} ${without_cuda}
+      "-DCMAKE_INSTALL_PREFIX=${WORK}/installed")
+  run("${CMAKE_COMMAND}" --install tessera)
+endfunction()
+
 # Builds and runs the consumer's `programs` in the folder `build`, and checks that Tessera left no mark on its project.
 # The remaining arguments configure it.
 function(consume build programs)

@@ -8,6 +8,14 @@
 # and each case is a test for each compiler. Case 0 is the file without any, which must compile.
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources})
+add_custom_target(rejections ALL)
+
+# clang keeps instantiations in its precompiled header, which makes a case several times as quick as with g++.
+if(NOT TESSERA_TEST_THOROUGH)
+  list(GET compilers -1 compilers)
+  list(GET compiler_ids -1 compiler_ids)
+endif()
+set(prelude_flags_clang -fpch-instantiate-templates)
 
 foreach(compiler id IN ZIP_LISTS compilers compiler_ids)
   string(TOLOWER ${id} id)
@@ -17,13 +25,14 @@ foreach(compiler id IN ZIP_LISTS compilers compiler_ids)
   file(CONFIGURE OUTPUT "${prelude}" CONTENT "#include <tessera/tessera.hpp>\n")
   add_custom_command(
     OUTPUT "${prelude}.gch"
-    COMMAND "${compiler}" -std=c++20 "-I${PROJECT_SOURCE_DIR}/include" -x c++-header "${prelude}" -o "${prelude}.gch"
-            -MD -MF "${prelude}.d"
+    COMMAND "${compiler}" -std=c++20 "-I${PROJECT_SOURCE_DIR}/include" ${prelude_flags_${id}}
+            -x c++-header "${prelude}" -o "${prelude}.gch" -MD -MF "${prelude}.d"
     DEPENDS "${prelude}"
     DEPFILE "${prelude}.d"
     COMMENT "Precompiling tessera.hpp for the rejection tests (${id})"
     VERBATIM)
-  add_custom_target(rejections_${id} ALL DEPENDS "${prelude}.gch")
+  add_custom_target(rejections_${id} DEPENDS "${prelude}.gch")
+  add_dependencies(rejections rejections_${id})
 
   set(check "${CMAKE_COMMAND}" "-DCOMPILER=${compiler}" "-DROOT=${PROJECT_SOURCE_DIR}" "-DPRELUDE=${prelude}")
   set(script -P "${CMAKE_CURRENT_SOURCE_DIR}/harness/check.cmake")

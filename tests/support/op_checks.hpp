@@ -67,7 +67,7 @@ Verdict check_double(const Reference& torch, const std::string& name, Function f
 
 /// `check_double`; then `float` against PyTorch, and the 16-bit types against `float` to within four times their
 /// epsilon, since each rank rounds its own summand of a gradient. Quick builds for Cuda try only `Half`, which
-/// is computed in `float`.
+/// is computed in `float`, and the build for Cpu beside them leaves it out.
 template <AnyTensor... Xs, class Function>
 Verdict check_dtypes(const Reference& torch, const std::string& name, Function function) {
   Verdict verdict = check_double<Xs...>(torch, name, function);
@@ -77,7 +77,9 @@ Verdict check_dtypes(const Reference& torch, const std::string& name, Function f
 #else
   const auto in_float = on<InDtype<Xs, float>...>(function);
   if (verdict) verdict = torch.check(name, in_float, 1e-5);
+#ifndef TESSERA_TEST_HALF_ON_CUDA
   if (verdict) verdict = torch.check_against(name, on<InDtype<Xs, Half>...>(function), in_float, 4 * 0x1p-10);
+#endif
   if (verdict) verdict = torch.check_against(name, on<InDtype<Xs, BFloat16>...>(function), in_float, 4 * 0x1p-7);
 #endif
   return verdict;
