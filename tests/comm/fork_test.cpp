@@ -81,7 +81,7 @@ TEST_CASE("a child is refused its parent's loader, and can drop it") {
   on_ranks(1, [](World& world) {
     const std::vector<std::pair<float, std::int64_t>> samples(64);
     auto loader = std::optional(data::loader<Tensor<Cpu, float, Contiguous<1>, Split<0>>>(
-        samples, world.placement(), {.batch_size = 2, .workers = 2}));
+        samples, world.placement(), {.batch = 2, .workers = 2}));
     auto batch = loader->begin();
     expect(is_refused_in_child([&] { ++batch; }));
     expect(holds_in_child([&] { return loader.reset(), true; }));
