@@ -13,6 +13,7 @@
 #include <cuda/doubles/blocks.hpp>
 #include <cuda/doubles/runtime.hpp>
 
+// NOLINTBEGIN(readability-identifier-naming): the names are CUDA's.
 #undef __launch_bounds__
 #define __launch_bounds__(...)
 #undef __grid_constant__
@@ -84,3 +85,4 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*function
   doubles::clear_padding(launch);
   return doubles::launch(config->stream, typeid(Kernel), &launch, sizeof(launch), 1, Launch::run);
 }
+// NOLINTEND(readability-identifier-naming)
