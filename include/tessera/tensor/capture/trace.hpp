@@ -12,6 +12,7 @@
 
 #include <tessera/autograd/variable.hpp>
 #include <tessera/comm/communicator.hpp>
+#include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/on_demand.hpp>
 #include <tessera/core/step_watch.hpp>
