@@ -100,10 +100,10 @@ struct Run {
 };
 
 /// Ranks that share a GPU cannot record.
+template <class D = Device>
 bool has_a_gpu_for_each(const World& world) {
-  if constexpr (Device::asynchronous) {
-    const auto own =
-        full<Tensor<Cpu, std::int64_t, Contiguous<1>, Local>>({1}, []<class D>(D) { return D::gpu(); }(Device{}));
+  if constexpr (D::asynchronous) {
+    const auto own = full<Tensor<Cpu, std::int64_t, Contiguous<1>, Local>>({1}, D::gpu());
     return item(comm::all_reduce(own, world.placement(), ReduceOp::max)) == world.size() - 1;
   }
   return true;
