@@ -4,13 +4,9 @@
 #include <tessera/tessera.hpp>
 
 #include "check.hpp"
+#include "copied_gpt.hpp"  // The build writes it.
 
 using namespace tessera;
-
-// All that the header includes is here already, so this renames only its own `namespace tessera::models`.
-#define tessera mine  // NOLINT(readability-identifier-naming)
-#include <tessera/models/gpt.hpp>
-#undef tessera
 
 // Names of the op kit stay free for programs that say `using namespace tessera`.
 struct Identity {};
