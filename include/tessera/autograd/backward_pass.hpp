@@ -92,6 +92,8 @@ inline void run_backward(const NodePtr& root, ArrayPtr seed, bool retain_graph) 
     if (!retain_graph) node.pullback.reset();
     const ScalarHook* on_scalar = node.is_scalar ? current<ScalarHook>() : nullptr;
     for (std::size_t i = 0; i < gradients.size(); ++i) {
+      // Without a gradient, the pullback has handed it over by another way, and the operand must still run.
+      if (node.operands[i] && !gradients[i] && !node.operands[i]->is_leaf()) queue.reach(node.operands[i]);
       if (!node.operands[i] || !gradients[i]) continue;
       if (on_scalar != nullptr && gradients[i]->shape().size() == 0) (*on_scalar)(*gradients[i]);
       deliver(node.operands[i], std::move(gradients[i]));
