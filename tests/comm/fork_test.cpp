@@ -80,8 +80,8 @@ TEST_CASE("a child forked inside launch runs ops, and is refused what needs anot
 TEST_CASE("a child is refused its parent's loader, and can drop it") {
   on_ranks(1, [](World& world) {
     const std::vector<std::pair<float, std::int64_t>> samples(64);
-    auto loader = std::optional(data::loader<Tensor<Cpu, float, Contiguous<1>, Split<0>>>(
-        samples, world.placement(), {.batch = 2, .workers = 2}));
+    auto loader = std::optional(data::loader<Tensor<Cpu, float, Contiguous<1>, Split<0>>>(samples, world.placement(),
+                                                                                          {.batch = 2, .workers = 2}));
     auto batch = loader->begin();
     expect(is_refused_in_child([&] { ++batch; }));
     expect(holds_in_child([&] { return loader.reset(), true; }));
