@@ -1,5 +1,6 @@
 """How clang compiles a file of ours without a build."""
 
+import os
 import pathlib
 import re
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 NVCC = shutil.which("nvcc")
+THOROUGH = bool(os.environ.get("TESSERA_TEST_THOROUGH"))  # No shortcuts. `.ci/slow lint` sets it.
 MPI_FLAGS = subprocess.run(["mpicxx", "-show"], check=True, stdout=subprocess.PIPE, text=True).stdout.split()
 FLAGS = [
     "-std=c++20", "-Wall", "-Wextra", "-Werror", f"-I{ROOT}/include", f"-I{ROOT}/tests",

@@ -7,10 +7,17 @@ import re
 import sys
 import tempfile
 
-from flags import ROOT, checkable, flags_for, needs_cuda, passes
+from flags import ROOT, THOROUGH, checkable, flags_for, needs_cuda, passes
 
 sys.path.append(str(ROOT / "cmake"))
 from join_programs import includes
+
+# clang-tidy still reads such a case, but not the thousands of instantiations that it would cause.
+CASES_AS_TEMPLATES = [
+    "#include <doctest/doctest.h>",
+    "#undef TEST_CASE",
+    "#define TEST_CASE(...) template <class> void DOCTEST_ANONYMOUS(test_case_)()",
+]
 
 
 def is_program(file):
@@ -36,6 +43,8 @@ def batch_of(file):
 def joined(files):
     """One source for `files`."""
     lines = []
+    if not THOROUGH and any(file.stem.endswith("_test") for file in files):
+        lines += CASES_AS_TEMPLATES
     for index, file in enumerate(files):
         include = f'#include "{file}"'
         lines += [*includes(file), f"namespace program_{index} {{", include, "}"] if is_program(file) else [include]
@@ -55,8 +64,6 @@ def main():
                 source = pathlib.Path(scratch, f"batch_{len(checks)}.cpp")
                 source.write_text(joined(batch))
                 flags = [*flags, "-Wno-return-type"] if any(map(is_program, batch)) else flags  # Its `main` is none now.
-            if not os.environ.get("TESSERA_TEST_THOROUGH"):
-                flags = [*flags, "-DTESSERA_TEST_QUICK"]  # The ops' tests then instantiate two dtypes, not four.
             checks[f"clang-tidy on {name}"] = ["clang-tidy-19", "--quiet", f"--config-file={ROOT}/.clang-tidy", source, "--", *flags]
         with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             sys.exit(0 if all(list(pool.map(passes, checks, checks.values()))) else 1)
