@@ -28,11 +28,13 @@ def is_program(file):
 def batch_of(file):
     """clang-tidy spends its time in the standard library and in templates that files share, so it takes many at once."""
     name = file.relative_to(ROOT)
-    unjoinable = r"^(#define (DOCTEST|TESSERA)|namespace tessera)" if is_program(file) else r"^#define DOCTEST"
+    unjoinable = r"^(#define (DOCTEST|TESSERA)|namespace tessera|extern .C.)" if is_program(file) else r"^#define DOCTEST"
     if re.search(unjoinable, file.read_text(), re.MULTILINE):
         kind = str(name)
     elif name.parts[0] in ("examples", "benchmarks") or is_program(file):
         kind = "programs"
+    elif name.parts[:2] == ("tests", "ops"):
+        kind = "op tests"  # Their helpers have the names of those in <tessera/testing.hpp>.
     elif file.suffix == ".cpp" and name.parent.name == "doubles" and not name.stem.endswith("_test"):
         kind = "doubles"
     else:

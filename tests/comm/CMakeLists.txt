@@ -93,7 +93,7 @@ on_both(other_mode "deadlock: .*rank 1 waits among ranks .0, 1, 2. for ${sum}_as
 on_both(circle_of_groups "deadlock: .*rank 2 waits among ranks .2, 0. for barrier in comm::barrier")
 on_both(circle_beside_work "deadlock: .*rank 1 waits among ranks .0, 1. for recv of float")
 on_both(unreceived "rank 1 returned while rank 0 waits .*for send of float .4. in comm::send")
-on_both(extra_step "rank . returned while rank 0 waits .*in the reduction of gradients")
+on_both(extra_step "rank . returned while rank 0 waits .*in Sgd")
 on_both(lone_evaluation "rank . returned while rank 0 waits .*from PartialSum to Broadcast in to_global")
 
 # Threads die with their process, so only mpirun lives to name the rank.

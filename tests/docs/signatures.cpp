@@ -183,7 +183,9 @@ void layers() {
   ROW(linear(x, weight, bias));
   ROW(linear(batch, weight, bias));
   ROW(layer_norm(tokens, gain, bias));
+  ROW(add_layer_norm(tokens, tokens, gain, bias).normalized);
   ROW(rms_norm(tokens, gain));
+  ROW(add_rms_norm(tokens, tokens, gain).normalized);
   ROW(scaled_dot_product_attention(heads, heads, heads));
   ROW(multi_head_attention(tokens, tokens, tokens, 8));
 }

@@ -10,7 +10,7 @@ import sys
 
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 PAGE = ROOT / "docs/signatures.md"
-DETAIL = re.compile(r"^namespace ((?:tessera::)?detail) \{$.*?^\}  // namespace \1$", re.S | re.M)
+DETAIL = re.compile(r"^namespace ((?:tessera::)?(?:detail|kit)) \{$.*?^\}  // namespace \1$", re.S | re.M)
 # At namespace scope, a definition is the only thing that starts in the first column and has a name before "(".
 FUNCTION = re.compile(r"^(?!template|namespace)(?:\w[^\n/]*? )?([a-z][a-z0-9_]*)\(", re.M)
 

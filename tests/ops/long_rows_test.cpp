@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <limits>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include <tessera/nn/layer_norm.hpp>
@@ -111,8 +112,8 @@ TEST_CASE("the float cross-entropy of long 16-bit rows, whole and split") {
 struct Normed {
   Values y, dx, dweight, dbias;
 
-  Normed(const Values& x, const Values& weight, const Values& bias, const Values& dy, const Values& carried)
-      : y(x), dx(carried), dweight{weight.shape, std::vector<double>(weight.data.size())}, dbias(dweight) {
+  Normed(const Values& x, const Values& weight, const Values& bias, const Values& dy, Values carried)
+      : y(x), dx(std::move(carried)), dweight{weight.shape, std::vector<double>(weight.data.size())}, dbias(dweight) {
     const Index width = weight.shape[0];
     const auto n = static_cast<double>(width);
     for (Index at = 0; at < std::ssize(x.data); at += width) {

@@ -116,7 +116,7 @@ void check_same(int ranks, const std::function<void(Run&)>& script) {
       Run run{world, captures == 1};
       run.records = has_a_gpu_for_each(world);
       script(run);
-      outcomes[static_cast<std::size_t>(2 * world.rank() + captures)] = run.outcome();
+      outcomes[2 * static_cast<std::size_t>(world.rank()) + captures] = run.outcome();
     });
   }
   for (std::size_t i = 0; i < outcomes.size(); i += 2) CHECK(outcomes[i] == outcomes[i + 1]);

@@ -15,6 +15,6 @@ run_to_failure("tessera::data needs zlib" ${again} -B no_zlib -DCOMPONENTS=data 
 run_to_failure("tessera::io needs nlohmann_json" ${again} -B no_json -DCOMPONENTS=io ${without_json})
 run_to_failure("tessera::data needs libpng" ${again} -B no_png -DCOMPONENTS=data -DCMAKE_DISABLE_FIND_PACKAGE_PNG=ON)
 run_to_failure("tessera::mpi needs MPI" ${again} -B no_mpi -DCOMPONENTS=mpi ${without_mpi})
-run_to_failure("tessera::cuda needs the CUDA Toolkit" ${again} -B no_cuda -DCOMPONENTS=cuda ${without_cuda})
+run_to_failure("tessera::cuda needs CUDA 12.8 or later" ${again} -B no_cuda -DCOMPONENTS=cuda ${without_cuda})
 run_to_failure("Tessera has no component \"date\"" ${again} -B misspelt -DCOMPONENTS=date)
 run_to_failure("compatible with requested version \"99\"" ${again} -B too_new -DVERSION=99)

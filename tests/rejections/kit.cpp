@@ -64,7 +64,7 @@ struct Pair {
   }
 };
 
-void misuse(const Matrix<Split<0>>& x, const Matrix<Local>& own, const Matrix<Broadcast>& state, Rows& rows) {
+void misuse(const Matrix<Split<0>>& x, [[maybe_unused]] const Matrix<Local>& own, const Matrix<Broadcast>& state, [[maybe_unused]] Rows& rows) {
   relu(kit::unary<Twice>(x));
   relu(kit::binary<Plus>(x, 1));
   apply(Pair{}, x, state);
