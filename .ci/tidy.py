@@ -66,6 +66,9 @@ def main():
                 source = pathlib.Path(scratch, f"batch_{len(checks)}.cpp")
                 source.write_text(joined(batch))
                 flags = [*flags, "-Wno-return-type"] if any(map(is_program, batch)) else flags  # Its `main` is none now.
+            if not THOROUGH and any(file.stem.endswith("_test") for file in batch):
+                # With CASES_AS_TEMPLATES the cases' helpers look unused. The build reports those that are.
+                flags = [*flags, "-Wno-unused-function", "-Wno-unneeded-internal-declaration"]
             checks[f"clang-tidy on {name}"] = ["clang-tidy-19", "--quiet", f"--config-file={ROOT}/.clang-tidy", source, "--", *flags]
         with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             sys.exit(0 if all(list(pool.map(passes, checks, checks.values()))) else 1)
