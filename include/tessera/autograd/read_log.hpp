@@ -5,13 +5,14 @@
 #include <utility>
 
 #include <tessera/core/list.hpp>
+#include <tessera/core/process_wide.hpp>
 #include <tessera/core/rank_context.hpp>
 #include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail {
 
 /// The memory that ops and conversions read while this is the rank's `current` one. It keeps none of it alive.
-class ReadLog {
+class TESSERA_VISIBLE ReadLog {
  public:
   static void note(const std::shared_ptr<Storage>& memory) {
     if (ReadLog* log = current<ReadLog>()) (log->*log->add_)(memory);

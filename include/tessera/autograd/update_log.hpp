@@ -3,13 +3,14 @@
 #include <tessera/array/array.hpp>
 #include <tessera/autograd/undo_log.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/core/process_wide.hpp>
 #include <tessera/core/rank_context.hpp>
 
 namespace tessera::detail {
 
 /// The state that ops update while this is the rank's `current` one, with the values that it had before. `recompute`
 /// repeats a call from those.
-class UpdateLog {
+class TESSERA_VISIBLE UpdateLog {
  public:
   struct Entry {
     ArrayPtr array;

@@ -127,7 +127,7 @@ VariablePtr record_unary(std::string_view op, ArrayPtr array, const Variable& op
 }
 
 /// Thrown by a saved shard that an in-place op has changed. `run_backward` adds the op's name.
-struct [[gnu::visibility("default")]] SpoiledValue : Error {
+struct TESSERA_VISIBLE SpoiledValue : Error {
   SpoiledValue() : Error("a saved value was changed in place") {}
 };
 

@@ -24,7 +24,7 @@
 namespace tessera::detail {
 
 /// A rank's door to the others: it owns the rank's meshes, and counts what passes to the transports.
-class Communicator {
+class TESSERA_VISIBLE Communicator {
  public:
   Communicator(Transport& transport, int rank, int ranks) : transport_(&transport), rank_(rank), ranks_(ranks) {
     std::vector<int> all(static_cast<std::size_t>(ranks));

@@ -3,13 +3,14 @@
 #include <tessera/comm/mesh.hpp>
 #include <tessera/comm/transport.hpp>
 #include <tessera/core/error.hpp>
+#include <tessera/core/process_wide.hpp>
 #include <tessera/core/rank_context.hpp>
 
 namespace tessera::detail {
 
 /// While one with a `stage` is current, the rank's collectives stay within that mesh. The other stages of a pipeline
 /// are at other micro-batches, so waiting for them could deadlock.
-struct Confinement {
+struct TESSERA_VISIBLE Confinement {
   const Mesh* stage = nullptr;
 
   [[gnu::noinline]] static void check(const Group& group, const Call& call) {

@@ -7,12 +7,13 @@
 #include <string>
 #include <string_view>
 
+#include <tessera/core/process_wide.hpp>
 #include <tessera/sbp/collective.hpp>
 
 namespace tessera {
 
 namespace detail {
-class Communicator;
+class TESSERA_VISIBLE Communicator;
 }
 
 /// The collectives that one rank has taken part in, and the bytes it has sent. An all-reduce of B bytes over n ranks

@@ -9,12 +9,13 @@
 #include <type_traits>
 
 #include <tessera/core/kit_namespace.hpp>
+#include <tessera/core/process_wide.hpp>
 #include <tessera/core/rank_context.hpp>
 
 namespace tessera {
 
 /// Every run-time error of the library. The message names the op, the values and the rank.
-class [[gnu::visibility("default")]] Error : public std::runtime_error {
+class TESSERA_VISIBLE Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include <tessera/core/list.hpp>
+#include <tessera/core/process_wide.hpp>
 #include <tessera/core/rank_context.hpp>
 
 namespace tessera::detail {
@@ -18,7 +19,7 @@ struct Event {
   std::int64_t end = 0;
 };
 
-struct EventLog {
+struct TESSERA_VISIBLE EventLog {
   List<Event> events;
   /// A pointer, so that only a program which makes a log compiles it.
   void (*add)(EventLog& log, const Event& event) = [](EventLog& log, const Event& event) {

@@ -8,7 +8,7 @@
 namespace tessera::detail {
 
 /// Who the calling thread is within a `launch`.
-struct RankContext {
+struct TESSERA_VISIBLE RankContext {
   int rank = 0;
   int ranks = 1;
   int local_rank = 0;  ///< Its position among the ranks of this machine.
@@ -21,6 +21,7 @@ struct RankContext {
 };
 
 /// The calling thread's `T`, or null outside `launch`. Each layer keeps its share of a rank's state here.
+/// Shared libraries see the same one if `T` is `TESSERA_VISIBLE`.
 template <class T>
 TESSERA_PROCESS_WIDE T*& current() {
   static thread_local T* state = nullptr;

@@ -8,6 +8,7 @@
 
 #include <tessera/core/error.hpp>
 #include <tessera/core/lifetime.hpp>
+#include <tessera/core/process_wide.hpp>
 #include <tessera/core/rank_context.hpp>
 
 // A replay of a captured step runs none of its host code. So whatever on the host decides a step's kernels, or is
@@ -37,7 +38,7 @@ class StepPart {
 };
 
 /// The rank's `current` one while a captured step runs on an asynchronous device, be it recorded or not.
-class StepWatch {
+class TESSERA_VISIBLE StepWatch {
  public:
   /// A place among the numbers that are sent to the device before each replay.
   struct Numbers {
@@ -96,7 +97,7 @@ inline void note_number(double value) {
 }
 
 /// The rank's `current` one while a captured step runs, on any device.
-struct InCapturedStep {};
+struct TESSERA_VISIBLE InCapturedStep{};
 
 /// For the public calls that bring values to the host, or wait for the device.
 [[gnu::noinline]] inline void refuse_in_captured_step(std::string_view call) {

@@ -5,6 +5,7 @@
 
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/core/process_wide.hpp>
 #include <tessera/core/rank_context.hpp>
 
 namespace tessera::detail {
@@ -22,7 +23,7 @@ class DeviceRuntime {
 };
 
 /// The runtimes that the calling rank has come to use. They end before its communicator does.
-class RankDevices {
+class TESSERA_VISIBLE RankDevices {
  public:
   explicit RankDevices(FunctionRef<void()> check_alive) : check_alive_(check_alive) {}
 

@@ -4,12 +4,13 @@
 #include <type_traits>
 
 #include <tessera/array/array.hpp>
+#include <tessera/core/process_wide.hpp>
 #include <tessera/core/rank_context.hpp>
 
 namespace tessera {
 namespace detail {
 
-struct SkippingInit {};
+struct TESSERA_VISIBLE SkippingInit{};
 
 /// Begins a random initialiser. False if it is to be skipped, and then `array` has no values until it is written.
 inline bool begin_init(const Array& array) {

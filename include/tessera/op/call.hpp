@@ -87,6 +87,7 @@ class OpCall {
       : event_("op", info.name), name_(info.name), linear_(info.linear), reshapes_(info.reshapes), operands_(operands) {
     if (const Communicator* communicator = current<Communicator>()) communicator->poll();
     check_shape(name_, shape);
+    for (std::size_t i = 0; i < operands.size(); ++i) operands[i]->note_read(name_, info.overwrites && i == 0);
     const MeshPtr& mesh = common_mesh(name_, operands);
     const bool local = sbps.result.is_local();
     if (local && mesh && !mesh->has_self())
@@ -95,7 +96,6 @@ class OpCall {
     Layout result{info.result_elements, info.result_order, {shape, local ? nullptr : mesh, sbps.result}};
     bool all_lie_like_result = rule.axis < 0 && sbps.further.empty();  // Then nothing is aligned or converted.
     for (std::size_t i = 0; i < operands.size(); ++i) {
-      operands[i]->note_read(name_, info.overwrites && i == 0);
       const Layout& given = operands[i]->array->layout;
       all_lie_like_result = all_lie_like_result && given.order == info.operand_orders[i] &&
                             given.distribution.sbp == sbps.operands[i] && given.distribution == result.distribution;

@@ -5,6 +5,7 @@
 
 #include <tessera/array/distribution.hpp>
 #include <tessera/core/error.hpp>
+#include <tessera/core/process_wide.hpp>
 #include <tessera/core/rank_context.hpp>
 #include <tessera/sbp/route.hpp>
 
@@ -44,7 +45,7 @@ inline void refuse_reduction(std::string_view op, MeshSbp operand, AxisSet axes)
 }
 
 /// The checks are pointers, so that only a program which makes a guard compiles them.
-struct CommunicationGuard {
+struct TESSERA_VISIBLE CommunicationGuard {
   decltype(&refuse_conversion) check_conversion;
   decltype(&refuse_reduction) check_reduction;  ///< Null if reductions are allowed.
 };

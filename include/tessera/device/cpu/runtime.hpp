@@ -18,7 +18,7 @@ namespace tessera::detail {
 
 /// Gives the calling thread a thread pool and a memory pool for a scope. `launch` makes one for each rank; without
 /// one, kernels run on the calling thread alone and share one pool of the process.
-class CpuRuntime {
+class TESSERA_VISIBLE CpuRuntime {
  public:
   explicit CpuRuntime(int threads, bool spin = true)
       : threads_(threads, spin), shares_(threads_.size()), current_(*this) {}

@@ -58,7 +58,7 @@ inline int select_gpu(std::optional<int> wanted) {
   return gpu;
 }
 
-class CudaRuntime;
+class TESSERA_VISIBLE CudaRuntime;
 
 /// A rank's GPU memory, which lives on for the tensors that outlive the rank.
 class GpuMemory final : public CudaPool {
@@ -91,7 +91,7 @@ class GpuMemory final : public CudaPool {
 };
 
 /// A rank's GPU: its stream, its memory, and what is to happen on the host once the GPU has got somewhere.
-class CudaRuntime final : public DeviceRuntime {
+class TESSERA_VISIBLE CudaRuntime final : public DeviceRuntime {
  public:
   explicit CudaRuntime(std::optional<int> gpu) : gpu_(select_gpu(gpu)) {}
 

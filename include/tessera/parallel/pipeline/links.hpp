@@ -12,6 +12,7 @@
 #include <tessera/comm/mesh.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/core/process_wide.hpp>
 #include <tessera/core/rank_context.hpp>
 
 // What crosses stages under the one-forward-one-backward schedule.
@@ -25,7 +26,7 @@
 namespace tessera::detail {
 
 /// One rank's links to its neighbouring stages, while a schedule runs.
-class StageLinks {
+class TESSERA_VISIBLE StageLinks {
  public:
   /// `stage` is this rank's, or -1.
   StageLinks(List<const Mesh*> stages, int stage) : stages_(std::move(stages)), stage_(stage) {}

@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include <tessera/core/error.hpp>
+#include <tessera/core/process_wide.hpp>
 #include <tessera/core/rank_context.hpp>
 #include <tessera/device/cuda/runtime/status.hpp>
 #include <tessera/device/memory/arena.hpp>
@@ -19,7 +20,7 @@ namespace tessera::detail {
 enum class CudaMemory : std::uint8_t { device, pinned };
 
 /// Learns where tensors lie in a pool's segments, which the driver cannot tell. See `current`.
-struct PoolObserver {
+struct TESSERA_VISIBLE PoolObserver {
   virtual ~PoolObserver() = default;
   virtual void allocated(const void* block, std::size_t bytes) = 0;
   virtual void released(const void* block) = 0;
