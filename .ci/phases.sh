@@ -9,7 +9,7 @@ phase() {
   local TIMEFORMAT='%0R %0U %0S' seconds wall user system verdict=passed
   echo "== $1"
   set +e
-  { seconds=$({ time (set -e && "${@:2}" >&3 2>&4); } 2>&1); } 3>&1 4>&2
+  { seconds=$({ time { (set -e && "${@:2}" >&3 2>&4); }; } 2>&1); } 3>&1 4>&2
   (($? == 0)) || verdict=FAILED
   set -e
   [[ $verdict == passed ]] || failed+=("$1")
