@@ -1,8 +1,7 @@
-"""Checks that each header among the files named compiles by itself. `./dev lint` calls this.
+"""Compiles each header among the files named by itself. `./dev lint` calls this.
 
-Many headers are first compiled in one go, as clang's submodules, of which each sees only those of ours that it includes.
-Only those that clang objects to are then compiled by themselves. In that one go all of them see the headers of the
-system and of other libraries, so it cannot tell if one of those is missing. TESSERA_TEST_THOROUGH turns it off.
+A header starts from the precompiled form of the largest one that it includes in any case, which shows it nothing that it
+would not have seen, and saves most of the parsing.
 """
 
 import concurrent.futures
@@ -14,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 
-from flags import ROOT, THOROUGH, checkable, flags_for, needs_cuda, passes
+from flags import ROOT, checkable, flags_for, needs_cuda, passes
 
 
 @functools.cache
@@ -29,37 +28,32 @@ def included_by(file):
     return found
 
 
-def suspects(headers):
-    """Those of `headers`, which take the same flags, that may not compile alone."""
-    if THOROUGH or len(headers) < 8:
-        return headers
-    others = sorted({name for file in headers for name in included_by(file) if isinstance(name, str)})
-    ours = [file for folder in ("include", "tests", "examples", "benchmarks") for file in (ROOT / folder).rglob("*.hpp")]
-    with tempfile.TemporaryDirectory() as scratch:
-        modules = pathlib.Path(scratch, "module.modulemap")
-        entries = "".join(f'module m{index} {{ header "{file}" export * }}\n' for index, file in enumerate(ours))
-        modules.write_text(f"module ours {{\n{entries}}}\n")
-        source = "".join(f"#include <{name}>\n" for name in [*others, *headers])
-        command = ["clang++-19", *flags_for(headers[0]), f"-fmodule-map-file={modules}", "-fmodule-name=ours", "-Xclang",
-                   "-fmodules-local-submodule-visibility", "-ferror-limit=0", "-fsyntax-only", "-x", "c++", "-"]
-        result = subprocess.run(command, input=source, capture_output=True, text=True)
-    if result.returncode == 0:
-        return []
-    named = [file for file in headers if f"{file}:" in result.stderr]
-    return named if named and result.returncode == 1 and "fatal error" not in result.stderr else headers
-
-
-def compiles_alone(file):
-    command = ["clang++-19", *flags_for(file), "-fsyntax-only", "-x", "c++-header", file]
-    return passes(f"compiling {file.relative_to(ROOT)} alone", command)
+def size(file):
+    return len(included_by(file)), file
 
 
 def main():
-    headers = [file for file in checkable(sys.argv[1:]) if file.suffix == ".hpp"]
-    groups = [[file for file in headers if needs_cuda(file) == cuda] for cuda in (False, True)]
-    with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        files = [file for group in pool.map(suspects, groups) for file in group]
-        sys.exit(0 if all(list(pool.map(compiles_alone, files))) else 1)
+    headers = sorted((file for file in checkable(sys.argv[1:]) if file.suffix == ".hpp"), key=size)
+    bases = {}
+    for file in headers:
+        usable = [other for other in included_by(file) & set(headers) if needs_cuda(file) or not needs_cuda(other)]
+        bases[file] = max(usable, key=size, default=None)
+    results = {}
+
+    def check(file, scratch):
+        precompiled = lambda header: pathlib.Path(scratch, f"{headers.index(header)}.pch")
+        command = ["clang++-19", *flags_for(file), "-fpch-instantiate-templates", "-x", "c++-header", file]
+        command += ["-o", precompiled(file)] if file in bases.values() else ["-fsyntax-only"]
+        # The shortcut has the last word only on success: it loses macros that CUDA's headers push and pop.
+        if bases[file] and results[bases[file]].result():
+            if subprocess.run([*command, "-include-pch", precompiled(bases[file])], capture_output=True).returncode == 0:
+                return True
+        return passes(f"compiling {file.relative_to(ROOT)} alone", command)
+
+    with tempfile.TemporaryDirectory() as scratch, concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for file in headers:  # A base is smaller than the headers that start from it, so it comes first.
+            results[file] = pool.submit(check, file, scratch)
+        sys.exit(0 if all([result.result() for result in results.values()]) else 1)
 
 
 main()
