@@ -33,6 +33,9 @@ with tempfile.TemporaryDirectory() as folder:
     shutil.copytree(ROOT / "docs", copy / "docs")
     shutil.copy(ROOT / "README.md", copy)
 
+    # Known figures first, since the real ones may equal those below.
+    pages.write(copy, "gpt", {"1 rank": case(tessera=100, MKL=900, oneDNN=900)}, "a test machine", "a command")
+    before = before | {key: text for key, text in blocks(copy).items() if key[1] == "gpt"}
     pages.write(copy, "gpt", {"1 rank": case(tessera=100, MKL=300, oneDNN=120), "2 ranks": case(tessera=100, MKL=150, oneDNN=200)},
                 "a test machine", "a command")
     after = blocks(copy)
