@@ -13,6 +13,7 @@
 #include <tessera/device/cuda/convolution.hpp>
 #include <tessera/device/cuda/cuda.hpp>
 #include <tessera/device/cuda/gemm.hpp>
+#include <tessera/device/cuda/group_norm.hpp>
 #include <tessera/device/cuda/pooling.hpp>
 #include <tessera/device/cuda/roi_align.hpp>
 #include <tessera/device/cuda/row_norm.hpp>

@@ -14,6 +14,7 @@
 #include <tessera/nn/deep_copy.hpp>
 #include <tessera/nn/dropout.hpp>
 #include <tessera/nn/embedding.hpp>
+#include <tessera/nn/group_norm.hpp>
 #include <tessera/nn/init.hpp>
 #include <tessera/nn/layer_norm.hpp>
 #include <tessera/nn/linear.hpp>
@@ -23,6 +24,7 @@
 #include <tessera/nn/transformer.hpp>
 #include <tessera/nn/trunc_normal.hpp>
 #include <tessera/ops/activations.hpp>
+#include <tessera/ops/adaptive_pooling.hpp>
 #include <tessera/ops/arithmetic.hpp>
 #include <tessera/ops/assign.hpp>
 #include <tessera/ops/attention.hpp>
@@ -41,6 +43,8 @@
 #include <tessera/ops/extrema.hpp>
 #include <tessera/ops/gather.hpp>
 #include <tessera/ops/gelu.hpp>
+#include <tessera/ops/grid_sample.hpp>
+#include <tessera/ops/group_norm.hpp>
 #include <tessera/ops/index_select.hpp>
 #include <tessera/ops/interpolate.hpp>
 #include <tessera/ops/layer_norm.hpp>

@@ -15,7 +15,7 @@ using Operand = decltype(placeholder<Tensor<Cpu, T, Contiguous<Axes>, Broadcast>
 extern const Operand<1> row, bias, gain;
 extern const Operand<2> x, y, weight, logits, boxes;
 extern const Operand<3> batch, signals, taps, tokens;
-extern const Operand<4> images, filters, heads;
+extern const Operand<4> images, filters, heads, grid;
 extern const Operand<5> volumes, cubes;
 extern const Operand<2, bool> condition;
 extern const Operand<1, std::int64_t> index, labels;
@@ -204,11 +204,20 @@ void vision() {
   ROW(avg_pool1d(signals));
   ROW(avg_pool2d(images));
   ROW(avg_pool3d(volumes));
+  ROW(adaptive_max_pool1d(signals, 2));
+  ROW(adaptive_max_pool2d(images, 2));
+  ROW(adaptive_max_pool3d(volumes, 2));
+  ROW(adaptive_avg_pool1d(signals, 2));
+  ROW(adaptive_avg_pool2d(images, 2));
+  ROW(adaptive_avg_pool3d(volumes, 2));
   ROW(interpolate(images, {.size = 8}));
+  ROW(grid_sample(images, grid));
   ROW(global_avg_pool(images));
   ROW(global_max_pool(images));
   ROW(batch_norm(images, gain, bias));
   ROW(batch_norm_add(images, images, gain, bias));
+  ROW(group_norm(images, 2, gain, bias));
+  ROW(instance_norm(images, gain, bias));
   ROW(roi_align(images, boxes));
   ROW(box_iou(boxes, boxes));
 }

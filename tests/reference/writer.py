@@ -19,6 +19,16 @@ def sample(*shape, low=-2.0, high=2.0):
     return (low + (high - low) * (torch.randperm(slots)[:count] + 0.5) / slots).reshape(shape)
 
 
+def pattern(shape, seed):
+    return ((((torch.arange(math.prod(shape)) + 1000 * seed) * 40507 % 65521) - 32760) / 32768).reshape(shape)
+
+
+def digest(values):
+    i = torch.arange(values.numel())
+    terms = values.detach().flatten() * torch.cos((i * i % 1009).double()) / math.sqrt(len(i))
+    return torch.zeros(7).index_add(0, i % 7, terms)
+
+
 class Writer:
     """Use as `with Writer(__file__) as out:`."""
 
@@ -59,3 +69,16 @@ class Writer:
                 if x.grad is not None:
                     self.tensor(f"{name}.dx{i}", x.grad)
         torch.manual_seed(zlib.crc32(name.encode()))  # A new case changes only the one after it.
+
+    def large(self, name, function, *operands):
+        """For support/large_cases.hpp. An operand is a shape, or a tensor that is stored and gets no gradient."""
+        leaves = [x if torch.is_tensor(x) else pattern(x, i).requires_grad_() for i, x in enumerate(operands)]
+        y = function(*leaves)
+        y.backward(pattern(y.shape, 9))
+        self.tensor(f"{name}.y", digest(y))
+        for i, x in enumerate(leaves):
+            if x.requires_grad:
+                self.tensor(f"{name}.shape{i}", torch.tensor(x.shape))
+                self.tensor(f"{name}.dx{i}", digest(x.grad))
+            else:
+                self.tensor(f"{name}.x{i}", x)

@@ -12,7 +12,7 @@
 #include "support/reference.hpp"
 
 // Cases from PyTorch that are larger than a vector register and a thread's share, and too large to store. Both sides
-// make the operands from one formula, and compare digests of the results. `large` in reference/vision.py is the twin.
+// make the operands from one formula, and compare digests of the results. `large` in reference/writer.py is the twin.
 
 namespace tessera::test {
 

@@ -12,8 +12,9 @@
 
 namespace tessera {
 
-/// `linear` is bilinear for two spatial axes and trilinear for three.
-enum class InterpolateMode : std::uint8_t { nearest, linear };
+/// `linear` is bilinear for two spatial axes and trilinear for three. `bicubic` reads four pixels along each axis, and
+/// may overshoot their values.
+enum class InterpolateMode : std::uint8_t { nearest, linear, bicubic };
 
 /// For `N` spatial axes. Give either `size` or `scale_factor`.
 template <int N>
@@ -21,11 +22,26 @@ struct InterpolateOptions {
   PerAxis<N> size = 0;                              ///< Of the result.
   PerAxis<N, double> scale_factor = 0;              ///< Multiplies the extents, which then round down.
   InterpolateMode mode = InterpolateMode::nearest;  ///< How a value is read between pixels.
-  /// Line up the centres of the corner pixels, not their outer edges. For `linear` only.
+  /// Line up the centres of the corner pixels, not their outer edges. Not for `nearest`.
   bool align_corners = false;
 };
 
 namespace detail {
+
+/// Keys's cubic with a = -3/4, as in PyTorch: the weight of a pixel that is `gap` away, from -2 to 2.
+template <class W>
+TESSERA_HOST_DEVICE W cubic_weight(W gap) {
+  const W d = gap < 0 ? -gap : gap;
+  return d <= 1 ? (W(1.25) * d - W(2.25)) * d * d + 1 : ((W(-0.75) * d + W(3.75)) * d - 6) * d + 3;
+}
+
+/// The derivative of `cubic_weight`.
+template <class W>
+TESSERA_HOST_DEVICE W cubic_slope(W gap) {
+  const W d = gap < 0 ? -gap : gap;
+  const W slope = d <= 1 ? (W(3.75) * d - W(4.5)) * d : (W(-2.25) * d + W(7.5)) * d - 6;
+  return gap < 0 ? -slope : slope;
+}
 
 template <class X>
 struct SpatialAxes {
@@ -46,7 +62,7 @@ class Interpolate {
   explicit Interpolate(const InterpolateOptions<spatial>& options) : options_(options) {
     require((options.size == 0) != (options.scale_factor == 0), "interpolate: size is ", options.size,
             " and scale_factor is ", options.scale_factor, ". Give exactly one of them");
-    require(!options.align_corners || options.mode == InterpolateMode::linear,
+    require(!options.align_corners || options.mode != InterpolateMode::nearest,
             "interpolate: align_corners has no meaning for nearest. Leave it out, or use InterpolateMode::linear");
   }
 
@@ -86,14 +102,24 @@ class Interpolate {
         const auto input = static_cast<std::int64_t>(fits_float ? static_cast<float>(i) * static_cast<float>(step)
                                                                 : static_cast<double>(i) * step);
         along.add(inputs == outputs ? i : std::min(input, inputs - 1), 1);
-      } else if (options_.align_corners || inputs == outputs) {
-        along.add_between(i == 0 ? 0 : static_cast<double>(i) * ratio(inputs - 1, outputs - 1), inputs);
       } else {
-        along.add_between((static_cast<double>(i) + 0.5) * step - 0.5, inputs);
+        const bool cubic = options_.mode == InterpolateMode::bicubic;
+        const double position = options_.align_corners || (inputs == outputs && !cubic)
+                                    ? (i == 0 ? 0 : static_cast<double>(i) * ratio(inputs - 1, outputs - 1))
+                                    : (static_cast<double>(i) + 0.5) * step - 0.5;
+        cubic ? add_cubic(along, position, inputs) : along.add_between(position, inputs);
       }
       along.end_output();
     }
     return along;
+  }
+
+  /// Taps past an end read that end.
+  static void add_cubic(Taps<Wide<T>>& along, double position, std::int64_t inputs) {
+    const double low = std::floor(position);
+    for (int tap = -1; tap <= 2; ++tap)
+      along.add(std::clamp<std::int64_t>(static_cast<std::int64_t>(low) + tap, 0, inputs - 1),
+                static_cast<Wide<T>>(cubic_weight(position - low - tap)));
   }
 
   InterpolateOptions<spatial> options_;

@@ -12,8 +12,8 @@
 
 namespace tessera {
 
-/// Beside 1 2 3, `reflect` puts 3 2 and `replicate` puts 1 1. Both take at most three axes.
-enum class PadMode : std::uint8_t { constant, reflect, replicate };
+/// Before 1 2 3, `reflect` puts 3 2, `replicate` 1 1 and `circular` 2 3. Those take at most three axes.
+enum class PadMode : std::uint8_t { constant, reflect, replicate, circular };
 
 /// For `pad`.
 struct PadOptions {
@@ -55,6 +55,8 @@ class Pad {
              ". Crop no more than it has, and leave something to reflect or replicate");
       require(mode_ != PadMode::reflect || most < x[axis], "pad: axis ", axis, " of ", x, " is too short to reflect ",
               most, " elements. Give at most ", x[axis] - 1);
+      require(mode_ != PadMode::circular || most <= kept(x[axis], axis), "pad: axis ", axis, " of ", x,
+              " is too short to wrap ", most, " elements around. Give at most ", kept(x[axis], axis));
       y[axis] += before(axis) + after(axis);
     }
     return y;
@@ -69,8 +71,7 @@ class Pad {
       Taps<TapWeight<T>>& taps = resampling_.taps[static_cast<std::size_t>(axis - first_axis)];
       const std::int64_t last = x.shape()[axis] - 1;
       for (std::int64_t i = -before(axis); i <= last + after(axis); ++i) {
-        taps.add(mode_ == PadMode::reflect ? last - std::abs(last - std::abs(i)) : std::clamp<std::int64_t>(i, 0, last),
-                 1);
+        taps.add(source(i, last, kept(last + 1, axis)), 1);
         taps.end_output();
       }
     }
@@ -89,6 +90,12 @@ class Pad {
   }
   [[nodiscard]] std::int64_t after(int axis) const {
     return amounts_[2 * static_cast<std::size_t>(F::axes - 1 - axis) + 1];
+  }
+
+  /// The index that `i` reads, along an axis that ends at `last`. A circle closes around the `period` that is kept.
+  [[nodiscard]] std::int64_t source(std::int64_t i, std::int64_t last, std::int64_t period) const {
+    if (mode_ == PadMode::circular) return i < 0 ? i + period : (i > last ? i - period : i);
+    return mode_ == PadMode::reflect ? last - std::abs(last - std::abs(i)) : std::clamp<std::int64_t>(i, 0, last);
   }
 
   /// How many of the operand's `extent` elements are not cropped.

@@ -6,6 +6,7 @@
 #include <tessera/device/cpu/batch_norm.hpp>
 #include <tessera/device/cpu/convolution.hpp>
 #include <tessera/device/cpu/gemm.hpp>
+#include <tessera/device/cpu/group_norm.hpp>
 #include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/pooling.hpp>
 #include <tessera/device/cpu/roi_align.hpp>

@@ -24,7 +24,7 @@ struct BatchNorm<Cuda> {
     const StoreSums<Then> store{mean, squares, then};
     if (shape.outer * shape.inner == 0) return Cuda::for_each(shape.channels, store);
     const auto launch = [&]<std::size_t Width>() {
-      sum_channel_pairs<T, Width>(shape, DeviationTerms<T, Width>{x, shape.inner},
+      sum_channel_pairs<T, Width>(ChannelPacks<Width>(shape), DeviationTerms<T, Width>{x, shape.inner},
                                   StoreMoments<T, Then>{x, shape, store});
     };
     in_packs<T>(shape, launch, x);
@@ -47,7 +47,7 @@ struct BatchNorm<Cuda> {
     const StoreSums<Then> store{sum, centered_sum, then};
     if (shape.outer * shape.inner == 0) return Cuda::for_each(shape.channels, store);
     const auto launch = [&]<std::size_t Width>() {
-      sum_channel_pairs<T, Width>(shape, GradientSumTerms<T, Width>{g, x, center}, store);
+      sum_channel_pairs<T, Width>(ChannelPacks<Width>(shape), GradientSumTerms<T, Width>{g, x, center}, store);
     };
     in_packs<T>(shape, launch, g.dy, x, table(shape, center));
   }

@@ -8,10 +8,11 @@
 #include <vector>
 
 #include <tessera/device/loops/taps.hpp>
+#include <tessera/ops/detail/resample_by_axis.hpp>
 #include <tessera/tensor/op.hpp>
 
-// What `interpolate` and `pad` share: one kernel that applies `Taps` along some axes. With the taps
-// transposed, it is also their backward.
+// What `interpolate`, `pad` and adaptive average pooling share: applying `Taps` along some axes. With the taps
+// transposed, that is also their backward.
 
 namespace tessera::detail {
 
@@ -67,7 +68,12 @@ struct Resampling {
 
   template <class X>
   void forward(X& y, const X& x) const {
-    run(y.view(), x.view(), std::make_index_sequence<N>{});
+    if constexpr (!D::asynchronous && FloatDtype<T>) {
+      if (x.size() == 0 || y.size() == 0) return zero(y);
+      resample_by_axis<D, T>(y.data(), x.data(), x.shape(), order_of<typename X::Format>, first_axis, taps);
+    } else {
+      run(y.view(), x.view(), std::make_index_sequence<N>{});
+    }
   }
 
   template <class X>

@@ -50,6 +50,16 @@ template <class Kernels, int N, class F>
 using KernelFormat = std::conditional_t<TakesContiguous<Kernels> && std::same_as<F, Contiguous<N + 2>>,
                                         Contiguous<N + 2>, ChannelsLast<N + 2>>;
 
+/// For kernels that take the two usual formats. Any other is converted.
+template <class F>
+struct UsualFormat {
+  using Type = Contiguous<F::axes>;
+};
+template <int N>
+struct UsualFormat<ChannelsLast<N>> {
+  using Type = ChannelsLast<N>;
+};
+
 /// Whether the options make sense, and are small enough that their products cannot overflow.
 constexpr bool is_sane(const WindowAxis& w) {
   constexpr std::int64_t most = std::int64_t{1} << 30;

@@ -8,8 +8,6 @@
 
 #include <tessera/core/host_device.hpp>
 #include <tessera/core/shape.hpp>
-#include <tessera/device/batch_norm.hpp>
-#include <tessera/device/cuda/batch_norm/channels.hpp>
 #include <tessera/device/cuda/block.hpp>
 #include <tessera/device/cuda/cuda.hpp>
 #include <tessera/device/memory/storage.hpp>
@@ -57,7 +55,7 @@ struct ChannelGrid {
 ///     Chain start(packs, column, pack);     // an empty chain that begins at `pack`
 ///     chain.add(loaded);
 ///     SumPair total(chain, lane, channel);
-template <class Terms, std::size_t Width, class Finish>
+template <class Terms, std::size_t Width, class Finish, class Packs>
 struct SumChannelPairs {
   static constexpr int threads = ChannelGrid::threads;
   static constexpr int resident = ChannelGrid::resident;
@@ -71,7 +69,7 @@ struct SumChannelPairs {
 
   Terms terms;
   Finish finish;
-  ChannelPacks<Width> packs;
+  Packs packs;
   ChannelGrid grid;
   std::int64_t first_tile;
   SumPair* partials;  ///< [tiles, slabs, a tile's channels]
@@ -140,12 +138,11 @@ struct SumChannelPairs {
   }
 };
 
-/// For a shape of `T` that is not empty. The order of the terms depends on the shape, `Width` and the kind of GPU
+/// For the `ChannelPacks` of some `T`. The order of the terms depends on the shape, `Width` and the kind of GPU
 /// alone.
-template <class T, std::size_t Width, class Terms, class Finish>
-void sum_channel_pairs(const ChannelShape& shape, const Terms& terms, const Finish& finish) {
+template <class T, std::size_t Width, class Packs, class Terms, class Finish>
+void sum_channel_pairs(const Packs& packs, const Terms& terms, const Finish& finish) {
   constexpr int cache_line = std::min<int>(128 / (sizeof(T) * Width), warp_size);
-  const ChannelPacks<Width> packs(shape);
   const ChannelGrid grid(packs.rows(), packs.columns.value(), packs.across ? cache_line : 1);
   const bool merges = grid.slabs > 1;
   const std::int64_t most_tiles = std::min(grid.tiles, merges ? arrival_counter_count : std::int64_t{1} << 30);
@@ -153,7 +150,7 @@ void sum_channel_pairs(const ChannelShape& shape, const Terms& terms, const Fini
   const Scratch<Cuda, SumPair> partials(merges ? most_tiles * grid.slabs * channels : 0);
   for (std::int64_t first = 0; first < grid.tiles; first += most_tiles)
     launch_blocks({std::min(most_tiles, grid.tiles - first) * grid.slabs},
-                  SumChannelPairs<Terms, Width, Finish>{terms, finish, packs, grid, first, partials.data(),
+                  SumChannelPairs<Terms, Width, Finish, Packs>{terms, finish, packs, grid, first, partials.data(),
                                                         merges ? arrival_counters() : nullptr});
 }
 
