@@ -20,6 +20,8 @@
 #include <tessera/nn/linear.hpp>
 #include <tessera/nn/map.hpp>
 #include <tessera/nn/module.hpp>
+#include <tessera/nn/multihead_attention.hpp>
+#include <tessera/nn/sequential.hpp>
 #include <tessera/nn/skip_init.hpp>
 #include <tessera/nn/transformer.hpp>
 #include <tessera/nn/trunc_normal.hpp>
@@ -38,6 +40,7 @@
 #include <tessera/ops/conv_transpose.hpp>
 #include <tessera/ops/convolution.hpp>
 #include <tessera/ops/cross_entropy.hpp>
+#include <tessera/ops/drop_path.hpp>
 #include <tessera/ops/dropout.hpp>
 #include <tessera/ops/embedding.hpp>
 #include <tessera/ops/extrema.hpp>
@@ -50,6 +53,7 @@
 #include <tessera/ops/layer_norm.hpp>
 #include <tessera/ops/linear.hpp>
 #include <tessera/ops/matmul.hpp>
+#include <tessera/ops/mixup.hpp>
 #include <tessera/ops/mse_loss.hpp>
 #include <tessera/ops/nms.hpp>
 #include <tessera/ops/pad.hpp>
@@ -66,6 +70,11 @@
 #include <tessera/ops/where.hpp>
 #include <tessera/optim/adam.hpp>
 #include <tessera/optim/clip.hpp>
+#include <tessera/optim/ema.hpp>
+#include <tessera/optim/lamb.hpp>
+#include <tessera/optim/muon.hpp>
+#include <tessera/optim/plateau.hpp>
+#include <tessera/optim/rmsprop.hpp>
 #include <tessera/optim/schedules.hpp>
 #include <tessera/optim/sgd.hpp>
 #include <tessera/parallel/pipeline/to_stage.hpp>

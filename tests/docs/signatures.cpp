@@ -218,6 +218,8 @@ void vision() {
   ROW(batch_norm_add(images, images, gain, bias));
   ROW(group_norm(images, 2, gain, bias));
   ROW(instance_norm(images, gain, bias));
+  ROW(drop_path(images, {}));
+  ROW(mixup(images, labels, {}).images);
   ROW(roi_align(images, boxes));
   ROW(box_iou(boxes, boxes));
 }

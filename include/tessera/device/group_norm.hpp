@@ -26,18 +26,14 @@ struct GroupShape {
   [[nodiscard]] TESSERA_HOST_DEVICE std::int64_t all_groups() const { return samples * groups; }
 };
 
-struct GroupStatistics {
-  double mean;
-  double inverse_std;
-};
-
 /// What forward and backward have in common. Groups and planes are numbered through all samples.
 template <class T>
 struct NormedGroups {
   GroupShape shape;
   const T* x;
   const T* weight;              ///< Null for ones.
-  GroupStatistics* statistics;  ///< Of each group.
+  double* means;  ///< Of each group.
+  double* inverse_stds;  ///< Of each group.
   Wide<T>* center;              ///< For each plane, its group's mean, rounded.
   double* first;                ///< For each plane, its mean; in backward its sum of dy.
   double* second;               ///< Its sum of squared deviations; in backward that of dy * (x - center).
@@ -63,13 +59,13 @@ struct GroupForward : NormedGroups<T> {
   TESSERA_HOST_DEVICE void pool(std::int64_t group) const {
     const std::int64_t width = this->shape.width;
     const auto pixels = static_cast<double>(this->shape.pixels);
-    const double* means = this->first + group * width;
+    const double* planes = this->first + group * width;
     double rest = 0;
-    for (std::int64_t c = 0; c < width; ++c) rest += means[c] - means[0];
-    const double mean = means[0] + rest / static_cast<double>(width);
+    for (std::int64_t c = 0; c < width; ++c) rest += planes[c] - planes[0];
+    const double mean = planes[0] + rest / static_cast<double>(width);
     double squares = 0;
     for (std::int64_t c = 0; c < width; ++c)
-      squares += this->second[group * width + c] + pixels * (means[c] - mean) * (means[c] - mean);
+      squares += this->second[group * width + c] + pixels * (planes[c] - mean) * (planes[c] - mean);
     moments[3 * group] = pixels * static_cast<double>(width);
     moments[3 * group + 1] = mean;
     moments[3 * group + 2] = squares;
@@ -90,7 +86,8 @@ struct GroupForward : NormedGroups<T> {
       count += part[0];
     }
     const double inverse_std = count > 0 ? 1 / std::sqrt(squares / count + eps) : 0;
-    this->statistics[group] = {mean, inverse_std};
+    this->means[group] = mean;
+    this->inverse_stds[group] = inverse_std;
     const auto center = static_cast<Wide<T>>(mean);
     const std::int64_t width = this->shape.width;
     const std::int64_t channel = group % this->shape.groups * width;
@@ -119,14 +116,14 @@ struct GroupBackward : NormedGroups<T> {
 
   /// Leaves each plane's terms of the bias's gradient in `first`, and of the weight's in `second`.
   TESSERA_HOST_DEVICE void pool(std::int64_t group) const {
-    const GroupStatistics own = this->statistics[group];
+    const double mean = this->means[group], inverse_std = this->inverse_stds[group];
     const std::int64_t width = this->shape.width;
     const std::int64_t channel = group % this->shape.groups * width;
     double plain = 0;
     double normalized = 0;
     for (std::int64_t c = 0, plane = group * width; c < width; ++c, ++plane) {
-      const double centered = this->second[plane] + (this->center[plane] - own.mean) * this->first[plane];
-      this->second[plane] = centered * own.inverse_std;
+      const double centered = this->second[plane] + (this->center[plane] - mean) * this->first[plane];
+      this->second[plane] = centered * inverse_std;
       plain += this->weight_at(channel + c) * this->first[plane];
       normalized += this->weight_at(channel + c) * this->second[plane];
     }
@@ -135,15 +132,15 @@ struct GroupBackward : NormedGroups<T> {
   }
 
   TESSERA_HOST_DEVICE void spread(std::int64_t group) const {
-    const GroupStatistics own = this->statistics[group];
+    const double mean = this->means[group], inverse_std = this->inverse_stds[group];
     const std::int64_t width = this->shape.width;
     const std::int64_t channel = group % this->shape.groups * width;
-    const double along = -sums[2 * group + 1] * share * own.inverse_std;
+    const double along = -sums[2 * group + 1] * share * inverse_std;
     for (std::int64_t c = 0, plane = group * width; c < width; ++c, ++plane) {
-      scale[plane] = static_cast<Wide<T>>(this->weight_at(channel + c) * own.inverse_std);
+      scale[plane] = static_cast<Wide<T>>(this->weight_at(channel + c) * inverse_std);
       slope[plane] = static_cast<Wide<T>>(along);
-      shift[plane] = static_cast<Wide<T>>((this->center[plane] - own.mean) * along - sums[2 * group] * share);
-      gain[plane] = static_cast<Wide<T>>(own.inverse_std);
+      shift[plane] = static_cast<Wide<T>>((this->center[plane] - mean) * along - sums[2 * group] * share);
+      gain[plane] = static_cast<Wide<T>>(inverse_std);
     }
   }
 };

@@ -1,11 +1,14 @@
 #pragma once
 
+#include <array>
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
 
 #include <tessera/nn/layer_input.hpp>
 #include <tessera/nn/weighted.hpp>
 #include <tessera/ops/convolution.hpp>
+#include <tessera/ops/pad.hpp>
 
 namespace tessera::nn {
 
@@ -13,10 +16,11 @@ namespace tessera::nn {
 template <int N>
 struct ConvOptions {
   PerAxis<N> stride = 1;    ///< Between two windows, in the input.
-  PerAxis<N> padding = 0;   ///< Zeros on each side.
+  PerAxis<N> padding = 0;   ///< On each side.
   PerAxis<N> dilation = 1;  ///< Between two taps of the kernel.
   std::int64_t groups = 1;  ///< Each takes its own part of the input channels.
   bool bias = true;         ///< Without it, the member `bias` is empty.
+  PadMode padding_mode = PadMode::constant;  ///< What the padding holds: zeros, or pixels as `pad` takes them.
 };
 
 /// A convolution over `N` spatial axes with a learned `weight` [out, in / groups, kernel...], laid out as `S`, and
@@ -35,7 +39,8 @@ class Conv : public detail::Weighted<D, T, ChannelsLast<N + 2>, S> {
   Conv(const PlacementFor<S>& placement, std::int64_t in_channels, std::int64_t out_channels,
        const PerAxis<N>& kernel_size, const ConvOptions<N>& options = {})
       : Base(placement, weight_shape(in_channels, out_channels, kernel_size, options.groups), options.bias),
-        options_{options.stride, options.padding, options.dilation, options.groups} {}
+        options_{options.stride, options.padding, options.dilation, options.groups},
+        padding_mode_(options.padding_mode) {}
 
   /// \cond
   template <std::integral Size>
@@ -47,11 +52,23 @@ class Conv : public detail::Weighted<D, T, ChannelsLast<N + 2>, S> {
   template <AnyTensor X>
   Output<X> operator()(const X& input) const {
     const auto x = detail::checked_input<Input<X>>(input);
-    return this->bias ? detail::conv(options_, x, this->weight, *this->bias)
-                      : detail::with_sbp_of<Output<X>>(detail::conv(options_, x, this->weight));
+    if (padding_mode_ == PadMode::constant) return convolve<Output<X>>(x, options_);
+    std::array<std::int64_t, 2 * N> amounts{};
+    for (std::size_t i = 0; i < amounts.size(); ++i) {
+      amounts[i] = options_.padding[N - 1 - static_cast<int>(i / 2)];
+      require(amounts[i] >= 0, "Conv", N, "d: the padding is ", options_.padding, ". Give 0 or more");
+    }
+    return convolve<Output<X>>(apply(detail::PadFor<Input<X>, 2 * N>(amounts, {padding_mode_}), x),
+                               {options_.stride, 0, options_.dilation, options_.groups});
   }
 
  private:
+  template <class Y, class X>
+  Y convolve(const X& x, const tessera::ConvOptions<N>& options) const {
+    return this->bias ? detail::with_sbp_of<Y>(detail::conv(options, x, this->weight, *this->bias))
+                      : detail::with_sbp_of<Y>(detail::conv(options, x, this->weight));
+  }
+
   static Shape<N + 2> weight_shape(std::int64_t in, std::int64_t out, const PerAxis<N>& kernel, std::int64_t groups) {
     require(groups >= 1 && in % groups == 0 && out % groups == 0, "Conv", N, "d: ", in, " input and ", out,
             " output channels do not form ", groups, " groups");
@@ -61,6 +78,7 @@ class Conv : public detail::Weighted<D, T, ChannelsLast<N + 2>, S> {
   }
 
   tessera::ConvOptions<N> options_;
+  PadMode padding_mode_;
 };
 
 ///@{

@@ -23,6 +23,10 @@ namespace tessera::detail {
 /// Sees a module's own handle to a tensor, while `describe` names it.
 using HandleVisitor = FunctionRef<void(const std::string& name, const VariablePtr& handle)>;
 
+/// For `decltype`.
+template <class D>
+D device_of_module(const nn::Module<D>&);
+
 }  // namespace tessera::detail
 
 namespace tessera::nn {

@@ -3,7 +3,6 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <string_view>
 
 #include <tessera/device/group_norm.hpp>
@@ -89,7 +88,7 @@ class GroupNormOp {
     x_ = x;
     BiasShard<D, T> bias;
     ((weight_ ? bias = affine : weight_ = affine), ...);
-    statistics_ = std::make_unique<Scratch<D, GroupStatistics>>(shape_.all_groups());
+    statistics_ = Table<double>::empty({2, shape_.all_groups()});
     maps_ = Table<Wide<T>>::empty({3, shape_.planes()});
     auto sums = Table<double>::empty({2, shape_.planes()});
     auto moments = Table<double>::empty({shape_.all_groups(), 3});
@@ -131,7 +130,7 @@ class GroupNormOp {
   }
 
   NormedGroups<T> normed(Table<double>& sums) {
-    return {shape_, x_.data(), data_or_null<T>(weight_), statistics_->data(), row(maps_, 0), row(sums, 0), row(sums, 1)};
+    return {shape_, x_.data(), data_or_null<T>(weight_), row(statistics_, 0), row(statistics_, 1), row(maps_, 0), row(sums, 0), row(sums, 1)};
   }
 
   std::int64_t groups_;
@@ -139,7 +138,7 @@ class GroupNormOp {
   GroupShape shape_;
   X x_;
   BiasShard<D, T> weight_;
-  std::unique_ptr<Scratch<D, GroupStatistics>> statistics_;
+  Table<double> statistics_;
   Table<Wide<T>> maps_;  ///< Each plane's center, scale and shift.
 };
 

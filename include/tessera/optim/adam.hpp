@@ -58,6 +58,24 @@ TESSERA_HOST_DEVICE inline float root_by_arithmetic(float x) {
   return std::bit_cast<float>((std::bit_cast<std::int32_t>(x) & own) | (std::bit_cast<std::int32_t>(finite) & ~own));
 }
 
+template <class D, class W>
+TESSERA_HOST_DEVICE W root_on(W square) {
+  if constexpr (!D::asynchronous && std::same_as<W, float>) {
+    return root_by_arithmetic(square);
+  } else {
+    return std::sqrt(square);
+  }
+}
+
+template <class Options>
+void check_adam_options(std::string_view name, const Options& options) {
+    for (const double value : std::array{options.lr, options.eps, options.weight_decay})
+      require(value >= 0 && std::isfinite(value), name, ": lr ", options.lr, ", eps ", options.eps,
+              " and weight_decay ", options.weight_decay, " must be finite and 0 or more");
+    for (const double beta : std::array{options.beta1, options.beta2})
+      require(beta >= 0 && beta < 1, name, ": a beta is ", beta, ". Give 0 or more, and below 1");
+  }
+
 /// Adam adds `decay * value` to the gradient; AdamW, which is `Decoupled`, multiplies the value by `kept`.
 template <class D, bool Decoupled>
 class AdamRule {
@@ -74,13 +92,7 @@ class AdamRule {
             {"weight_decay", &options.weight_decay}};
   }
 
-  static void check(const Options& options) {
-    for (const double value : std::array{options.lr, options.eps, options.weight_decay})
-      require(value >= 0 && std::isfinite(value), name, ": lr ", options.lr, ", eps ", options.eps,
-              " and weight_decay ", options.weight_decay, " must be finite and 0 or more");
-    for (const double beta : std::array{options.beta1, options.beta2})
-      require(beta >= 0 && beta < 1, name, ": a beta is ", beta, ". Give 0 or more, and below 1");
-  }
+  static void check(const Options& options) { check_adam_options(name, options); }
 
   TESSERA_HOST_DEVICE AdamRule(const Options& options, std::int64_t step)
       : step_size_(options.lr / (1 - std::pow(options.beta1, static_cast<double>(step)))),
@@ -101,19 +113,10 @@ class AdamRule {
     const W v = W(beta2_) * square + W(square_intake_) * g * g;
     average = m;
     square = v;
-    return W(kept_) * value - W(step_size_) * (m / (root_of(v) * W(root_correction_) + W(eps_)));
+    return W(kept_) * value - W(step_size_) * (m / (root_on<D>(v) * W(root_correction_) + W(eps_)));
   }
 
  private:
-  template <class W>
-  TESSERA_HOST_DEVICE static W root_of(W square) {
-    if constexpr (!D::asynchronous && std::same_as<W, float>) {
-      return root_by_arithmetic(square);
-    } else {
-      return std::sqrt(square);
-    }
-  }
-
   double step_size_;
   double root_correction_;
   double average_intake_;

@@ -12,6 +12,7 @@
 #include <tessera/optim/rule.hpp>
 #include <tessera/optim/state.hpp>
 #include <tessera/optim/update.hpp>
+#include <tessera/optim/whole_update.hpp>
 #include <tessera/parallel/reduce_gradients.hpp>
 #include <tessera/parallel/split_state.hpp>
 

@@ -16,6 +16,14 @@ struct NamedOption {
   std::variant<double*, std::int64_t*, bool*> value;  ///< Points into the options.
 };
 
+/// What a rule's `gain` is told. It is of the global tensor, however that is split.
+struct WholeParameter {
+  std::int64_t rows;      ///< The extent of its first axis.
+  std::int64_t columns;   ///< The elements of a row.
+  double norm;            ///< The 2-norm of its values.
+  double direction_norm;  ///< That of their directions, after any `transform`.
+};
+
 /// The arithmetic of an optimizer, for one element. `Optimizer<D, Rule>` adds groups, schedules, clipping, loss
 /// scaling, masters, split state and checkpoints.
 ///
@@ -32,6 +40,13 @@ struct NamedOption {
 /// It may add `static void check(const Options&)`, which throws for bad ones, and a `bool split_state` among the
 /// options. With `static bool keeps_state(const Options&)`, it is called without any state where that gives false. With
 /// `static constexpr bool heavy = true`, the `Cpu` compiles it for each instruction set.
+///
+/// A rule that looks at a whole parameter, as LAMB and Muon do, has these in place of that call:
+///
+///     template <class W> TESSERA_HOST_DEVICE W direction(W value, W gradient, W&... state) const;
+///     template <class W> static void transform(Shard<D, W, Contiguous<2>>& directions);   // optional; gets them all
+///     TESSERA_HOST_DEVICE double gain(const WholeParameter&) const;                       // multiplies each direction
+///     template <class W> TESSERA_HOST_DEVICE W operator()(W value, W direction) const;    // returns the new value
 template <class Rule>
 concept UpdateRule = std::is_trivially_copyable_v<Rule> && requires(typename Rule::Options options) {
   { Rule::name } -> std::convertible_to<std::string_view>;

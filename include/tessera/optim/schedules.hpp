@@ -5,6 +5,7 @@
 #include <functional>
 #include <numbers>
 #include <utility>
+#include <vector>
 
 #include <tessera/core/error.hpp>
 
@@ -36,6 +37,41 @@ inline Schedule cosine(const CosineOptions& options) {
   require(options.steps > 0, "cosine: .steps is ", options.steps, ". Give the length of the schedule");
   return [options](std::int64_t step) {
     return detail::cosine_between(1, options.end_factor, static_cast<double>(step), static_cast<double>(options.steps));
+  };
+}
+
+/// For `linear`.
+struct LinearScheduleOptions {
+  std::int64_t steps = 0;   ///< The length of the line. It must be given.
+  double start_factor = 1;  ///< On the learning rate of step 0.
+  double end_factor = 0;    ///< On that of step `steps`, and from then on.
+};
+
+/// Straight from `start_factor` to `end_factor`, and then constant.
+inline Schedule linear(const LinearScheduleOptions& options) {
+  require(options.steps > 0, "linear: .steps is ", options.steps, ". Give the length of the schedule");
+  return [options](std::int64_t step) {
+    const double done = step < options.steps ? static_cast<double>(step) / static_cast<double>(options.steps) : 1;
+    return std::lerp(options.start_factor, options.end_factor, done);
+  };
+}
+
+/// For `step_decay`. Give either `step_size` or `milestones`.
+struct StepDecayOptions {
+  std::int64_t step_size = 0;              ///< The steps between cuts, as in PyTorch's StepLR.
+  std::vector<std::int64_t> milestones{};  ///< The steps at which to cut, as in its MultiStepLR.
+  double gamma = 0.1;                      ///< Each cut multiplies the learning rate by this.
+};
+
+/// Constant between its cuts.
+inline Schedule step_decay(const StepDecayOptions& options) {
+  require(options.milestones.empty() ? options.step_size > 0 : options.step_size == 0, "step_decay: .step_size is ",
+          options.step_size, ", with ", options.milestones.size(), " milestones. Give a size above 0, or milestones");
+  require(options.gamma >= 0, "step_decay: .gamma is ", options.gamma, ". Give 0 or more");
+  return [options](std::int64_t step) {
+    std::int64_t cuts = options.step_size > 0 ? step / options.step_size : 0;
+    for (const std::int64_t milestone : options.milestones) cuts += step >= milestone ? 1 : 0;
+    return std::pow(options.gamma, static_cast<double>(cuts));
   };
 }
 

@@ -109,6 +109,20 @@ struct UpdateKernel {
 template <class Rule>
 concept HeavyRule = Rule::heavy;
 
+/// Makes the rule of each of the shards.
+template <class D, class Rule, std::size_t States>
+void begin_steps(const typename Rule::Options& options, const ParameterShards<States>& shards, Rule* rules) {
+  const KernelFactor<D> factor(shards.factor);
+  List<Job<BeginStep<D, Rule>>> beginnings;
+  for (std::size_t i = 0; i < shards.states.size(); ++i) {
+    const ArrayPtr& steps = shards.states[i]->steps;
+    beginnings.push_back({1,
+                          {options, factor, steps ? static_cast<double*>(steps->data()) : nullptr, rules + i,
+                           static_cast<const Rule::Options*>(shards.options)}});
+  }
+  D::for_each_of(beginnings);
+}
+
 /// Updates the shards by `Rule`, which gets the state arrays `State`.
 template <class D, class Rule, std::size_t States, std::size_t... State>
 void run_updates(const typename Rule::Options& options, const ParameterShards<States>& shards,
@@ -116,14 +130,7 @@ void run_updates(const typename Rule::Options& options, const ParameterShards<St
   const KernelFactor<D> factor(shards.factor);
   if (!D::asynchronous && factor.get() < 0) return;
   const Scratch<D, Rule> rules(std::ssize(shards.states));
-  List<Job<BeginStep<D, Rule>>> beginnings;
-  for (std::size_t i = 0; i < shards.states.size(); ++i) {
-    const ArrayPtr& steps = shards.states[i]->steps;
-    beginnings.push_back({1,
-                          {options, factor, steps ? static_cast<double*>(steps->data()) : nullptr, rules.data() + i,
-                           static_cast<const Rule::Options*>(shards.options)}});
-  }
-  D::for_each_of(beginnings);
+  begin_steps<D>(options, shards, rules.data());
 
   const auto job = [&]<class T>(T, std::size_t i) {
     using W = Wide<T>;
