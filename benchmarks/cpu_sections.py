@@ -14,7 +14,7 @@ from workers import summary
 LARGE_PHOTOS = pathlib.Path("/usr/share/backgrounds/mate/nature")
 GFLOP_AN_IMAGE = 24.3  # A ResNet-50 training step, by direct convolution.
 SECTIONS = ["training", "gpt", "loader", "dispatch", "construction", "checkpoints", "gemm", "all_reduce", "models", "operators",
-            "fashion_mnist", "build_time"]
+            "everyday", "fashion_mnist", "build_time"]
 
 
 def plain_write_seconds(path, megabytes):
@@ -79,6 +79,9 @@ class CpuBenchmarks(Harness):
 
     def operators(self):
         return self.beside_pytorch("operators", "--rounds", "7")
+
+    def everyday(self):
+        return self.beside_pytorch("everyday")
 
     def dispatch(self):
         return self.beside_pytorch("dispatch")

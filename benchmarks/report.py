@@ -93,6 +93,7 @@ TABLES = {
     "gpt": gpt,
     "models": beside_peers,
     "operators": beside_peers,
+    "everyday": beside_peers,
     "loader": lambda cases: beside_peers(cases, names={"best": "PyTorch with timm"}),
     "dispatch": lambda cases: beside_peers(cases, unit="µs", scale=1e3, names={"best": "PyTorch's DTensor"}),
     "construction": beside_peers,

@@ -105,8 +105,8 @@ TEST_CASE("slice") {
   CHECK(sweep(SliceOp<X, 0>(4, 2, 2, 1), {sample({4, 3, 2})}));
   CHECK(sweep(SliceOp<X, 0>(0, 0, 2, 1), {sample({0, 3, 2})}));
   CHECK(sweep(SliceOp<Last, 2>(7, -5, 7, 1), {sample({2, 3, 7})}));
-  CHECK(fails_with("slice: the step is -1", 2,
-                   [](World& world) { slice<0>(zeros<X>(world.placement(), {2, 2, 2}), 1, 0, -1); }));
+  CHECK(fails_with("slice: the step is 0", 2,
+                   [](World& world) { slice<0>(zeros<X>(world.placement(), {2, 2, 2}), 1, 0, 0); }));
 }
 
 TEST_CASE("cat") {

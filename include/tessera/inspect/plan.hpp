@@ -134,6 +134,7 @@ struct StepsBehind<Traced<S, Inference<Op, Xs...>>> {
     };
     if constexpr (requires { Op::reduces_across; }) add_if_split(Op::reduces_across, Collective::all_reduce);
     if constexpr (requires { Op::gathers_across; }) add_if_split(Op::gathers_across, Collective::all_gather);
+    if constexpr (requires { Op::exchanges_across; }) add_if_split(Op::exchanges_across, Collective::exchange);
     if constexpr (requires { &Op::operand_boundary; }) add_if_split(axis_bit(Op::shifted_axis), Collective::exchange);
     for (std::size_t i = 0; i < sizeof...(Xs); ++i)
       if (contains(Call::Shards::updated, static_cast<int>(i)))

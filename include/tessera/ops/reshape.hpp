@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include <tessera/ops/detail/axes.hpp>
+#include <tessera/ops/detail/reshaping.hpp>
 #include <tessera/tensor/op.hpp>
 
 // Ops that regroup axes. They follow the logical order whatever the operand's format, and give `Contiguous`. The result
@@ -13,6 +14,21 @@
 
 namespace tessera {
 namespace detail {
+
+/// `extents`, with a -1 replaced by what is left of `count` elements.
+inline Dims with_open_extent(std::string_view op, const Dims& extents, std::int64_t count) {
+  Dims all = extents;
+  int open = -1;
+  for (int i = 0; i < all.size(); ++i) {
+    if (all[i] >= 0) continue;
+    require(all[i] == -1 && open < 0, op, ": the extents ", extents, " must not be negative, but for one -1");
+    open = i;
+    all[i] = 1;
+  }
+  check_shape(op, all);
+  if (open >= 0) all[open] = all.product() > 0 ? count / all.product() : 0;
+  return all;
+}
 
 /// Replaces `Old` axes from `Axis` on with `New` ones that hold as many elements. A split of the first of them stays a
 /// split, at scaled boundaries.
@@ -46,16 +62,7 @@ class Regroup {
   [[nodiscard]] Shape<Y::axes> shape(const Dims& x) const {
     std::int64_t count = 1;
     for (int axis = Axis; axis < Axis + Old; ++axis) count *= x[axis];
-    Dims group = extents_;
-    int open = -1;
-    for (int i = 0; i < New; ++i) {
-      if (group[i] >= 0) continue;
-      require(group[i] == -1 && open < 0, name, ": the extents ", extents_, " must not be negative, but for one -1");
-      open = i;
-      group[i] = 1;
-    }
-    check_shape(name, group);
-    if (open >= 0) group[open] = group.product() > 0 ? count / group.product() : 0;
+    const Dims group = with_open_extent(name, extents_, count);
     require(group.product() == count, name, ": axis ", Axis, " of ", x, " cannot become ", extents_);
     Dims result;
     for (int axis = 0; axis < Axis; ++axis) result.push_back(x[axis]);
@@ -89,7 +96,55 @@ using Unsqueeze = RegroupFor<X, axis_of<Axis, X::axes + 1>, 0, 1>;
 template <class X, int Axis>
 using Squeeze = RegroupFor<X, axis_of<Axis, X::axes>, 1, 0>;
 
+/// The rules of `reshape`. Whether a split survives depends on the extents, so `Reshaping` runs it in place of `apply`.
+template <class D, class T, int N, int M>
+struct Reshape {
+  static constexpr std::string_view name = "reshape";
+  Shape<M> extents;
+
+  static constexpr Signatures<1> signatures() {
+    Signatures<1> list;
+    for (int axis = 0; axis < N && M > 0; ++axis) list.add({sbp::split(axis)}, sbp::split(reshaped_axis(axis, M)));
+    return list.add({sbp::partial_sum}, sbp::partial_sum);
+  }
+
+  [[nodiscard]] Shape<M> shape(const Dims& x) const {
+    const Dims all = with_open_extent(name, extents, x.product());
+    require(all.product() == x.product(), "reshape: ", x, " has ", x.product(), " elements, and cannot become ",
+            extents);
+    return all.as_shape<M>();
+  }
+
+  static void forward(const OpContext&, Shard<D, T, Contiguous<M>>& y, const Shard<D, T, Contiguous<N>>& x);
+
+  [[nodiscard]] VariablePtr run(const VariablePtr& x) const {
+    const Distribution& from = x->array->distribution();
+    const MeshSbp sbp = choose(signatures(), std::array{from.sbp}).results[0];
+    return Reshaping<>::run(x, order_of<Contiguous<N>>,
+                            layout_of<D, T, Contiguous<M>>({shape(from.shape), from.mesh, sbp}));
+  }
+};
+
+template <class X, int M>
+using ReshapeFor = Reshape<typename X::Device, typename X::Dtype, X::axes, M>;
+
 }  // namespace detail
+
+///@{
+/// The same elements under another shape with `N` axes, as in `reshape<3>(x, {8, -1, 4})`. One extent may be -1, for
+/// whatever is left. `Split<k>` stays `Split<k>`, or becomes a split of the last axis if there is no axis k. Nothing is
+/// sent if each rank's elements form a shard of the result.
+template <int N, AnyTensor X>
+OpResult<detail::ReshapeFor<X, N>, X> reshape(const X& x, const Shape<N>& extents) {
+  return OpResult<detail::ReshapeFor<X, N>, X>(detail::ReshapeFor<X, N>{extents}.run(variable_of(x)));
+}
+
+template <AnyTensor X, std::size_t N>
+OpResult<detail::ReshapeFor<X, N>, X> reshape(
+    const X& x, const std::int64_t (&extents)[N]) {  // NOLINT(modernize-avoid-c-arrays): it counts a braced list.
+  return reshape(x, Shape<N>(std::to_array(extents)));
+}
+///@}
 
 /// Merges the axes from `First` to `Last` into one.
 template <int First = 0, int Last = -1, AnyTensor X>

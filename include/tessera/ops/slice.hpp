@@ -7,6 +7,7 @@
 
 #include <tessera/core/step_watch.hpp>
 #include <tessera/ops/detail/axes.hpp>
+#include <tessera/ops/roll.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {
@@ -23,7 +24,16 @@ class Slice {
 
   Slice(std::int64_t extent, std::int64_t start, std::int64_t stop, std::int64_t step)
       : start_(bound(start, extent)), stop_(std::max(start_, bound(stop, extent))), step_(std::min(step, extent + 1)) {
-    require(step > 0, "slice: the step is ", step, ". Give 1 or more");
+    require(step > 0, "slice: the step is ", step, ". Give 1 or more, or a negative one to go backward");
+  }
+
+  /// The elements of a slice with a negative `step`, in rising order.
+  static Slice reverse_of(std::int64_t extent, std::int64_t start, std::int64_t stop, std::int64_t step) {
+    const auto past = [&](std::int64_t index) {
+      return std::clamp<std::int64_t>(index < 0 ? index + extent : index, -1, extent - 1) + 1;
+    };
+    const std::int64_t gap = -std::max(step, -extent - 1), end = past(start), span = end - past(stop);
+    return Slice(extent, span > 0 ? end - 1 - (span - 1) / gap * gap : end, end, gap);
   }
 
   static constexpr Signatures<1> signatures() { return linear_signatures(F::axes); }
@@ -64,13 +74,16 @@ class Slice {
 }  // namespace detail
 
 /// A copy of `start:stop:step` along `Axis`, as in Python: negative bounds count from the end, and bounds past an end
-/// stop there.
+/// stop there. With a negative `step`, a `stop` below minus the extent goes back as far as the first element.
 template <int Axis, AnyTensor X>
 X slice(const X& x, std::int64_t start, std::int64_t stop = std::numeric_limits<std::int64_t>::max(),
         std::int64_t step = 1) {
-  using Op = detail::Slice<typename X::Device, typename X::Dtype, typename X::Format, kit::axis_of<Axis, X::axes>>;
+  constexpr int axis = kit::axis_of<Axis, X::axes>;
+  using Op = detail::Slice<typename X::Device, typename X::Dtype, typename X::Format, axis>;
   detail::note_number(static_cast<double>(start));
-  return apply(Op(x.shape()[Axis], start, stop, step), x);
+  const std::int64_t extent = x.shape()[axis];
+  if (step >= 0) return apply(Op(extent, start, stop, step), x);
+  return flip<axis>(apply(Op::reverse_of(extent, start, stop, step), x));
 }
 
 }  // namespace tessera

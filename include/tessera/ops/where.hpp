@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <string_view>
+#include <type_traits>
 
 #include <tessera/ops/elementwise.hpp>
 
@@ -77,6 +79,36 @@ using WhereFor =
 template <class C, class A, class B>
 using WhereResult = OpResult<WhereFor<C, A, B>, C, A, B>;
 
+template <class T>
+struct SelectNumber {
+  T a;
+  T b;
+  TESSERA_HOST_DEVICE T operator()(bool condition) const { return condition ? a : b; }
+};
+
+template <class D, class T, class F>
+struct WhereNumbers {
+  static constexpr std::string_view name = "where";
+  SelectNumber<Wide<T>> kernel;
+
+  static constexpr Signatures<1> signatures() { return elementwise_signatures<1>({F::axes}); }
+  static Shape<F::axes> shape(const Shape<F::axes>& condition) { return condition; }
+
+  void forward(const OpContext& /*context*/, Shard<D, T, F>& y, const Shard<D, bool, F>& condition) const {
+    map_elements(kernel, y, condition);
+  }
+};
+
+/// `T`, or if that is `void` the dtype that PyTorch gives to two numbers.
+template <class T, class A, class B>
+using NumbersDtype = std::conditional_t<
+    !std::is_void_v<T>, T,
+    std::conditional_t<!std::is_integral_v<A> || !std::is_integral_v<B>, float,
+                       std::conditional_t<std::is_same_v<A, bool> && std::is_same_v<B, bool>, bool, std::int64_t>>>;
+
+template <class T, class C, class A, class B>
+using WhereNumbersFor = WhereNumbers<typename C::Device, NumbersDtype<T, A, B>, typename C::Format>;
+
 }  // namespace detail
 
 ///@{
@@ -96,5 +128,14 @@ detail::WhereResult<C, detail::ScalarLike<B>, B> where(const C& condition, V a, 
   return where(condition, detail::scalar_like(b, a), b);
 }
 ///@}
+
+/// `where` of two numbers. The result is `float` unless both are integers, or name its dtype: `where<Half>(c, 0, -1)`.
+template <class T = void, AnyTensor C, Number A, Number B>
+  requires(std::is_void_v<T> || DtypePolicy<T>)
+OpResult<detail::WhereNumbersFor<T, C, A, B>, C> where(const C& condition, A a, B b) {
+  using U = detail::NumbersDtype<T, A, B>;
+  return apply(detail::WhereNumbersFor<T, C, A, B>{{kit::scalar_as<U>("where", a), kit::scalar_as<U>("where", b)}},
+               condition);
+}
 
 }  // namespace tessera

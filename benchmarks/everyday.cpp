@@ -1,0 +1,99 @@
+// Everyday ops at typical sizes. everyday.py times the same rows in PyTorch, under the same names.
+// Prints "case<TAB>median milliseconds".
+#include <CLI/CLI.hpp>
+#include <cstdint>
+#include <cstdio>
+#include <string>
+
+#include <tessera/tessera.hpp>
+
+#include "timing.hpp"
+
+using namespace tessera;
+
+template <int N, class T = float, class Format = Contiguous<N>>
+using Of = Tensor<Cpu, T, Format, Local>;
+
+/// Uniform on [0, 1).
+template <class... Extents>
+auto floats(Extents... extents) {
+  return rand<Of<sizeof...(Extents)>>({extents...});
+}
+
+/// Uniform from 0 up to `bound`.
+template <class... Extents>
+auto integers(int bound, Extents... extents) {
+  return cast<std::int64_t>(floats(extents...) * (bound - 0.5));
+}
+
+struct Table {
+  int rounds = 9;
+  std::string only;
+
+  /// Times `op(operands...)`.
+  void row(const std::string& name, const auto& op, auto... operands) const {
+    if (name.find(only) == std::string::npos) return;
+    const double seconds = benchmark::median_seconds({[&] { op(operands...); }}, rounds)[0];
+    std::printf("%s\t%.4f\n", name.c_str(), 1e3 * seconds);
+  }
+
+  /// Times `op(x, others...)` and the gradient of `x`.
+  void both_ways(const std::string& name, const auto& op, auto x, auto... others) const {
+    if (name.find(only) == std::string::npos) return;
+    const auto dy = full_like(op(x, others...), 0.5);
+    x.set_requires_grad(true);
+    row(name, [&] {
+      backward(op(x, others...), dy);
+      x.zero_grad();
+    });
+  }
+};
+
+void shapes(const Table& table) {
+  const auto map = floats(8, 56, 56, 96);
+  const auto heads = floats(8, 12, 256, 64);
+  const auto matrix = floats(1024, 1024);
+  table.row("`permute` of heads, [8, 12, 256, 64]", [](auto x) { return permute<0, 2, 1, 3>(x); }, heads);
+  table.row("`permute` of a matrix, [1024, 1024]", [](auto x) { return permute<1, 0>(x); }, matrix);
+  table.row("`roll`, [8, 56, 56, 96]", [](auto x) { return roll<1, 2>(x, {-3, -3}); }, map);
+  table.row("`flip` of columns, [1024, 1024]", [](auto x) { return flip<1>(x); }, matrix);
+  table.both_ways(
+      "`expand` and backward, [197, 768] to 8", [](auto x) { return expand(x, {8, -1, -1}); }, floats(197, 768));
+  table.row("`repeat`, [1024, 1024] 2 x 2 times", [](auto x) { return repeat(x, {2, 2}); }, matrix);
+  table.row("`repeat_interleave` of heads, [8, 12, 256, 64]", [](auto x) { return repeat_interleave<1>(x, 2); }, heads);
+  table.row("`chunk`, [8, 56, 56, 96] in 3", [](auto x) { return chunk<3>(x, 3); }, map);
+  table.row("`tril`, [1024, 1024]", [](auto x) { return tril(x); }, matrix);
+  table.row("`meshgrid`, 1024 x 1024", [](auto x) { return meshgrid(x, x); }, floats(1024));
+  table.row("`pixel_shuffle`, [8, 64, 64, 64]", [](auto x) { return pixel_shuffle(x, 2); }, floats(8, 64, 64, 64));
+}
+
+void indexing(const Table& table) {
+  const auto matrix = floats(1024, 1024);
+  const auto mask = floats(1024, 1024) > 0.5;
+  table.row("`masked_fill`, [1024, 1024]", [](auto x, auto m) { return masked_fill(x, m, -1); }, matrix, mask);
+  table.row("`where` of two numbers, [1024, 1024]", [](auto m) { return where(m, 0.0, -1.0); }, mask);
+  table.row(
+      "`copy_slice_`, half of [1024, 1024]", [](auto x, auto y) { copy_slice_<1>(x, 256, y); }, clone(matrix),
+      floats(1024, 512));
+  table.row("`one_hot`, 1024 of 1000 classes", [](auto x) { return one_hot(x, 1000); }, integers(1000, 1024));
+}
+
+int main(int argc, char** argv) try {
+  Table table;
+  int threads = 2;
+  CLI::App app("Times everyday ops on the CPU.");
+  app.add_option("--rounds", table.rounds, "Timed runs of each case")
+      ->check(CLI::PositiveNumber)
+      ->capture_default_str();
+  app.add_option("--threads", threads, "Of the one rank")->check(CLI::PositiveNumber)->capture_default_str();
+  app.add_option("--only", table.only, "Run the cases whose names contain this");
+  CLI11_PARSE(app, argc, argv);
+
+  launch({.ranks = 1, .threads = threads}, [&](World& /*world*/) {
+    shapes(table);
+    indexing(table);
+  });
+} catch (const Error& error) {
+  std::fprintf(stderr, "everyday: %s\n", error.what());
+  return 1;
+}

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <string_view>
+
+#include <tessera/core/step_watch.hpp>
+#include <tessera/tensor/op.hpp>
+
+namespace tessera {
+namespace detail {
+
+template <bool Upper>
+struct KeepSide {
+  /// `above` is how far the element lies above the diagonal.
+  template <class T>
+  TESSERA_HOST_DEVICE T operator()(T x, std::int64_t above) const {
+    return (Upper ? above >= 0 : above <= 0) ? x : T{};
+  }
+};
+
+template <int Axes>
+constexpr bool check_matrices() {
+  static_assert(Axes >= 2, "tril and triu work on the last two axes. Add one with unsqueeze.");
+  return true;
+}
+
+template <class S, bool Upper>
+struct Triangle {
+  static_assert(check_matrices<S::axes>());
+  static constexpr std::string_view name = Upper ? "triu" : "tril";
+  std::int64_t diagonal;
+
+  static constexpr Signatures<1> signatures() { return linear_signatures(S::axes); }
+  static Shape<S::axes> shape(const Shape<S::axes>& x) { return x; }
+
+  void forward(const OpContext& /*context*/, S& y, const S& x) const {
+    const std::int64_t kept = std::clamp(diagonal, -x.global_shape()[-2], x.global_shape()[-1]);
+    const Strided<typename S::Device, Counter> above({x.shape()[-2], x.shape()[-1]},
+                                                     {Counter{x.offset()[-1] - x.offset()[-2] - kept}, {-1, 1}});
+    map_elements(KeepSide<Upper>{}, y, x, above);
+  }
+  void backward(const OpContext& context, const S& dy, S& dx) const { forward(context, dx, dy); }
+};
+
+}  // namespace detail
+
+/// Each matrix in the last two axes of `x`, with zeros above `diagonal`. The main one is 0, and those above are
+/// positive.
+template <AnyTensor X>
+OpResult<detail::Triangle<ShardOf<X>, false>, X> tril(const X& x, std::int64_t diagonal = 0) {
+  detail::note_number(static_cast<double>(diagonal));
+  return apply(detail::Triangle<ShardOf<X>, false>{diagonal}, x);
+}
+
+/// Like `tril`, with zeros below `diagonal`.
+template <AnyTensor X>
+OpResult<detail::Triangle<ShardOf<X>, true>, X> triu(const X& x, std::int64_t diagonal = 0) {
+  detail::note_number(static_cast<double>(diagonal));
+  return apply(detail::Triangle<ShardOf<X>, true>{diagonal}, x);
+}
+
+}  // namespace tessera
