@@ -170,7 +170,7 @@ TEST_CASE("split, chunk and unbind") {
   CHECK(check_double<Last>(torch(), "unbind", [&](auto x) { return reversed(unbind<1>(x)); }));
   CHECK(sweep<X>(
       [](Variables x) {
-        const auto parts = detail::Parts<>::of("split", *x[0], 0, std::vector<Long>{1, 0, 4, 2});
+        const auto parts = detail::Splitting<>::of("split", *x[0], 0, std::vector<Long>{1, 0, 4, 2});
         return apply_below_types(detail::CatFor<0, X, X>({2, 4}), parts[3], parts[2]);
       },
       {sample({7, 3, 2})}));

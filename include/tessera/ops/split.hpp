@@ -25,7 +25,7 @@ namespace detail {
 
 /// It works below the types, since the number of results is known only at run time.
 template <class = OnDemand>
-class Parts final : public Pullback {
+class Splitting final : public Pullback {
  public:
   /// `sizes` add up to the extent of `axis`.
   static List<VariablePtr> of(std::string_view op, const Variable& x, int axis, std::span<const std::int64_t> sizes) {
@@ -46,7 +46,7 @@ class Parts final : public Pullback {
     }
     Shared<ResultGradients> gradients;
     if (x.is_recorded()) gradients = Shared<ResultGradients>::make(arrays);
-    PullbackPtr pullback(gradients ? new Parts(whole.layout.gradient(), axis, gradients) : nullptr);
+    PullbackPtr pullback(gradients ? new Splitting(whole.layout.gradient(), axis, gradients) : nullptr);
     const NodePtr node = record_result(op, x.array, x, std::move(pullback))->node;
     List<VariablePtr> parts;
     for (const ArrayPtr& array : arrays) parts.push_back(record_one_result(node, gradients, parts.size(), array));
@@ -65,7 +65,7 @@ class Parts final : public Pullback {
   }
 
  private:
-  Parts(Layout layout, int axis, Shared<ResultGradients> gradients)
+  Splitting(Layout layout, int axis, Shared<ResultGradients> gradients)
       : layout_(std::move(layout)), axis_(axis), gradients_(std::move(gradients)) {}
 
   static Distribution cut(const Distribution& whole, int along, std::int64_t start, std::int64_t size) {
@@ -97,7 +97,7 @@ template <int Axis, class X>
 std::vector<X> parts_of(std::string_view op, const X& x, std::span<const std::int64_t> sizes) {
   std::vector<X> parts;
   parts.reserve(sizes.size());
-  for (const VariablePtr& part : Parts<>::of(op, *variable_of(x), axis_of<Axis, X::axes>, sizes))
+  for (const VariablePtr& part : Splitting<>::of(op, *variable_of(x), axis_of<Axis, X::axes>, sizes))
     parts.emplace_back(part);
   return parts;
 }
