@@ -383,8 +383,9 @@ TEST_CASE("layouts that cannot work are errors that say why") {
                    [](World& world) { Mlp<nn::Pipeline>(nn::Pipeline::place(world), 2, 1); }));
   CHECK(fails_with("3 ranks do not form a mesh with rows of 2", 3, [](World& world) { nn::Hybrid<>::place(world); }));
   CHECK(fails_with("3 ranks do not form 2 equal stages", 3, [](World& world) { nn::Pipeline::place(world, 2); }));
-  CHECK(fails_with("stages share the token embedding, so it cannot be Split<0>", 2,
-                   [](World& world) { gpt_run<nn::TensorParallel>(world, nn::Pipeline::place(world), small); }));
+  CHECK(fails_with("3 ranks do not form 2 equal stages", 3, [](World& world) { nn::Hybrid<>::place(world, 1, 2); }));
+  CHECK(fails_with("more chunks (4) than blocks (3)", 2,
+                   [](World& world) { Mlp<nn::Pipeline>(nn::Pipeline::place(world).interleaved(2), 3, 1); }));
   CHECK(fails_with("rank 0 is in stages 0 and 1", 2,
                    [](World& world) { Stages<1>({world.placement({0}), world.placement()}); }));
 }

@@ -21,6 +21,8 @@ struct RunSettings {
   models::GptOptions model;
   std::int64_t rows = 1;  ///< Of a micro-batch.
   int micro_batches = 1;
+  int stages = 1;
+  int chunks = 1;  ///< Of each stage.
 };
 
 struct TokenBatch {
@@ -72,13 +74,21 @@ inline std::vector<std::string> strategies_for(int ranks) {
   return names;
 }
 
-/// Three of the strategies have the same layouts, so one instantiation serves them.
+using ZeroHybrid = nn::Hybrid<nn::Zero3, nn::TensorParallel>;
+
+/// Three of the strategies have the same layouts, so one instantiation serves them. "pipeline" has a stage for each
+/// rank, and the others have `settings.stages`.
 inline TrainingRun gpt_run(const std::string& strategy, const World& world, const RunSettings& settings) {
-  if (strategy == "zero3") return gpt_run<nn::Zero3>(world, nn::Zero3::place(world), settings);
-  if (strategy == "tensor") return gpt_run<nn::TensorParallel>(world, nn::TensorParallel::place(world), settings);
-  if (strategy == "hybrid") return gpt_run<nn::Hybrid<>>(world, nn::Hybrid<>::place(world), settings);
-  return gpt_run<nn::DataParallel>(world, strategy == "pipeline" ? nn::Pipeline::place(world) : world.placement(),
-                                   settings, strategy == "zero1" && nn::Zero1::split_state);
+  if (strategy == "hybrid" || strategy == "zero3 hybrid") {
+    const Stages<2> meshes = nn::Hybrid<>::place(world, {}, settings.stages).interleaved(settings.chunks);
+    return strategy == "hybrid" ? gpt_run<nn::Hybrid<>>(world, meshes, settings)
+                                : gpt_run<ZeroHybrid>(world, meshes, settings);
+  }
+  const Stages<1> stages =
+      nn::Pipeline::place(world, strategy == "pipeline" ? world.size() : settings.stages).interleaved(settings.chunks);
+  if (strategy == "zero3") return gpt_run<nn::Zero3>(world, stages, settings);
+  if (strategy == "tensor") return gpt_run<nn::TensorParallel>(world, stages, settings);
+  return gpt_run<nn::DataParallel>(world, stages, settings, strategy == "zero1" && nn::Zero1::split_state);
 }
 
 }  // namespace tessera::test

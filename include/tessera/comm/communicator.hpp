@@ -59,11 +59,11 @@ class TESSERA_VISIBLE Communicator {
     transport_->check_alive();
   }
 
-  [[gnu::noinline]] MeshPtr mesh(const Dims& shape, std::vector<int> ranks) {
+  [[gnu::noinline]] MeshPtr mesh(const Dims& shape, std::vector<int> ranks, int round = 0) {
     for (const auto& known : meshes_)
-      if (known->shape() == shape && known->ranks() == ranks) return known;
+      if (known->shape() == shape && known->ranks() == ranks && known->round() == round) return known;
     check_ranks(shape, ranks);
-    return meshes_.push_back(MeshPtr::make(shape, std::move(ranks), rank_, id_));
+    return meshes_.push_back(MeshPtr::make(shape, std::move(ranks), rank_, id_, round));
   }
 
   /// See `Transport::exchange`.
@@ -191,6 +191,9 @@ class TESSERA_VISIBLE Communicator {
 /// A mesh with the ranks of both: `first` itself if it has them all.
 [[gnu::noinline]] inline MeshPtr joined(const MeshPtr& first, const Mesh& second, std::string_view op) {
   if (first.get() == &second) return first;
+  require(!first->is_stand_in() && !second.is_stand_in(), op,
+          ": this tensor is from a call for a micro-batch in which interleaved stages left its chunk out. Move it with "
+          "to_stage, and keep no tensor but the loss");
   std::vector<int> ranks = first->ranks();
   for (const int rank : second.ranks())
     if (first->position_of(rank) < 0) ranks.push_back(rank);

@@ -24,8 +24,8 @@ using Coordinate = std::array<int, max_mesh_axes>;
 /// meshes compare by address.
 class Mesh {
  public:
-  [[gnu::cold]] Mesh(const Dims& shape, std::vector<int> ranks, int self, std::uint64_t owner)
-      : shape_(shape), ranks_(std::move(ranks)), owner_(owner) {
+  [[gnu::cold]] Mesh(const Dims& shape, std::vector<int> ranks, int self, std::uint64_t owner, int round = 0)
+      : shape_(shape), ranks_(std::move(ranks)), owner_(owner), round_(round) {
     int highest = 0;
     for (const int rank : ranks_) highest = std::max(highest, rank);
     positions_ = List<int>(static_cast<std::size_t>(highest) + 1, -1);
@@ -55,6 +55,12 @@ class Mesh {
   [[nodiscard]] std::uint64_t owner() const { return owner_; }
   /// The same on every rank.
   [[nodiscard]] std::uint64_t hash() const { return hash_; }
+
+  /// Tells apart the chunks of an interleaved pipeline that have the same ranks.
+  [[nodiscard]] int round() const { return round_; }
+  /// The same mesh as a rank outside it sees it. See `StandIns`.
+  [[nodiscard]] Mesh stand_in() const { return {shape_, ranks_, -1, owner_, -1}; }
+  [[nodiscard]] bool is_stand_in() const { return round_ < 0; }
 
   [[nodiscard]] bool has_self() const { return position_ >= 0; }
   [[nodiscard]] const Coordinate& coordinate() const { return coordinate_; }
@@ -97,7 +103,8 @@ class Mesh {
   [[nodiscard]] bool is_first_along(AxisSet along) const { return has_self() && index_along(coordinate_, along) == 0; }
 
   friend std::string to_string(const Mesh& mesh) {
-    return mesh.axes() > 1 ? text(ranks_text(mesh.ranks_), " as a ", mesh.shape_, " mesh") : ranks_text(mesh.ranks_);
+    return text(ranks_text(mesh.ranks_), mesh.axes() > 1 ? text(" as a ", mesh.shape_, " mesh") : "",
+                mesh.round_ > 0 ? text(" in round ", mesh.round_, " of a pipeline") : "");
   }
 
  private:
@@ -110,6 +117,7 @@ class Mesh {
   List<int> positions_;  // By rank.
   int position_ = -1;
   std::uint64_t owner_;
+  int round_;
   std::uint64_t hash_ = 0;
   Coordinate coordinate_{};
   std::array<Group, std::size_t{1} << max_mesh_axes> groups_{};

@@ -64,6 +64,14 @@ constexpr bool is_used_in_parts(const MeshSbp& weight, const MeshSbp& batch) {
   return (kit::axes_splitting(weight, ~kit::AxisSet{0}) & kit::broadcast_axes(batch)) != 0;
 }
 
+/// The multiplications for each token, over the width. The output layer counts with the last block.
+inline std::vector<double> block_costs(const GptOptions& options) {
+  std::vector<double> costs(static_cast<std::size_t>(options.layers),
+                            static_cast<double>(12 * options.width + options.context));
+  costs.back() += static_cast<double>(options.vocabulary);
+  return costs;
+}
+
 inline constexpr double gpt_std = 0.02;
 
 /// For each token, its position in its sequence.
@@ -108,10 +116,10 @@ class GptBlock : public nn::ParallelModule<D, S> {
   GptBlock(const PlacementFor<Batch>& placement, const GptOptions& options)
       : options_(gpt_parts::checked_gpt_options(options)),
         attention_norm(placement, options.width, {.eps = options.eps}),
-        query(placement, options.width, options.width, whole_heads()),
-        key(placement, options.width, options.width, whole_heads()),
-        value(placement, options.width, options.width, whole_heads()),
-        attention_output(placement, options.width, options.width, whole_heads()),
+        query(placement, options.width, options.width, whole_heads(0)),
+        key(placement, options.width, options.width, whole_heads(0)),
+        value(placement, options.width, options.width, whole_heads(0)),
+        attention_output(placement, options.width, options.width, whole_heads(1)),
         mlp_norm(placement, options.width, {.eps = options.eps}),
         mlp_input(placement, options.width, 4 * options.width),
         mlp_output(placement, 4 * options.width, options.width) {
@@ -140,9 +148,9 @@ class GptBlock : public nn::ParallelModule<D, S> {
   }
 
  private:
-  [[nodiscard]] nn::LinearOptions whole_heads() const {
+  [[nodiscard]] nn::LinearOptions whole_heads(int axis) const {
     const bool splits_heads = gpt_parts::is_used_in_parts(S::Column::value, Batch::value);
-    return {.split_multiple = splits_heads ? options_.width / options_.heads : 1};
+    return {.split_multiple = splits_heads ? options_.width / options_.heads : 1, .split_multiple_axis = axis};
   }
 
   static void initialise(auto& layer, double std) {
@@ -180,20 +188,20 @@ class Gpt : public nn::ParallelModule<D, S> {
 
   Table token_embedding;                               ///< GPT-2's `wte`, on the first and the last stage.
   Table position_embedding;                            ///< `wpe`, on the first stage.
-  std::vector<GptBlock<D, T, S>> blocks;               ///< `h`, dealt to the stages in order.
+  std::vector<GptBlock<D, T, S>> blocks;               ///< `h`, dealt to the stages by cost.
   nn::LayerNorm<D, T, typename S::Weight> final_norm;  ///< `ln_f`, on the last stage.
 
   /// `stages` may be a placement, or `S::place(world)`.
   Gpt(const nn::StagesFor<S>& stages, const GptOptions& options)
       : options_(gpt_parts::checked_gpt_options(options)),
-        stages_(checked(stages)),
+        stages_(stages),
         token_embedding(stages.ends(), options.vocabulary, options.width),
         position_embedding(stages.first(), options.context, options.width),
         final_norm(stages.last(), options.width, {.eps = options.eps}) {
     for (Table* table : std::array{&token_embedding, &position_embedding})
       nn::init::normal_(table->weight, {.std = gpt_parts::gpt_std});
     blocks.reserve(static_cast<std::size_t>(options.layers));
-    for (std::int64_t i = 0; i < options.layers; ++i) blocks.emplace_back(stages.of_block(i, options.layers), options);
+    for (const auto& place : stages.balance(gpt_parts::block_costs(options))) blocks.emplace_back(place, options);
   }
 
   void describe(nn::Members<D>& members) const override {
@@ -209,7 +217,8 @@ class Gpt : public nn::ParallelModule<D, S> {
   /// For each position, the logits of the next token.
   template <GlobalTensor X>
   Logits operator()(const X& tokens) const {
-    return linear(features(to_stage<Batch>(tokens, stages_.first())), output_weight());
+    const auto weight = output_weight();
+    return linear(features(to_stage<Batch>(tokens, stages_.first())), weight);
   }
 
   /// The mean cross-entropy of `labels` [batch, tokens], which are the next tokens, or -100 for none. Split logits are
@@ -218,19 +227,13 @@ class Gpt : public nn::ParallelModule<D, S> {
   Loss loss(const X& tokens, const L& labels) const {
     require(labels.shape() == tokens.shape(), "Gpt::loss: the tokens are ", tokens.shape(), ", but the labels ",
             labels.shape(), ". Give one label for each token");
-    const auto logits = linear(flatten<0, 1>(features(to_stage<Batch>(tokens, stages_.first()))), output_weight());
+    const auto weight = output_weight();
+    const auto logits = linear(flatten<0, 1>(features(to_stage<Batch>(tokens, stages_.first()))), weight);
     return cross_entropy<Reduction::mean, Wide<T>>(logits, flatten(to_stage<Batch>(labels, stages_.last())));
   }
 
  private:
-  static nn::StagesFor<S> checked(const nn::StagesFor<S>& stages) {
-    constexpr MeshSbp column = S::Column::value;
-    require(stages.size() == 1 || kit::is_whole(column), "Gpt: the first and the last of ", stages.size(),
-            " stages share the token embedding, so it cannot be ", column,
-            ". Give one stage, or a strategy whose Column is Broadcast, such as nn::Pipeline");
-    return stages;
-  }
-
+  /// Call it before the blocks. If the last stage must fetch parts from the first, neither then waits for the other.
   [[nodiscard]] typename Table::Weight output_weight() const {
     return to_stage(token_embedding.weight, stages_.last());
   }

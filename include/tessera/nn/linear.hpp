@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <optional>
 
 #include <tessera/nn/layer_input.hpp>
 #include <tessera/nn/weighted.hpp>
@@ -14,6 +15,8 @@ struct LinearOptions {
   bool bias = true;  ///< Without it, the member `bias` is empty.
   /// A split of the weight falls on multiples of this, such as the width of an attention head.
   std::int64_t split_multiple = 1;
+  /// The axis of the weight that `split_multiple` is for: 0 for the outputs, 1 for the inputs. By default, both.
+  std::optional<int> split_multiple_axis{};
 };
 
 /// `linear` with a learned `weight` [out, in], laid out as `S`, and `bias` [out].
@@ -31,7 +34,8 @@ class Linear : public detail::Weighted<D, T, Contiguous<2>, S> {
   /// As in PyTorch, the weight and the bias start uniform within 1 / sqrt(in_features).
   Linear(const PlacementFor<S>& placement, std::int64_t in_features, std::int64_t out_features,
          const LinearOptions& options = {})
-      : Base(placement, {out_features, in_features}, options.bias, options.split_multiple) {}
+      : Base(placement, {out_features, in_features}, options.bias, options.split_multiple,
+             options.split_multiple_axis) {}
 
   /// \cond
   template <std::integral Size>

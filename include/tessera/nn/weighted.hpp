@@ -58,24 +58,28 @@ class Weighted : public nn::Module<D> {
   }
 
  protected:
-  Weighted(const PlacementFor<S>& placement, const Shape<F::axes>& shape, bool with_bias, std::int64_t multiple = 1)
-      : weight(in_multiples<Weight>(placement, shape, multiple)) {
+  Weighted(const PlacementFor<S>& placement, const Shape<F::axes>& shape, bool with_bias, std::int64_t multiple = 1,
+           std::optional<int> axis = std::nullopt)
+      : weight(in_multiples<Weight>(placement, shape, multiple, axis)) {
+    require(!axis || (*axis >= 0 && *axis < F::axes), "split_multiple_axis: the weight ", shape, " has no axis ",
+            axis.value_or(0), ". Give 0 for the outputs or 1 for the inputs");
     weight.set_requires_grad(true);
     const double bound = 1 / std::sqrt(fan(weight, nn::init::Fan::in));
     nn::init::uniform_(weight, {-bound, bound});
     if (!with_bias) return;
-    bias.emplace(in_multiples<Bias>(placement, {shape[0]}, multiple)).set_requires_grad(true);
+    bias.emplace(in_multiples<Bias>(placement, {shape[0]}, multiple, axis)).set_requires_grad(true);
     nn::init::uniform_(*bias, {-bound, bound});
   }
 
  private:
-  /// Zeros, with every split at multiples of `multiple`.
+  /// Zeros, with every split, or that of `axis`, at multiples of `multiple`.
   template <class X>
-  static X in_multiples(const PlacementFor<S>& placement, const Dims& shape, std::int64_t multiple) {
+  static X in_multiples(const PlacementFor<S>& placement, const Dims& shape, std::int64_t multiple,
+                        std::optional<int> axis) {
     Distribution where = spread<X>(placement, shape);
     check_shape("new tensor", shape);
     for (const AxisSbp each : where.sbp)
-      if (each.is_split()) where.keep_multiple("split_multiple", each.axis, multiple);
+      if (each.splits(axis.value_or(each.axis))) where.keep_multiple("split_multiple", each.axis, multiple);
     return filled<X>(where, 0);
   }
 };

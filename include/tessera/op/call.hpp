@@ -14,6 +14,7 @@
 #include <tessera/op/alignment.hpp>
 #include <tessera/op/context.hpp>
 #include <tessera/op/gathered_weight.hpp>
+#include <tessera/op/stand_ins.hpp>
 #include <tessera/sbp/signatures.hpp>
 
 // All that calling an op involves apart from its own kernels, below the types and compiled once.
@@ -87,6 +88,7 @@ class OpCall {
       : event_("op", info.name), name_(info.name), linear_(info.linear), reshapes_(info.reshapes), operands_(operands) {
     if (const Communicator* communicator = current<Communicator>()) communicator->poll();
     check_shape(name_, shape);
+    StandIns::replace_all(operands);
     for (std::size_t i = 0; i < operands.size(); ++i) operands[i]->note_read(name_, info.overwrites && i == 0);
     const MeshPtr& mesh = common_mesh(name_, operands);
     const bool local = sbps.result.is_local();

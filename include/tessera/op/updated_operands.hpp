@@ -11,6 +11,7 @@
 #include <tessera/core/error.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/op/implicit_communication.hpp>
+#include <tessera/op/stand_ins.hpp>
 
 namespace tessera::detail {
 
@@ -19,8 +20,8 @@ namespace tessera::detail {
 class UpdatedOperands {
  public:
   /// Make it before the `OpCall`, which replaces the `operands` with their conversions. Bit i of `which` is operand i.
-  UpdatedOperands(std::string_view op, unsigned which, std::span<const VariablePtr> operands)
-      : op_(op), operands_(operands) {
+  UpdatedOperands(std::string_view op, unsigned which, std::span<VariablePtr> operands) : op_(op), operands_(operands) {
+    StandIns::replace_all(operands);
     for (std::size_t i = 0; i < operands.size(); ++i) {
       if (!contains(which, static_cast<int>(i))) continue;
       operands[i]->note_read(op);

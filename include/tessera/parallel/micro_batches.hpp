@@ -10,7 +10,9 @@
 #include <tessera/core/function_ref.hpp>
 #include <tessera/parallel/micro_batches/gradients.hpp>
 #include <tessera/parallel/micro_batches/weights.hpp>
-#include <tessera/parallel/pipeline/schedule.hpp>
+#include <tessera/parallel/pipeline/alternating.hpp>
+#include <tessera/parallel/pipeline/interleaved.hpp>
+#include <tessera/parallel/pipeline/shared_weights.hpp>
 #include <tessera/parallel/pipeline/stages.hpp>
 
 namespace tessera {
@@ -70,21 +72,44 @@ class MicroBatchRun {
     for (const Placement<N>& stage : stages) ranks_ = joined(ranks_, *mesh_of(stage), op);
     const Mesh& last_stage = *mesh_of(stages.last());
     try {
-      run_schedule(stages, batches_.count(), forward,
-                   [&](const Variable& loss, bool last) { differentiate(loss, last, stages.size() == 1, backward); });
+      run_schedule(stages, forward, backward);
       if (!complete_ && batches_.weights().empty()) correct_all(last_stage);
     } catch (...) {
       gradients_.merge();
       throw;
     }
     gradients_.merge();
+    shared_.return_gradients();
     return make_variable(weights_.mean_loss());
   }
 
  private:
   static constexpr std::string_view op = "micro-batches";
 
-  void differentiate(const Variable& loss, bool last, bool one_stage, Backward backward) {
+  template <int N>
+  void run_schedule(const Stages<N>& stages, FunctionRef<VariablePtr(int)> forward, Backward backward) {
+    require(current<StageLinks>() == nullptr, "micro-batches: a pipeline is running already. Nest no other in it");
+    const int count = batches_.count();
+    const auto differentiate = [&](const Variable& loss) {
+      weigh(loss, stages.size() == 1);
+      run_backward(loss, true, backward);
+    };
+    if (stages.size() == 1) {
+      for (int i = 0; i < count; ++i) differentiate(*forward(i));
+      return;
+    }
+    PipelineShape shape{{}, stages.size(), stages.stage_of(communicator_of(*ranks_, op).rank())};
+    for (const Placement<N>& chunk : stages.chunks()) shape.chunks.push_back(mesh_of(chunk));
+    if (std::ssize(shape.chunks) == shape.stages)
+      return AlternatingSchedule(std::move(shape), shared_).run(count, forward, differentiate);
+    InterleavedSchedule<>(std::move(shape), shared_, count)
+        .run({forward, [&](const Variable& loss) { weigh(loss, false); },
+              [&](const Variable& root, bool is_loss) { run_backward(root, is_loss, backward); }});
+  }
+
+  /// Takes in the next micro-batch's loss.
+  void weigh(const Variable& loss, bool one_stage) {
+    const bool last = ++weighed_ == batches_.count();
     const MeshPtr& holders = loss.array->distribution().mesh;
     if (holders) ranks_ = joined(ranks_, *holders, op);
     const bool given = !batches_.weights().empty();
@@ -97,13 +122,19 @@ class MicroBatchRun {
     }
     complete_ = last && all_know;
     if (complete_) gradients_.merge();
-    const auto clear = [&](const Array& gradient) { weights_.clear_if_weightless(gradient); };
+  }
+
+  /// `is_loss` says that `root` is the loss that was weighed last.
+  void run_backward(const Variable& root, bool is_loss, Backward backward) {
+    const auto clear = [&](const Array& gradient) {
+      if (is_loss) weights_.clear_if_weightless(gradient);
+    };
     ScalarHook hook(clear);
     const Current<ScalarHook> listening(hook);
-    if (complete_ || given) return backward(loss, weights_.seed(), complete_);
+    if (complete_ || !batches_.weights().empty()) return backward(root, weights_.seed(), complete_);
     const Traffic& traffic = communicator_of(*ranks_, op).traffic();
     const std::int64_t calls = traffic.calls();
-    gradients_.collect([&] { backward(loss, weights_.seed(), false); });
+    gradients_.collect([&] { backward(root, weights_.seed(), false); });
     gradients_met_ = gradients_met_ || traffic.calls() != calls;
   }
 
@@ -130,7 +161,9 @@ class MicroBatchRun {
   const optim::MicroBatches& batches_;
   MicroBatchWeights<D> weights_;
   StepGradients<D> gradients_;
+  SharedWeights shared_;
   MeshPtr ranks_;  // Those of the stages and the loss.
+  int weighed_ = 0;
   bool gradients_met_ = false;
   bool complete_ = false;
 };

@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstddef>
 #include <optional>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -13,6 +14,29 @@
 #include <tessera/parallel/pipeline/stages.hpp>
 #include <tessera/parallel/pipeline/to_stage.hpp>
 #include <tessera/sbp/sbp.hpp>
+
+namespace tessera::detail {
+
+/// A stage for each index along the first mesh axis.
+template <int N>
+Stages<N - 1> slices_of(const Placement<N>& mesh) {
+  std::vector<Placement<N - 1>> slices;
+  slices.reserve(static_cast<std::size_t>(mesh.shape()[0]));
+  for (int stage = 0; stage < mesh.shape()[0]; ++stage) slices.push_back(mesh.template slice<0>(stage));
+  return Stages<N - 1>(std::move(slices));
+}
+
+/// A weight [out, in] on a 2-D mesh. If ops gather it across the rows and keep the parts within a row, both cannot
+/// split one axis: splits nest, so the part that a rank computes with would lie in other columns of the mesh. The outer
+/// split then takes the other axis, and the gather stays within a column.
+template <class Outer, class Inner, class InnerBatch>
+struct MatrixOnMesh {
+  static constexpr AxisSbp inner = Inner::value[0];
+  static constexpr bool clash = Outer::value[0] == inner && inner.is_split() && !InnerBatch::value[0].is_split();
+  using Type = Nd<std::conditional_t<clash, Split<inner.axis == 0 ? 1 : 0>, Outer>, Inner>;
+};
+
+}  // namespace tessera::detail
 
 namespace tessera::nn {
 
@@ -78,16 +102,12 @@ struct TensorParallel : DataParallel {
 
 /// Each stage has some of the blocks. A stage of several ranks is data parallel.
 struct Pipeline : DataParallel {
-  /// Runs of consecutive ranks; by default one rank a stage.
+  /// Runs of consecutive ranks; by default one rank a stage. They serve `Zero1`, `Zero3` and `TensorParallel` too.
   static Stages<1> place(const World& world, std::optional<int> stages = std::nullopt) {
     const int count = stages.value_or(world.size());
     require(count >= 1 && world.size() % count == 0, "Pipeline: ", world.size(), " ranks do not form ", count,
             " equal stages. Use a multiple of the stages");
-    const Placement<2> mesh = world.mesh(count, world.size() / count);
-    std::vector<Placement<1>> rows;
-    rows.reserve(static_cast<std::size_t>(count));
-    for (int stage = 0; stage < count; ++stage) rows.push_back(mesh.slice<0>(stage));
-    return Stages<1>(std::move(rows));
+    return detail::slices_of(world.mesh(count, world.size() / count));
   }
 };
 
@@ -97,20 +117,25 @@ struct Hybrid {
   static_assert(!std::derived_from<Outer, Pipeline> && !std::derived_from<Inner, Pipeline>,
                 "Stages are placements, not a mesh axis. Keep the other strategy, and give the model several Stages.");
   ///@{
-  /// `Outer`'s on the first mesh axis, and `Inner`'s on the second.
+  /// `Outer`'s on the first mesh axis, and `Inner`'s on the second. Where `Zero3` would split the axis of a matrix that
+  /// `TensorParallel` splits within the rows, it splits the other.
   using Batch = Nd<typename Outer::Batch, typename Inner::Batch>;
-  using Column = Nd<typename Outer::Column, typename Inner::Column>;
-  using Row = Nd<typename Outer::Row, typename Inner::Row>;
+  using Column =
+      typename detail::MatrixOnMesh<typename Outer::Column, typename Inner::Column, typename Inner::Batch>::Type;
+  using Row = typename detail::MatrixOnMesh<typename Outer::Row, typename Inner::Row, typename Inner::Batch>::Type;
   using Weight = Nd<typename Outer::Weight, typename Inner::Weight>;
   ///@}
   static constexpr bool split_state = Outer::split_state || Inner::split_state;  ///< If either asks for it.
 
-  /// Rows of `inner` ranks; by default 2, unless there is only one.
-  static Stages<2> place(const World& world, std::optional<int> inner = std::nullopt) {
-    const int row = inner.value_or(std::min(2, world.size()));
-    require(row >= 1 && world.size() % row == 0, "Hybrid: ", world.size(), " ranks do not form a mesh with rows of ",
-            row, ". Use a multiple of the row's ranks");
-    return world.mesh(world.size() / row, row);
+  /// Rows of `inner` ranks; by default 2, unless there is only one. Each of the `stages` gets consecutive rows.
+  static Stages<2> place(const World& world, std::optional<int> inner = std::nullopt, int stages = 1) {
+    require(stages >= 1 && world.size() % stages == 0, "Hybrid: ", world.size(), " ranks do not form ", stages,
+            " equal stages. Use a multiple of the stages");
+    const int ranks = world.size() / stages;
+    const int row = inner.value_or(std::min(2, ranks));
+    require(row >= 1 && ranks % row == 0, "Hybrid: ", ranks, " ranks do not form a mesh with rows of ", row,
+            ". Use a multiple of the row's ranks", stages > 1 ? " for each stage" : "");
+    return detail::slices_of(world.mesh(stages, ranks / row, row));
   }
 };
 

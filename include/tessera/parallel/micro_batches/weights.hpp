@@ -225,6 +225,9 @@ class MicroBatchWeights {
       double known = divisor.known;
       ArrayPtr measured = divisor.measured;
       if (is_remote(divisor)) {
+        require(!measured->distribution().mesh->is_stand_in(),
+                "micro-batches: interleaved stages cannot fetch the count of a mean from an earlier chunk",
+                CountsJudge::remedy);
         const MeshPtr& mesh = mean_loss_->distribution().mesh;
         measured = convert_array(measured, measured->layout.with(Distribution{{}, mesh, {{}, mesh->axes()}}), op);
       }

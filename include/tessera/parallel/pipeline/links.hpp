@@ -1,10 +1,8 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 #include <string_view>
 #include <utility>
-#include <vector>
 
 #include <tessera/array/redistribute.hpp>
 #include <tessera/autograd/variable.hpp>
@@ -14,74 +12,55 @@
 #include <tessera/core/list.hpp>
 #include <tessera/core/process_wide.hpp>
 #include <tessera/core/rank_context.hpp>
-
-// What crosses stages under the one-forward-one-backward schedule.
-//
-// Every rank runs the whole model for each micro-batch and computes only its own stage, but stages order their forwards
-// and backwards differently: each runs one forward further ahead than the next. Left alone, a stage would be sending
-// an activation while the next sends it a gradient. So a stage holds that activation back until the gradient has come.
-// Both ends of a link then make the same blocking exchanges in the same order, which needs no buffering from any
-// transport.
+#include <tessera/parallel/pipeline/shared_weights.hpp>
 
 namespace tessera::detail {
 
-/// One rank's links to its neighbouring stages, while a schedule runs.
+/// A pipeline as one rank sees it.
+struct PipelineShape {
+  List<MeshPtr> chunks;  ///< In the model's order. Chunk `c` is on stage `c % stages`.
+  int stages;
+  int stage;  ///< This rank's, or -1.
+};
+
+/// What `to_stage` sees of a schedule, which is the rank's `current` one while it runs.
 class TESSERA_VISIBLE StageLinks {
  public:
-  /// `stage` is this rank's, or -1.
-  StageLinks(List<const Mesh*> stages, int stage) : stages_(std::move(stages)), stage_(stage) {}
+  StageLinks(const StageLinks&) = delete;
+  StageLinks& operator=(const StageLinks&) = delete;
+  virtual ~StageLinks() = default;
 
-  /// The forwards that this rank runs before the one that its first backward follows.
-  [[nodiscard]] int lead() const { return stage_ < 0 ? 0 : static_cast<int>(stages_.size()) - 1 - stage_; }
+  /// The chunk that `mesh` stands in for, or else `mesh` itself.
+  [[nodiscard]] virtual const MeshPtr& original(const MeshPtr& mesh) const { return mesh; }
 
-  void begin_forward(int micro_batch) {
-    forward_ = micro_batch;
-    gradients_due_.push_back(0);
-  }
-
-  void begin_backward(int micro_batch) {
-    forward_ = -1;
-    if (gradients_due_[static_cast<std::size_t>(micro_batch)] == 0) send_held();
-  }
-
-  /// Also for the end of a backward, since the loss need not depend on all that was sent.
-  void send_held() {
-    for (const auto& [array, to] : std::exchange(held_, {})) exchange(array, to);
-  }
-
-  /// Takes a tensor to the next stage, differentiably.
+  /// Takes a tensor to another mesh, differentiably: an activation to the next chunk, or a parameter to any.
   VariablePtr cross(const VariablePtr& x, const Layout& to) {
-    const Mesh* from = x->array->distribution().mesh.get();
+    const MeshPtr& from = original(x->array->distribution().mesh);
+    const int source = chunk_of(from);
+    const int target = chunk_of(to.distribution.mesh);
+    const bool is_parameter = x->frozen || (x->node && x->node->is_leaf());
+    if (is_parameter && source < 0 && target >= 0) return share(x, to);
     require(forward_ >= 0, op, ": a backward cannot move tensors between stages. Call it outside recompute");
-    require(follows(from, to.distribution.mesh.get()), op, ": among micro-batches a tensor moves from one stage to ",
+    require(source >= 0 && target == source + 1, op, ": among micro-batches a tensor moves from one stage to ",
             "the next, not from ", *from, " to ", *to.distribution.mesh,
             ". Hand it on stage by stage, or make it Broadcast on ranks that include the stage");
-    const bool sends = from->has_self();
-    const bool holds = sends && forward_ >= lead();
-    if (holds) held_.push_back({x->array, to});
-    if (sends && x->is_recorded()) ++gradients_due_.back();
-    const auto backward = [back = x->array->layout.gradient(), sends,
-                           micro_batch = static_cast<std::size_t>(forward_)](const ArrayPtr& gradient) {
-      ArrayPtr returned = exchange(gradient, back);
-      StageLinks* links = current<StageLinks>();
-      if (sends && links != nullptr && --links->gradients_due_.at(micro_batch) == 0) links->send_held();
-      return returned;
-    };
-    return record_unary(op, holds ? make_array(to) : exchange(x->array, to), *x, backward);
+    return hand_on(source, x, to);
   }
 
- private:
-  struct Held {
-    ArrayPtr array;
-    Layout to;
-  };
-
+ protected:
   static constexpr std::string_view op = "to_stage";
 
-  [[nodiscard]] bool follows(const Mesh* from, const Mesh* to) const {
-    for (std::size_t stage = 1; stage < stages_.size(); ++stage)
-      if (stages_[stage - 1] == from && stages_[stage] == to) return true;
-    return false;
+  StageLinks(PipelineShape shape, SharedWeights& shared) : shape_(std::move(shape)), shared_(&shared) {}
+
+  [[nodiscard]] const PipelineShape& shape() const { return shape_; }
+  /// The micro-batch whose forward is running, or -1.
+  [[nodiscard]] int forward() const { return forward_; }
+  void set_forward(int micro_batch) { forward_ = micro_batch; }
+
+  [[nodiscard]] int chunk_of(const MeshPtr& mesh) const {
+    for (std::size_t chunk = 0; chunk < shape_.chunks.size(); ++chunk)
+      if (shape_.chunks[chunk] == mesh) return static_cast<int>(chunk);
+    return -1;
   }
 
   static ArrayPtr exchange(const ArrayPtr& array, const Layout& to) {
@@ -90,11 +69,25 @@ class TESSERA_VISIBLE StageLinks {
     return convert_array(array, to, op);
   }
 
-  List<const Mesh*> stages_;
-  int stage_;
-  int forward_ = -1;                         // The micro-batch whose forward is running.
-  std::vector<std::int64_t> gradients_due_;  // From the next stage, by micro-batch.
-  List<Held> held_;
+ private:
+  virtual VariablePtr hand_on(int from_chunk, const VariablePtr& x, const Layout& to) = 0;
+
+  /// All stages begin with the first micro-batch's forward, so only there can any two of them meet.
+  VariablePtr share(const VariablePtr& weight, const Layout& to) {
+    if (VariablePtr copy = shared_->find(weight, to)) return copy;
+    require(forward_ == 0, op, ": the first micro-batch has not taken this weight to ", *to.distribution.mesh,
+            ", and a later one cannot fetch it. Call to_stage on it in every micro-batch");
+    Confinement none;
+    const Current<Confinement> lifted(none);
+    return shared_->fetch(weight, to);
+  }
+
+  PipelineShape shape_;
+  SharedWeights* shared_;
+  int forward_ = -1;
+  Confinement confinement_{shape_.stage >= 0 ? shape_.chunks[static_cast<std::size_t>(shape_.stage)].get() : nullptr};
+  Current<Confinement> confined_{confinement_};
+  Current<StageLinks> linked_{*this};
 };
 
 }  // namespace tessera::detail
