@@ -1,8 +1,8 @@
 cmake_minimum_required(VERSION 3.21)
 project(tessera VERSION 0.1.0 DESCRIPTION "Neural networks across ranks, with layouts as types" LANGUAGES CXX)
 
-option(TESSERA_BUILD_TESTS "Build the tests (needs doctest, and what tessera::data does)" OFF)
-option(TESSERA_BUILD_EXAMPLES "Build the examples and benchmarks (needs CLI11, and what tessera::data does)" OFF)
+option(TESSERA_BUILD_TESTS "Build the tests (needs doctest, and what tessera::data and tessera::text do)" OFF)
+option(TESSERA_BUILD_EXAMPLES "Build the examples and benchmarks (needs CLI11, and what tessera::data and tessera::text do)" OFF)
 option(TESSERA_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
 
 find_package(Threads REQUIRED)
@@ -40,6 +40,16 @@ add_library(tessera_io INTERFACE)
 add_library(tessera::io ALIAS tessera_io)
 set_target_properties(tessera_io PROPERTIES EXPORT_NAME io)
 target_link_libraries(tessera_io INTERFACE tessera::tessera nlohmann_json::nlohmann_json)
+
+include(cmake/tessera-text-libraries.cmake)
+if(tessera_text_missing)
+  message(STATUS "${tessera_text_missing} tessera::tessera does not need it.")
+endif()
+add_library(tessera_text INTERFACE)
+add_library(tessera::text ALIAS tessera_text)
+set_target_properties(tessera_text PROPERTIES EXPORT_NAME text)
+target_link_libraries(tessera_text INTERFACE tessera::tessera nlohmann_json::nlohmann_json tessera_vendor::PCRE2
+                                             tessera_vendor::utf8proc)
 
 find_package(MPI QUIET COMPONENTS CXX)
 if(NOT MPI_CXX_FOUND)

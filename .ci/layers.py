@@ -13,7 +13,7 @@ PUBLIC_ONLY = [LIBRARY / "models", ROOT / "examples"]
 
 # A layer includes only itself and those before it.
 LAYERS = ["core", "sbp", "device", "comm", "array", "autograd", "op", "tensor", "ops", "inspect", "nn", "parallel", "optim",
-          "io", "data", "models", "testing"]
+          "io", "data", "text", "models", "testing"]
 
 # These see only the families of tuned kernels, and no device's own.
 PORTABLE = ["array", "autograd", "op", "tensor", "ops", "nn", "parallel", "optim"]
@@ -22,8 +22,10 @@ PORTABLE = ["array", "autograd", "op", "tensor", "ops", "nn", "parallel", "optim
 CONFINED = {
     r"cuda|cublas|cudnn|nccl|thrust/|cub/|tessera/(device/cuda/|comm/nccl/|cuda\.|thrust\.)": r"device/cuda/|comm/nccl/|cuda\.|thrust\.",
     r"mpi\.h|tessera/(comm/mpi/|mpi\.)": r"comm/mpi/|mpi\.",
-    r"nlohmann/|tessera/io/": r"io/|models/gpt_pretrained\.",
-    r"jpeglib|jerror|png\.h|zlib|tessera/data/": r"data/",
+    r"nlohmann/|tessera/io/": r"io/|text/|models/gpt_pretrained\.",
+    r"jpeglib|jerror|png\.h|zlib|tessera/data/(?!loader|dataset\.|random\.)": r"data/",
+    r"tessera/data/": r"data/|text/",
+    r"pcre2|utf8proc|tessera/text/": r"text/",
     r"webp/|tessera/data/webp\.": r"data/webp\.",
 }
 

@@ -1,7 +1,7 @@
 # find_package(tessera) gives tessera::tessera. The component `data` adds tessera::data, which needs zlib,
 # libjpeg-turbo and libpng, and uses libwebp if it is there; `mpi` adds tessera::mpi, which needs MPI; and `cuda` adds
-# tessera::cuda, which needs the CUDA Toolkit, cuDNN and NCCL. `io` adds tessera::io, which needs nlohmann_json, and
-# `kernels` adds tessera::kernels.
+# tessera::cuda, which needs the CUDA Toolkit, cuDNN and NCCL. `io` adds tessera::io, which needs nlohmann_json;
+# `text` adds tessera::text, which needs that, PCRE2 and utf8proc; and `kernels` adds tessera::kernels.
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
 include("${CMAKE_CURRENT_LIST_DIR}/tessera-targets.cmake")
@@ -25,6 +25,13 @@ foreach(_tessera_component IN LISTS tessera_FIND_COMPONENTS)
       include("${CMAKE_CURRENT_LIST_DIR}/tessera-io-targets.cmake")
       set(tessera_io_FOUND TRUE)
     endif()
+  elseif(_tessera_component STREQUAL "text")
+    include("${CMAKE_CURRENT_LIST_DIR}/tessera-text-libraries.cmake")
+    set(_tessera_reason "${tessera_text_missing}")
+    if(NOT tessera_text_missing)
+      include("${CMAKE_CURRENT_LIST_DIR}/tessera-text-targets.cmake")
+      set(tessera_text_FOUND TRUE)
+    endif()
   elseif(_tessera_component STREQUAL "mpi")
     set(_tessera_reason "tessera::mpi needs MPI, which was not found. Install it (Debian: libopenmpi-dev).")
     find_package(MPI QUIET COMPONENTS CXX)
@@ -45,7 +52,7 @@ foreach(_tessera_component IN LISTS tessera_FIND_COMPONENTS)
     set(tessera_kernels_FOUND TRUE)
   else()
     set(_tessera_reason
-        "Tessera has no component \"${_tessera_component}\". Its components are: cuda, data, io, kernels, mpi.")
+        "Tessera has no component \"${_tessera_component}\". Its components are: cuda, data, io, kernels, mpi, text.")
   endif()
   if(tessera_FIND_REQUIRED_${_tessera_component} AND NOT tessera_${_tessera_component}_FOUND)
     set(tessera_FOUND FALSE)

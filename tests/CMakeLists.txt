@@ -8,7 +8,7 @@ target_compile_options(test_main PRIVATE $<$<NOT:$<CONFIG:Debug>>:-Og>)
 target_include_directories(test_main PUBLIC .)
 target_compile_definitions(test_main PUBLIC "TESSERA_TEST_DIR=\"${CMAKE_CURRENT_SOURCE_DIR}\""
                                             DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
-target_link_libraries(test_main PUBLIC doctest::doctest tessera::data tessera::io)
+target_link_libraries(test_main PUBLIC doctest::doctest tessera::data tessera::io tessera::text)
 if(TESSERA_BUILD_CUDA AND NOT TESSERA_TEST_THOROUGH)
   target_compile_definitions(test_main INTERFACE TESSERA_TEST_HALF_ON_CUDA)
 endif()

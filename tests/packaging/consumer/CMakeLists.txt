@@ -31,6 +31,11 @@ if(COMPONENTS STREQUAL "io")
   target_link_libraries(io PRIVATE tessera::io)
 endif()
 
+if(COMPONENTS STREQUAL "text")
+  add_executable(text text.cpp)
+  target_link_libraries(text PRIVATE tessera::text)
+endif()
+
 if(COMPONENTS STREQUAL "kernels")
   add_library(without OBJECT kernels/without.cpp)
   target_link_libraries(without PRIVATE tessera::tessera)
