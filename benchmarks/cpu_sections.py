@@ -8,12 +8,13 @@ import sys
 import tempfile
 import time
 
+import tokenizing
 from harness import BEST, HERE, Harness, output_of
 from workers import summary
 
 LARGE_PHOTOS = pathlib.Path("/usr/share/backgrounds/mate/nature")
 GFLOP_AN_IMAGE = 24.3  # A ResNet-50 training step, by direct convolution.
-SECTIONS = ["training", "gpt", "loader", "dispatch", "construction", "checkpoints", "gemm", "all_reduce", "models", "operators",
+SECTIONS = ["training", "gpt", "loader", "tokenize", "dispatch", "construction", "checkpoints", "gemm", "all_reduce", "models", "operators",
             "everyday", "fashion_mnist", "build_time"]
 
 
@@ -96,6 +97,9 @@ class CpuBenchmarks(Harness):
             if not self.args.photos:
                 output_of(self.programs / "loader", folder, "--cut-from", LARGE_PHOTOS)
             return self.beside_pytorch("loader", self.args.photos or folder, peer=timm)
+
+    def tokenize(self):
+        return tokenizing.tokenize(self)
 
     def construction(self):
         with tempfile.TemporaryDirectory(dir=self.args.build) as folder:

@@ -65,11 +65,11 @@ def training(rows):
     return f"{times}\n\nThe peak of these cores is {rows[0]['peak_gflops']:.0f} GFLOP/s.\n\n{memory}"
 
 
-def gpt(cases):
+def gpt(cases, names=PEERS):
     def memory(row):
         return " / ".join(f"{row[side]['peak_mb']:,}" for side in ["tessera", *PEERS] if side in row)
 
-    return beside_peers(cases, more={"Peak MB, in that order": memory})
+    return beside_peers(cases, more={"Peak MB, in that order": memory}, names=names)
 
 
 def gemm(rows):
@@ -95,6 +95,7 @@ TABLES = {
     "operators": beside_peers,
     "everyday": beside_peers,
     "loader": lambda cases: beside_peers(cases, names={"best": "PyTorch with timm"}),
+    "tokenize": lambda cases: gpt(cases, {"best": "`tokenizers`"}),
     "dispatch": lambda cases: beside_peers(cases, unit="µs", scale=1e3, names={"best": "PyTorch's DTensor"}),
     "construction": beside_peers,
     "checkpoints": checkpoints,

@@ -9,6 +9,8 @@ foreach(source IN LISTS programs)
                    "${CMAKE_CURRENT_SOURCE_DIR}/expect_output.cmake")
 endforeach()
 target_link_libraries(manual_data PRIVATE tessera::data)
+target_link_libraries(manual_text PRIVATE tessera::data tessera::text)
+target_compile_definitions(manual_text PRIVATE "TESSERA_TEST_DIR=\"${PROJECT_SOURCE_DIR}/tests\"")
 
 tessera_add_test(docs/snippets "${TESSERA_PYTHON}" "${CMAKE_CURRENT_SOURCE_DIR}/snippets.py")
 tessera_add_test(docs/figures "${TESSERA_PYTHON}" "${CMAKE_CURRENT_SOURCE_DIR}/figures.py")

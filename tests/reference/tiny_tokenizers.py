@@ -107,13 +107,15 @@ def families(size):
 def write(folder, tokenizer, texts):
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    special = {id for id, token in tokenizer.get_added_tokens_decoder().items() if token.special}
     with open(folder / "cases.jsonl", "w") as file:
         for number, text in enumerate(texts):
             plain = number % 4 == 3  # No special token is added, found or decoded.
             tokenizer.encode_special_tokens = plain
             ids = tokenizer.encode(text, add_special_tokens=not plain).ids
-            case = {"text": text, "plain": plain, "ids": ids, "decoded": tokenizer.decode(ids, skip_special_tokens=number % 2 == 1)}
-            print(json.dumps({**case, "skip": number % 2 == 1}, separators=(",", ":")), file=file)
+            skip = number % 2 == 1  # Its own skip_special_tokens misses a token that the normalizer changes.
+            decoded = tokenizer.decode([id for id in ids if not (skip and id in special)], skip_special_tokens=False)
+            print(json.dumps({"text": text, "plain": plain, "ids": ids, "decoded": decoded, "skip": skip}, separators=(",", ":")), file=file)
 
 
 def main():

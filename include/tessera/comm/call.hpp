@@ -82,6 +82,12 @@ constexpr std::uint64_t hash_combine(std::uint64_t hash, std::int64_t value) {
   return (hash ^ static_cast<std::uint64_t>(value)) * 0x100000001b3U + 1;
 }
 
+/// Checkpoints hold such hashes, so neither function may change.
+constexpr std::uint64_t hash_text(std::uint64_t hash, std::string_view letters) {
+  for (const char letter : letters) hash = hash_combine(hash, static_cast<unsigned char>(letter));
+  return hash_combine(hash, -1);
+}
+
 /// "rank 2" or "ranks [0, 1]".
 [[gnu::noinline]] inline std::string ranks_text(const std::vector<int>& ranks) {
   return ranks.size() == 1 ? text("rank ", ranks[0]) : text("ranks ", list_text(ranks));

@@ -77,8 +77,8 @@ class Loader {
   /// What `.skip_bad` has left out so far, each sample once. It is the same on every rank.
   [[nodiscard]] const std::vector<SkippedSample>& skipped() const { return feed_->skipped(); }
 
-  /// The names in `state_dict()` that identify a data set with classes, labels or paths. A state without them is taken
-  /// on trust.
+  /// The names in `state_dict()` that identify a data set with classes, labels, paths or a fingerprint. A state without
+  /// them is taken on trust.
   static constexpr std::array<std::string_view, 2> optional_state{"data.classes", "data.samples"};
 
   /// The position, which is past the batch in hand, and hashes of the data set. It does not depend on ranks or workers.
@@ -108,7 +108,7 @@ class Loader {
               " than the data set has. Resume with the same data, or accept the change with .skip = {\"*.", key, "\"}");
     };
     check_same("data.classes", feed_->plan().classes, "class names");
-    check_same("data.samples", feed_->hash_of_samples(), "file names or labels");
+    check_same("data.samples", feed_->hash_of_samples(), "file names or labels, or other tokens,");
     require((state.at("shuffle") != 0) == feed_->shuffles(), "load_state_dict: the loader was saved with .shuffle ",
             feed_->shuffles() ? "off" : "on", ", so its position is in another order. Resume with the same setting");
     require(epoch >= 0 && position >= 0 && position <= samples, "load_state_dict: there is no position ", position,
@@ -135,24 +135,36 @@ template <class Inputs>
 using LabelsFor = Tensor<typename Inputs::Device, std::int64_t, Contiguous<1>,
                          std::conditional_t<lies_by_sample<Inputs>, typename Inputs::Sbp, Local>>;
 
-/// Borrows an lvalue and keeps an rvalue. `make_share(dataset, slots)` starts a batch; `Local` ones are split.
+/// Borrows an lvalue and keeps an rvalue.
+template <class D>
+std::shared_ptr<const std::remove_cvref_t<D>> hold(D&& dataset) {
+  using Plain = const std::remove_cvref_t<D>;
+  if constexpr (std::is_lvalue_reference_v<D>) {
+    return std::shared_ptr<Plain>(std::shared_ptr<Plain>(), &dataset);
+  } else {
+    return std::make_shared<Plain>(std::forward<D>(dataset));
+  }
+}
+
+constexpr MeshSbp along_every_axis(AxisSbp each, int mesh_axes) {
+  MeshSbp sbp = Local::value;
+  for (; sbp.mesh_axes < mesh_axes; ++sbp.mesh_axes) sbp[sbp.mesh_axes] = each;
+  return sbp;
+}
+
+/// `make_share(dataset, slots)` starts a batch; `Local` ones are split.
 template <class D, int N, class MakeShare>
 std::unique_ptr<Feed> make_feed(D&& dataset, const Placement<N>& placement, MeshSbp sbp,
                                 const data::LoaderOptions& options, MakeShare make_share) {
-  using Plain = const std::remove_cvref_t<D>;
-  std::shared_ptr<Plain> held;
-  if constexpr (std::is_lvalue_reference_v<D>) {
-    held = std::shared_ptr<Plain>(held, &dataset);
-  } else {
-    held = std::make_shared<Plain>(std::forward<D>(dataset));
-  }
-  if (sbp.is_local())
-    for (; sbp.mesh_axes < N; ++sbp.mesh_axes) sbp[sbp.mesh_axes] = sbp::split(0);
+  const auto held = hold(std::forward<D>(dataset));
+  Distribution rows({0}, mesh_of(placement), sbp.is_local() ? along_every_axis(sbp::split(0), N) : sbp);
+  // Ranks outside the placement need a batch's shape too.
+  if (options.whole_batch) rows = {{0}, communicator_of(*rows.mesh, "loader").world(), Broadcast::value};
   SampleSource source{static_cast<std::int64_t>(held->size()),
                       [held, make = std::move(make_share)](std::int64_t slots) { return make(*held, slots); },
                       [held](std::int64_t index) { return sample_file(*held, index); },
                       [held] { return hash_of_samples(*held); }, hash_of_classes(*held)};
-  return std::make_unique<Feed>(std::move(source), Distribution({0}, mesh_of(placement), sbp), options);
+  return std::make_unique<Feed>(std::move(source), std::move(rows), options);
 }
 
 }  // namespace tessera::detail
@@ -169,6 +181,7 @@ Loader<Batch<Inputs, Labels>> loader(D&& dataset, const Placement<N>& placement,
                 "A loader splits batches by sample only. Ask for Split<0>, and convert it with to_global.");
   static_assert(!detail::lies_by_sample<Inputs> || sbp == detail::sbp_of<Labels>,
                 "Inputs and labels are spread alike. Give both the same SBP.");
+  require(!options.whole_batch, "loader: .whole_batch is for a collation. Ask for Broadcast tensors instead");
   if constexpr (GlobalTensor<Inputs>) detail::spread<Inputs>(placement, {});
   return Loader<Batch<Inputs, Labels>>(detail::make_feed(
       std::forward<D>(dataset), placement, sbp, options, []<class S>(const S& from, std::int64_t slots) {
@@ -176,8 +189,8 @@ Loader<Batch<Inputs, Labels>> loader(D&& dataset, const Placement<N>& placement,
       }));
 }
 
-/// A batch is `collate(samples)` of this rank's share, which may be empty. It runs on the rank's thread, so it can make
-/// tensors.
+/// A batch is `collate(samples)` of this rank's share, which may be empty, or with `.whole_batch` of all samples. It
+/// runs on the rank's thread, so it can make tensors.
 template <detail::DatasetArgument D, int N, std::invocable<std::vector<SampleOf<std::remove_cvref_t<D>>>> Collate>
 Loader<detail::Collated<std::remove_cvref_t<D>, Collate>> loader(D&& dataset, const Placement<N>& placement,
                                                                  const LoaderOptions& options, Collate collate) {

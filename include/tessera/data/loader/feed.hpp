@@ -39,6 +39,8 @@ struct LoaderOptions {
   int prefetch = 2;                     ///< Batches that the workers read ahead.
   std::optional<std::uint64_t> seed{};  ///< By default that of the launch.
   bool skip_bad = false;                ///< Leave a `BadSample` out of its batch, and report it, instead of throwing.
+  /// Every rank reads all samples and gives them to its collation, which can then make global tensors of any shape.
+  bool whole_batch = false;
 };
 
 /// A sample that `LoaderOptions::skip_bad` has left out.

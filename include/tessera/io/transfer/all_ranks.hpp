@@ -14,11 +14,6 @@
 
 namespace tessera::detail {
 
-constexpr std::uint64_t hash_text(std::uint64_t hash, std::string_view letters) {
-  for (const char letter : letters) hash = hash_combine(hash, letter);
-  return hash_combine(hash, -1);
-}
-
 /// A call that every rank of the launch makes, and that fails on all of them or on none.
 class AllRanks {
  public:
