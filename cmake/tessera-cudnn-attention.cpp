@@ -30,7 +30,7 @@ class FrontEndAttention final : public CudnnAttentionPlan {
     const Tensor q = input(query), k = input(key), v = input(value);
     if (problem.backward) {
       auto options = front::graph::SDPA_backward_attributes();
-      options.set_causal_mask(problem.causal).set_attn_scale(problem.scale);
+      set_masks(options);
       options.set_deterministic_algorithm(problem.deterministic);
       const auto [dq, dk, dv] = graph_->sdpa_backward(q, k, v, input(y), input(dy), input(log_sums), options);
       describe(*dq, dquery).set_output(true);
@@ -38,7 +38,8 @@ class FrontEndAttention final : public CudnnAttentionPlan {
       describe(*dv, dvalue).set_output(true);
     } else {
       auto options = front::graph::SDPA_attributes();
-      options.set_generate_stats(true).set_causal_mask(problem.causal).set_attn_scale(problem.scale);
+      set_masks(options);
+      options.set_generate_stats(true);
       const auto [result, statistics] = graph_->sdpa(q, k, v, options);
       describe(*result, y).set_output(true);
       describe(*statistics, log_sums).set_output(true);
@@ -54,7 +55,7 @@ class FrontEndAttention final : public CudnnAttentionPlan {
   const char* run(cudnnHandle_t handle, const CudnnAttentionMemory& at, void* workspace) override {
     std::unordered_map<std::int64_t, void*> memory;
     std::int64_t id = query;
-    for (const void* array : {at.query, at.key, at.value, at.y, at.log_sums, at.dy, at.dquery, at.dkey, at.dvalue}) {
+    for (const void* array : at.all()) {
       if (array != nullptr) memory[id] = const_cast<void*>(array);
       ++id;
     }
@@ -69,7 +70,29 @@ class FrontEndAttention final : public CudnnAttentionPlan {
   using Tensor = std::shared_ptr<Attributes>;
 
   /// In the order of `CudnnAttentionMemory`.
-  enum Id : std::uint8_t { query = 1, key, value, y, log_sums, dy, dquery, dkey, dvalue };
+  enum Id : std::uint8_t {
+    query = 1,
+    key,
+    value,
+    y,
+    log_sums,
+    dy,
+    dquery,
+    dkey,
+    dvalue,
+    bias,
+    query_lengths,
+    key_lengths
+  };
+
+  template <class Options>
+  void set_masks(Options& options) {
+    options.set_causal_mask(problem_.causal).set_attn_scale(problem_.scale);
+    if (problem_.window > 0) options.set_diagonal_band_left_bound(problem_.window);
+    if (problem_.bias[0] > 0) options.set_bias(input(bias));
+    if (problem_.has_lengths)
+      options.set_padding_mask(true).set_seq_len_q(input(query_lengths)).set_seq_len_kv(input(key_lengths));
+  }
 
   Attributes& describe(Attributes& tensor, Id id) const {
     const auto list = [](const CudnnAttentionProblem::Sizes& sizes) { return std::vector(sizes.begin(), sizes.end()); };
@@ -79,6 +102,14 @@ class FrontEndAttention final : public CudnnAttentionPlan {
       case log_sums:
         tensor.set_data_type(front::DataType_t::FLOAT);
         return tensor.set_dim({batch, heads, queries, 1}).set_stride({heads * queries, queries, 1, 1});
+      case bias: {
+        const auto& sizes = problem_.bias;
+        return tensor.set_dim(list(sizes)).set_stride({sizes[1] * queries * sizes[3], queries * sizes[3], sizes[3], 1});
+      }
+      case query_lengths:
+      case key_lengths:
+        tensor.set_data_type(front::DataType_t::INT32);
+        return tensor.set_dim({batch, 1, 1, 1}).set_stride({1, 1, 1, 1});
       case query:
       case dquery: return tensor.set_dim(list(problem_.queries)).set_stride(list(problem_.query_strides));
       case y:

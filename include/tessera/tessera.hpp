@@ -45,6 +45,7 @@
 #include <tessera/ops/interpolate.hpp>
 #include <tessera/ops/layer_norm.hpp>
 #include <tessera/ops/linear.hpp>
+#include <tessera/ops/linear_cross_entropy.hpp>
 #include <tessera/ops/matmul.hpp>
 #include <tessera/ops/mse_loss.hpp>
 #include <tessera/ops/nms.hpp>
@@ -52,6 +53,7 @@
 #include <tessera/ops/pooling.hpp>
 #include <tessera/ops/reshape.hpp>
 #include <tessera/ops/roi_align.hpp>
+#include <tessera/ops/rotary_embedding.hpp>
 #include <tessera/ops/slice.hpp>
 #include <tessera/ops/smooth_l1_loss.hpp>
 #include <tessera/ops/softmax.hpp>
@@ -59,6 +61,7 @@
 #include <tessera/ops/topk.hpp>
 #include <tessera/ops/transpose.hpp>
 #include <tessera/ops/unary.hpp>
+#include <tessera/ops/update_cache.hpp>
 #include <tessera/ops/where.hpp>
 #include <tessera/optim/adam.hpp>
 #include <tessera/optim/clip.hpp>

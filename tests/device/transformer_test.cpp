@@ -12,6 +12,8 @@
 #include <tessera/device/cpu/row_norm.hpp>
 #include <tessera/ops/gelu.hpp>
 
+#include "support/exact_values.hpp"
+#include "support/plain_attention.hpp"
 #include "support/tuned_kernels.hpp"
 
 // The tuned kernels of a transformer against plain loops, at sizes that fill their registers and blocks.
@@ -20,69 +22,93 @@ namespace tessera::test::device_transformer {
 
 using Doubles = std::vector<double>;
 
-/// `y`, and the gradients of the query, the key and the value.
-std::array<Doubles, 4> plain_attention(const detail::AttentionShape& shape,
-                                       const detail::AttentionOperands<const float>& x, const float* dy) {
-  const detail::Dims at_query = shape.strides(shape.queries), at_key = shape.strides(shape.keys);
-  const Doubles per_query(shape.batch * at_query[0]), per_key(shape.batch * at_key[0]);
-  std::array<Doubles, 4> out{per_query, per_query, per_key, per_key};
-  auto& [y, dquery, dkey, dvalue] = out;
-  for (std::int64_t row = 0; row < shape.batch * shape.heads * shape.queries; ++row) {
-    const std::int64_t i = row % shape.queries, head = row / shape.queries;
-    const std::int64_t query = detail::dot({head / shape.heads, head % shape.heads, i, 0}, at_query);
-    const auto key = [&](std::int64_t j) {
-      return detail::dot({head / shape.heads, head % shape.heads, j, 0}, at_key);
-    };
-    const std::int64_t seen = shape.causal ? std::min(i + 1, shape.keys) : shape.keys;
-    Doubles weights(seen), gains(seen), dweights(seen);
-    double total = 0, mean = 0;
-    for (std::int64_t j = 0; j < seen; ++j) {
-      const bool kept = shape.dropout.draw.uniform<float>(row * shape.keys + j) >= shape.dropout.p;
-      gains[j] = kept ? 1 / (1 - shape.dropout.p) : 0;
-      for (std::int64_t d = 0, at = key(j); d < shape.depth; ++d) {
-        weights[j] += shape.scale * x.query[query + d] * x.key[at + d];
-        dweights[j] += gains[j] * dy[query + d] * x.value[at + d];
-      }
-      total += weights[j] = std::exp(weights[j]);
-    }
-    for (std::int64_t j = 0; j < seen; ++j) mean += (weights[j] /= total) * dweights[j];
-    for (std::int64_t j = 0; j < seen; ++j) {
-      const double dscore = shape.scale * weights[j] * (dweights[j] - mean);
-      for (std::int64_t d = 0, at = key(j); d < shape.depth; ++d) {
-        y[query + d] += gains[j] * weights[j] * x.value[at + d];
-        dvalue[at + d] += gains[j] * weights[j] * dy[query + d];
-        dquery[query + d] += dscore * x.key[at + d];
-        dkey[at + d] += dscore * x.query[query + d];
-      }
-    }
+/// An `AttentionCase` in the host's memory.
+template <class T>
+struct OnHost {
+  using Kernel = detail::Attention<Cpu>;
+
+  const AttentionCase& given;
+  std::array<std::vector<T>, 4> inputs;
+  std::vector<T> bias = converted<T>(given.bias_values());
+  std::vector<std::uint8_t> mask = converted<std::uint8_t>(given.mask_values());
+
+  OnHost(const AttentionCase& given, const std::array<Doubles, 4>& values) : given(given) {
+    for (std::size_t i = 0; i < 4; ++i) inputs[i] = converted<T>(values[i]);
   }
-  return out;
-}
+
+  [[nodiscard]] detail::AttentionOperands<const T> x() const {
+    return {inputs[0].data(), inputs[1].data(), inputs[2].data()};
+  }
+  [[nodiscard]] detail::AttentionMasking<T> masking() const {
+    const auto data = [](const std::vector<std::int64_t>& values) { return values.empty() ? nullptr : values.data(); };
+    return {{data(given.lengths), data(given.documents), data(given.offsets)},
+            given.per_score(reinterpret_cast<const bool*>(mask.data()), given.mask),
+            given.per_score(bias.data(), given.bias)};
+  }
+
+  detail::AttentionStatistics forward(T* y, bool for_backward) const {
+    return Kernel::forward(given.shape, x(), masking(), y, for_backward);
+  }
+};
 
 TEST_CASE("attention agrees with plain loops") {
-  using Kernel = detail::Attention<Cpu>;
+  std::vector<AttentionCase> cases = masked_attention_cases();
   for (const detail::AttentionShape& shape : {detail::AttentionShape{1, 2, 271, 271, 20, true, true, 0.7, {}},
                                               {2, 3, 50, 67, 64, false, false, 0.3, {0.25, {7, 1}, 0, 3 * 50 * 67}},
                                               {1, 1, 101, 9, 261, true, true, 0.2, {}},
-                                              {3, 1, 1, 1, 1, true, false, 1, {}}}) {
-    INFO(shape.queries, " queries");
-    const std::int64_t queries = shape.batch * shape.strides(shape.queries)[0];
-    const std::int64_t keys = shape.batch * shape.strides(shape.keys)[0];
-    const auto query = random_values<float>(queries, 1), dy = random_values<float>(queries, 2);
-    const auto key = random_values<float>(keys, 3), value = random_values<float>(keys, 4);
-    const detail::AttentionOperands<const float> x{query.data(), key.data(), value.data()};
-    const auto expected = plain_attention(shape, x, dy.data());
-    std::vector<float> dquery(queries), dkey(keys), dvalue(keys);
+                                              {1, 1, 200, 1030, 4, true, false, 4, {}, 1, 700},
+                                              {3, 1, 1, 1, 1, true, false, 1, {}}})
+    cases.push_back({shape});
+  cases.push_back({.shape = {16, 2, 3, 3, 4, true, false, 1, {}}, .bias = {1, 1, 3, 3}});
+  for (const AttentionCase& each : cases) {
+    INFO(each.shape.queries, " queries, ", each.shape.keys, " keys");
+    const OnHost<float> host(each, each.inputs());
+    const auto expected = each.results(each.inputs());
+    std::array<std::vector<float>, 5> room;
+    for (std::size_t i = 0; i < 5; ++i) room[i].resize(expected[i].size());
     on_each_cpu_setup([&] {
-      check_kernel<float>(expected[0], 2e-6, [&](float* y) { Kernel::forward(shape, x, y); });
-      for (std::size_t i = 0; i < 3; ++i)
-        check_kernel<float>(expected[1 + i], 2e-6, [&](float* out) {
-          std::array dx{dquery.data(), dkey.data(), dvalue.data()};
-          dx[i] = out;
-          Kernel::backward<float>(shape, x, dy.data(), {dx[0], dx[1], dx[2]});
+      for (std::size_t i = 0; i < (host.bias.empty() ? 4 : 5); ++i)
+        check_kernel<float>(expected[i], 2e-6, [&](float* out) {
+          std::array at{room[0].data(), room[1].data(), room[2].data(), room[3].data(), room[4].data()};
+          at[i] = out;
+          const detail::AttentionStatistics found = host.forward(at[3], true);
+          detail::Attention<Cpu>::backward<float>(each.shape, host.x(), host.masking(), found,
+                                                  {at[3], host.inputs[3].data(), {at[0], at[1], at[2]}, at[4]});
         });
     });
   }
+}
+
+TEST_CASE_TEMPLATE("attention from a cache agrees with plain loops, and reads nothing beyond the queries", T, float,
+                   double, Half, BFloat16) {
+  const double tolerance = std::is_same_v<T, BFloat16> ? 0x1p-8 : (std::is_same_v<T, Half> ? 0x1p-11 : 2e-6);
+  for (const AttentionCase& each :
+       {AttentionCase{.shape = {3, 9, 1, 300, 64, true, true, 1, {}, 3}, .offsets = {290, 0, 128}},
+        {.shape = {2, 4, 1, 600, 32, true, true, 1, {}, 4, 500},
+         .offsets = {599, 30},
+         .mask = {1, 1, 1, 600},
+         .bias = {2, 4, 1, 600}},
+        {.shape = {1, 2, 1, 5, 96, true, false, 1, {}}},
+        {.shape = {2, 2, 3, 70, 12, true, true, 1, {}, 2}, .offsets = {2, 64}}}) {
+    INFO(each.shape.keys, " keys");
+    auto values = each.inputs();
+    const Doubles expected = each.results(values)[3];
+    const detail::Dims strides = each.shape.key_strides();
+    for (std::int64_t i = 0; !each.offsets.empty() && i < std::ssize(values[1]); ++i)
+      if (i % strides[0] / strides[2] >= each.offsets[i / strides[0]] + each.shape.queries)
+        values[1][i] = values[2][i] = std::numeric_limits<double>::quiet_NaN();
+    const OnHost<T> host(each, values);
+    on_each_cpu_setup([&] { check_kernel<T>(expected, tolerance, [&](T* y) { host.forward(y, false); }); });
+  }
+}
+
+TEST_CASE("attention skips the blocks that a mask rules out") {
+  const AttentionCase each{.shape = {1, 1, 4, 800, 8, false, false, 1, {}}, .mask = {1, 1, 4, 800}};
+  auto values = each.inputs();
+  const Doubles expected = each.results(values)[3];
+  std::fill(values[2].begin() + 256 * 8, values[2].begin() + 512 * 8, std::numeric_limits<double>::quiet_NaN());
+  const OnHost<float> host(each, values);
+  check_kernel<float>(expected, 2e-6, [&](float* y) { host.forward(y, true); });
 }
 
 TEST_CASE("layer norm agrees with plain loops, also far from zero") {

@@ -37,7 +37,7 @@ using GeluMlpResult = LayerResult<Second, UnaryResult<Gelu<Form>, LayerResult<Fi
 namespace nn {
 
 /// `multi_head_attention(query(x), key(x), value(x), heads, options)` for `x` [batch, tokens, features]. On `Cuda`,
-/// three layers with biases share one matrix product, in backward too.
+/// three layers of one size with biases share one matrix product, in backward too.
 template <AnyTensor X, DevicePolicy D, FloatDtype T, GlobalSbp S>
 detail::SelfAttentionResult<Linear<D, T, S>, X> self_attention(const X& x, const Linear<D, T, S>& query,
                                                                const Linear<D, T, S>& key, const Linear<D, T, S>& value,
@@ -49,7 +49,7 @@ detail::SelfAttentionResult<Linear<D, T, S>, X> self_attention(const X& x, const
     using B = typename Linear<D, T, S>::Bias;
     if constexpr (X::axes == 3 &&
                   std::same_as<OpResult<Op, X, W, W, W, B, B, B>, detail::SelfAttentionResult<Linear<D, T, S>, X>>) {
-      if (query.bias && key.bias && value.bias)
+      if (query.bias && key.bias && value.bias && query.weight.shape() == key.weight.shape())
         return apply(Op(heads, options, LocalTensor<X>), x, query.weight, key.weight, value.weight, *query.bias,
                      *key.bias, *value.bias);
     }

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <limits>
 #include <set>
 
 #include <cuda/doubles/cudnn.hpp>
@@ -43,21 +44,49 @@ struct HeadsTensor {
   }
 };
 
+/// Where cuDNN promises nothing, it gives NaN: for a query that sees no key, and for the gradients of padding.
 struct FusedAttention {
-  HeadsTensor q, k, v, o, statistics, dy, dq, dk, dv;
+  HeadsTensor q, k, v, o, statistics, dy, dq, dk, dv, bias;
+  const std::int32_t* query_lengths;
+  const std::int32_t* key_lengths;
   bool causal;
+  int window;
   double scale;
 
   [[nodiscard]] std::int64_t heads() const { return q.dim[0] * q.dim[1]; }
-  [[nodiscard]] std::int64_t seen(std::int64_t query) const {
-    return causal ? std::min(query + 1, k.dim[2]) : k.dim[2];
+  [[nodiscard]] std::int64_t group() const { return q.dim[1] / k.dim[1]; }
+  [[nodiscard]] std::int64_t length(std::int64_t head) const {
+    return key_lengths != nullptr ? key_lengths[head / q.dim[1]] : k.dim[2];
+  }
+  [[nodiscard]] std::int64_t first(std::int64_t query) const {
+    return window > 0 ? std::max<std::int64_t>(query + 1 - window, 0) : 0;
+  }
+  [[nodiscard]] std::int64_t seen(std::int64_t head, std::int64_t query) const {
+    return causal ? std::min(query + 1, length(head)) : length(head);
   }
 
-  [[nodiscard]] static double dot(const HeadsTensor& a, const HeadsTensor& b, std::int64_t head, std::int64_t i,
-                                  std::int64_t j) {
+  [[nodiscard]] bool masks_are_usable() const {
+    if (bias.data != nullptr && !bias.is_usable(false)) return false;
+    if (key_lengths == nullptr) return true;
+    const auto bytes = static_cast<std::size_t>(4 * q.dim[0]);
+    if (!touches({{query_lengths, bytes, false}, {key_lengths, bytes, false}})) return false;
+    bool fit = true;
+    for (std::int64_t i = 0; i < q.dim[0]; ++i)
+      fit = fit && query_lengths[i] == q.dim[2] && key_lengths[i] > 0 && key_lengths[i] <= k.dim[2];
+    return expect(fit, "cuDNN's attention: a length is out of range");
+  }
+
+  [[nodiscard]] double dot(const HeadsTensor& a, const HeadsTensor& b, std::int64_t head, std::int64_t i,
+                           std::int64_t j) const {
     double sum = 0;
-    for (std::int64_t d = 0; d < a.dim[3]; ++d) sum += a(head, i, d) * b(head, j, d);
+    for (std::int64_t d = 0; d < a.dim[3]; ++d) sum += a(head, i, d) * b(head / (q.dim[1] / b.dim[1]), j, d);
     return sum;
+  }
+
+  [[nodiscard]] double score(std::int64_t head, std::int64_t i, std::int64_t j) const {
+    const double product = scale * dot(q, k, head, i, j);
+    if (bias.data == nullptr) return product;
+    return product + bias(head / q.dim[1] % bias.dim[0] * bias.dim[1] + head % bias.dim[1], i, j);
   }
 
   /// Adds a multiple of a token of `from` to row `row`. The factor is rounded, as the tensor cores need.
@@ -70,34 +99,40 @@ struct FusedAttention {
   void forward(std::int64_t head) const {
     std::vector<double> result(q.dim[2] * q.dim[3]), log_sums(q.dim[2]);
     for (std::int64_t i = 0; i < q.dim[2]; ++i) {
-      std::vector<double> scores(seen(i));
-      for (std::int64_t j = 0; j < seen(i); ++j) scores[j] = scale * dot(q, k, head, i, j);
+      std::vector<double> scores(k.dim[2], -std::numeric_limits<double>::infinity());
+      for (std::int64_t j = first(i); j < seen(head, i); ++j) scores[j] = score(head, i, j);
       const double largest = *std::max_element(scores.begin(), scores.end());
       double sum = 0;
-      for (const double score : scores) sum += std::exp(score - largest);
+      for (const double each : scores) sum += std::exp(each - largest);
       log_sums[i] = largest + std::log(sum);
-      for (std::int64_t j = 0; j < seen(i); ++j) add(result, i, std::exp(scores[j] - log_sums[i]), v, head, j);
+      for (std::int64_t j = 0; j < seen(head, i); ++j)
+        add(result, i, std::exp(scores[j] - log_sums[i]), v, head / group(), j);
     }
     o.set(head, result);
     statistics.set(head, log_sums);
   }
 
-  /// It trusts the result and the statistics that it is given.
-  void backward(std::int64_t head) const {
-    std::vector<double> dquery(q.dim[2] * q.dim[3]), dkey(k.dim[2] * k.dim[3]), dvalue(dkey);
-    for (std::int64_t i = 0; i < q.dim[2]; ++i) {
-      const double mean = dot(dy, o, head, i, i);
-      for (std::int64_t j = 0; j < seen(i); ++j) {
-        const double weight = std::exp(scale * dot(q, k, head, i, j) - statistics(head, i));
-        const double dscore = scale * weight * (dot(dy, v, head, i, j) - mean);
-        add(dvalue, j, weight, dy, head, i);
-        add(dkey, j, dscore, q, head, i);
-        add(dquery, i, dscore, k, head, j);
+  /// For a head of the key. It trusts the result and the statistics that it is given.
+  void backward(std::int64_t shared) const {
+    std::vector<double> dkey(length(shared * group()) * k.dim[3]);
+    dkey.resize(k.dim[2] * k.dim[3], std::numeric_limits<double>::quiet_NaN());
+    std::vector<double> dvalue = dkey;
+    for (std::int64_t head = shared * group(); head < (shared + 1) * group(); ++head) {
+      std::vector<double> dquery(q.dim[2] * q.dim[3]);
+      for (std::int64_t i = 0; i < q.dim[2]; ++i) {
+        const double mean = dot(dy, o, head, i, i);
+        for (std::int64_t j = first(i); j < seen(head, i); ++j) {
+          const double weight = std::exp(score(head, i, j) - statistics(head, i));
+          const double dscore = scale * weight * (dot(dy, v, head, i, j) - mean);
+          add(dvalue, j, weight, dy, head, i);
+          add(dkey, j, dscore, q, head, i);
+          add(dquery, i, dscore, k, shared, j);
+        }
       }
+      dq.set(head, dquery);
     }
-    dq.set(head, dquery);
-    dk.set(head, dkey);
-    dv.set(head, dvalue);
+    dk.set(shared, dkey);
+    dv.set(shared, dvalue);
   }
 };
 
@@ -111,6 +146,22 @@ bool are_usable(std::initializer_list<const HeadsTensor*> read, std::initializer
 
 bool is_backward(const Graph& graph) { return graph.tensors.size() > 5; }
 
+bool has_fitting_masks(const Graph& graph) {
+  const auto& query = graph.tensors[0]->dim;
+  const auto& options = graph.options;
+  bool fit = options.window == 0 || (options.window > 0 && options.causal);
+  for (const Graph::Tensor& lengths : {options.query_lengths, options.key_lengths})
+    fit = fit && options.padded == (lengths != nullptr) &&
+          (!lengths ||
+           (lengths->data_type == DataType_t::INT32 && lengths->dim == std::vector<std::int64_t>{query[0], 1, 1, 1}));
+  if (options.bias) {
+    const auto& dim = options.bias->dim;
+    fit = fit && (dim[0] == 1 || dim[0] == query[0]) && (dim[1] == 1 || dim[1] == query[1]) && dim[2] == query[2] &&
+          dim[3] == graph.tensors[1]->dim[2] && options.bias->stride[2] % 8 == 0;
+  }
+  return expect(fit, "cuDNN's attention: the window, the lengths or the bias do not fit");
+}
+
 /// Mistakes of the caller, as opposed to cases that cuDNN refuses.
 bool is_well_formed(const Graph& graph) {
   std::set<std::int64_t> ids;
@@ -122,12 +173,14 @@ bool is_well_formed(const Graph& graph) {
                 "cuDNN's attention: a tensor needs an id of its own, 4 sizes, a last stride of 1, and to be an output"))
       return false;
     const bool per_key = i == 1 || i == 2 || i >= 7;
-    const std::vector wanted{query[0], query[1], per_key ? graph.tensors[1]->dim[2] : query[2], i == 4 ? 1 : query[3]};
-    if (!expect(dim == wanted && dtype == (i == 4 ? DataType_t::FLOAT : DataType_t::NOT_SET),
+    const auto& like = per_key ? graph.tensors[1]->dim : query;
+    const std::vector wanted{query[0], like[1], like[2], i == 4 ? 1 : query[3]};
+    if (!expect(dim == wanted && query[1] % dim[1] == 0 && dtype == (i == 4 ? DataType_t::FLOAT : DataType_t::NOT_SET),
                 "cuDNN's attention: a tensor has the wrong sizes or dtype"))
       return false;
   }
-  return expect(graph.intermediate == DataType_t::FLOAT && graph.compute == DataType_t::FLOAT,
+  return has_fitting_masks(graph) &&
+         expect(graph.intermediate == DataType_t::FLOAT && graph.compute == DataType_t::FLOAT,
                 "cuDNN's attention: sums are float") &&
          expect(!is_backward(graph) || graph.tensors[3]->stride == graph.tensors[5]->stride,
                 "cuDNN's attention: the result and its gradient lie differently");
@@ -176,14 +229,31 @@ error_t Graph::execute(cudnnHandle_t handle, std::unordered_map<std::int64_t, vo
   }
   ++cudnn_log().executions;
   cudnn_log().last_engine = is_backward(*this) && !options.deterministic ? "atomic attention" : "attention";
-  const FusedAttention call{all[0], all[1], all[2], all[3],         all[4],       all[5],
-                            all[6], all[7], all[8], options.causal, options.scale};
+  const auto address = [&](const Tensor& tensor) { return tensor ? memory.at(tensor->uid) : nullptr; };
+  HeadsTensor bias;
+  if (options.bias) bias = {all[0].dtype, options.bias->dim, options.bias->stride, address(options.bias)};
+  const auto lengths = [&](const Tensor& tensor) { return static_cast<const std::int32_t*>(address(tensor)); };
+  const FusedAttention call{all[0],
+                            all[1],
+                            all[2],
+                            all[3],
+                            all[4],
+                            all[5],
+                            all[6],
+                            all[7],
+                            all[8],
+                            bias,
+                            lengths(options.query_lengths),
+                            lengths(options.key_lengths),
+                            options.causal,
+                            options.window,
+                            options.scale};
   const auto launch = [&](std::function<void()> work) {
     return enqueue(handle->stream, "cuDNN's attention", std::move(work)) == cudaSuccess;
   };
   const Touch read{workspace, static_cast<std::size_t>(room)}, written{workspace, read.bytes, true};
   const auto forward = [call] {
-    if (!are_usable({&call.q, &call.k, &call.v}, {&call.o, &call.statistics})) return;
+    if (!are_usable({&call.q, &call.k, &call.v}, {&call.o, &call.statistics}) || !call.masks_are_usable()) return;
     for (std::int64_t head = 0; head < call.heads(); ++head) call.forward(head);
   };
   // Backward is three kernels: one clears the sums and finds each query's mean, and the last rounds the sums.
@@ -191,8 +261,8 @@ error_t Graph::execute(cudnnHandle_t handle, std::unordered_map<std::int64_t, vo
   const auto backward = [=] {
     const bool has_room = touches({read, written});
     if (!are_usable({&call.q, &call.k, &call.v, &call.dy, &call.statistics}, {&call.dk, &call.dv}) || !has_room) return;
-    if (!are_usable({&call.o}, {&call.dq})) return;
-    for (std::int64_t head = 0; head < call.heads(); ++head) call.backward(head);
+    if (!are_usable({&call.o}, {&call.dq}) || !call.masks_are_usable()) return;
+    for (std::int64_t head = 0; head < call.heads() / call.group(); ++head) call.backward(head);
   };
   const auto round = [=] { are_usable({}, {&call.dq}), touches({read}); };
   const bool started = is_backward(*this) ? launch(prepare) && launch(backward) && launch(round) : launch(forward);

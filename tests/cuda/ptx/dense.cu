@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include <tessera/device/cuda/attention.hpp>
 #include <tessera/device/cuda/batch_norm.hpp>
 #include <tessera/device/cuda/pooling.hpp>
 #include <tessera/device/cuda/row_norm.hpp>
@@ -36,6 +37,11 @@ void launch_dense_kernels(T* x, float* table, double* sums, const ChannelShape& 
   SoftmaxRows<Cuda>::loss_gradient(1, 1, SampleSlopes<T, float>{}, x, x);
   SelectedRows<Cuda>::pick(x, {}, 1, nullptr, 1, x);
   SelectedRows<Cuda>::sum(x, nullptr, nullptr, 1, 1, x);
+
+  launch_blocks({}, AttendForward<T>{});
+  launch_blocks({}, AttendQueryGradient<T>{});
+  launch_blocks({}, AttendKeyGradient<T>{});
+  launch_blocks({}, AttendBiasGradient<T>{});
 
   BatchNorm<Cuda>::moments<T>(channels, x, sums, sums, Nothing{});
   BatchNorm<Cuda>::normalize<T>(channels, x, {}, x, true, x, nullptr, nullptr);

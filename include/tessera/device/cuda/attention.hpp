@@ -1,16 +1,18 @@
 #pragma once
 
-#include <concepts>
-#include <cstddef>
+#include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <optional>
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/device/attention.hpp>
-#include <tessera/device/cuda/attention/kernels.hpp>
+#include <tessera/device/cuda/attention/backward.hpp>
+#include <tessera/device/cuda/attention/by_cudnn.hpp>
+#include <tessera/device/cuda/attention/forward.hpp>
 #include <tessera/device/cuda/block.hpp>
 #include <tessera/device/cuda/cuda.hpp>
-#include <tessera/device/cuda/vendor/attention_plans.hpp>
+#include <tessera/device/key_spans.hpp>
 #include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail {
@@ -18,69 +20,91 @@ namespace tessera::detail {
 /// cuDNN's fused attention where it takes the case, and otherwise our own. Ours can follow cuDNN's forward.
 template <>
 struct Attention<Cuda> {
-  static constexpr bool is_tuned = true;
-  static constexpr bool is_fused = true;
+  static constexpr bool stacks_projections = true;
 
   template <FloatDtype T>
-  static AttentionStatistics forward(const AttentionShape& shape, const AttentionOperands<const T>& x, T* y) {
-    AttentionStatistics found{per_query<T>(shape), nullptr};
+  static AttentionStatistics forward(const AttentionShape& shape, const AttentionOperands<const T>& x,
+                                     const AttentionMasking<T>& masking, T* y, bool /*for_backward*/) {
+    using W = Wide<T>;
+    Found found{Found::per_query<Cuda, W>(shape), nullptr};
     if constexpr (Narrow<T>) {
-      const CudnnAttentionMemory memory{x.query, x.key, x.value, y, data<T>(found.log_sums)};
-      if (AttentionPlans::run(shape, std::same_as<T, BFloat16>, memory)) return found;
+      if (CudnnAttention<T>(shape, x, masking).forward(y, Found::data<W>(found.log_sums))) return found;
     }
-    found.largest = per_query<T>(shape);
-    const AttentionWork<T> work = work_for(shape, x, y);
-    launch_blocks({work.blocks_for(shape.queries)},
-                  AttendForward<T>{work, y, data<T>(found.log_sums), data<T>(found.largest)});
+    found.largest = Found::per_query<Cuda, W>(shape);
+    Spans spans;
+    const AttentionWork<T> work = work_for(shape, x, masking, spans, y);
+    launch_blocks({work.blocks(false)},
+                  AttendForward<T>{work, y, Found::data<W>(found.log_sums), Found::data<W>(found.largest)});
     return found;
   }
 
   template <FloatDtype T>
-  static void backward(const AttentionShape& shape, const AttentionOperands<const T>& x, const T* y,
-                       const AttentionStatistics& found, const T* dy, const AttentionOperands<T>& dx) {
-    const Wide<T>* log_sums = data<T>(found.log_sums);
-    const Wide<T>* largest = data<T>(found.largest);
+  static void backward(const AttentionShape& shape, const AttentionOperands<const T>& x,
+                       const AttentionMasking<T>& masking, const AttentionStatistics& found,
+                       const AttentionGradients<T>& gradients) {
+    using W = Wide<T>;
+    const auto& [y, dy, dx, dbias] = gradients;
+    const W* log_sums = Found::data<W>(found.log_sums);
+    const W* largest = Found::data<W>(found.largest);
     if constexpr (Narrow<T>) {
-      const CudnnAttentionMemory memory{x.query, x.key, x.value, y, log_sums, dy, dx.query, dx.key, dx.value};
-      if (largest == nullptr && AttentionPlans::run(shape, std::same_as<T, BFloat16>, memory)) return;
+      if (largest == nullptr && CudnnAttention<T>(shape, x, masking).backward(log_sums, gradients)) return;
     }
-    const std::shared_ptr<Storage> means = per_query<T>(shape);
-    const AttentionWork<T> work = work_for(shape, x, y, dy, dx.query, dx.key, dx.value);
-    launch_blocks(
-        {work.blocks_for(shape.queries)},
-        AttendBackward<T, false>{work, y, dy, log_sums, largest, data<T>(means), {dx.query, nullptr, nullptr}});
-    launch_blocks(
-        {work.blocks_for(shape.keys)},
-        AttendBackward<T, true>{work, nullptr, dy, log_sums, largest, data<T>(means), {nullptr, dx.key, dx.value}});
+    const Scratch<Cuda, W> means(shape.batch * shape.heads * shape.queries);
+    Spans spans;
+    const BackwardWork<T> work{work_for(shape, x, masking, spans, y, dy, dx.query, dx.key, dx.value), dy, log_sums,
+                               largest, means.data()};
+    launch_blocks({work.blocks(false)}, AttendQueryGradient<T>{work, y, dx.query});
+    launch_blocks({work.blocks(true)}, AttendKeyGradient<T>{work, dx.key, dx.value});
+    if (dbias != nullptr) sum_bias_gradient(work, dbias);
   }
 
  private:
-  template <class T>
-  static std::shared_ptr<Storage> per_query(const AttentionShape& shape) {
-    const auto count = static_cast<std::size_t>(shape.batch * shape.heads * shape.queries);
-    return make_storage(&Cuda::allocator, count * sizeof(Wide<T>));
-  }
+  using Found = AttentionStatistics;
+  using Spans = std::optional<KeySpans<Cuda>>;
 
   template <class T>
-  static Wide<T>* data(const std::shared_ptr<Storage>& statistics) {
-    return statistics ? static_cast<Wide<T>*>(data_for_caller(statistics)) : nullptr;
+  static void sum_bias_gradient(const BackwardWork<T>& work, T* dbias) {
+    const PerScore<T>& bias = work.bias;
+    constexpr int tile = BackwardWork<T>::tile;
+    const int heads = bias.head_stride != 0 ? work.heads : 1;
+    const int rows = bias.query_stride != 0 ? work.queries : std::min(work.queries, tile);
+    const int columns = bias.key_stride != 0 ? work.keys : std::min(work.keys, tile);
+    AttendBiasGradient<T> kernel{work, nullptr, 1, heads, rows, columns};
+    const std::int64_t parts = std::min(ceil_div(work.batch, bias.samples),
+                                        ceil_div(4 * gpu_properties().multiprocessors, kernel.blocks_of_part()));
+    const Dims shape{parts, bias.samples, heads, rows, columns};
+    const Scratch<Cuda, Wide<T>> sums(shape.product());
+    kernel.parts = static_cast<int>(parts);
+    kernel.sums = sums.data();
+    launch_blocks({parts * kernel.blocks_of_part()}, kernel);
+    Cuda::reduce<ReduceOp::sum>(
+        shape, Identity{},
+        View<T*>{dbias, {0, bias.sample_stride, bias.head_stride, bias.query_stride, bias.key_stride}}, bias.size(),
+        View<const Wide<T>*>{sums.data(), dense_strides(shape, {0, 1, 2, 3, 4})});
   }
 
+  /// It sets `spans` if the kernels need them.
   template <class T, class... Others>
   static AttentionWork<T> work_for(const AttentionShape& shape, const AttentionOperands<const T>& x,
-                                   const Others*... others) {
+                                   const AttentionMasking<T>& masking, Spans& spans, const Others*... others) {
+    if (masking.limits.any() || shape.window > 0) spans.emplace(shape, masking.limits);
     const auto strides = [](const Dims& all) { return typename AttentionWork<T>::Strides{all[0], all[1], all[2]}; };
     constexpr int width = vector_width<T>;
     return {{shape.depth, shape.depth % width == 0 && vector_aligned<width>(x.query, x.key, x.value, others...)},
             x,
-            strides(shape.operand_strides(shape.queries)),
-            strides(shape.operand_strides(shape.keys)),
-            strides(shape.strides(shape.queries)),
-            shape.batch,
-            shape.heads,
-            shape.queries,
-            shape.keys,
+            strides(shape.query_strides()),
+            strides(shape.key_strides()),
+            strides(shape.result_strides()),
+            static_cast<int>(shape.batch),
+            static_cast<int>(shape.heads),
+            static_cast<int>(shape.group),
+            static_cast<int>(shape.queries),
+            static_cast<int>(shape.keys),
             shape.causal,
+            spans ? spans->of(0) : nullptr,
+            spans ? spans->stride() : 0,
+            masking.mask,
+            masking.bias,
             static_cast<Wide<T>>(shape.scale),
             static_cast<Wide<T>>(shape.dropout.gain()),
             static_cast<float>(shape.dropout.p),

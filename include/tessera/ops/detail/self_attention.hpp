@@ -11,7 +11,7 @@
 
 namespace tessera::detail {
 
-/// Attention with the linear layers of its query, key and value, for a device whose attention `is_fused`. A rank stacks
+/// Attention with the linear layers of its query, key and value, for a device that `stacks_projections`. A rank stacks
 /// its parts of the three weights, so one product gives [batch, tokens, 3, heads * depth], which attention reads where
 /// it lies. The stack is made again in backward, so that a gathered weight can be released in between.
 template <class D, class T>
@@ -33,10 +33,10 @@ class SelfAttention : public AttentionBase<D, T, true> {
             {{whole, first, first, first, first, first, first}, sbp::split(2)}};
   }
 
-  [[nodiscard]] Shape<3> shape(const Shape<3>& x, const Shape<2>& query, const Shape<2>& key, const Shape<2>& value,
-                               const Shape<1>& query_bias, const Shape<1>& key_bias, const Shape<1>& value_bias) const {
-    return Base::shape(linear_shape(x, query, query_bias), linear_shape(x, key, key_bias),
-                       linear_shape(x, value, value_bias));
+  Shape<3> shape(const Shape<3>& x, const Shape<2>& query, const Shape<2>& key, const Shape<2>& value,
+                 const Shape<1>& query_bias, const Shape<1>& key_bias, const Shape<1>& value_bias) {
+    return this->fit(linear_shape(x, query, query_bias), linear_shape(x, key, key_bias),
+                     linear_shape(x, value, value_bias));
   }
 
   void forward(const OpContext& context, X& y, const X& x, const Matrix& query, const Matrix& key, const Matrix& value,
@@ -79,7 +79,7 @@ class SelfAttention : public AttentionBase<D, T, true> {
 
   template <class E>
   static AttentionOperands<E> thirds(E* first, std::int64_t apart) {
-    return first != nullptr ? AttentionOperands<E>{first, first + apart, first + 2 * apart} : AttentionOperands<E>{};
+    return AttentionOperands<E>::thirds(first, apart);
   }
 
   [[nodiscard]] Matrix stacked_weight() const { return Matrix::empty({products_.out, products_.in}); }

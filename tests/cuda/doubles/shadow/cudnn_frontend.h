@@ -15,7 +15,7 @@
 // NOLINTBEGIN(readability-identifier-naming): the front end's names.
 namespace cudnn_frontend {
 
-enum class DataType_t : std::uint8_t { NOT_SET, FLOAT, HALF, BFLOAT16 };
+enum class DataType_t : std::uint8_t { NOT_SET, FLOAT, HALF, BFLOAT16, INT32 };
 enum class HeurMode_t : std::uint8_t { A };
 
 struct [[nodiscard]] error_t {
@@ -51,7 +51,15 @@ struct Options {
   float scale = 1;
   bool statistics = false;
   bool deterministic = false;
+  int window = 0;
+  bool padded = false;
+  std::shared_ptr<Tensor_attributes> bias, query_lengths, key_lengths;
 
+  auto& set_diagonal_band_left_bound(int value) { return with(this, window, value); }
+  auto& set_padding_mask(bool value) { return with(this, padded, value); }
+  auto& set_bias(const std::shared_ptr<Tensor_attributes>& value) { return with(this, bias, value); }
+  auto& set_seq_len_q(const std::shared_ptr<Tensor_attributes>& value) { return with(this, query_lengths, value); }
+  auto& set_seq_len_kv(const std::shared_ptr<Tensor_attributes>& value) { return with(this, key_lengths, value); }
   auto& set_causal_mask(bool value) { return with(this, causal, value); }
   auto& set_attn_scale(float value) { return with(this, scale, value); }
 };

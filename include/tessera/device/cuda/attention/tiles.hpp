@@ -78,37 +78,23 @@ struct AttentionTiles {
   /// Writes the features from `first` on of `count` tokens.
   TESSERA_DEVICE void store(ThreadBlock block, const Patch& sums, T* to, std::int64_t stride, int count,
                             std::int64_t first) const {
+    if constexpr (Narrow<T>) {
+      if (has_vectors) return store_in_pairs(block, sums, to, stride, count, first);
+    }
     first += column(block);
     TESSERA_UNROLL
     for (int i = 0; i < patch; ++i) {
       if (row(block) + i >= count || first >= depth) continue;
       T* at = to + (row(block) + i) * stride + first;
-      if (has_vectors) {
-        store_vector(at, sums[i]);
-        continue;
+      if constexpr (!Narrow<T>) {
+        if (has_vectors) {
+          store_vector(at, sums[i]);
+          continue;
+        }
       }
       TESSERA_UNROLL
       for (int j = 0; j < patch; ++j)
         if (first + j < depth) at[j] = convert<T>(sums[i][j]);
-    }
-  }
-
- private:
-  /// The features from `first` on, as the steps if `ByFeature`, and otherwise with the tokens as the steps.
-  template <bool ByFeature>
-  TESSERA_DEVICE void load(ThreadBlock block, Factor& to, const Rows& rows, std::int64_t first) const {
-    constexpr int width = vector_width<T>, vectors = tile / width;
-    TESSERA_UNROLL
-    for (int round = 0; round < tile * vectors / threads; ++round) {
-      const int index = round * threads + block.thread();
-      const int token = ByFeature ? index % tile : index / vectors;
-      const int feature = (ByFeature ? index / tile : index % vectors) * width;
-      const std::array<W, width> values = read(rows, token, first + feature);
-      TESSERA_UNROLL
-      for (int lane = 0; lane < width; ++lane) {
-        const int step = ByFeature ? feature + lane : token, across = ByFeature ? token : feature + lane;
-        to[step][across / patch].at[across % patch] = values[lane];
-      }
     }
   }
 
@@ -128,6 +114,46 @@ struct AttentionTiles {
         if (feature + lane < depth) values[lane] = convert<W>(from[lane]);
     }
     return values;
+  }
+
+ private:
+  /// A row of a patch is half a vector of 16-bit elements. So two neighbours trade halves, and each writes every other
+  /// row.
+  TESSERA_DEVICE void store_in_pairs(ThreadBlock block, const Patch& sums, T* to, std::int64_t stride, int count,
+                                     std::int64_t first) const {
+    const int odd = block.thread() % 2;
+    first += column(block) - odd * patch;
+    TESSERA_UNROLL
+    for (int i = 0; i < patch; i += 2) {
+      std::array<W, 2 * patch> whole;
+      TESSERA_UNROLL
+      for (int j = 0; j < patch; ++j) {
+        const W upper = sums[i][j], lower = sums[i + 1][j];
+        const W traded = block.shuffle_xor(odd != 0 ? upper : lower, 1);
+        whole[j] = odd != 0 ? traded : upper;
+        whole[patch + j] = odd != 0 ? lower : traded;
+      }
+      const int token = row(block) + i + odd;
+      if (token < count && first < depth) store_vector(to + token * stride + first, whole);
+    }
+  }
+
+  /// The features from `first` on, as the steps if `ByFeature`, and otherwise with the tokens as the steps.
+  template <bool ByFeature>
+  TESSERA_DEVICE void load(ThreadBlock block, Factor& to, const Rows& rows, std::int64_t first) const {
+    constexpr int width = vector_width<T>, vectors = tile / width;
+    TESSERA_UNROLL
+    for (int round = 0; round < tile * vectors / threads; ++round) {
+      const int index = round * threads + block.thread();
+      const int token = ByFeature ? index % tile : index / vectors;
+      const int feature = (ByFeature ? index / tile : index % vectors) * width;
+      const std::array<W, width> values = read(rows, token, first + feature);
+      TESSERA_UNROLL
+      for (int lane = 0; lane < width; ++lane) {
+        const int step = ByFeature ? feature + lane : token, across = ByFeature ? token : feature + lane;
+        to[step][across / patch].at[across % patch] = values[lane];
+      }
+    }
   }
 
   TESSERA_DEVICE static void multiply(ThreadBlock block, const Shared& shared, int steps, Patch& sums) {
