@@ -26,19 +26,6 @@ struct CrossEntropyOptions {
 
 namespace detail {
 
-template <class Labels>
-void check_labels(std::string_view op, const Labels& labels, std::int64_t classes, std::int64_t ignored) {
-  const PositionIfBadLabel find{classes, ignored};
-  const DeferredCheck<typename Labels::Device, std::int64_t, 2> found;
-  reduce_elements<ReduceOp::min>(find, found[0], labels, labels.positions());
-  reduce_elements<ReduceOp::sum>(LabelAt{}, found[1], labels, labels.positions(), found[0]);
-  found.check([op, find](const std::int64_t* bad) {
-    require(bad[0] == PositionIfBadLabel::none, op, ": label ", bad[1], " at position ", bad[0],
-            " is out of range for ", find.classes, " classes. Use 0 to ", find.classes - 1, ", or the ignore_index ",
-            find.ignored);
-  });
-}
-
 /// It keeps the logits and two numbers a sample, and no probabilities. With split classes the ranks exchange those two,
 /// and each adds up its own classes' terms, so the result is a partial sum. A mean divides by the weight of the labels
 /// on all ranks, which takes one all-reduce of one number.
@@ -85,7 +72,7 @@ class CrossEntropy {
 
   void forward(const OpContext& context, Y& y, const X& x, const Labels& labels, const Weight&... weight) {
     classes_ = x.global_shape()[1];
-    check_labels(name, labels, classes_, options_.ignore_index);
+    check_range(labels);
     labels_ = labels;
     ((weight_ = weight), ...);
     // A copy that costs nothing unless the logits are changed in place before backward.
@@ -198,6 +185,18 @@ class CrossEntropy {
     reduce_elements<ReduceOp::sum>(SmoothedTerm<Wide<T>>{static_cast<Wide<T>>(targets(x).even_share)}, aligned(sums), x,
                                    aligned(largest_), aligned(log_total), weights<Weight>(x)...);
     return sums;
+  }
+
+  void check_range(const Labels& labels) const {
+    const PositionIfBadLabel find{classes_, options_.ignore_index};
+    const DeferredCheck<D, std::int64_t, 2> found;
+    reduce_elements<ReduceOp::min>(find, found[0], labels, labels.positions());
+    reduce_elements<ReduceOp::sum>(LabelAt{}, found[1], labels, labels.positions(), found[0]);
+    found.check([find](const std::int64_t* bad) {
+      require(bad[0] == PositionIfBadLabel::none, "cross_entropy: label ", bad[1], " at position ", bad[0],
+              " is out of range for ", find.classes, " classes. Use 0 to ", find.classes - 1, ", or the ignore_index ",
+              find.ignored);
+    });
   }
 
   CrossEntropyOptions options_;

@@ -10,8 +10,8 @@
 
 #include <tessera/core/step_watch.hpp>
 #include <tessera/device/gemm.hpp>
-#include <tessera/ops/cross_entropy.hpp>
 #include <tessera/ops/detail/cross_entropy_kernels.hpp>
+#include <tessera/ops/detail/labels.hpp>
 #include <tessera/ops/reduction.hpp>
 #include <tessera/ops/softmax.hpp>
 #include <tessera/tensor/op.hpp>
