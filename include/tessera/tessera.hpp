@@ -54,6 +54,7 @@
 #include <tessera/ops/interpolate.hpp>
 #include <tessera/ops/layer_norm.hpp>
 #include <tessera/ops/linear.hpp>
+#include <tessera/ops/linear_cross_entropy.hpp>
 #include <tessera/ops/masked_fill.hpp>
 #include <tessera/ops/matmul.hpp>
 #include <tessera/ops/mixup.hpp>
@@ -68,6 +69,7 @@
 #include <tessera/ops/reshape.hpp>
 #include <tessera/ops/roi_align.hpp>
 #include <tessera/ops/roll.hpp>
+#include <tessera/ops/rotary_embedding.hpp>
 #include <tessera/ops/slice.hpp>
 #include <tessera/ops/smooth_l1_loss.hpp>
 #include <tessera/ops/softmax.hpp>
@@ -77,6 +79,7 @@
 #include <tessera/ops/transpose.hpp>
 #include <tessera/ops/triangle.hpp>
 #include <tessera/ops/unary.hpp>
+#include <tessera/ops/update_cache.hpp>
 #include <tessera/ops/where.hpp>
 #include <tessera/optim/adam.hpp>
 #include <tessera/optim/clip.hpp>
