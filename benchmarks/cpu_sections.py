@@ -15,7 +15,7 @@ from workers import summary
 LARGE_PHOTOS = pathlib.Path("/usr/share/backgrounds/mate/nature")
 GFLOP_AN_IMAGE = 24.3  # A ResNet-50 training step, by direct convolution.
 SECTIONS = ["training", "gpt", "loader", "tokenize", "dispatch", "construction", "checkpoints", "gemm", "all_reduce", "models", "operators",
-            "everyday", "fashion_mnist", "build_time"]
+            "everyday", "swin", "fashion_mnist", "build_time"]
 
 
 def plain_write_seconds(path, megabytes):
@@ -78,6 +78,24 @@ class CpuBenchmarks(Harness):
         }
         return {name: self.step_times(1, batch, flags, stock=False) for name, (batch, flags) in cases.items()}
 
+    def swin(self):
+        def check(ours, theirs):
+            if not all(abs(a - b) <= 1e-3 for a, b in zip(ours, theirs)):
+                sys.exit(f"From the same weights, our Swin's losses are {ours} and timm's {theirs}.")
+
+        with tempfile.TemporaryDirectory() as folder:
+            state = ["--state", f"{folder}/state"] if self.has_timm() else []
+            peers = {"MKL": state, "oneDNN": ["--onednn"], **({"compiled": ["--compile"]} if self.args.compile else {})}
+            sides = {side: ([[self.args.python, HERE / "swin.py", *flags]], BEST) for side, flags in peers.items() if state}
+            sides["tessera"] = ([[self.programs / "swin", *state]], None)
+            return {"Swin-T, batch 8": self.take_turns(sides, check)}
+
+    def has_timm(self):
+        found = self.torch and subprocess.run([self.args.python, "-c", "import timm"], capture_output=True).returncode == 0
+        if self.torch and not found:
+            print("timm was not found, so only Tessera is timed.")
+        return found
+
     def operators(self):
         return self.beside_pytorch("operators", "--rounds", "7")
 
@@ -90,13 +108,10 @@ class CpuBenchmarks(Harness):
     def loader(self):
         if not self.args.photos and not LARGE_PHOTOS.is_dir():
             return print("loader is skipped: pass --photos, or install Debian's mate-backgrounds.")
-        timm = self.torch and subprocess.run([self.args.python, "-c", "import timm"], capture_output=True).returncode == 0
-        if self.torch and not timm:
-            print("timm was not found, so only Tessera's loader is timed.")
         with tempfile.TemporaryDirectory() as folder:
             if not self.args.photos:
                 output_of(self.programs / "loader", folder, "--cut-from", LARGE_PHOTOS)
-            return self.beside_pytorch("loader", self.args.photos or folder, peer=timm)
+            return self.beside_pytorch("loader", self.args.photos or folder, peer=self.has_timm())
 
     def tokenize(self):
         return tokenizing.tokenize(self)

@@ -78,6 +78,46 @@ void indexing(const Table& table) {
   table.row("`one_hot`, 1024 of 1000 classes", [](auto x) { return one_hot(x, 1000); }, integers(1000, 1024));
 }
 
+/// `format` names that of `X`.
+template <class X>
+void images(const Table& table, const std::string& format) {
+  const auto maps = rand<X>({8, 128, 64, 64});
+  const auto small = rand<X>({8, 64, 32, 32});
+  const auto weight = nn::parameter(floats(128)), bias = nn::parameter(floats(128));
+  const auto both_ways = [&](const std::string& op, const std::string& size, const auto& function, const X& x) {
+    table.both_ways(op + " and backward, " + size + format, function, clone(x));
+  };
+  both_ways("`group_norm`", "[8, 128, 64, 64]", [&](auto x) { return group_norm(x, 32, weight, bias); }, maps);
+  both_ways("`instance_norm`", "[8, 128, 64, 64]", [&](auto x) { return instance_norm(x, weight, bias); }, maps);
+  both_ways("`adaptive_avg_pool2d`", "[8, 128, 64, 64] to 7", [](auto x) { return adaptive_avg_pool2d(x, 7); }, maps);
+  both_ways("`adaptive_max_pool2d`", "[8, 128, 64, 64] to 7", [](auto x) { return adaptive_max_pool2d(x, 7); }, maps);
+  const InterpolateOptions<2> twice{.scale_factor = 2, .mode = InterpolateMode::bicubic};
+  both_ways("Bicubic `interpolate`", "[8, 64, 32, 32] to 64", [&](auto x) { return interpolate(x, twice); }, small);
+  both_ways("Circular `pad`", "[8, 64, 32, 32]", [](auto x) { return pad(x, {1, 1, 1, 1}, {PadMode::circular}); }, small);
+  for (const X& x : {small, rand<X>({8, 3, 128, 128})}) {
+    const auto grid = nn::parameter(floats(8, x.shape()[2], x.shape()[3], 2) * 2 - 1);
+    both_ways("`grid_sample`", to_string(x.shape()), [&](auto each) { return grid_sample(each, grid); }, x);
+  }
+}
+
+void training(const Table& table, const World& world) {
+  table.both_ways(
+      "`drop_path` and backward, [8, 3136, 96]", [](auto x) { return drop_path(x, {.p = 0.1}); }, floats(8, 3136, 96));
+  table.row(
+      "`mixup`, [32, 3, 224, 224]", [](auto x, auto labels) { return mixup(x, labels, {.classes = 1000}); },
+      floats(32, 3, 224, 224), integers(1000, 32));
+  nn::Linear<Cpu, float> layer(world.placement(), 512, 2048, {.bias = false});
+  layer.weight.set_grad(randn<decltype(layer.weight.grad())>(world.placement(), {2048, 512}));
+  const auto step = [&](const std::string& name, auto optimizer) {
+    table.row(name + " step, [2048, 512]", [&] { optimizer.step(); });
+  };
+  step("`RmsProp`", optim::RmsProp(layer.parameters()));
+  step("`Lamb`", optim::Lamb(layer.parameters()));
+  step("`Muon`", optim::Muon(layer.parameters()));
+  optim::Ema average(layer);
+  table.row("`Ema` update, [2048, 512]", [&] { average.update(); });
+}
+
 int main(int argc, char** argv) try {
   Table table;
   int threads = 2;
@@ -89,7 +129,10 @@ int main(int argc, char** argv) try {
   app.add_option("--only", table.only, "Run the cases whose names contain this");
   CLI11_PARSE(app, argc, argv);
 
-  launch({.ranks = 1, .threads = threads}, [&](World& /*world*/) {
+  launch({.ranks = 1, .threads = threads}, [&](World& world) {
+    images<Of<4>>(table, "");
+    images<Of<4, float, ChannelsLast<4>>>(table, ", channels-last");
+    training(table, world);
     shapes(table);
     indexing(table);
   });

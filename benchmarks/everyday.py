@@ -4,10 +4,13 @@ Where PyTorch gives a view and Tessera a copy, the row makes the view contiguous
 """
 
 import argparse
+import importlib.util
+from unittest import mock
 
 import torch
 from operators import median_milliseconds
 from torch.nn import functional
+from torchvision.transforms import v2
 
 floats = torch.rand
 
@@ -53,6 +56,47 @@ def indexing():
     row("`one_hot`, 1024 of 1000 classes", lambda x: functional.one_hot(x, 1000), integers(1000, 1024))
 
 
+def images(memory_format, suffix):
+    maps, small, photos = (floats(shape).contiguous(memory_format=memory_format)
+                           for shape in [(8, 128, 64, 64), (8, 64, 32, 32), (8, 3, 128, 128)])
+    weight, bias = floats(128).requires_grad_(), floats(128).requires_grad_()
+
+    def with_gradients(op, size, function, x, *learned):
+        if arguments.only in (name := f"{op} and backward, {size}{suffix}"):
+            leaf = x.detach().requires_grad_()
+            dy = torch.full_like(function(leaf), 0.5)
+            row(name, lambda: torch.autograd.grad(function(leaf), [leaf, *learned], dy))
+
+    with_gradients("`group_norm`", "[8, 128, 64, 64]", lambda x: functional.group_norm(x, 32, weight, bias), maps, weight, bias)
+    # It is faster than functional.instance_norm.
+    with_gradients("`instance_norm`", "[8, 128, 64, 64]", lambda x: functional.group_norm(x, 128, weight, bias), maps, weight, bias)
+    with_gradients("`adaptive_avg_pool2d`", "[8, 128, 64, 64] to 7", lambda x: functional.adaptive_avg_pool2d(x, 7), maps)
+    with_gradients("`adaptive_max_pool2d`", "[8, 128, 64, 64] to 7", lambda x: functional.adaptive_max_pool2d(x, 7), maps)
+    with_gradients("Bicubic `interpolate`", "[8, 64, 32, 32] to 64", lambda x: functional.interpolate(x, scale_factor=2, mode="bicubic"), small)
+    with_gradients("Circular `pad`", "[8, 64, 32, 32]", lambda x: functional.pad(x, (1, 1, 1, 1), "circular"), small)
+    for x in small, photos:
+        grid = (floats(8, *x.shape[2:], 2) * 2 - 1).requires_grad_()
+        with_gradients("`grid_sample`", list(x.shape), lambda each: functional.grid_sample(each, grid, align_corners=False), x, grid)
+
+
+def training():
+    both_ways("`drop_path` and backward, [8, 3136, 96]", lambda x: x * torch.empty(8, 1, 1).bernoulli_(0.9).div_(0.9), floats(8, 3136, 96))
+    row("`mixup`, [32, 3, 224, 224]", v2.MixUp(num_classes=1000), floats(32, 3, 224, 224), integers(1000, 32))
+    weight = torch.nn.Parameter(floats(2048, 512))
+    weight.grad = torch.randn_like(weight)
+    row("`RmsProp` step, [2048, 512]", torch.optim.RMSprop([weight], foreach=True).step)
+    if importlib.util.find_spec("timm"):
+        row("`Lamb` step, [2048, 512]", importlib.import_module("timm.optim").Lamb([weight], max_grad_norm=None).step)
+    if hasattr(torch.optim, "Muon") and arguments.only in (name := "`Muon` step, [2048, 512]"):
+        # Its 16-bit products are slow on a processor without instructions for them, so the faster of two ways counts.
+        step, times = torch.optim.Muon([weight]).step, []
+        for narrow in [torch.Tensor.clone] + [torch.Tensor.bfloat16] * torch.ops.mkldnn._is_mkldnn_bf16_supported():
+            with mock.patch.object(torch.Tensor, "bfloat16", narrow):
+                times.append(median_milliseconds(step, arguments.rounds, on_gpu=False))
+        print(f"{name}\t{min(times):.4f}", flush=True)
+    row("`Ema` update, [2048, 512]", lambda mean, now: mean.lerp_(now, 1e-4), floats(2048, 512), weight.detach())
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9, help="timed runs of each case")
@@ -60,5 +104,8 @@ if __name__ == "__main__":
     parser.add_argument("--only", default="", help="run the cases whose names contain this")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
+    images(torch.contiguous_format, "")
+    images(torch.channels_last, ", channels-last")
+    training()
     shapes()
     indexing()

@@ -6,7 +6,6 @@ import os
 import resource
 import sys
 import time
-import warnings
 
 import torch
 import torch.distributed as dist
@@ -68,21 +67,6 @@ class Gpt(nn.Module):
         return F.cross_entropy(F.linear(x, self.token_embedding.weight).flatten(0, 1), labels.flatten())
 
 
-def multiply_with_onednn():
-    """Takes the linear layers' products from MKL, which is slow on some AMD cores, for as long as the result lives.
-    It replaces the kernels and not the layers, so that autograd, FSDP and DTensor work as before."""
-
-    def product(a, b, bias=None):
-        return torch.ops.mkldnn._linear_pointwise(a, b.t(), bias, "none", [], "")
-
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        library.impl("mm", product, "CPU")
-        library.impl("addmm", lambda bias, a, b: product(a, b, bias), "CPU")
-    return library
-
-
 def write_safetensors(path, tensors):
     """Under Tessera's names. PyTorch itself has no writer."""
     for name in [name for name in tensors if ".qkv." in name]:
@@ -99,7 +83,7 @@ def write_safetensors(path, tensors):
 
 
 torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // args.ranks))
-kernels = multiply_with_onednn() if args.onednn else None
+kernels = torch_steps.multiply_with_onednn() if args.onednn else None
 torch.manual_seed(0)
 model = Gpt()
 tokens, labels = torch.randint(VOCABULARY, (2, args.batch, CONTEXT))

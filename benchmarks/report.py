@@ -92,6 +92,7 @@ TABLES = {
     "training": training,
     "gpt": gpt,
     "models": beside_peers,
+    "swin": gpt,
     "operators": beside_peers,
     "everyday": beside_peers,
     "loader": lambda cases: beside_peers(cases, names={"best": "PyTorch with timm"}),

@@ -22,7 +22,7 @@ def parse_arguments():
     parser.add_argument("--rounds", type=int, choices=range(1, 1000), metavar="N", help="timed turns a side: 5, or 30 on a GPU")
     parser.add_argument("--ranks", type=int, nargs="+", choices=[1, 2], help="both; on GPUs, which need one a rank, 1")
     parser.add_argument("--batches", type=int, nargs="+", choices=range(1, 65), metavar="N", default=BATCHES, help="images a rank")
-    parser.add_argument("--compile", action="store_true", help="also time ResNet-50 and the GPT under torch.compile")
+    parser.add_argument("--compile", action="store_true", help="also time ResNet-50, Swin and the GPT under torch.compile")
     parser.add_argument("--photos", type=pathlib.Path, help="a folder of class folders, for the loader")
     parser.add_argument("--language-model", type=pathlib.Path, help="SmolLM2-135M's folder; by default its sizes, with random weights")
     parser.add_argument("--no-write", action="store_true", help="leave README.md and docs/ as they are")
@@ -46,6 +46,8 @@ def command_of(section, args):
         words += ["--batches", *args.batches]
     if section in ["training", "gpt"]:
         words += ["--ranks", *args.ranks] * (args.ranks != [1, 2]) + ["--compile"] * args.compile
+    if section == "swin" and args.compile:
+        words.append("--compile")
     if section == "loader" and args.photos:
         words.append("--photos FOLDER")
     if section == "tokenize" and args.language_model:

@@ -1,4 +1,6 @@
-"""How PyTorch's sides take a step: in which precision, and whether as a CUDA graph."""
+"""How PyTorch's sides take a step: in which precision, with whose products, and whether as a CUDA graph."""
+
+import warnings
 
 import torch
 
@@ -13,6 +15,21 @@ def add_flags(parser):
 def precision(args):
     """A context for forward. Autocast's cache of weights must be off under a CUDA graph."""
     return torch.autocast(args.device, torch.bfloat16, enabled=args.dtype == "bfloat16", cache_enabled=not args.capture)
+
+
+def multiply_with_onednn():
+    """Takes the linear layers' products from MKL, which is slow on some AMD cores, for as long as the result lives.
+    It replaces the kernels and not the layers, so that autograd, FSDP and DTensor work as before."""
+
+    def product(a, b, bias=None):
+        return torch.ops.mkldnn._linear_pointwise(a, b.t(), bias, "none", [], "")
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        library.impl("mm", product, "CPU")
+        library.impl("addmm", lambda bias, a, b: product(a, b, bias), "CPU")
+    return library
 
 
 class Captured:

@@ -1,4 +1,4 @@
-// Prints the five likeliest classes of each photo, by a ResNet with weights from PyTorch or from finetune.
+// Prints the five likeliest classes of each photo, by a ResNet, Swin or ViT with weights from PyTorch or finetune.
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <cstddef>
@@ -15,7 +15,6 @@
 #include <tessera/data/read_image.hpp>
 #include <tessera/data/transforms.hpp>
 #include <tessera/io/safetensors.hpp>
-#include <tessera/models/resnet.hpp>
 #include <tessera/tessera.hpp>
 #ifdef WITH_MPI
 #include <tessera/mpi.hpp>
@@ -32,6 +31,8 @@ struct Settings {
   std::string labels;
   std::string logits;
   data::ImagenetEvalOptions view;
+  std::vector<double> mean;
+  std::vector<double> std;
 };
 
 /// A data set of the files named.
@@ -61,16 +62,17 @@ void classify(const World& world, const Settings& settings) {
   // [load]
   const io::Reader weights(settings.weights);
   const Architecture found = architecture_of(weights);
-  const std::int64_t classes = weights["fc.weight"].shape().at(0);
-  auto model = nn::skip_init(
-      [&] { return models::ResNet<Device, float>(all, found.depths, found.bottleneck, {.classes = classes}); });
-  io::load(weights, model);
+  const std::int64_t classes = classes_of(weights);
+  auto model = nn::skip_init([&] { return Classifier<Device, float>(all, found, classes, settings.view.crop); });
+  model.load(weights);
   // [load]
   model.eval();
 
   const std::vector<std::string> names = class_names(settings.labels, classes);
   const std::int64_t shown = std::min<std::int64_t>(5, classes);
-  const Photos photos{settings.photos, data::imagenet_eval(settings.view)};
+  const auto& [resize, crop, interpolation] = settings.view;
+  const auto normalize = settings.mean.empty() ? normalization_of(found) : data::normalize(settings.mean, settings.std);
+  const Photos photos{settings.photos, data::compose({data::resize(resize, interpolation), data::center_crop(crop), normalize})};
   const NoGrad no_grad;
   auto file = photos.files.begin();
   std::vector<float> all_logits;
@@ -97,7 +99,7 @@ int main(int argc, char** argv) try {
   std::optional<std::int64_t> resize;
   CLI::App flags("Prints the five likeliest classes of each photo.");
   flags.option_defaults()->always_capture_default();
-  flags.add_option("weights", settings.weights, "A ResNet's safetensors file, index or folder")->required();
+  flags.add_option("weights", settings.weights, "A safetensors file, index or folder")->required();
   flags.add_option("photos", settings.photos, "JPEG, PNG or WebP files")->required();
   flags.add_option("--labels", settings.labels, "Class names, one a line; if left out, labels.txt beside the weights")
       ->check(CLI::ExistingFile);
@@ -107,6 +109,9 @@ int main(int argc, char** argv) try {
   flags.add_flag_callback(
       "--bicubic", [&] { settings.view.interpolation = data::Interpolation::bicubic; },
       "Resize as most of timm's weights expect; torchvision's and finetune's expect bilinear");
+  auto* mean = flags.add_option("--mean", settings.mean, "Of R,G,B; if left out, 0.5 for a ViT and else ImageNet's");
+  auto* deviation = flags.add_option("--std", settings.std, "Their deviations")->needs(mean);
+  for (CLI::Option* each : {mean->needs(deviation), deviation}) each->delimiter(',')->allow_extra_args(false);
   flags.add_option("--logits", settings.logits, "A safetensors file to write the logits to");
   flags.add_option("--ranks", ranks, "Ranks as threads; if left out, 1, or those of mpirun")
       ->check(CLI::Range(1, 4096));

@@ -1,4 +1,4 @@
-// Fine-tunes a ResNet on a folder of photos. Stop it or kill it, run it again, and it goes on from its last checkpoint.
+// Fine-tunes a ResNet, Swin or ViT on a folder of photos. Stop or kill it, run it again, and it goes on where it was.
 #include <CLI/CLI.hpp>
 #include <atomic>
 #include <chrono>
@@ -9,16 +9,17 @@
 #include <exception>
 #include <filesystem>
 #include <fstream>
+#include <functional>
 #include <iterator>
 #include <map>
 #include <optional>
 #include <string>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include <tessera/data/loader.hpp>
 #include <tessera/io/checkpoint.hpp>
-#include <tessera/models/resnet.hpp>
 #include <tessera/tessera.hpp>
 #ifdef WITH_MPI
 #include <tessera/mpi.hpp>
@@ -48,6 +49,10 @@ struct Settings {
   double lr = 0.01;
   std::uint64_t seed = 0;
   bool skip_bad = false;
+  MixupOptions mixing{.mixup_alpha = 0};
+  double drop_path = 0;
+  double ema = 0;
+  bool rand_augment = false;
 };
 
 /// All that must be the same for a run to go on. The ranks, the device, --epochs and --lr may change.
@@ -60,6 +65,12 @@ io::Metadata recipe_of(const Settings& settings, const Subset& training) {
           {"--batch", std::to_string(settings.batch)},
           {"--dtype", real_name},
           {"--size", std::to_string(settings.size)},
+          {"--mixup", kit::text(settings.mixing.mixup_alpha)},
+          {"--cutmix", kit::text(settings.mixing.cutmix_alpha)},
+          {"--smoothing", kit::text(settings.mixing.label_smoothing)},
+          {"--drop-path", kit::text(settings.drop_path)},
+          {"--ema", kit::text(settings.ema)},
+          {"--rand-augment", settings.rand_augment ? "on" : "off"},
           {"--seed", std::to_string(settings.seed)}};
 }
 
@@ -77,23 +88,39 @@ std::pair<int, bool> agree(const World& world, bool save_is_due) {
 // [signal]
 
 template <DevicePolicy Device>
+using AnyOptimizer = std::variant<optim::Sgd<Device>, optim::AdamW<Device>>;
+
+/// SGD for a ResNet. A transformer gets AdamW, which as in timm decays only the weights of its layers.
+template <DevicePolicy Device>
+AnyOptimizer<Device> optimizer_for(const Parameters<Device>& parameters, const Settings& settings) {
+  if (std::holds_alternative<ResNetSize>(settings.architecture))
+    return optim::Sgd(parameters, {.lr = settings.lr, .momentum = 0.9, .weight_decay = 1e-4});
+  const auto decays = [](const auto& each) { return each.name().ends_with(".weight") && each.shape().size() > 1; };
+  optim::AdamW optimizer(parameters.filter(decays), {.lr = settings.lr, .weight_decay = 0.05});
+  optimizer.add_group(parameters.filter(std::not_fn(decays)), {.lr = settings.lr, .weight_decay = 0});
+  return optimizer;
+}
+
+template <DevicePolicy Device>
 class Job {
  public:
   Job(const World& world, const Settings& settings, const Subset& training, const Subset& validation)
       : world_(world),
         settings_(settings),
         validation_(validation),
-        model_(world.placement(), settings.architecture.depths, settings.architecture.bottleneck,
-               {.classes = std::ssize(training.classes())}),
-        optimizer_(model_.parameters(), {.lr = settings.lr, .momentum = 0.9, .weight_decay = 1e-4}),
+        model_(world.placement(), settings.architecture, std::ssize(training.classes()), settings.size, settings.drop_path),
         loader_(data::loader<Photos>(training, world.placement(),
-                                     {.batch = settings.batch, .shuffle = true, .skip_bad = settings.skip_bad})) {
+                                     {.batch = settings.batch, .shuffle = true, .skip_bad = settings.skip_bad})),
+        optimizer_(optimizer_for(model_.parameters(), settings)) {
     const std::int64_t steps = settings.epochs * loader_.size();
-    optimizer_.set_schedule(optim::warmup({.steps = steps / 10}, optim::cosine({.steps = steps - steps / 10})));
+    const auto schedule = optim::warmup({.steps = steps / 10}, optim::cosine({.steps = steps - steps / 10}));
+    std::visit([&](auto& optimizer) { optimizer.set_schedule(schedule); }, optimizer_);
+    std::visit([&](auto& optimizer) { checkpoint_.add({"optimizer", optimizer}); }, optimizer_);
     const bool lacks_recipe = world.rank() == 0 && !check_folder(training);
     // [resume]
+    if (!settings.weights.empty()) model_.load(io::Reader(settings.weights), {.skip = {"fc.*", "head.*"}});
+    if (settings.ema > 0) checkpoint_.add({"average", average_.emplace(model_, optim::EmaOptions{settings.ema, true})});
     const bool resumed = checkpoint_.resume(checkpoint_path_, {.skip = {"optimizer.groups.*"}});  // --lr wins.
-    if (!resumed && !settings.weights.empty()) io::load(settings.weights, model_, {.skip = {"fc.*"}});
     // [resume]
     saved_step_ = step();
     if (world.rank() != 0) return;
@@ -118,7 +145,7 @@ class Job {
     }
     if (progress_) progress_->finish();
     if (signal_ == 0) {
-      io::save(settings_.out / "model.safetensors", model_);
+      result().save(settings_.out / "model.safetensors");
       if (world_.rank() == 0) write_labels();
     } else if (world_.rank() == 0) {
       std::printf("stopped after step %d and saved. Run the same command to go on\n", step());
@@ -130,7 +157,10 @@ class Job {
   using Photos = PhotoBatch<Device, Real>;
   using Labels = Tensor<Device, std::int64_t, Contiguous<1>, Split<0>>;
 
-  [[nodiscard]] int step() const { return static_cast<int>(optimizer_.steps()); }
+  [[nodiscard]] int step() const { return static_cast<int>(std::visit([](const auto& optimizer) { return optimizer.steps(); }, optimizer_)); }
+
+  /// What is validated and saved.
+  [[nodiscard]] const Classifier<Device, Real>& result() const { return average_ ? average_->module() : model_; }
 
   /// Fails if --out has the work of another run. False if its checkpoint does not say what it was trained on.
   bool check_folder(const Subset& training) {
@@ -171,16 +201,26 @@ class Job {
     return signal_ != 0;
   }
 
+  [[nodiscard]] auto loss_of(const Photos& images, const Labels& labels) const {
+    MixupOptions mixing = settings_.mixing;
+    if (mixing.mixup_alpha == 0 && mixing.cutmix_alpha == 0)
+      return cross_entropy(model_(images), labels, {.label_smoothing = mixing.label_smoothing});
+    mixing.classes = std::ssize(validation_.classes());
+    const auto mixed = mixup(images, labels, mixing);
+    return cross_entropy(model_(mixed.images), mixed.targets);
+  }
+
   void train() {
     model_.train();
     const std::string label = "epoch " + std::to_string(epochs_done_ + 1) + "/" + std::to_string(settings_.epochs);
     const auto learn = capture([&](const Photos& images, const Labels& labels) {
-      const auto loss = cross_entropy(model_(images), labels);
-      optimizer_.minimize(loss);
+      const auto loss = loss_of(images, labels);
+      std::visit([&](auto& optimizer) { optimizer.minimize(loss); }, optimizer_);
+      if (average_) average_->update();
       return to_global<Broadcast>(loss);
     });
     for (const auto& [images, labels] : loader_) {
-      const double lr = optimizer_.lr();
+      const double lr = std::visit([](const auto& optimizer) { return optimizer.lr(); }, optimizer_);
       const float value = item(learn(images, labels));
       require(std::isfinite(value), "the loss is ", value, " at step ", step(), ". Run again with a lower --lr");
       if (log_) log_->row("%d,%d,%.6g,%.9g,,\n", epochs_done_ + 1, step(), lr, value);
@@ -197,7 +237,7 @@ class Job {
     double seen = 0;
     const data::LoaderOptions options{.batch = settings_.batch, .skip_bad = settings_.skip_bad};
     for (const auto& [images, labels] : data::loader<Photos>(validation_, world_.placement(), options)) {
-      const auto logits = model_(images);
+      const auto logits = result()(images);
       const auto count = static_cast<double>(labels.shape()[0]);
       loss += count * item(to_global<Broadcast>(cross_entropy(cast<float>(logits), labels)));
       right += static_cast<double>(item(to_global<Broadcast>(sum(eq(argmax<1>(logits), labels)))));
@@ -237,17 +277,17 @@ class Job {
   const Subset& validation_;
   const std::filesystem::path checkpoint_path_ = settings_.out / "checkpoint.safetensors";
   // [parts]
-  models::ResNet<Device, Real> model_;
-  optim::Sgd<Device> optimizer_;
+  Classifier<Device, Real> model_;
   data::Loader<data::Batch<Photos, Labels>> loader_;
   int epochs_done_ = 0;
   std::int64_t log_bytes_ = 0;
   io::Checkpoint checkpoint_{{"model", model_},
-                             {"optimizer", optimizer_},
                              {"loader", loader_},
                              {"epochs_done", epochs_done_},
                              {"log_bytes", log_bytes_}};
   // [parts]
+  AnyOptimizer<Device> optimizer_;
+  std::optional<optim::Ema<Classifier<Device, Real>>> average_;
   int signal_ = 0;
   int saved_step_ = 0;
   std::chrono::steady_clock::time_point saved_at_ = std::chrono::steady_clock::now();
@@ -257,14 +297,21 @@ class Job {
 };
 
 int main(int argc, char** argv) try {
-  const std::map<std::string, Architecture> architectures{{"resnet10", {{1, 1, 1, 1}}},
-                                                          {"resnet18", {{2, 2, 2, 2}}},
-                                                          {"resnet34", {{3, 4, 6, 3}}},
-                                                          {"resnet50", {{3, 4, 6, 3}, true}}};
+  const std::map<std::string, Architecture> architectures{
+      {"resnet10", ResNetSize{{1, 1, 1, 1}}},
+      {"resnet18", ResNetSize{{2, 2, 2, 2}}},
+      {"resnet34", ResNetSize{{3, 4, 6, 3}}},
+      {"resnet50", ResNetSize{{3, 4, 6, 3}, true}},
+      {"swin_t", SwinShape{}},
+      {"swin_s", SwinShape{{.depths = {2, 2, 18, 2}}, {}}},
+      {"swin_b", SwinShape{{128, {2, 2, 18, 2}, {4, 8, 16, 32}}, {}}},
+      {"vit_t", models::VitOptions{.width = 192, .heads = 3}},
+      {"vit_s", models::VitOptions{.width = 384, .heads = 6}},
+      {"vit_b", models::VitOptions{}}};
   Settings settings;
   std::filesystem::path photos;
   std::optional<int> ranks;
-  CLI::App flags("Fine-tunes a ResNet on photos. Run again with the same --out, it goes on from its last checkpoint.");
+  CLI::App flags("Fine-tunes a network on photos. Run again with the same --out, it goes on from its last checkpoint.");
   flags.footer(
       "On SIGTERM, SIGUSR1 or Ctrl-C it ends its step, saves and stops. Under mpirun, send SIGUSR1: on the other two,\n"
       "mpirun kills the ranks a second after it tells them. A killed job loses the steps since its last checkpoint.");
@@ -272,15 +319,21 @@ int main(int argc, char** argv) try {
   flags.add_option("photos", photos, "A folder of class folders, or with two such: train/ and val/, or the like")
       ->required()
       ->check(CLI::ExistingDirectory);
-  auto* weights = flags.add_option("--weights", settings.weights, "A ResNet's safetensors file, to start from");
+  auto* weights = flags.add_option("--weights", settings.weights, "A ResNet's, Swin's or ViT's safetensors file, to start from");
   flags.add_option("--model", settings.model, "Which to train from scratch")
       ->check(CLI::IsMember(architectures))
       ->excludes(weights);
   flags.add_option("--out", settings.out, "Folder for the checkpoint, log.csv, the model and its labels");
   flags.add_option("--epochs", settings.epochs, "Passes over the photos")->check(CLI::Range(1, 100000));
   flags.add_option("--batch", settings.batch, "Photos a step, over all ranks")->check(CLI::Range(1, 100000));
-  flags.add_option("--lr", settings.lr, "Peak learning rate")->check(CLI::PositiveNumber);
-  flags.add_option("--size", settings.size, "Side of the crops")->check(CLI::Range(33, 4096));
+  auto* lr = flags.add_option("--lr", settings.lr, "Peak learning rate; if left out for a Swin or ViT, 0.0001")->check(CLI::PositiveNumber);
+  flags.add_option("--mixup", settings.mixing.mixup_alpha, "Alpha of mixup; timm's is 0.8")->check(CLI::Range(0.0, 100.0));
+  flags.add_option("--cutmix", settings.mixing.cutmix_alpha, "Alpha of CutMix; timm's is 1")->check(CLI::Range(0.0, 100.0));
+  flags.add_option("--smoothing", settings.mixing.label_smoothing, "Of the labels; timm's is 0.1")->check(CLI::Range(0.0, 1.0));
+  flags.add_option("--drop-path", settings.drop_path, "Of a Swin's or ViT's last block")->check(CLI::Range(0.0, 1.0));
+  flags.add_option("--ema", settings.ema, "Validate and save an average of the weights with this decay")->check(CLI::Range(0.0, 1.0));
+  flags.add_flag("--rand-augment", settings.rand_augment, "Add timm's RandAugment and random erasing");
+  flags.add_option("--size", settings.size, "Side of the crops")->check(CLI::Range(1, 4096));
   flags.add_option("--save-every", settings.save_every, "Steps between checkpoints, at most")
       ->check(CLI::Range(1, 1000000000));
   flags
@@ -307,7 +360,12 @@ int main(int argc, char** argv) try {
 
   settings.architecture =
       settings.weights.empty() ? architectures.at(settings.model) : architecture_of(io::Reader(settings.weights));
-  const std::pair<Subset, Subset> sets = training_and_validation(settings.photos, settings.size);
+  const bool is_resnet = std::holds_alternative<ResNetSize>(settings.architecture);
+  require(!is_resnet || settings.size >= 33, "--size is ", settings.size, ". Give a ResNet 33 or more");
+  if (lr->empty() && !is_resnet) settings.lr = 1e-4;
+  if (auto* vit = std::get_if<models::VitOptions>(&settings.architecture); vit && settings.weights.empty())
+    vit->image_size = settings.size;
+  const std::pair<Subset, Subset> sets = training_and_validation(settings.photos, settings.size, normalization_of(settings.architecture), settings.rand_augment);
   std::atomic<int> stopped_by = 0;
   launch({.ranks = ranks, .seed = settings.seed}, [&](World& world) {
     use_tensor_cores();

@@ -121,15 +121,18 @@ inline void report_left_out(const tessera::data::ImageFolder& folder) {
     std::fprintf(stderr, "files left out: %zu, such as %s\n", paths.size(), paths.back().c_str());
 }
 
-/// Without a validation folder, every tenth photo is held out.
-inline std::pair<Subset, Subset> training_and_validation(const PhotoFolders& folders, std::int64_t size) {
+/// Without a validation folder, every tenth photo is held out. `strong` adds timm's RandAugment and random erasing.
+inline std::pair<Subset, Subset> training_and_validation(const PhotoFolders& folders, std::int64_t size,
+                                                         const tessera::data::Transform& normalize, bool strong) {
   namespace data = tessera::data;
   const bool own = folders.validation.has_value();
-  const auto augment =
-      data::compose({data::random_resized_crop({.size = size}), data::random_horizontal_flip(), data::normalize()});
+  const auto crop = data::random_resized_crop({.size = size}), flip = data::random_horizontal_flip();
+  const auto erase = data::random_erasing({.probability = 0.25, .noise = true});
+  const auto augment = strong ? data::compose({crop, flip, data::rand_augment(), normalize, erase})
+                              : data::compose({crop, flip, normalize});
   const data::ImageFolder first(folders.training, augment);
   const data::ImageFolder second(folders.validation.value_or(folders.training),
-                                 data::imagenet_eval({.resize = size * 8 / 7, .crop = size}),
+                                 data::compose({data::resize(size * 8 / 7), data::center_crop(size), normalize}),
                                  {.classes = first.classes()});
   report_left_out(first);
   if (own) report_left_out(second);

@@ -67,13 +67,14 @@ inline std::string describe_photos(const Subset& photos, const std::filesystem::
   return std::to_string(photos.size()) + " with " + sum.text();
 }
 
-/// By the values of a ResNet's convolutions and norms, wherever the file is and however it is cut up.
+/// By the values of a network's layers before its classifier, wherever the file is and however it is cut up.
 inline std::string describe_weights(const tessera::io::Reader& weights) {
   using namespace tessera;
   Checksum sum;
   for (const auto& [name, stored] : weights) {
-    if (name.starts_with("fc.")) continue;
+    if (name.starts_with("fc.") || name.starts_with("head.") || name.starts_with("classifier.")) continue;
     if (stored.shape().size() == 1) sum.add(to_vector(io::read<Tensor<Cpu, float, Contiguous<1>, Local>>(stored)));
+    if (stored.shape().size() == 2) sum.add(to_vector(io::read<Tensor<Cpu, float, Contiguous<2>, Local>>(stored)));
     if (stored.shape().size() == 4) sum.add(to_vector(io::read<Tensor<Cpu, float, Contiguous<4>, Local>>(stored)));
   }
   return "a file with " + sum.text();

@@ -14,6 +14,7 @@ import zlib
 
 FINETUNE, CLASSIFY = sys.argv[1:]
 COLOURS = {"blue": (30, 30, 200), "green grass": (30, 200, 30), "red": (200, 30, 30)}
+MODELS = pathlib.Path(__file__).resolve().parents[1] / "models/timm"
 RESULTS = "model.safetensors", "checkpoint.safetensors", "log.csv", "labels.txt"
 
 
@@ -168,6 +169,34 @@ def check_other_runs(root):
     assert "resuming after step" in line, line
 
 
+def check_transformers(root):
+    """From timm's Swin and Hugging Face's ViT, with all of timm's recipe. A run that is stopped ends with the same bytes."""
+    for name, colour in COLOURS.items():
+        for i in range(10):
+            write_png(root / "photos" / name / f"{i}.png", colour)
+    photos = [root / "photos" / name / "5.png" for name in COLOURS]
+    recipe = "--mixup", 0.8, "--cutmix", 1, "--smoothing", 0.1, "--drop-path", 0.1, "--ema", 0.9
+    for name, size in ("swin.safetensors", 40), ("hugging_face", 12):
+        def finetune(out, *flags):
+            return start(FINETUNE, root / "photos", "--weights", MODELS / name, "--size", size, "--batch", 9, "--epochs", 12,
+                         "--lr", 0.01, "--ranks", 2, "--out", root / name / out, *flags)
+
+        finish(finetune("unbroken", *recipe), 0, "accuracy 100.0%")
+        lines = finish(start(CLASSIFY, root / name / "unbroken", *photos, "--size", size, "--ranks", 3), 0).splitlines()
+        assert [line.split("%  ")[1] for line in lines[1::4]] == list(COLOURS), lines
+        finish(finetune("unbroken", "--rand-augment"), 1, "--ema: 0.9 then, 0 now", "--rand-augment: off then, on now")
+        stopped = finetune("broken", *recipe)
+        stopped.stdout.readline()
+        stopped.terminate()
+        stopped.communicate()
+        finish(finetune("broken", *recipe), 0, "resuming after step")
+        for file in RESULTS:
+            assert (root / name / "broken" / file).read_bytes() == (root / name / "unbroken" / file).read_bytes(), file
+    finish(finetune("augmented", "--rand-augment"), 0)
+    finish(start(CLASSIFY, MODELS / "hugging_face", photos[0], "--size", 12, "--mean", "0.4,0.5,0.6", "--std", "1,1,1"), 0, "class 4")
+    finish(start(CLASSIFY, MODELS / "hugging_face", photos[0]), 1, "takes images of [12, 12]. Give that --size")
+
+
 def check_layouts(root):
     def first_line(*folders):
         photos = pathlib.Path(tempfile.mkdtemp(dir=root))
@@ -195,6 +224,6 @@ def check_layouts(root):
         assert words in line, (folders, line)
 
 
-for each in check, check_other_runs, check_layouts:
+for each in check, check_other_runs, check_transformers, check_layouts:
     with tempfile.TemporaryDirectory() as folder:
         each(pathlib.Path(folder))

@@ -39,5 +39,15 @@ void misuse(const Net& net, const Batch<2>& rows, [[maybe_unused]] const Batch<2
   const nn::Linear<Cpu, float> layer(4, 8);
 #elif CASE == 9  // expect: A layer needs to know its ranks. Pass world.placement() before its sizes.
   const nn::Conv2d<Cpu, float> layer(3, 8, 3, {.padding = 1});
+#elif CASE == 10  // expect: instance_norm needs [N, C] and a spatial axis.
+  instance_norm(rows);
+#elif CASE == 11  // expect: grid_sample needs [N, C, H, W] or [N, C, D, H, W].
+  grid_sample(rows, rows);
+#elif CASE == 12  // expect: mixup takes images [N, C, H, W].
+  mixup(rows, argmax<1>(rows), {.classes = 2});
+#elif CASE == 13  // expect: An operand has the wrong number of axes for this op.
+  adaptive_avg_pool2d(rows, 1);
+#elif CASE == 14  // expect: This op needs a floating-point tensor.
+  group_norm(cast<std::int64_t>(rows), 2);
 #endif
 }

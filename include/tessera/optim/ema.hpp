@@ -107,7 +107,7 @@ class Ema : public nn::Module<D> {
     }
     detail::run_by_dtype<D>(means, [&]<class T>(T, std::size_t i) {
       const Pair& pair = pairs_[i];
-      auto* masters = static_cast<kit::Wide<T>*>(pair.master ? pair.master->array->data() : nullptr);
+      auto* masters = static_cast<Wide<T>*>(pair.master ? pair.master->array->data() : nullptr);
       return detail::Job<detail::AverageElements<D, T>>{
           means[i]->count(),
           {{static_cast<T*>(means[i]->data()), masters},
