@@ -93,7 +93,8 @@ void images(const Table& table, const std::string& format) {
   both_ways("`adaptive_max_pool2d`", "[8, 128, 64, 64] to 7", [](auto x) { return adaptive_max_pool2d(x, 7); }, maps);
   const InterpolateOptions<2> twice{.scale_factor = 2, .mode = InterpolateMode::bicubic};
   both_ways("Bicubic `interpolate`", "[8, 64, 32, 32] to 64", [&](auto x) { return interpolate(x, twice); }, small);
-  both_ways("Circular `pad`", "[8, 64, 32, 32]", [](auto x) { return pad(x, {1, 1, 1, 1}, {PadMode::circular}); }, small);
+  both_ways(
+      "Circular `pad`", "[8, 64, 32, 32]", [](auto x) { return pad(x, {1, 1, 1, 1}, {PadMode::circular}); }, small);
   for (const X& x : {small, rand<X>({8, 3, 128, 128})}) {
     const auto grid = nn::parameter(floats(8, x.shape()[2], x.shape()[3], 2) * 2 - 1);
     both_ways("`grid_sample`", to_string(x.shape()), [&](auto each) { return grid_sample(each, grid); }, x);

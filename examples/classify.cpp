@@ -72,7 +72,8 @@ void classify(const World& world, const Settings& settings) {
   const std::int64_t shown = std::min<std::int64_t>(5, classes);
   const auto& [resize, crop, interpolation] = settings.view;
   const auto normalize = settings.mean.empty() ? normalization_of(found) : data::normalize(settings.mean, settings.std);
-  const Photos photos{settings.photos, data::compose({data::resize(resize, interpolation), data::center_crop(crop), normalize})};
+  const Photos photos{settings.photos,
+                      data::compose({data::resize(resize, interpolation), data::center_crop(crop), normalize})};
   const NoGrad no_grad;
   auto file = photos.files.begin();
   std::vector<float> all_logits;

@@ -108,7 +108,8 @@ class Job {
       : world_(world),
         settings_(settings),
         validation_(validation),
-        model_(world.placement(), settings.architecture, std::ssize(training.classes()), settings.size, settings.drop_path),
+        model_(world.placement(), settings.architecture, std::ssize(training.classes()), settings.size,
+               settings.drop_path),
         loader_(data::loader<Photos>(training, world.placement(),
                                      {.batch = settings.batch, .shuffle = true, .skip_bad = settings.skip_bad})),
         optimizer_(optimizer_for(model_.parameters(), settings)) {
@@ -157,7 +158,9 @@ class Job {
   using Photos = PhotoBatch<Device, Real>;
   using Labels = Tensor<Device, std::int64_t, Contiguous<1>, Split<0>>;
 
-  [[nodiscard]] int step() const { return static_cast<int>(std::visit([](const auto& optimizer) { return optimizer.steps(); }, optimizer_)); }
+  [[nodiscard]] int step() const {
+    return static_cast<int>(std::visit([](const auto& optimizer) { return optimizer.steps(); }, optimizer_));
+  }
 
   /// What is validated and saved.
   [[nodiscard]] const Classifier<Device, Real>& result() const { return average_ ? average_->module() : model_; }
@@ -281,10 +284,8 @@ class Job {
   data::Loader<data::Batch<Photos, Labels>> loader_;
   int epochs_done_ = 0;
   std::int64_t log_bytes_ = 0;
-  io::Checkpoint checkpoint_{{"model", model_},
-                             {"loader", loader_},
-                             {"epochs_done", epochs_done_},
-                             {"log_bytes", log_bytes_}};
+  io::Checkpoint checkpoint_{
+      {"model", model_}, {"loader", loader_}, {"epochs_done", epochs_done_}, {"log_bytes", log_bytes_}};
   // [parts]
   AnyOptimizer<Device> optimizer_;
   std::optional<optim::Ema<Classifier<Device, Real>>> average_;
@@ -319,19 +320,25 @@ int main(int argc, char** argv) try {
   flags.add_option("photos", photos, "A folder of class folders, or with two such: train/ and val/, or the like")
       ->required()
       ->check(CLI::ExistingDirectory);
-  auto* weights = flags.add_option("--weights", settings.weights, "A ResNet's, Swin's or ViT's safetensors file, to start from");
+  auto* weights =
+      flags.add_option("--weights", settings.weights, "A ResNet's, Swin's or ViT's safetensors file, to start from");
   flags.add_option("--model", settings.model, "Which to train from scratch")
       ->check(CLI::IsMember(architectures))
       ->excludes(weights);
   flags.add_option("--out", settings.out, "Folder for the checkpoint, log.csv, the model and its labels");
   flags.add_option("--epochs", settings.epochs, "Passes over the photos")->check(CLI::Range(1, 100000));
   flags.add_option("--batch", settings.batch, "Photos a step, over all ranks")->check(CLI::Range(1, 100000));
-  auto* lr = flags.add_option("--lr", settings.lr, "Peak learning rate; if left out for a Swin or ViT, 0.0001")->check(CLI::PositiveNumber);
-  flags.add_option("--mixup", settings.mixing.mixup_alpha, "Alpha of mixup; timm's is 0.8")->check(CLI::Range(0.0, 100.0));
-  flags.add_option("--cutmix", settings.mixing.cutmix_alpha, "Alpha of CutMix; timm's is 1")->check(CLI::Range(0.0, 100.0));
-  flags.add_option("--smoothing", settings.mixing.label_smoothing, "Of the labels; timm's is 0.1")->check(CLI::Range(0.0, 1.0));
+  auto* lr = flags.add_option("--lr", settings.lr, "Peak learning rate; if left out for a Swin or ViT, 0.0001")
+                 ->check(CLI::PositiveNumber);
+  flags.add_option("--mixup", settings.mixing.mixup_alpha, "Alpha of mixup; timm's is 0.8")
+      ->check(CLI::Range(0.0, 100.0));
+  flags.add_option("--cutmix", settings.mixing.cutmix_alpha, "Alpha of CutMix; timm's is 1")
+      ->check(CLI::Range(0.0, 100.0));
+  flags.add_option("--smoothing", settings.mixing.label_smoothing, "Of the labels; timm's is 0.1")
+      ->check(CLI::Range(0.0, 1.0));
   flags.add_option("--drop-path", settings.drop_path, "Of a Swin's or ViT's last block")->check(CLI::Range(0.0, 1.0));
-  flags.add_option("--ema", settings.ema, "Validate and save an average of the weights with this decay")->check(CLI::Range(0.0, 1.0));
+  flags.add_option("--ema", settings.ema, "Validate and save an average of the weights with this decay")
+      ->check(CLI::Range(0.0, 1.0));
   flags.add_flag("--rand-augment", settings.rand_augment, "Add timm's RandAugment and random erasing");
   flags.add_option("--size", settings.size, "Side of the crops")->check(CLI::Range(1, 4096));
   flags.add_option("--save-every", settings.save_every, "Steps between checkpoints, at most")
@@ -365,7 +372,8 @@ int main(int argc, char** argv) try {
   if (lr->empty() && !is_resnet) settings.lr = 1e-4;
   if (auto* vit = std::get_if<models::VitOptions>(&settings.architecture); vit && settings.weights.empty())
     vit->image_size = settings.size;
-  const std::pair<Subset, Subset> sets = training_and_validation(settings.photos, settings.size, normalization_of(settings.architecture), settings.rand_augment);
+  const std::pair<Subset, Subset> sets = training_and_validation(
+      settings.photos, settings.size, normalization_of(settings.architecture), settings.rand_augment);
   std::atomic<int> stopped_by = 0;
   launch({.ranks = ranks, .seed = settings.seed}, [&](World& world) {
     use_tensor_cores();

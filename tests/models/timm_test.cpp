@@ -26,7 +26,8 @@ template <class S, class Model>
 void check_model(const World& world, const nn::StagesFor<S>& stages, const Model& model, const std::string& name) {
   const PerAxis<2> size = model.options().image_size;
   const auto images = make_tensor<Images>(world.placement(), pattern({4, 3, size[0], size[1]}, 0));
-  const auto labels = to_stage<typename S::Batch>(arange<Vector<Broadcast, std::int64_t>>(world.placement(), {4}), stages.last());
+  const auto labels =
+      to_stage<typename S::Batch>(arange<Vector<Broadcast, std::int64_t>>(world.placement(), {4}), stages.last());
   const auto logits = model(images);
   expect(compare(values_of(logits), timm(name + ".logits"), tolerance));
   optim::Sgd optimizer(model.parameters(), {.lr = 0.05});
@@ -69,7 +70,8 @@ TEST_CASE("ViT takes timm's weights and Hugging Face's") {
       models::VitOptions options = models::vit_options(timms);
       options.heads = 4;
       check_model<nn::DataParallel>(world, all, loaded(timms, options), "vit");
-      const auto logits = loaded(theirs, models::vit_options(theirs))(make_tensor<Images>(all, pattern({4, 3, 12, 12}, 0)));
+      const auto logits =
+          loaded(theirs, models::vit_options(theirs))(make_tensor<Images>(all, pattern({4, 3, 12, 12}, 0)));
       expect(compare(values_of(logits), timm("hugging_face.logits"), tolerance));
     });
   }

@@ -23,14 +23,15 @@ void check_layer(const std::string& name, const nn::Module<Device>& layer, const
   expect(compare(values_of(y), torch()[name + ".y"], 1e-8));
   backward_ones(y);
   for (const NamedTensor<Device>& each : layer.parameters())
-    expect(compare(whole_values(variable_of(each)->node->gradient.value()),
-                   torch()[name + "." + each.name() + ".grad"], 1e-8));
+    expect(compare(whole_values(variable_of(each)->node->gradient.value()), torch()[name + "." + each.name() + ".grad"],
+                   1e-8));
 }
 
 template <class Batch, class Column, class Row>
 void check_attention(const World& world) {
   const auto all = world.placement();
-  const auto x = make_tensor<Of<3, Batch>>(all, torch()["x"]), memory = make_tensor<Of<3, Batch>>(all, torch()["memory"]);
+  const auto x = make_tensor<Of<3, Batch>>(all, torch()["x"]),
+             memory = make_tensor<Of<3, Batch>>(all, torch()["memory"]);
   const auto lengths = from_values<Of<1, B, std::int64_t>>(all, {2}, {5, 2});
   const nn::MultiheadAttention<Device, double, Column, Row> self(all, 4, 2),
       cross(all, 4, 2, {.bias = false, .kdim = 3, .vdim = 3});
@@ -99,7 +100,8 @@ TEST_CASE("mixup's targets are the shares of the pixels, and its draws follow Be
     for (int i = 0; i < draws; ++i) {
       for (const double alpha : {0.5, 0.0}) {
         const auto [mixed, targets] =
-            mixup(images, labels, {.classes = 4, .mixup_alpha = alpha, .cutmix_alpha = 1 - 2 * alpha, .label_smoothing = 0.2});
+            mixup(images, labels,
+                  {.classes = 4, .mixup_alpha = alpha, .cutmix_alpha = 1 - 2 * alpha, .label_smoothing = 0.2});
         const Values pixels = values_of(mixed);
         double own = 0;
         for (std::size_t p = 0; p < 64; ++p) {
@@ -138,7 +140,8 @@ TEST_CASE("bad sizes are named") {
     nn::InstanceNorm<Device, double>(all, 4)(to_format<ChannelsLast<4>>(x));
   }));
   CHECK(refuses("padding_idx is 4", [](auto all, auto, auto) { nn::Embedding<Device, double, S0> e(all, 4, 2, {4}); }));
-  CHECK(refuses("5 does not make 2", [](auto all, auto, auto) { nn::MultiheadAttention<Device, double> a(all, 5, 2); }));
+  CHECK(
+      refuses("5 does not make 2", [](auto all, auto, auto) { nn::MultiheadAttention<Device, double> a(all, 5, 2); }));
   CHECK(refuses("p is 2", [](auto, auto, auto) { nn::DropPath<Device> drop(2); }));
   CHECK(refuses(".classes is 0", [](auto, auto x, auto labels) { mixup(x, labels, {}); }));
   CHECK(refuses("mixup: index 1 is out of range", [](auto, auto x, auto labels) { mixup(x, labels, {.classes = 1}); }));

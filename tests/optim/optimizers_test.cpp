@@ -94,7 +94,8 @@ TEST_CASE("the schedules equal PyTorch's") {
   CHECK(compare(factors(optim::step_decay({.milestones = {2, 9}})), torch()["milestones"], 1e-9));
   CHECK(compare(factors(optim::linear({.steps = 7, .start_factor = 0.9, .end_factor = 0.2})), torch()["linear"], 1e-9));
 
-  const optim::PlateauOptions options{.factor = 0.5, .patience = 1, .threshold = 0.05, .cooldown = 1, .min_factor = 0.2};
+  const optim::PlateauOptions options{
+      .factor = 0.5, .patience = 1, .threshold = 0.05, .cooldown = 1, .min_factor = 0.2};
   static_assert(io::Stateful<optim::Plateau>);
   optim::Plateau plateau(options);
   const auto report = [&](std::int64_t step) {

@@ -27,17 +27,17 @@ void misuse(const Net& net, const Batch<2>& rows, [[maybe_unused]] const Batch<2
   optimizer.minimize(sum(net.norm(net.linear(rows))));
 #if CASE == 3  // expect: The input's dtype is not the layer's. Convert it with cast<T>(x).
   relu(net.linear(cast<double>(rows)));
-#elif CASE == 4  // expect: The input is on another device than the layer. Move it with to_device<D>(x).
+#elif CASE == 4   // expect: The input is on another device than the layer. Move it with to_device<D>(x).
   const auto y = net.norm(elsewhere);
-#elif CASE == 5  // expect: The input has the wrong number of axes for this layer
+#elif CASE == 5   // expect: The input has the wrong number of axes for this layer
   const auto y = net.conv(unsqueeze<0>(rows));
-#elif CASE == 6  // expect: This takes parameters, not a module. Pass model.parameters().
+#elif CASE == 6   // expect: This takes parameters, not a module. Pass model.parameters().
   optim::AdamW adam(net, {.lr = 0.1});
-#elif CASE == 7  // expect: An optimizer needs a scalar loss. Reduce it with sum or mean.
+#elif CASE == 7   // expect: An optimizer needs a scalar loss. Reduce it with sum or mean.
   optimizer.minimize(net.linear(rows));
-#elif CASE == 8  // expect: A layer needs to know its ranks. Pass world.placement() before its sizes.
+#elif CASE == 8   // expect: A layer needs to know its ranks. Pass world.placement() before its sizes.
   const nn::Linear<Cpu, float> layer(4, 8);
-#elif CASE == 9  // expect: A layer needs to know its ranks. Pass world.placement() before its sizes.
+#elif CASE == 9   // expect: A layer needs to know its ranks. Pass world.placement() before its sizes.
   const nn::Conv2d<Cpu, float> layer(3, 8, 3, {.padding = 1});
 #elif CASE == 10  // expect: instance_norm needs [N, C] and a spatial axis.
   instance_norm(rows);

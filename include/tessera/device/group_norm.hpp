@@ -31,12 +31,12 @@ template <class T>
 struct NormedGroups {
   GroupShape shape;
   const T* x;
-  const T* weight;              ///< Null for ones.
-  double* means;  ///< Of each group.
+  const T* weight;       ///< Null for ones.
+  double* means;         ///< Of each group.
   double* inverse_stds;  ///< Of each group.
-  Wide<T>* center;              ///< For each plane, its group's mean, rounded.
-  double* first;                ///< For each plane, its mean; in backward its sum of dy.
-  double* second;               ///< Its sum of squared deviations; in backward that of dy * (x - center).
+  Wide<T>* center;       ///< For each plane, its group's mean, rounded.
+  double* first;         ///< For each plane, its mean; in backward its sum of dy.
+  double* second;        ///< Its sum of squared deviations; in backward that of dy * (x - center).
 
   [[nodiscard]] TESSERA_HOST_DEVICE double weight_at(std::int64_t channel) const {
     return weight != nullptr ? convert<double>(weight[channel]) : 1;

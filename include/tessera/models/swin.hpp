@@ -39,7 +39,8 @@ inline std::vector<std::int64_t> relative_positions(const SwinWindows& windows) 
   std::vector<std::int64_t> rows;
   for (std::int64_t from = 0; from < windows.area(); ++from)
     for (std::int64_t to = 0; to < windows.area(); ++to)
-      rows.push_back((from / width - to / width + height - 1) * (2 * width - 1) + from % width - to % width + width - 1);
+      rows.push_back((from / width - to / width + height - 1) * (2 * width - 1) + from % width - to % width + width -
+                     1);
   return rows;
 }
 
@@ -88,7 +89,8 @@ class SwinBlock : public VitBlock<D, T, S> {
       : VitBlock<D, T, S>(placement, options),
         relative_position_bias_table(nn::parameter(zeros<Table>(placement, {steps(windows), options.heads}))),
         windows_(windows),
-        index_(from_values<Index>(placement, {windows.area() * windows.area()}, swin_parts::relative_positions(windows))) {
+        index_(
+            from_values<Index>(placement, {windows.area() * windows.area()}, swin_parts::relative_positions(windows))) {
     nn::init::trunc_normal_(relative_position_bias_table, vit_parts::initial);
     if (windows.shift == 0) return;
     const Shape<4> pairs{windows.count(0) * windows.count(1), 1, windows.area(), windows.area()};
@@ -211,7 +213,8 @@ class Swin : public nn::ParallelModule<D, S> {
   /// `stages` may be a placement, or `S::place(world)`.
   Swin(const nn::StagesFor<S>& stages, const SwinSize& size, const SwinOptions& options = {})
       : options_(checked(size, options)),
-        patch_embed(stages.first(), options.in_channels, size.width, options.patch_size, {.stride = options.patch_size}),
+        patch_embed(stages.first(), options.in_channels, size.width, options.patch_size,
+                    {.stride = options.patch_size}),
         patch_norm(stages.first(), size.width),
         layers(size.depths.size()),
         norm(stages.last(), size.width << (layers.size() - 1)),
@@ -228,13 +231,14 @@ class Swin : public nn::ParallelModule<D, S> {
       }
       // timm sizes its windows as if odd sides were halved downwards.
       const auto window = [&](int axis) { return std::min(patches[axis] >> i, options.window_size); };
-      const auto shift = [&](int axis) { return patches[axis] >> i > options.window_size ? options.window_size / 2 : 0; };
+      const auto shift = [&](int axis) {
+        return patches[axis] >> i > options.window_size ? options.window_size / 2 : 0;
+      };
       for (std::int64_t j = 0; j < size.depths[i]; ++j, ++block)
-        layers[i].blocks.emplace_back(
-            stages.of_block(block, blocks),
-            VitBlockOptions{size.width << i, size.heads[i], options.mlp_ratio,
-                            vit_parts::drop_path_of(block, blocks, options.drop_path), 1e-5},
-            SwinWindows{image, {window(0), window(1)}, {j % 2 * shift(0), j % 2 * shift(1)}});
+        layers[i].blocks.emplace_back(stages.of_block(block, blocks),
+                                      VitBlockOptions{size.width << i, size.heads[i], options.mlp_ratio,
+                                                      vit_parts::drop_path_of(block, blocks, options.drop_path), 1e-5},
+                                      SwinWindows{image, {window(0), window(1)}, {j % 2 * shift(0), j % 2 * shift(1)}});
     }
   }
 

@@ -131,7 +131,8 @@ void load_vit(const io::Reader& weights, const Vit<D, T, S>& model, const io::Lo
     const auto &q = thirds[3 * i], &k = thirds[3 * i + 1], &v = thirds[3 * i + 2];
     auto [weight, bias] = std::pair(*model.blocks[i].attn.in_proj_weight, *model.blocks[i].attn.in_proj_bias);
     const auto wanted = [&](const char* kind) {
-      return !skips(kit::text("blocks.", i, ".attn.qkv.", kind)) && !skips(kit::text("blocks.", i, ".attn.query.", kind));
+      return !skips(kit::text("blocks.", i, ".attn.qkv.", kind)) &&
+             !skips(kit::text("blocks.", i, ".attn.query.", kind));
     };
     if (wanted("weight")) copy_(weight, cat<0>(q.first, k.first, v.first));
     if (wanted("bias")) copy_(bias, cat<0>(q.second, k.second, v.second));
@@ -148,12 +149,13 @@ inline std::pair<SwinSize, SwinOptions> swin_options(const io::Reader& weights) 
     size.depths.push_back(vit_parts::count_blocks(weights, layer));
     size.heads.push_back(extent(weights, layer + table, 2, 1));
   }
-  return {size,
-          {.classes = weights.contains("head.fc.weight") ? extent(weights, "head.fc.weight", 2, 0) : SwinOptions{}.classes,
-           .in_channels = extent(weights, "patch_embed.proj.weight", 4, 1),
-           .patch_size = extent(weights, "patch_embed.proj.weight", 4, 2),
-           .window_size = (vit_parts::side_of(extent(weights, "layers.0." + table, 2, 0)) + 1) / 2,
-           .mlp_ratio = vit_parts::mlp_ratio(weights, "layers.0.blocks.0.mlp.fc1.weight")}};
+  return {
+      size,
+      {.classes = weights.contains("head.fc.weight") ? extent(weights, "head.fc.weight", 2, 0) : SwinOptions{}.classes,
+       .in_channels = extent(weights, "patch_embed.proj.weight", 4, 1),
+       .patch_size = extent(weights, "patch_embed.proj.weight", 4, 2),
+       .window_size = (vit_parts::side_of(extent(weights, "layers.0." + table, 2, 0)) + 1) / 2,
+       .mlp_ratio = vit_parts::mlp_ratio(weights, "layers.0.blocks.0.mlp.fc1.weight")}};
 }
 
 }  // namespace tessera::models

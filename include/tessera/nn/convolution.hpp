@@ -15,11 +15,11 @@ namespace tessera::nn {
 /// For `N` spatial axes.
 template <int N>
 struct ConvOptions {
-  PerAxis<N> stride = 1;    ///< Between two windows, in the input.
-  PerAxis<N> padding = 0;   ///< On each side.
-  PerAxis<N> dilation = 1;  ///< Between two taps of the kernel.
-  std::int64_t groups = 1;  ///< Each takes its own part of the input channels.
-  bool bias = true;         ///< Without it, the member `bias` is empty.
+  PerAxis<N> stride = 1;                     ///< Between two windows, in the input.
+  PerAxis<N> padding = 0;                    ///< On each side.
+  PerAxis<N> dilation = 1;                   ///< Between two taps of the kernel.
+  std::int64_t groups = 1;                   ///< Each takes its own part of the input channels.
+  bool bias = true;                          ///< Without it, the member `bias` is empty.
   PadMode padding_mode = PadMode::constant;  ///< What the padding holds: zeros, or pixels as `pad` takes them.
 };
 

@@ -18,7 +18,8 @@ class Embedding : public Module<D> {
   Weight weight;  ///< Starts standard normal, as in PyTorch.
 
   /// For indices from 0 up to `num_embeddings`. The row `padding_idx` starts as zeros.
-  Embedding(const PlacementFor<S>& placement, std::int64_t num_embeddings, std::int64_t embedding_dim, const EmbeddingOptions& options = {})
+  Embedding(const PlacementFor<S>& placement, std::int64_t num_embeddings, std::int64_t embedding_dim,
+            const EmbeddingOptions& options = {})
       : weight(zeros<Weight>(placement, {num_embeddings, embedding_dim})), options_(options) {
     weight.set_requires_grad(true);
     init::normal_(weight);

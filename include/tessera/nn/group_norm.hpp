@@ -71,8 +71,8 @@ class GroupNormLayer : public nn::Module<D> {
 
 namespace nn {
 
-/// `group_norm` of [N, C, ...]. It is a `Module` whose public members `weight` and `bias` are optional vectors, laid out
-/// as `S`, which start as ones and zeros.
+/// `group_norm` of [N, C, ...]. It is a `Module` whose public members `weight` and `bias` are optional vectors, laid
+/// out as `S`, which start as ones and zeros.
 template <DevicePolicy D, FloatDtype T, GlobalSbp S = Broadcast>
 class GroupNorm : public detail::GroupNormLayer<false, D, T, S> {
  public:

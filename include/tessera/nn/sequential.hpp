@@ -27,8 +27,8 @@ struct FirstDevice<First, Others...> {
 
 namespace nn {
 
-/// Calls its layers in order. Each is a module, or a function of one tensor such as a lambda. As in PyTorch, the modules
-/// are named by their place among all the layers: "0.weight", "2.weight".
+/// Calls its layers in order. Each is a module, or a function of one tensor such as a lambda. As in PyTorch, the
+/// modules are named by their place among all the layers: "0.weight", "2.weight".
 ///
 ///     nn::Sequential net(nn::Linear<Cpu, float>(all, 4, 8), [](auto x) { return relu(x); }, nn::Dropout<Cpu>(0.1));
 template <class... Layers>

@@ -29,7 +29,8 @@ inline std::int64_t padding_row(const EmbeddingOptions& options, std::int64_t ro
 /// Clears a `row` of the global table, if this rank's row-major shard holds it.
 inline void zero_row(const Array& table, std::int64_t row) {
   const std::int64_t own = row - table.box.offset[0], width = table.box.shape[1];
-  if (own >= 0 && own < table.box.shape[0]) table.elements().zero(table.elements().advance(table.data(), own * width), width);
+  if (own >= 0 && own < table.box.shape[0])
+    table.elements().zero(table.elements().advance(table.data(), own * width), width);
 }
 
 /// `index_select` of rows, for indices with `N` axes. They come first, so that a split batch stays where it is.
@@ -85,9 +86,9 @@ using EmbeddingFor = Embedding<typename W::Device, typename W::Dtype, I::axes>;
 /// The rows of `weight` [count, width] that the `int64_t` `indices` [...] name; returns [..., width]. With `Broadcast`
 /// indices and a split vocabulary, each rank looks up the rows that it holds, and the result is a partial sum.
 template <AnyTensor I, AnyTensor W>
-OpResult<detail::EmbeddingFor<I, W>, I, W> embedding(const I& indices, const W& weight, const EmbeddingOptions& options = {}) {
+OpResult<detail::EmbeddingFor<I, W>, I, W> embedding(const I& indices, const W& weight,
+                                                     const EmbeddingOptions& options = {}) {
   const std::int64_t padding = detail::padding_row(options, weight.shape()[0]);
-  detail::note_number(static_cast<double>(padding));
   return apply(detail::EmbeddingFor<I, W>(padding), indices, weight);
 }
 

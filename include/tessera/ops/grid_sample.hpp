@@ -129,7 +129,8 @@ struct GridGradients : GridKernel<T, N, K, Tile> {
 
 template <class D, class T, class F>
 class GridSample {
-  static_assert(F::axes == 4 || F::axes == 5, "grid_sample needs [N, C, H, W] or [N, C, D, H, W]. Use unsqueeze first.");
+  static_assert(F::axes == 4 || F::axes == 5,
+                "grid_sample needs [N, C, H, W] or [N, C, D, H, W]. Use unsqueeze first.");
   using W = Wide<T>;
   using X = Shard<D, T, F>;
   using Grid = Shard<D, T, Contiguous<F::axes>>;
@@ -153,8 +154,9 @@ class GridSample {
   }
 
   [[nodiscard]] Shape<F::axes> shape(const Shape<F::axes>& x, const Shape<F::axes>& grid) const {
-    require(grid[0] == x[0] && grid[F::axes - 1] == F::axes - 2, "grid_sample: the input is ", x, " and the grid ", grid,
-            ". Give a grid for each of the ", x[0], " samples, with ", F::axes - 2, " coordinates on its last axis");
+    require(grid[0] == x[0] && grid[F::axes - 1] == F::axes - 2, "grid_sample: the input is ", x, " and the grid ",
+            grid, ". Give a grid for each of the ", x[0], " samples, with ", F::axes - 2,
+            " coordinates on its last axis");
     Shape<F::axes> y = x;
     for (int axis = 2; axis < F::axes; ++axis) {
       require(x[axis] > 0, "grid_sample: the input ", x, " has no pixels to read");
@@ -199,8 +201,15 @@ class GridSample {
 
   [[nodiscard]] GridProblem<T, spatial> problem(const X& y) const {
     const std::int64_t planes = y.shape()[0] * y.shape()[1];
-    GridProblem<T, spatial> p{{},           y.shape()[1],   x_.size() / planes,         y.size() / planes, x_.strides()[1],
-                              y.strides()[1], y.strides()[F::axes - 1], x_.data(), grid_.data()};
+    GridProblem<T, spatial> p{{},
+                              y.shape()[1],
+                              x_.size() / planes,
+                              y.size() / planes,
+                              x_.strides()[1],
+                              y.strides()[1],
+                              y.strides()[F::axes - 1],
+                              x_.data(),
+                              grid_.data()};
     for (std::size_t i = 0; i < spatial; ++i) {
       const int axis = F::axes - 1 - static_cast<int>(i);
       p.axes[i] = {x_.shape()[axis], x_.strides()[axis], options_.padding_mode, options_.align_corners};

@@ -107,8 +107,9 @@ class GroupNormOp {
     auto sums = Table<double>::empty({shape_.all_groups(), 2});
     auto maps = Table<Wide<T>>::empty({4, shape_.planes()});
     const auto count = static_cast<double>(shape_.width * pixels(dy.global_shape()));
-    const GroupBackward<T> norm{normed(terms), dy.data(),    count > 0 ? 1 / count : 0, sums.data(),        row(maps, 0),
-                                row(maps, 1),  row(maps, 2), row(maps, 3),              data_or_null<T>(dx)};
+    const GroupBackward<T> norm{normed(terms), dy.data(),    count > 0 ? 1 / count : 0,
+                                sums.data(),   row(maps, 0), row(maps, 1),
+                                row(maps, 2),  row(maps, 3), data_or_null<T>(dx)};
     const bool exchanges = dx && context.ranks_splitting(gathers_across) > 1;
     if (shape_.planes() > 0) GroupNorm<D>::template backward<T>(norm, {true, dx && !exchanges});
     if (exchanges) context.all_reduce(ReduceOp::sum, sums, gathers_across);
@@ -130,7 +131,9 @@ class GroupNormOp {
   }
 
   NormedGroups<T> normed(Table<double>& sums) {
-    return {shape_, x_.data(), data_or_null<T>(weight_), row(statistics_, 0), row(statistics_, 1), row(maps_, 0), row(sums, 0), row(sums, 1)};
+    return {
+        shape_,       x_.data(),   data_or_null<T>(weight_), row(statistics_, 0), row(statistics_, 1), row(maps_, 0),
+        row(sums, 0), row(sums, 1)};
   }
 
   std::int64_t groups_;

@@ -6,7 +6,6 @@
 #include <string_view>
 
 #include <tessera/core/philox.hpp>
-#include <tessera/core/step_watch.hpp>
 #include <tessera/ops/detail/indexing.hpp>
 #include <tessera/ops/roll.hpp>
 #include <tessera/tensor/op.hpp>
@@ -149,7 +148,8 @@ struct MixedTarget {
   double smoothing;
   double classes;
   TESSERA_HOST_DEVICE double operator()(std::int64_t own, std::int64_t other, std::int64_t column) const {
-    return smoothing / classes + (1 - smoothing) * ((own == column ? plan->own : 0) + (other == column ? 1 - plan->own : 0));
+    return smoothing / classes +
+           (1 - smoothing) * ((own == column ? plan->own : 0) + (other == column ? 1 - plan->own : 0));
   }
 };
 
@@ -164,7 +164,8 @@ struct MixLabels {
     return {labels[0], draw.options.classes};
   }
 
-  void forward(const OpContext& /*context*/, Shard<D, T, Contiguous<2>>& y, const Labels& labels, const Labels& others) {
+  void forward(const OpContext& /*context*/, Shard<D, T, Contiguous<2>>& y, const Labels& labels,
+               const Labels& others) {
     check_indices(name, labels, 1, y.global_shape());
     const Scratch<D, MixPlan> plan(1);
     draw.plan = plan.data();
@@ -186,18 +187,17 @@ using MixLabelsFor = MixLabels<typename X::Device, typename X::Dtype>;
 template <AnyTensor X, AnyTensor L>
 Mixed<OpResult<detail::MixImages<ShardOf<X>>, X, X>, OpResult<detail::MixLabelsFor<X>, L, L>> mixup(
     const X& images, const L& labels, const MixupOptions& options) {
-  static_assert(LocalTensor<X> == LocalTensor<L>, "mixup needs the labels of its images. Make both global, or both Local.");
+  static_assert(LocalTensor<X> == LocalTensor<L>,
+                "mixup needs the labels of its images. Make both global, or both Local.");
   require(options.classes >= 1, "mixup: .classes is ", options.classes, ". Give the number of classes");
   require(labels.shape()[0] == images.shape()[0], "mixup: the images are ", images.shape(), ", but the labels ",
           labels.shape(), ". Give one label for each image");
   for (const double alpha : std::array{options.mixup_alpha, options.cutmix_alpha}) {
     require(alpha == 0 || (alpha >= 1e-30 && alpha <= 1e9), "mixup: an alpha is ", alpha, ". Give 0, or up to 1e9");
-    detail::note_number(alpha);
   }
   for (const double chance : std::array{options.prob, options.switch_prob, options.label_smoothing}) {
     require(chance >= 0 && chance <= 1, "mixup: prob is ", options.prob, ", switch_prob ", options.switch_prob,
             " and label_smoothing ", options.label_smoothing, ". Give 0 to 1 for each");
-    detail::note_number(chance);
   }
   const detail::DrawMixPlan draw{options, kit::next_draw(images), images.shape()[-2], images.shape()[-1]};
   return {apply(detail::MixImages<ShardOf<X>>{draw}, images, roll<0>(images, 1)),

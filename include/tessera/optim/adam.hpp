@@ -69,12 +69,12 @@ TESSERA_HOST_DEVICE W root_on(W square) {
 
 template <class Options>
 void check_adam_options(std::string_view name, const Options& options) {
-    for (const double value : std::array{options.lr, options.eps, options.weight_decay})
-      require(value >= 0 && std::isfinite(value), name, ": lr ", options.lr, ", eps ", options.eps,
-              " and weight_decay ", options.weight_decay, " must be finite and 0 or more");
-    for (const double beta : std::array{options.beta1, options.beta2})
-      require(beta >= 0 && beta < 1, name, ": a beta is ", beta, ". Give 0 or more, and below 1");
-  }
+  for (const double value : std::array{options.lr, options.eps, options.weight_decay})
+    require(value >= 0 && std::isfinite(value), name, ": lr ", options.lr, ", eps ", options.eps, " and weight_decay ",
+            options.weight_decay, " must be finite and 0 or more");
+  for (const double beta : std::array{options.beta1, options.beta2})
+    require(beta >= 0 && beta < 1, name, ": a beta is ", beta, ". Give 0 or more, and below 1");
+}
 
 /// Adam adds `decay * value` to the gradient; AdamW, which is `Decoupled`, multiplies the value by `kept`.
 template <class D, bool Decoupled>

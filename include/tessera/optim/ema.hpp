@@ -108,11 +108,10 @@ class Ema : public nn::Module<D> {
     detail::run_by_dtype<D>(means, [&]<class T>(T, std::size_t i) {
       const Pair& pair = pairs_[i];
       auto* masters = static_cast<Wide<T>*>(pair.master ? pair.master->array->data() : nullptr);
-      return detail::Job<detail::AverageElements<D, T>>{
-          means[i]->count(),
-          {{static_cast<T*>(means[i]->data()), masters},
-           static_cast<const T*>(variable_of(pair.source)->array->data()),
-           detail::KernelValue<D, double>(intake.data())}};
+      return detail::Job<detail::AverageElements<D, T>>{means[i]->count(),
+                                                        {{static_cast<T*>(means[i]->data()), masters},
+                                                         static_cast<const T*>(variable_of(pair.source)->array->data()),
+                                                         detail::KernelValue<D, double>(intake.data())}};
     });
   }
 

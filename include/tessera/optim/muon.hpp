@@ -144,7 +144,8 @@ class Muon : public Optimizer<D, detail::MuonRule<D>> {
 
  public:
   /// The parameters are group 0.
-  explicit Muon(const Parameters<D>& parameters, const MuonOptions& options = {}) : Base(checked(parameters), options) {}
+  explicit Muon(const Parameters<D>& parameters, const MuonOptions& options = {})
+      : Base(checked(parameters), options) {}
 
   /// Adds matrices with options of their own.
   void add_group(const Parameters<D>& parameters, const MuonOptions& options) {

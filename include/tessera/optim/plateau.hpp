@@ -60,7 +60,8 @@ class Plateau {
   /// For `io::Checkpoint`.
   template <class Map = std::map<std::string, double>>
   [[nodiscard]] Map state_dict() const {
-    return {{"factor", state_->factor}, {"best", state_->best}, {"waited", state_->waited}, {"cooling", state_->cooling}};
+    return {
+        {"factor", state_->factor}, {"best", state_->best}, {"waited", state_->waited}, {"cooling", state_->cooling}};
   }
   template <class Map = std::map<std::string, double>>
   void load_state_dict(const Map& state) {

@@ -125,7 +125,8 @@ void update_together(const ParameterShards<States>& shards, const List<std::size
   for (const std::size_t i : which) {
     const Array& own = *shards.values[i];
     values.push_back(&own);
-    directions.push_back(make_array(own.elements().wide != nullptr ? own.layout.with(*own.elements().wide) : own.layout));
+    directions.push_back(
+        make_array(own.elements().wide != nullptr ? own.layout.with(*own.elements().wide) : own.layout));
   }
   const auto mastered = [&]<class T>(T, std::size_t k) {
     return MasteredValues<T>{static_cast<T*>(values[k]->data()),

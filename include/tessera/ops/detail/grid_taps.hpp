@@ -115,7 +115,8 @@ struct PointTaps {
     }
   }
 
-  /// Calls `visit(offset, share, number)` for each pixel on the image, with its share of `value`. Numbers are below K^N.
+  /// Calls `visit(offset, share, number)` for each pixel on the image, with its share of `value`. Numbers are below
+  /// K^N.
   template <std::size_t Axes = N, class Visit>
   [[gnu::always_inline]] TESSERA_HOST_DEVICE void spread(W value, const Visit& visit, std::int64_t at = 0,
                                                          std::size_t number = 0) const {

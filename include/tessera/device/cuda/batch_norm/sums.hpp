@@ -151,7 +151,7 @@ void sum_channel_pairs(const Packs& packs, const Terms& terms, const Finish& fin
   for (std::int64_t first = 0; first < grid.tiles; first += most_tiles)
     launch_blocks({std::min(most_tiles, grid.tiles - first) * grid.slabs},
                   SumChannelPairs<Terms, Width, Finish, Packs>{terms, finish, packs, grid, first, partials.data(),
-                                                        merges ? arrival_counters() : nullptr});
+                                                               merges ? arrival_counters() : nullptr});
 }
 
 }  // namespace tessera::detail
