@@ -41,8 +41,10 @@ void check_attention(const World& world) {
 }
 
 TEST_CASE("MultiheadAttention equals PyTorch's, with the batch or the heads split") {
-  on_ranks(3, check_attention<S0, B, B>);
-  on_ranks(3, check_attention<B, S0, S1>);
+  on_ranks(3, [](World& world) {
+    check_attention<S0, B, B>(world);
+    check_attention<B, S0, S1>(world);
+  });
 }
 
 TEST_CASE("a Sequential of padded convolutions and norms equals PyTorch's") {

@@ -60,6 +60,9 @@ concept UpdateRule = std::is_trivially_copyable_v<Rule> && requires(typename Rul
 
 namespace detail {
 
+template <class Rule>
+concept WholeTensorRule = requires(const Rule& rule, const optim::WholeParameter& whole) { rule.gain(whole); };
+
 inline double number_of(const optim::NamedOption& option) {
   if (const auto* real = std::get_if<double*>(&option.value)) return **real;
   if (const auto* whole = std::get_if<std::int64_t*>(&option.value)) return static_cast<double>(**whole);

@@ -14,6 +14,7 @@
 #include <tessera/device/loops/kernel_value.hpp>
 #include <tessera/device/loops/wide_pack.hpp>
 #include <tessera/device/streaming.hpp>
+#include <tessera/optim/rule.hpp>
 
 // The one pass over memory that every optimizer makes. A rule supplies only the arithmetic of one element.
 
@@ -125,6 +126,7 @@ void begin_steps(const typename Rule::Options& options, const ParameterShards<St
 
 /// Updates the shards by `Rule`, which gets the state arrays `State`.
 template <class D, class Rule, std::size_t States, std::size_t... State>
+  requires(!WholeTensorRule<Rule>)
 void run_updates(const typename Rule::Options& options, const ParameterShards<States>& shards,
                  std::index_sequence<State...> /*used*/) {
   const KernelFactor<D> factor(shards.factor);

@@ -20,9 +20,6 @@
 
 namespace tessera::detail {
 
-template <class Rule>
-concept WholeTensorRule = requires(const Rule& rule, const optim::WholeParameter& whole) { rule.gain(whole); };
-
 /// A 16-bit value counts as its master, as in `UpdateKernel`.
 template <class T>
 struct MasteredValues {
