@@ -68,8 +68,9 @@ def images(memory_format, suffix):
             row(name, lambda: torch.autograd.grad(function(leaf), [leaf, *learned], dy))
 
     with_gradients("`group_norm`", "[8, 128, 64, 64]", lambda x: functional.group_norm(x, 32, weight, bias), maps, weight, bias)
-    # It is faster than functional.instance_norm.
-    with_gradients("`instance_norm`", "[8, 128, 64, 64]", lambda x: functional.group_norm(x, 128, weight, bias), maps, weight, bias)
+    # The faster way to it depends on the format.
+    with_gradients("`instance_norm`", "[8, 128, 64, 64]", lambda x: functional.instance_norm(x, weight=weight, bias=bias)
+                   if suffix else functional.group_norm(x, 128, weight, bias), maps, weight, bias)
     with_gradients("`adaptive_avg_pool2d`", "[8, 128, 64, 64] to 7", lambda x: functional.adaptive_avg_pool2d(x, 7), maps)
     with_gradients("`adaptive_max_pool2d`", "[8, 128, 64, 64] to 7", lambda x: functional.adaptive_max_pool2d(x, 7), maps)
     with_gradients("Bicubic `interpolate`", "[8, 64, 32, 32] to 64", lambda x: functional.interpolate(x, scale_factor=2, mode="bicubic"), small)

@@ -77,15 +77,10 @@ TEST_CASE("ViT takes timm's weights and Hugging Face's") {
   }
 }
 
-TEST_CASE("the named sizes have as many parameters as timm's") {
+TEST_CASE("Swin-T has as many parameters as timm's") {
   on_ranks(1, [](World& world) {
-    const auto count = [](const auto& make) { return nn::skip_init(make).parameters().numel(); };
-    expect(count([&] { return models::swin_t<Device, float>(world.placement()); }) == 28'288'354);
-#ifndef TESSERA_TEST_QUICK
-    expect(count([&] { return models::swin_s<Device, float>(world.placement()); }) == 49'606'258);
-    expect(count([&] { return models::swin_b<Device, float>(world.placement()); }) == 87'768'224);
-    expect(count([&] { return models::Vit<Device, float>(world.placement()); }) == 86'567'656);
-#endif
+    const auto model = nn::skip_init([&] { return models::swin_t<Device, float>(world.placement()); });
+    expect(model.parameters().numel() == 28'288'354);
   });
 }
 

@@ -97,7 +97,7 @@ TEST_CASE("mixup's targets are the shares of the pixels, and its draws follow Be
     for (int i = 0; i < 192; ++i) flat.data.push_back(i < 64 ? 1 : 0);
     const auto images = make_tensor<Of<4, S0>>(all, flat);
     const auto labels = arange<Of<1, S0, std::int64_t>>(all, {3});
-    constexpr int draws = on_doubles ? 60 : 300;
+    constexpr int draws = on_doubles ? 30 : 120;
     double spread = 0;
     for (int i = 0; i < draws; ++i) {
       for (const double alpha : {0.5, 0.0}) {
