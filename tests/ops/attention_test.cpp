@@ -23,19 +23,30 @@ using Masks = AttentionMasksFor<X>;
 
 const Reference& torch() { return reference("attention"); }
 
+/// Against PyTorch, and on the `Cpu` against finite differences, which take the stand-ins for a GPU too long.
+template <AnyTensor... Xs, class Function>
+Verdict check_on_device(const Reference& values, const std::string& name, Function function) {
+  return Device::asynchronous ? values.check(name, on<Xs...>(function)) : check_double<Xs...>(values, name, function);
+}
+
 TEST_CASE("grouped heads, masks and biases follow a split of the batch or of the heads") {
   static_assert(Same<decltype(multi_head_attention(an<3, S2>, an<3, S2>, an<3, S2>, 6, {}, {})), Features>);
   static_assert(Same<decltype(multi_head_attention(an<3, S2>, 2, {}, {})), X>);
   const auto grouped = [](auto q, auto k, auto v, auto bias, auto mask) {
     return multi_head_attention(q, k, v, 6, {}, {.mask = mask, .bias = bias});
   };
-  CHECK(check_dtypes<Features, Features, Features, Of<3, B>, Of<4, S0, bool>>(torch(), "grouped", grouped));
-  CHECK(check_double<X, X, X, LastOf<3, S0>, Mask>(torch(), "grouped", grouped));
+  CHECK(check_on_device<Features, Features, Features, Of<3, B>, Of<4, S0, bool>>(torch(), "grouped", grouped));
+  const auto in_dtype = [&]<class T>(T) {
+    return on<InDtype<X, T>, InDtype<X, T>, InDtype<X, T>, Of<3, B, T>, Mask>(grouped);
+  };
+  CHECK(torch().check_against("grouped", in_dtype(Half{}), in_dtype(0.0), 4 * 0x1p-10));
+  CHECK(check_on_device<X, X, X, LastOf<3, S0>, Mask>(torch(), "grouped", grouped));
   using Both = Of<3, Nd<S0, S2>>;
-  CHECK(check_double<Both, Both, Both, Of<3, Nd<S2, B>>, Of<4, Nd<B, B>, bool>>(torch(), "grouped", grouped));
-  CHECK(check_double<X, Of<3, S0>, Of<4, S0, bool>>(torch(), "windows", [](auto qkv, auto bias, auto mask) {
+  CHECK(check_on_device<Both, Both, Both, Of<3, Nd<S2, B>>, Of<4, Nd<B, B>, bool>>(torch(), "grouped", grouped));
+  CHECK(check_on_device<X, Of<3, S0>, Of<4, S0, bool>>(torch(), "windows", [](auto qkv, auto bias, auto mask) {
     return multi_head_attention(qkv, 2, {}, {.mask = mask, .bias = std::optional(bias)});
   }));
+  if (Device::asynchronous) return;  // Signatures are the same on every device.
   CHECK(sweep(detail::AttentionFor<X, true>(4, {}, false),
               {sample({2, 2, 4}), sample({2, 3, 2}, 1), sample({2, 3, 2}, 2)}));
   CHECK(sweep(detail::AttentionFor<X, false>(1, {.window = 2}, false),
@@ -48,9 +59,9 @@ TEST_CASE("lengths, documents, offsets and a window confine a query together") {
     return multi_head_attention(q, k, v, 4, {.is_causal = true, .window = 3},
                                 {.key_lengths = lengths, .documents = documents, .query_offsets = offsets});
   };
-  CHECK(check_double<X, X, X, PerSample, PerToken, PerSample>(torch(), "limited", limited));
-  CHECK(check_double<Features, Features, Features, PerSample, Of<2, S0, std::int64_t>, PerSample>(torch(), "limited",
-                                                                                                  limited));
+  CHECK(check_on_device<X, X, X, PerSample, PerToken, PerSample>(torch(), "limited", limited));
+  CHECK(check_on_device<Features, Features, Features, PerSample, Of<2, S0, std::int64_t>, PerSample>(torch(), "limited",
+                                                                                                     limited));
 }
 
 TEST_CASE("a Local query takes Broadcast masks, and a frozen one still trains the bias") {
@@ -155,7 +166,7 @@ TEST_CASE("rotary_embedding") {
   const RotaryOptions scaled{.scaling = Llama3Scaling{.original_max_position_embeddings = 128}};
   CHECK(torch().check(
       "llama3", on<Features, PerToken>([&](auto x, auto at) { return rotary_embedding(x, at, 1, scaled); }), 1e-5));
-  CHECK(sweep(detail::RotaryFor<X, 3, PerToken>(3, {}), torch().operands("rotary")));
+  CHECK(test::sweep(detail::RotaryFor<X, 3, PerToken>(3, {}), torch().operands("rotary")));
   CHECK(sweep(detail::RotaryFor<X, 4, PerSample>(1, {}), {sample({2, 3, 4, 2}), integers({4}, 0, 9)}));
 
   const auto refuses = [](const std::string& message, std::int64_t heads, std::int64_t tokens,
@@ -180,8 +191,23 @@ TEST_CASE("linear_cross_entropy") {
       torch(), "loss_mean", [](auto... x) { return linear_cross_entropy(x..., {.chunk = 2}); }));
   CHECK(check_double<X, Of<2, S0>, PerToken>(torch(), "loss_none",
                                              [](auto... x) { return linear_cross_entropy<Reduction::none>(x...); }));
+  const auto refuses = [](const std::string& message, std::int64_t width, std::int64_t tokens, std::int64_t chunk) {
+    return fails_with("linear_cross_entropy: " + message, 2, [&](World& world) {
+      const auto all = world.placement();
+      values_of(linear_cross_entropy(zeros<Of<3, B>>(all, {2, 3, 4}), zeros<Of<2, S0>>(all, {5, width}),
+                                     full<PerToken>(all, {2, tokens}, 5), {.chunk = chunk}));
+    });
+  };
+  CHECK(refuses("label 5 at position 0 is out of range for 5 classes", 4, 3, 1));
+  CHECK(refuses("the input [2, 3, 4] has 4 features, but the weight [5, 3] takes 3", 3, 3, 1));
+  CHECK(refuses("the input [2, 3, 4] needs labels [2, 3], not [2, 2]", 4, 2, 1));
+  CHECK(refuses("the chunk is 0", 4, 3, 0));
+}
+
+TEST_CASE("linear_cross_entropy is right under every signature, holds one chunk, and exchanges two numbers a token") {
+  if (Device::asynchronous) return;  // All of that is the same on every device.
   const detail::LinearCrossEntropyFor<Reduction::mean, X> mean({.chunk = 3});
-  CHECK(sweep(mean, torch().operands("loss_mean")));
+  CHECK(test::sweep(mean, torch().operands("loss_mean")));
   CHECK(sweep(detail::LinearCrossEntropyFor<Reduction::none, X>({.ignore_index = 1}),
               {sample({2, 2, 3}), sample({3, 3}, 1), integers({2, 2}, 0, 2)}));
 
@@ -197,18 +223,6 @@ TEST_CASE("linear_cross_entropy") {
     expect(compare(values_of(linear_cross_entropy(x, weight, ignored)), {{}, {0}}));
     expect(compare(values_of(weight.grad()), {{classes, 2}, std::vector<double>(2 * classes)}));
   });
-
-  const auto refuses = [](const std::string& message, std::int64_t width, std::int64_t tokens, std::int64_t chunk) {
-    return fails_with("linear_cross_entropy: " + message, 2, [&](World& world) {
-      const auto all = world.placement();
-      values_of(linear_cross_entropy(zeros<Of<3, B>>(all, {2, 3, 4}), zeros<Of<2, S0>>(all, {5, width}),
-                                     full<PerToken>(all, {2, tokens}, 5), {.chunk = chunk}));
-    });
-  };
-  CHECK(refuses("label 5 at position 0 is out of range for 5 classes", 4, 3, 1));
-  CHECK(refuses("the input [2, 3, 4] has 4 features, but the weight [5, 3] takes 3", 3, 3, 1));
-  CHECK(refuses("the input [2, 3, 4] needs labels [2, 3], not [2, 2]", 4, 2, 1));
-  CHECK(refuses("the chunk is 0", 4, 3, 0));
 }
 
 }  // namespace tessera::test::ops_attention
