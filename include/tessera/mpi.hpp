@@ -45,12 +45,11 @@ class MpiConnection {
       std::ignore = transport.release();
       return;
     }
-    int finalized = 0;
-    if (MPI_Finalized(&finalized) != MPI_SUCCESS || finalized != 0) return;
+    if (mpi_has_ended()) return;
     if (std::uncaught_exceptions() == exceptions_) {
       transport->leave("detached");
     } else {
-      transport->announce_shutdown("threw an exception");
+      transport->abandon("threw an exception");
       static std::vector<std::unique_ptr<MpiTransport>> abandoned;  // MPI may still write to them.
       abandoned.push_back(std::move(transport));
     }

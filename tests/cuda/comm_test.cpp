@@ -204,7 +204,7 @@ std::string nccl_calls() {
   return names;
 }
 
-TEST_CASE("each tensor takes its own transport and the most regular call, and the host does not wait") {
+TEST_CASE("each tensor takes its own transport and NCCL's own call, and the host does not wait") {
   const doubles::Machine machine({.gpus = 2});
   on_ranks({2, 3}, [](World& world) {
     const auto pair = world.placement({0, 1});
@@ -222,9 +222,9 @@ TEST_CASE("each tensor takes its own transport and the most regular call, and th
     CHECK(nccl_calls() == "AllGather ");
     (void)comm::all_gather<0>(full<Vector>({1 + world.rank()}, 1), pair);
     (void)comm::broadcast(x, pair, 1);
-    CHECK(nccl_calls() == "Broadcast Broadcast Broadcast ");
+    CHECK(nccl_calls() == "AllGather Broadcast ");
     (void)comm::reduce_scatter(x, pair);
-    CHECK(nccl_calls() == "Send Recv ");
+    CHECK(nccl_calls() == "ReduceScatter ");
     doubles::set_nccl_fault(NcclFault::none);
     CHECK(to_vector(total) == Floats(4, 4));
     if (world.rank() == 0 || under_mpirun()) return;

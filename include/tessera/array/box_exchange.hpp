@@ -40,8 +40,6 @@ class BoxExchange {
       const auto& [send, receive] = links[peer];
       if (peer == group.self) {
         if (receive) keep(*receive);
-        if (receive && call.kind == Collective::all_gather && target_->is_dense(*receive))
-          transfers[peer] = {.receive = target_->data_at(*receive), .receive_count = receive->shape.product()};
         continue;
       }
       if (send) transfers[peer] = {.send = packed(*send), .send_count = send->shape.product()};

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include <tessera/array/array.hpp>
-#include <tessera/array/box_exchange.hpp>
+#include <tessera/array/flat_parts.hpp>
 #include <tessera/array/redistribute.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/list.hpp>
@@ -53,23 +53,21 @@ class LocalCollective {
     return *this;
   }
 
-  void barrier() { exchange(List<Transfer>(size())); }
+  void barrier() { exchange({}); }
 
   void all_reduce(const Array& in, const Array& out) {
     const Segment whole{in.data(), out.data(), in.count()};
     communicator_->all_reduce(group(), call_, {&whole, 1});
   }
 
-  /// Starts the all-reduce of `input`.
-  std::shared_ptr<Request> start(std::shared_ptr<Storage> input) {
-    return communicator_->start(group(), call_, std::move(input));
+  /// Starts the all-reduce of `values`, in place.
+  std::shared_ptr<Request> start(std::shared_ptr<Storage> values) {
+    const Segment whole{values->data(), values->data(), call_.shape.product()};
+    return communicator_->start(group(), call_, Payload::all_reduce({&whole, 1}).keeping(std::move(values)));
   }
 
   void broadcast(const Array& in, const Array& out) {
-    List<Transfer> transfers(size(), is_root() ? Transfer{in.data(), in.count()} : Transfer{});
-    if (!is_root()) transfers[root()] = {.receive = out.data(), .receive_count = out.count()};
-    exchange(transfers);
-    if (is_root() && out.data() != in.data()) copy_shard(out, in);
+    communicator_->run(group(), call_, Payload::broadcast(in.data(), out.data(), out.count(), root()));
   }
 
   /// Sends `parts[i]` to the i-th rank and returns what each sent here. The shapes travel first, so they are free.
@@ -101,53 +99,49 @@ class LocalCollective {
     return all_to_all(is_root() ? parts : Arrays(size()))[root()];
   }
 
+  /// Every rank's array.
+  template <class = OnDemand>
+  Arrays all_gather(const ArrayPtr& mine) {
+    // A GPU sends to all peers in one launch, where copies out of a flat buffer would take one each.
+    if (size() <= small_group || like_.elements->device != Cpu::name) return all_to_all(Arrays(size(), mine));
+    Arrays arrived = arrays_for(Arrays(size(), mine));
+    List<std::int64_t> cuts{0};
+    for (const ArrayPtr& each : arrived) cuts.push_back(cuts.back() + each->count());
+    const Elements& elements = *like_.elements;
+    const Storage flat(elements.allocator, elements.bytes(cuts.back()));
+    communicator_->run(group(), call_, Payload::all_gather(mine->data(), flat.data(), Parts::cut_at(cuts)));
+    for (std::size_t peer = 0; peer < size(); ++peer)
+      elements.copy({arrived[peer]->count()}, {arrived[peer]->data(), {1}},
+                    {elements.advance(flat.data(), cuts[peer]), {1}});
+    return arrived;
+  }
+
   /// The ranks' arrays, joined along `axis`.
   template <class = OnDemand>
   ArrayPtr all_gather(const ArrayPtr& mine, int axis) {
     call_.layout = hash_combine(call_.layout, axis);
     const List<Dims> shapes = shapes_for(Arrays(size(), mine));
-    List<Link> links(size());
-    Box box = Box::whole(shapes[0]);
+    List<std::int64_t> cuts{0};
+    Dims shape = shapes[0];
     for (std::size_t peer = 0; peer < size(); ++peer) {
-      box.shape[axis] = shapes[peer][axis];
-      require(box.shape == shapes[peer], call_.origin, ": rank ", group().ranks[0], " brings ", shapes[0], " and rank ",
+      shape[axis] = shapes[peer][axis];
+      require(shape == shapes[peer], call_.origin, ": rank ", group().ranks[0], " brings ", shapes[0], " and rank ",
               group().ranks[peer], " brings ", shapes[peer], ", but only axis ", axis, " may differ");
-      if (box.shape.product() > 0) links[peer].receive = box;
-      box.offset[axis] += box.shape[axis];
+      cuts.push_back(cuts.back() + shape[axis]);
     }
-    box.shape[axis] = box.offset[axis];
-    ArrayPtr whole = make_array(with_shape(like_, box.shape));
-    Array part = *mine;
-    if (const auto& own = links[self()].receive) part.box = *own;
-    for (Link& link : links) link.send = links[self()].receive;
-    BoxExchange(part, *whole).run(*communicator_, group(), call_, links);
+    shape[axis] = cuts.back();
+    ArrayPtr whole = make_array(with_shape(like_, shape));
+    all_gather_parts(*communicator_, group(), call_, *mine, {*whole, axis, std::move(cuts)});
     return whole;
   }
 
   /// This rank's balanced part, along `axis`, of the ranks' arrays combined.
   ArrayPtr reduce_scatter(const Array& in, int axis) {
     call_.layout = hash_combine(call_.layout, axis);
-    Arrays held;
-    const auto buffer = [&](const Dims& shape) -> const Array& {
-      return *held.push_back(make_array(with_shape(like_, shape)));
-    };
-    const Dims own = part_of(in, axis, self()).shape;
-    List<Transfer> transfers(size());
-    List<const void*> terms(size());
-    for (std::size_t peer = 0; peer < size(); ++peer) {
-      const Box box = part_of(in, axis, peer);
-      const void* dense = in.data_at(box);
-      if (!in.is_dense(box)) {
-        const Array& packed = buffer(box.shape);
-        in.elements().copy(box.shape, {packed.data(), packed.strides}, {dense, in.strides});
-        dense = packed.data();
-      }
-      transfers[peer] = {dense, box.shape.product(), peer == self() ? nullptr : buffer(own).data(), own.product()};
-      terms[peer] = peer == self() ? dense : transfers[peer].receive;
-    }
-    exchange(transfers);
-    ArrayPtr result = make_array(with_shape(like_, own));
-    in.elements().combine(call_.op, result->data(), terms, result->count());
+    List<std::int64_t> cuts{0};
+    for (std::size_t peer = 0; peer < size(); ++peer) cuts.push_back(cuts.back() + part_of(in, axis, peer).shape[axis]);
+    ArrayPtr result = make_array(with_shape(like_, part_of(in, axis, self()).shape));
+    reduce_scatter_parts(*communicator_, group(), call_, {in, axis, std::move(cuts)}, *result);
     return result;
   }
 
@@ -192,6 +186,13 @@ class LocalCollective {
     Call call = call_.carried_by(elements_of<Cpu, std::int64_t>);
     call.kind = Collective::metadata;
     List<Dims> shapes(size(), Dims::filled(axes, 0));
+    if (call_.kind == Collective::all_gather) {
+      List<std::int64_t> extents(size() * static_cast<std::size_t>(axes));
+      communicator_->all_gather(group(), call, parts[0]->shape().begin(), extents.data(), axes);
+      for (std::int64_t i = 0; i < std::ssize(extents); ++i)
+        shapes[static_cast<std::size_t>(i / axes)][i % axes] = extents[static_cast<std::size_t>(i)];
+      return shapes;
+    }
     List<Transfer> transfers(size());
     for (std::size_t peer = 0; peer < size(); ++peer) {
       if (parts[peer]) transfers[peer] = {parts[peer]->shape().begin(), axes};

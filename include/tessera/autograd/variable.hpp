@@ -14,6 +14,7 @@
 #include <tessera/core/process_wide.hpp>
 #include <tessera/core/shared.hpp>
 #include <tessera/core/step_watch.hpp>
+#include <tessera/sbp/conversion.hpp>
 
 namespace tessera {
 namespace detail {
@@ -118,11 +119,13 @@ VariablePtr record_unary(std::string_view op, ArrayPtr array, const Variable& op
 }
 
 /// Converts differentiably: the backward of A to C is the conversion of gradient(C) to gradient(A).
-[[gnu::noinline]] inline VariablePtr convert_variable(const VariablePtr& from, const Layout& to, std::string_view op) {
+[[gnu::noinline]] inline VariablePtr convert_variable(const VariablePtr& from, const Layout& to, std::string_view op,
+                                                      const Conversion* planned = nullptr) {
   if (from->array->layout.same_as(to)) return from;
-  return record_unary(op, convert_array(from->array, to, op), *from,
-                      [back = from->array->layout.gradient(), op](ArrayPtr gradient) {
-                        return convert_array(std::move(gradient), back, op);
+  const Route* way_back = planned != nullptr ? &planned->backward : nullptr;
+  return record_unary(op, convert_array(from->array, to, op, planned != nullptr ? &planned->forward : nullptr), *from,
+                      [back = from->array->layout.gradient(), op, way_back](ArrayPtr gradient) {
+                        return convert_array(std::move(gradient), back, op, way_back);
                       });
 }
 

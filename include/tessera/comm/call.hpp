@@ -35,6 +35,9 @@ struct Call {
   // The dtype and the device of the user's tensors, if what travels only describes them or stands in for them.
   std::string_view subject{};
   std::string_view subject_device{};
+  /// Lets a sum of 16-bit floats travel in 16 bits, where that rounds it more than once. Otherwise it is added in
+  /// `float`.
+  bool keeps_width = false;
 
   [[nodiscard]] std::string_view dtype() const { return subject.empty() ? to_string(elements->dtype) : subject; }
   [[nodiscard]] std::string_view device() const { return subject_device.empty() ? elements->device : subject_device; }
@@ -82,6 +85,28 @@ constexpr std::uint64_t hash_combine(std::uint64_t hash, std::int64_t value) {
   return (hash ^ static_cast<std::uint64_t>(value)) * 0x100000001b3U + 1;
 }
 
+/// Spreads each bit of `hash` over all, so that hashes may be added.
+constexpr std::uint64_t mix_bits(std::uint64_t hash) {
+  hash = (hash ^ hash >> 32U) * 0x9e3779b97f4a7c15U;
+  hash = (hash ^ hash >> 29U) * 0xbf58476d1ce4e5b9U;
+  return hash ^ hash >> 32U;
+}
+
+/// A hash of all that `agree` compares.
+inline std::uint64_t fingerprint(const Call& call) {
+  std::uint64_t hash = call.layout;
+  const auto add = [&](auto value) { hash = mix_bits(hash_combine(hash, static_cast<std::int64_t>(value))); };
+  for (const std::string_view name : {call.origin, call.dtype(), call.device()}) {
+    for (const char letter : name) hash = hash_combine(hash, letter);
+    add(name.size());
+  }
+  for (const std::int64_t extent : call.shape) add(extent);
+  for (const int value : {call.shape.size(), encode(call.from), encode(call.to), call.root}) add(value);
+  add(call.kind);
+  add(call.op);
+  return hash;
+}
+
 /// "rank 2" or "ranks [0, 1]".
 [[gnu::noinline]] inline std::string ranks_text(const std::vector<int>& ranks) {
   return ranks.size() == 1 ? text("rank ", ranks[0]) : text("ranks ", list_text(ranks));
@@ -100,6 +125,11 @@ inline constexpr const char* same_calls_remedy = ". Every rank must make the sam
       same_calls_remedy);
 }
 
+[[gnu::cold]] inline std::string left_schedule_text(int rank, const Call& call, int other_rank) {
+  return text("ranks disagree: rank ", rank, " calls ", call, ", but rank ", other_rank,
+              " has gone on with the calls of its earlier steps", same_calls_remedy);
+}
+
 [[gnu::cold]] inline std::string waiting_text(int rank, const std::vector<int>& group, const Call& call) {
   return text("rank ", rank, " waits among ", ranks_text(group), " for ", call);
 }
@@ -111,7 +141,8 @@ inline constexpr const char* same_calls_remedy = ". Every rank must make the sam
 
 [[gnu::cold]] inline std::string timeout_text(double seconds, const std::string& waiting,
                                               const std::vector<int>& missing, bool arrived = false) {
-  return text("time-out after ", seconds, " s: ", waiting, ", and ", ranks_text(missing),
+  return text("time-out after ", seconds, " s: ", waiting, ", and ",
+              missing.empty() ? "some rank" : ranks_text(missing),
               arrived ? " started it but has not called Tessera since" : " did not arrive",
               ". If the wait is meant to be that long, raise launch's .timeout");
 }

@@ -35,6 +35,8 @@ class TESSERA_VISIBLE Communicator {
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int ranks() const { return ranks_; }
   [[nodiscard]] const Traffic& traffic() const { return traffic_; }
+  /// How often this rank's host has waited for other ranks.
+  [[nodiscard]] std::int64_t meetings() const { return transport_->meetings; }
   [[nodiscard]] const MeshPtr& world() const { return meshes_[0]; }
   [[nodiscard]] bool owns(const Mesh& mesh) const { return mesh.owner() == id_; }
 
@@ -66,65 +68,71 @@ class TESSERA_VISIBLE Communicator {
     return meshes_.push_back(MeshPtr::make(shape, std::move(ranks), rank_, id_));
   }
 
-  /// See `Transport::exchange`.
-  [[gnu::noinline]] void exchange(const Group& group, const Call& call, std::span<const Transfer> transfers) {
-    if (group.size() == 1) return;
-    refuse_forked_child(call.origin);
-    Confinement::check(group, call);
-    note_in_step(group);
-    std::int64_t sent = 0;
-    for (std::size_t peer = 0; peer < group.size(); ++peer) sent += peer == group.self ? 0 : transfers[peer].send_count;
-    traffic_.record(call.kind, call.elements->bytes(sent));
+  /// Carries out a collective. On a device, it returns once the rank's later kernels are sure to see the result.
+  [[gnu::noinline]] void run(const Group& group, const Call& call, Payload payload) {
+    if (group.size() == 1) return run_alone(call, payload);
+    const Call checked = admit(group, call, payload);
     const ScopedEvent event("collective", to_string(call.kind));
-    if (DeviceTransport* device = device_for(call)) return device->exchange(group, call, transfers);
-    transport_->exchange(group, call, transfers);
+    DeviceTransport* device = device_for(call);
+    if (device == nullptr) return transport_->run(group, checked, payload);
+    device->start(group, checked, std::move(payload))->wait();
   }
 
-  /// See `Transport::all_reduce`.
+  /// Starts a collective, which goes on beside the rank's other work. The payload must be `keeping` its memory, which
+  /// is to be left alone until the request is awaited. All ranks start their collectives in one order, and may await
+  /// them in any. On a device, the rank's kernels wait for it only from where the request is awaited or dropped.
+  ///
+  ///     auto request = communicator.start(group, {Collective::all_gather, "my bucket", &elements, {count}},
+  ///                                       Payload::all_gather(in->data(), out->data(),
+  ///                                       {count}).keeping(in).keeping(out));
+  [[nodiscard, gnu::noinline]] std::shared_ptr<Request> start(const Group& group, const Call& call, Payload payload) {
+    if (group.size() == 1) {
+      run_alone(call, payload);
+      return std::shared_ptr<Request>(new FinishedRequest);
+    }
+    const Call checked = admit(group, call, payload);
+    const ScopedEvent event("collective", to_string(call.kind));
+    if (DeviceTransport* device = device_for(call)) return device->start(group, checked, std::move(payload));
+    return transport_->start(group, checked, std::move(payload));
+  }
+
+  ///@{
+  /// `run` with the `Payload` of that name.
+  [[gnu::noinline]] void exchange(const Group& group, const Call& call, std::span<const Transfer> transfers) {
+    run(group, call, Payload::exchange(transfers));
+  }
   [[gnu::noinline]] void all_reduce(const Group& group, const Call& call, std::span<const Segment> segments) {
-    if (const std::shared_ptr<Request> request = start_all_reduce(group, call, segments)) request->wait();
+    run(group, call, Payload::all_reduce(segments));
   }
+  [[gnu::noinline]] void all_gather(const Group& group, const Call& call, const void* in, void* out,
+                                    std::int64_t count) {
+    run(group, call, Payload::all_gather(in, out, {count}));
+  }
+  ///@}
 
-  /// See `DeviceTransport::start_all_reduce`. Null if the work is done already, as it always is on the host.
+  /// `start` on a device, where the caller keeps the memory until the request is awaited or dropped. On the host it is
+  /// `run`, and returns null.
   [[nodiscard]] std::shared_ptr<Request> start_all_reduce(const Group& group, const Call& call,
                                                           std::span<const Segment> segments) {
-    std::int64_t count = 0;
-    for (const Segment& segment : segments) {
-      count += segment.count;
-      if (group.size() == 1 && segment.in != segment.out) copy(*call.elements, segment.out, segment.in, segment.count);
-    }
-    if (group.size() == 1) return nullptr;
-    refuse_forked_child(call.origin);
-    Confinement::check(group, call);
-    note_in_step(group);
-    traffic_.record(call.kind, 2 * call.elements->bytes(count) * (group.size() - 1) / group.size());
-    const ScopedEvent event("collective", to_string(call.kind));
-    if (DeviceTransport* device = device_for(call)) return device->start_all_reduce(group, call, segments);
-    transport_->all_reduce(group, call, segments);
+    if (group.size() > 1 && travels_by_device(call)) return start(group, call, Payload::all_reduce(segments));
+    all_reduce(group, call, segments);
     return nullptr;
   }
 
-  /// Lays the `count` elements at each rank's `in` end to end at `out`, in the group's order.
-  [[gnu::noinline]] void all_gather(const Group& group, const Call& call, const void* in, void* out,
-                                    std::int64_t count) {
-    List<Transfer> transfers(group.size());
-    for (std::size_t peer = 0; peer < group.size(); ++peer)
-      transfers[peer] = {in, count, call.elements->advance(out, static_cast<std::int64_t>(peer) * count), count};
-    copy(*call.elements, transfers[group.self].receive, in, count);
-    exchange(group, call, transfers);
+  /// See `Transport::start_message`.
+  std::shared_ptr<Request> start_message(const Group& pair, const Call& call, std::shared_ptr<Storage> input) {
+    refuse_forked_child(call.origin);
+    forbid_recording("sends or receives a message");
+    if (pair.ranks.front() != pair.ranks.back())
+      traffic_.record(call.kind, call.kind == Collective::recv ? 0 : call.elements->bytes(call.shape.product()));
+    const ScopedEvent event("collective", to_string(call.kind));
+    if (DeviceTransport* device = device_for(call)) return device->start_message(pair, call, std::move(input));
+    return transport_->start_message(pair, call, std::move(input));
   }
 
-  /// See `Transport::start`.
-  std::shared_ptr<Request> start(const Group& group, const Call& call, std::shared_ptr<Storage> input) {
-    refuse_forked_child(call.origin);
-    const std::size_t bytes = call.kind == Collective::recv ? 0 : call.elements->bytes(call.shape.product());
-    if (call.is_message()) forbid_recording("sends or receives a message");
-    if (group.size() > 1 && !call.is_message()) note_in_step(group);
-    if (group.ranks.front() != group.ranks.back())
-      traffic_.record(call.kind, 2 * bytes * (group.size() - 1) / group.size());
-    const ScopedEvent event("collective", to_string(call.kind));
-    if (DeviceTransport* device = device_for(call)) return device->start(group, call, std::move(input));
-    return transport_->start(group, call, std::move(input));
+  /// See `DeviceTransport::begin_step`.
+  void begin_step(const Group& ranks, std::uint64_t key) {
+    if (const std::shared_ptr<DeviceTransport> device = device_.lock()) device->begin_step(ranks, key);
   }
 
   /// Counts the collectives of a replayed step, but for the hosts' agreements, which it does not repeat.
@@ -137,19 +145,42 @@ class TESSERA_VISIBLE Communicator {
   }
 
  private:
-  void note_in_step(const Group& group) const {
+  /// Counts a collective that may go ahead, and returns the call that the ranks compare.
+  [[gnu::noinline]] Call admit(const Group& group, Call call, const Payload& payload) {
+    refuse_forked_child(call.origin);
+    Confinement::check(group, call);
     if (StepWatch* watch = current<StepWatch>()) watch->communicate(std::ssize(group.ranks) == ranks_);
+    std::size_t sent = 0;
+    if (payload.pattern == Pattern::all_reduce) {
+      sent = 2 * call.elements->bytes(payload.total()) * (group.size() - 1) / group.size();
+    } else {
+      for (std::size_t peer = 0; peer < group.size(); ++peer)
+        if (peer != group.self)
+          sent += call.elements->bytes(payload.between(*call.elements, group.self, peer).send_count);
+    }
+    traffic_.record(call.kind, sent);
+    call.layout = payload.hash(hash_combine(call.layout, call.keeps_width ? 1 : 0));
+    return call;
+  }
+
+  [[gnu::noinline]] static void run_alone(const Call& call, const Payload& payload) {
+    const auto copy = [&](const Segment& each) {
+      if (each.in != each.out) call.elements->copy({each.count}, {each.out, {1}}, {each.in, {1}});
+    };
+    if (!payload.reduces()) return payload.copy_own_part(*call.elements, 0);
+    if (payload.pattern == Pattern::reduce_scatter) copy({payload.in, payload.out, payload.parts.size(0)});
+    for (const Segment& segment : payload.segments) copy(segment);
+  }
+
+  static bool travels_by_device(const Call& call) {
+    return device_route.open != nullptr && call.elements->device == device_route.device;
   }
 
   /// Null if the call's elements travel by the host's transport.
   [[gnu::noinline]] DeviceTransport* device_for(const Call& call) {
-    if (device_route.open == nullptr || call.elements->device != device_route.device) return nullptr;
+    if (!travels_by_device(call)) return nullptr;
     if (device_.expired()) device_ = device_route.open(*transport_);
     return device_.lock().get();
-  }
-
-  [[gnu::noinline]] static void copy(const Elements& elements, void* to, const void* from, std::int64_t count) {
-    elements.copy({count}, {to, {1}}, {from, {1}});
   }
 
   TESSERA_PROCESS_WIDE static std::uint64_t next_id() {

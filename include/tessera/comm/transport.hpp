@@ -3,17 +3,20 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include <tessera/comm/call.hpp>
+#include <tessera/comm/payload.hpp>
 #include <tessera/core/process_wide.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail {
+
+/// The most ranks that send straight to each other. Larger groups use the algorithms of the transport's library.
+inline constexpr std::size_t small_group = 8;
 
 /// The ranks that take part in a collective, as one of them sees it.
 struct Group {
@@ -22,21 +25,6 @@ struct Group {
   mutable void* channel = nullptr;  ///< Whatever the transport keeps, and owns, for this group.
 
   [[nodiscard]] std::size_t size() const { return ranks.size(); }
-};
-
-/// What goes to one peer and what comes from it, in elements.
-struct Transfer {
-  const void* send = nullptr;
-  std::int64_t send_count = 0;
-  void* receive = nullptr;
-  std::int64_t receive_count = 0;
-};
-
-/// One dense array of an all-reduce. `out` may be `in`.
-struct Segment {
-  const void* in = nullptr;
-  void* out = nullptr;
-  std::int64_t count = 0;
 };
 
 /// A dense array with its memory.
@@ -53,8 +41,14 @@ class Request {
   Request& operator=(const Request&) = delete;
   virtual ~Request() = default;
 
-  /// Returns the result, which means nothing for a send, once every rank of the group has started its part.
+  /// Returns once every rank of the group has started its part, and this rank's buffers are its own again. The result
+  /// is what a `recv` has brought. Call it once.
   virtual Buffer wait() = 0;
+};
+
+/// For an operation that had nothing to wait for.
+struct FinishedRequest final : Request {
+  Buffer wait() override { return {}; }
 };
 
 /// How one rank reaches the others. No call waits for ever: ranks that disagree on the call, have ended or do not
@@ -66,16 +60,20 @@ class Transport {
   Transport& operator=(const Transport&) = delete;
   virtual ~Transport() = default;
 
-  /// Carries out `transfers[i]` with `group.ranks[i]`. The entry for this rank itself is ignored.
-  virtual void exchange(const Group& group, const Call& call, std::span<const Transfer> transfers) = 0;
+  /// Carries out a collective. Groups of up to `small_group` ranks combine their terms in rank order.
+  virtual void run(const Group& group, const Call& call, const Payload& payload) = 0;
 
-  /// Combines each segment over the group by `call.op`. Every rank gets the same bits.
-  virtual void all_reduce(const Group& group, const Call& call, std::span<const Segment> segments) = 0;
+  /// Starts a collective, and returns at once. Those of one group meet in the order of their starts.
+  virtual std::shared_ptr<Request> start(const Group& group, const Call& call, Payload payload) = 0;
 
-  /// Starts an `all_reduce` of `input`, or a `send` of it or a `recv` in the group {sender, receiver}, and returns at
-  /// once. Operations of one kind and group meet in the order of their starts. The caller gives `input` up: it may
-  /// become the receiver's.
-  virtual std::shared_ptr<Request> start(const Group& group, const Call& call, std::shared_ptr<Storage> input) = 0;
+  /// Starts a `send` of `input` or a `recv`, in the group {sender, receiver}, and returns at once. The caller gives
+  /// `input` up: it may become the receiver's.
+  virtual std::shared_ptr<Request> start_message(const Group& pair, const Call& call,
+                                                 std::shared_ptr<Storage> input) = 0;
+
+  /// This rank has made a call on its device without meeting the `group`, because they agreed on it in an earlier step.
+  /// If one of them comes to `run` with another call in its place, the job ends.
+  virtual void pass(const Group& group) = 0;
 
   /// Throws if another rank has failed, and moves started operations along. Every op calls it, so that a rank which
   /// only computes ends promptly too.
@@ -86,6 +84,8 @@ class Transport {
 
   /// Owns `resource` until every rank has left the launch.
   virtual void keep_to_the_end(std::shared_ptr<void> resource) = 0;
+
+  std::int64_t meetings = 0;  ///< The calls of `run` so far, in each of which the host has waited for other ranks.
 };
 
 /// How one rank's tensors travel if the host cannot address them. It is a `Transport` whose work is queued on the
@@ -97,15 +97,15 @@ class DeviceTransport {
   DeviceTransport& operator=(const DeviceTransport&) = delete;
   virtual ~DeviceTransport() = default;
 
-  /// In an all-gather, this rank's own entry may say where its part lies among the others. It may be written again.
-  virtual void exchange(const Group& group, const Call& call, std::span<const Transfer> transfers) = 0;
+  /// The collective goes on beside the rank's kernels, which wait for it only from where the request is awaited or
+  /// dropped. The host waits for the other ranks' hosts, unless the call repeats that of an earlier step.
+  virtual std::shared_ptr<Request> start(const Group& group, const Call& call, Payload payload) = 0;
 
-  /// Returns when every rank has called it, and goes on beside the rank's kernels. The segments' memory must be kept
-  /// and left alone until the request is awaited or dropped.
-  virtual std::shared_ptr<Request> start_all_reduce(const Group& group, const Call& call,
-                                                    std::span<const Segment> segments) = 0;
+  virtual std::shared_ptr<Request> start_message(const Group& pair, const Call& call,
+                                                 std::shared_ptr<Storage> input) = 0;
 
-  virtual std::shared_ptr<Request> start(const Group& group, const Call& call, std::shared_ptr<Storage> input) = 0;
+  /// The `ranks` have just met, and begin a step. Steps with one `key` are expected to make the same calls.
+  virtual void begin_step(const Group& ranks, std::uint64_t key) = 0;
 
   /// Also throws if queued work has failed or timed out.
   virtual void check_alive() = 0;

@@ -14,6 +14,7 @@
 #include <tessera/op/alignment.hpp>
 #include <tessera/op/context.hpp>
 #include <tessera/op/gathered_weight.hpp>
+#include <tessera/sbp/conversion.hpp>
 #include <tessera/sbp/signatures.hpp>
 
 // All that calling an op involves apart from its own kernels, below the types and compiled once.
@@ -59,9 +60,11 @@ struct OpInfo {
 
 /// What the compiler chose for one call.
 struct ChosenSbps {
-  std::span<const MeshSbp> operands;
+  std::span<const Conversion* const> operands;
   MeshSbp result;
   std::span<Layout> further{};  ///< The results after the first. The call gives them their mesh and boundaries.
+
+  [[nodiscard]] const MeshSbp& operand(std::size_t i) const { return operands[i]->forward.to; }
 };
 
 /// The mesh that the global operands share, or null if all are `Local`.
@@ -98,7 +101,7 @@ class OpCall {
     for (std::size_t i = 0; i < operands.size(); ++i) {
       const Layout& given = operands[i]->array->layout;
       all_lie_like_result = all_lie_like_result && given.order == info.operand_orders[i] &&
-                            given.distribution.sbp == sbps.operands[i] && given.distribution == result.distribution;
+                            given.distribution.sbp == sbps.operand(i) && given.distribution == result.distribution;
       if (!local) result.distribution.descend_from(given.distribution);
       if (!info.differentiable || !operands[i]->is_recorded()) continue;
       operands[i]->check_history(name_);
@@ -110,7 +113,8 @@ class OpCall {
 
     if (in_place) claim_first_operand(result);
     for (std::size_t i = 0; i < layouts.size(); ++i) {
-      const VariablePtr given = std::exchange(operands[i], convert_variable(operands[i], layouts[i], name_));
+      const VariablePtr given =
+          std::exchange(operands[i], convert_variable(operands[i], layouts[i], name_, sbps.operands[i]));
       if (info.saves_weights && GatheredWeight::applies(*given, layouts[i].distribution, layouts[0].distribution))
         weights_.push_back({given->array, operands[i]->array});
     }
@@ -177,7 +181,7 @@ class OpCall {
     layouts.reserve(operands_.size());
     for (std::size_t i = 0; i < operands_.size(); ++i) {
       const Layout& given = operands_[i]->array->layout;
-      layouts.push_back({given.elements, info.operand_orders[i], given.distribution.with_sbp(sbps.operands[i])});
+      layouts.push_back({given.elements, info.operand_orders[i], given.distribution.with_sbp(sbps.operand(i))});
     }
     if (info.broadcasts) use_unit_axes_whole(layouts, result);
     for (Layout& further : sbps.further) {

@@ -114,7 +114,7 @@ template <AnyTensor X, int N>
 [[nodiscard]] std::vector<X> all_gather(const X& x, const Placement<N>& placement) {
   auto collective =
       detail::collective_on(Collective::all_gather, "comm::all_gather", detail::local_variable(x), *mesh_of(placement));
-  return detail::tensors_of<X>(collective.all_to_all({collective.size(), variable_of(x)->array}));
+  return detail::tensors_of<X>(collective.all_gather(variable_of(x)->array));
 }
 
 /// The ranks' tensors joined along `Axis`, where their extents may differ.

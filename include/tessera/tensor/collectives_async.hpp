@@ -25,7 +25,8 @@ class Started {
   Started(std::string_view origin, const ArrayPtr& operand, Layout like,
           FunctionRef<std::shared_ptr<Request>(std::shared_ptr<Storage>)> begin)
       : origin_(origin), like_(std::move(like)) {
-    request_ = begin(operand ? copy_of(*operand)->storage : nullptr);
+    if (operand) copy_ = copy_of(*operand);
+    request_ = begin(copy_ ? copy_->storage : nullptr);
     world_ = current<Communicator>()->world();
   }
 
@@ -36,14 +37,17 @@ class Started {
     return std::exchange(request_, nullptr)->wait();
   }
 
+  /// What has arrived, or else the copy of the operand, in which a collective works.
   VariablePtr result() {
     const Buffer buffer = wait();
+    if (copy_) return make_variable(std::exchange(copy_, nullptr));
     return make_variable(make_array(with_shape(like_, buffer.shape), buffer.storage));
   }
 
  private:
   std::string_view origin_;
   Layout like_;
+  ArrayPtr copy_;
   std::shared_ptr<Request> request_;
   MeshPtr world_;
 };
@@ -58,7 +62,7 @@ inline std::shared_ptr<Request> start_message(std::string_view origin, const Lay
   const int self = communicator->rank();
   const Call call = local_call(input ? Collective::send : Collective::recv, origin, like);
   const Group pair = input ? Group{{self, peer}, 0} : Group{{peer, self}, 1};
-  return communicator->start(pair, call, std::move(input));
+  return communicator->start_message(pair, call, std::move(input));
 }
 
 inline Started started_message(std::string_view origin, const ArrayPtr& operand, const Layout& like, int peer) {

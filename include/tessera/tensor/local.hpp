@@ -99,13 +99,20 @@ inline ArrayPtr relabel(const Array& array, const Layout& as) {
   return held ? make_array(as, array.storage) : zero_array(as);
 }
 
+/// Fills every replica of `to` with the shard that the first rank among those replicas has in `from`.
+inline void broadcast_first_replica(const Array& from, const Array& to, std::string_view origin) {
+  const Distribution& where = to.distribution();
+  if (!where.has_self()) return;
+  communicator_of(*where.mesh, origin)
+      .run(where.mesh->group(broadcast_axes(where.sbp)),
+           conversion_call(Collective::broadcast, origin, to.layout, where),
+           Payload::broadcast(from.data(), to.data(), to.count(), 0));
+}
+
 /// Overwrites replicas that have drifted apart with the first rank's.
 inline void adopt_first_replica(const Array& array, std::string_view origin) {
-  const Distribution& everywhere = array.distribution();
-  Layout first = array.layout;
-  first.distribution.mesh = first_ranks(*everywhere.mesh, broadcast_axes(everywhere.sbp));
   array.mark_written();
-  copy_shard(array, *exchange_boxes(*relabel(array, first), everywhere, Collective::broadcast, origin));
+  broadcast_first_replica(array, array, origin);
 }
 
 template <class = OnDemand>
@@ -128,7 +135,8 @@ VariablePtr globalize(Variable local, Distribution to, const ToGlobalOptions& op
   if (sync) given.distribution.mesh = first_ranks(*to.mesh, broadcast_axes(to.sbp));
   ArrayPtr global = relabel(mine, given);
   if (sync) {
-    global = exchange_boxes(*global, to, Collective::broadcast, "to_global");
+    const ArrayPtr first = std::exchange(global, make_array(mine.layout.with(to)));
+    broadcast_first_replica(*first, *global, "to_global");
   } else if (options.copy) {
     global = copy_of(*global);
   }

@@ -14,6 +14,7 @@
 #include <tessera/op/shard.hpp>
 #include <tessera/op/typed_op.hpp>
 #include <tessera/sbp/choice.hpp>
+#include <tessera/sbp/conversion.hpp>
 #include <tessera/sbp/route.hpp>
 #include <tessera/sbp/signatures.hpp>
 #include <tessera/tensor/creation.hpp>
@@ -107,6 +108,11 @@ struct Inference;
 template <class Op, class... Xs>
 inline constexpr auto choice_for = choose(Op::signatures(), std::array<MeshSbp, sizeof...(Xs)>{sbp_of<Xs>...});
 
+template <class Op, class... Xs, std::size_t... I>
+constexpr std::array<const Conversion*, sizeof...(Xs)> conversions_of(std::index_sequence<I...> /*operands*/) {
+  return {&conversion_for<encode(sbp_of<Xs>), encode(choice_for<Op, Xs...>.operands[I])>...};
+}
+
 /// The tensor type of result `Index` of a call, whose shard is `Y`; or the tuple of all.
 template <class Y, std::size_t Index, class Op, class... Xs>
 struct ResultType {
@@ -133,6 +139,8 @@ struct Inference {
   static constexpr std::array<MeshSbp, sizeof...(Xs)> given{sbp_of<Xs>...};
 
   static constexpr auto choice = choice_for<Op, Xs...>;
+  static constexpr std::array<const Conversion*, sizeof...(Xs)> conversions =
+      conversions_of<Op, Xs...>(std::index_sequence_for<Xs...>{});
   using Result = typename ResultType<typename Shards::Result, 0, Op, Xs...>::Type;
 
   /// Fails to compile at the first mistake. An assertion of the class itself would make clang discard the class, and
@@ -178,7 +186,7 @@ struct Inference {
   }
 
   static typename Shards::Results::Variables run(Op& op, bool in_place, const Xs&... operands) {
-    return Shards::run(op, {variable_of(operands)...}, choice, in_place);
+    return Shards::run(op, {variable_of(operands)...}, choice, conversions, in_place);
   }
 };
 

@@ -4,6 +4,7 @@
 
 #include <tessera/autograd/variable.hpp>
 #include <tessera/comm/placement.hpp>
+#include <tessera/sbp/conversion.hpp>
 #include <tessera/sbp/sbp.hpp>
 #include <tessera/tensor/creation.hpp>
 #include <tessera/tensor/tensor.hpp>
@@ -28,7 +29,8 @@ WithSbp<X, S> to_global(const X& x) {
                 "The SBP does not fit this tensor's mesh. Give one of Split, Broadcast and PartialSum for each mesh "
                 "axis, or pass another placement.");
   return WithSbp<X, S>(
-      detail::convert_variable(variable_of(x), detail::array_of(x).layout.with_sbp(S::value), "to_global"));
+      detail::convert_variable(variable_of(x), detail::array_of(x).layout.with_sbp(S::value), "to_global",
+                               &detail::conversion_for<detail::encode(detail::sbp_of<X>), detail::encode(S::value)>));
 }
 
 /// The same global tensor on `placement` under SBP `S`, with balanced boundaries, in new memory.

@@ -30,7 +30,7 @@ namespace doubles::nccl {
 
 using Fault = std::shared_ptr<std::atomic<NcclFault>>;
 
-enum class Kind : std::uint8_t { all_reduce, broadcast, all_gather, send, recv };
+enum class Kind : std::uint8_t { all_reduce, reduce_scatter, broadcast, all_gather, send, recv };
 
 struct Communicator;
 
@@ -163,9 +163,9 @@ void write_result(const Operation& call) {
   if (!writes(call.receive, parts * bytes)) return;
   for (const auto& [rank, letter] : call.data) {
     const std::size_t at = call.kind == Kind::all_gather ? static_cast<std::size_t>(rank) * bytes : 0;
-    if (call.kind != Kind::all_reduce) letter.copy(static_cast<char*>(call.receive) + at, bytes);
+    if (call.kind > Kind::reduce_scatter) letter.copy(static_cast<char*>(call.receive) + at, bytes);
   }
-  if (call.kind == Kind::all_reduce)
+  if (call.kind <= Kind::reduce_scatter)
     with_type(call.type, [&]<class T>(T) { reduce(call, static_cast<T*>(call.receive)); });
 }
 
@@ -180,10 +180,14 @@ bool advance(Operation& call) {
   const Communicator& communicator = *call.communicator;
   if (!std::exchange(call.posted, true)) {
     const bool gives = call.kind != Kind::recv && (call.kind != Kind::broadcast || call.other == communicator.rank);
-    std::string own(gives ? bytes_of(call) : 0, '\0');
+    const bool scatters = call.kind == Kind::reduce_scatter;
+    const std::size_t bytes = gives ? bytes_of(call) : 0;
+    std::string own(bytes * (scatters ? communicator.size : 1), '\0');
     if (!own.empty() && reads(call.send, own.size())) std::memcpy(own.data(), call.send, own.size());
-    for (const auto& [peer, words] : call.told) communicator.mail.post(peer, subject_of(call, "-data", false), own);
-    if (call.kind < Kind::send) call.data[communicator.rank] = std::move(own);
+    const auto part_for = [&](int rank) { return own.substr(scatters ? rank * bytes : 0, bytes); };
+    for (const auto& [peer, words] : call.told)
+      communicator.mail.post(peer, subject_of(call, "-data", false), part_for(peer));
+    if (call.kind < Kind::send) call.data[communicator.rank] = part_for(communicator.rank);
   }
   bool complete = true;
   for (const auto& [peer, words] : call.told) {
@@ -285,11 +289,14 @@ ncclResult_t launch_group(std::vector<Operation> calls) {
 bool overlap_is_legal(const Operation& call) {
   if (call.kind >= Kind::send || (call.kind == Kind::broadcast && call.other != call.communicator->rank)) return true;
   const bool gathers = call.kind == Kind::all_gather;
+  const bool scatters = call.kind == Kind::reduce_scatter;
   const std::size_t bytes = bytes_of(call);
+  const std::size_t own = call.communicator->rank * bytes;
+  const std::size_t all = call.communicator->size * bytes;
   const auto send = reinterpret_cast<std::uintptr_t>(call.send);
   const auto receive = reinterpret_cast<std::uintptr_t>(call.receive);
-  return send == receive + (gathers ? call.communicator->rank * bytes : 0) || send + bytes <= receive ||
-         receive + (gathers ? call.communicator->size : 1) * bytes <= send;
+  return send + (scatters ? own : 0) == receive + (gathers ? own : 0) || send + (scatters ? all : bytes) <= receive ||
+         receive + (gathers ? all : bytes) <= send;
 }
 
 ncclResult_t check(const Operation& call) {
@@ -447,6 +454,12 @@ ncclResult_t ncclGroupEnd() {
 ncclResult_t ncclAllReduce(const void* send, void* receive, size_t count, ncclDataType_t type, ncclRedOp_t op,
                            ncclComm_t handle, cudaStream_t stream) {
   return nccl::submit(handle, {"ncclAllReduce", nccl::Kind::all_reduce, send, receive, count, type, op, 0, stream});
+}
+
+ncclResult_t ncclReduceScatter(const void* send, void* receive, size_t count, ncclDataType_t type, ncclRedOp_t op,
+                               ncclComm_t handle, cudaStream_t stream) {
+  return nccl::submit(handle,
+                      {"ncclReduceScatter", nccl::Kind::reduce_scatter, send, receive, count, type, op, 0, stream});
 }
 
 ncclResult_t ncclBroadcast(const void* send, void* receive, size_t count, ncclDataType_t type, int root,

@@ -4,68 +4,147 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <memory>
 #include <optional>
-#include <span>
-#include <utility>
 #include <vector>
 
-#include <tessera/comm/mpi/operation.hpp>
+#include <tessera/comm/mpi/meeting.hpp>
 #include <tessera/comm/transport.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/memory/storage.hpp>
 
+// Collectives in which each rank sends straight to each other. In a small group that is as fast as MPI's own, and it
+// gives the bits that thread ranks get.
+
 namespace tessera::detail {
 
-class MpiExchange final : public MpiOperation {
+/// What moves the data of a call once its ranks have met.
+class MpiWork {
  public:
-  MpiExchange(MpiChannel& channel, const Group& group, const Call& call, std::span<const Transfer> transfers)
-      : MpiOperation(channel, Lane::blocking, group, call, transfers), transfers_(transfers) {}
+  explicit MpiWork(MpiMeeting& meeting) : meeting_(&meeting) {}
+  MpiWork(const MpiWork&) = delete;
+  MpiWork& operator=(const MpiWork&) = delete;
+  virtual ~MpiWork() = default;
 
- private:
-  bool step() override {
-    for (std::size_t distance = 1; distance < size(); ++distance) {  // Ranks begin with different peers.
-      const std::size_t peer = (self() + distance) % size();
-      receive(peer, transfers_[peer].receive, transfers_[peer].receive_count);
-      send(peer, transfers_[peer].send, transfers_[peer].send_count);
-    }
-    return false;
+  /// Posts the next messages, once the earlier steps' are complete. Says whether another step follows.
+  virtual bool step() = 0;
+
+  /// All that this rank gives to an all-reduce, if that is one run of memory.
+  [[nodiscard]] virtual const void* flat_input() const { return nullptr; }
+
+ protected:
+  [[nodiscard]] MpiMeeting& meeting() const { return *meeting_; }
+  [[nodiscard]] std::size_t size() const { return meeting_->size(); }
+  [[nodiscard]] std::size_t self() const { return meeting_->self(); }
+  [[nodiscard]] const Elements& elements() const { return meeting_->elements(); }
+  /// Ranks begin with different peers.
+  [[nodiscard]] std::size_t peer_at(std::size_t distance) const { return (self() + distance) % size(); }
+
+  /// The most that a rank combines at a time: small enough to stay in cache, and large enough to hide a latency.
+  [[nodiscard]] std::int64_t share_limit() const {
+    return static_cast<std::int64_t>(std::clamp<std::size_t>((1U << 24U) / size(), 1U << 16U, 1U << 19U) /
+                                     elements().size);
   }
 
-  std::span<const Transfer> transfers_;
+ private:
+  MpiMeeting* meeting_;
 };
 
-/// A send, whose data leaves at once, or a receive, which learns the shape from the sender's header.
-class MpiMessage final : public MpiOperation {
+/// Any pattern without a reduction.
+class MpiExchange final : public MpiWork {
  public:
-  MpiMessage(MpiChannel& channel, const Group& group, const Call& call, Buffer& buffer)
-      : MpiOperation(channel, group.self == 0 ? Lane::send : Lane::recv, group, call), buffer_(&buffer) {
-    if (lane() == Lane::send) send(1, buffer.storage->data(), call.shape.product());
-  }
+  MpiExchange(MpiMeeting& meeting, const Payload& payload) : MpiWork(meeting), payload_(&payload) {}
 
- private:
   bool step() override {
-    if (lane() == Lane::send) return false;
-    const Dims shape = call_of(0).shape;
-    *buffer_ = {shape, make_storage(elements().allocator, elements().bytes(shape.product()))};
-    receive(0, buffer_->storage->data(), shape.product());
+    if (payload_->counts_only) return false;
+    for (std::size_t distance = 1; distance < size(); ++distance) {
+      const std::size_t peer = peer_at(distance);
+      const Transfer each = payload_->between(elements(), self(), peer);
+      if (!meeting().encloses(each.receive_count)) {
+        meeting().receive(peer, each.receive, each.receive_count);
+      } else if (each.receive_count > 0) {
+        std::memcpy(each.receive, meeting().enclosed(peer), elements().bytes(each.receive_count));
+      }
+      if (!meeting().encloses(each.send_count)) meeting().send(peer, each.send, each.send_count);
+    }
+    payload_->copy_own_part(elements(), self());
     return false;
   }
 
+ private:
+  const Payload* payload_;
+};
+
+/// A receive, which learns the shape from the sender's header.
+class MpiReceive final : public MpiWork {
+ public:
+  MpiReceive(MpiMeeting& meeting, Buffer& buffer) : MpiWork(meeting), buffer_(&buffer) {}
+
+  bool step() override {
+    const Dims shape = meeting().call_of(0).shape;
+    *buffer_ = {shape, make_storage(elements().allocator, elements().bytes(shape.product()))};
+    meeting().receive(0, buffer_->storage->data(), shape.product());
+    return false;
+  }
+
+ private:
   Buffer* buffer_;
 };
 
-/// Piece by piece, each rank collects one share from all ranks, combines it and hands it back.
-///
-/// This sends no more than `MPI_Allreduce` does, and unlike it, it gives the bits that thread ranks get, takes every
-/// dtype, lets a NaN win `min` and `max`, and needs no communicator for each group.
-class MpiAllReduce final : public MpiOperation {
+/// Piece by piece, each rank collects its part from all ranks and combines it.
+class MpiReduceScatter final : public MpiWork {
  public:
-  MpiAllReduce(MpiChannel& channel, Lane lane, const Group& group, const Call& call, std::span<const Segment> segments)
-      : MpiOperation(channel, lane, group, call), op_(call.op), terms_(size()) {
+  MpiReduceScatter(MpiMeeting& meeting, ReduceOp op, const Payload& payload)
+      : MpiWork(meeting), op_(op), payload_(&payload), terms_(size()), width_(piece_of(self(), 0)) {
+    if (!is_enclosed(self())) landing_.emplace(elements().allocator(), elements().bytes(width_) * (size() - 1));
+  }
+
+  bool step() override {
+    if (const std::int64_t begin = done_ - share_limit(); begin >= 0 && piece_of(self(), begin) > 0)
+      elements().combine(op_, elements().advance(payload_->out, begin), terms_, piece_of(self(), begin));
+    bool more = piece_of(self(), done_) > 0;
+    if (more) terms_[self()] = input_for(self());
+    for (std::size_t distance = 1; distance < size(); ++distance) {
+      const std::size_t peer = peer_at(distance);
+      if (is_enclosed(self())) {
+        terms_[peer] = meeting().enclosed(peer);
+      } else {
+        void* term = elements().advance(landing_->data(), width_ * static_cast<std::int64_t>(distance - 1));
+        terms_[peer] = term;
+        meeting().receive(peer, term, piece_of(self(), done_));
+      }
+      if (is_enclosed(peer) || piece_of(peer, done_) == 0) continue;
+      meeting().send(peer, input_for(peer), piece_of(peer, done_));
+      more = true;
+    }
+    done_ += share_limit();
+    return more;
+  }
+
+ private:
+  [[nodiscard]] bool is_enclosed(std::size_t part) const { return meeting().encloses(payload_->parts.size(part)); }
+  [[nodiscard]] std::int64_t piece_of(std::size_t part, std::int64_t begin) const {
+    return std::clamp<std::int64_t>(payload_->parts.size(part) - begin, 0, share_limit());
+  }
+  [[nodiscard]] const void* input_for(std::size_t part) const {
+    return elements().advance(payload_->in, payload_->parts.begin(part) + done_);
+  }
+
+  ReduceOp op_;
+  const Payload* payload_;
+  std::vector<const void*> terms_;
+  std::int64_t width_;
+  std::optional<Storage> landing_;
+  std::int64_t done_ = 0;  // Of each part.
+};
+
+/// Piece by piece, each rank collects one share from all ranks, combines it and hands it back.
+class MpiAllReduce final : public MpiWork {
+ public:
+  MpiAllReduce(MpiMeeting& meeting, ReduceOp op, const Payload& payload)
+      : MpiWork(meeting), op_(op), terms_(size()), is_enclosed_(meeting.encloses(payload.total())) {
     std::int64_t packed_count = 0;
-    for (const Segment& segment : segments) {
-      if (segments.size() == 1 || elements().bytes(segment.count) > small_bytes) {
+    for (const Segment& segment : payload.segments) {
+      if (payload.segments.size() == 1 || elements().bytes(segment.count) > small_bytes) {
         cut_into_pieces(segment);
       } else if (segment.count > 0) {
         small_.push_back(segment);
@@ -79,12 +158,10 @@ class MpiAllReduce final : public MpiOperation {
         end = elements().advance(std::memcpy(end, segment.in, elements().bytes(segment.count)), segment.count);
     }
     for (const Segment& piece : pieces_) largest_share_ = std::max(largest_share_, share_of(piece, self()).size());
-    landing_.emplace(elements().allocator(), elements().bytes(largest_share_) * size());
+    if (!is_enclosed_) landing_.emplace(elements().allocator(), elements().bytes(largest_share_) * size());
   }
 
- private:
-  /// Segments up to this size travel together.
-  static constexpr std::size_t small_bytes = std::size_t{1} << 16U;
+  [[nodiscard]] const void* flat_input() const override { return pieces_.size() == 1 ? pieces_[0].in : nullptr; }
 
   /// One piece goes back while the next comes in.
   bool step() override {
@@ -95,10 +172,13 @@ class MpiAllReduce final : public MpiOperation {
     return true;
   }
 
-  /// Shares are small enough to stay in cache, and large enough to hide a message's latency.
+ private:
+  /// Segments up to this size travel together.
+  static constexpr std::size_t small_bytes = std::size_t{1} << 16U;
+  static_assert(Letter::capacity * (small_group - 1) <= small_bytes, "What is enclosed must be one short piece.");
+
   void cut_into_pieces(const Segment& segment) {
-    const std::size_t bytes = size() * std::clamp<std::size_t>((1U << 24U) / size(), 1U << 16U, 1U << 19U);
-    const auto most = static_cast<std::int64_t>(bytes / elements().size);
+    const std::int64_t most = share_limit() * static_cast<std::int64_t>(size());
     for (std::int64_t begin = 0; begin < segment.count; begin += most)
       pieces_.push_back({elements().advance(segment.in, begin), elements().advance(segment.out, begin),
                          std::min(most, segment.count - begin)});
@@ -118,12 +198,16 @@ class MpiAllReduce final : public MpiOperation {
     const Range own = share_of(piece, self());
     terms_[self()] = elements().advance(piece.in, own.begin);
     for (std::size_t distance = 1; distance < size(); ++distance) {
-      const std::size_t peer = (self() + distance) % size();
+      const std::size_t peer = peer_at(distance);
+      if (is_enclosed_) {
+        terms_[peer] = meeting().enclosed(peer);
+        continue;
+      }
       const Range theirs = share_of(piece, peer);
       void* term = elements().advance(landing_->data(), largest_share_ * static_cast<std::int64_t>(peer));
       terms_[peer] = term;
-      receive(peer, term, own.size());
-      send(peer, elements().advance(piece.in, theirs.begin), theirs.size());
+      meeting().receive(peer, term, own.size());
+      meeting().send(peer, elements().advance(piece.in, theirs.begin), theirs.size());
     }
   }
 
@@ -132,10 +216,10 @@ class MpiAllReduce final : public MpiOperation {
     void* result = elements().advance(piece.out, own.begin);
     elements().combine(op_, result, terms_, own.size());
     for (std::size_t distance = 1; distance < size() && !is_short(piece); ++distance) {
-      const std::size_t peer = (self() + distance) % size();
+      const std::size_t peer = peer_at(distance);
       const Range theirs = share_of(piece, peer);
-      receive(peer, elements().advance(piece.out, theirs.begin), theirs.size());
-      send(peer, result, own.size());
+      meeting().receive(peer, elements().advance(piece.out, theirs.begin), theirs.size());
+      meeting().send(peer, result, own.size());
     }
   }
 
@@ -150,6 +234,7 @@ class MpiAllReduce final : public MpiOperation {
 
   ReduceOp op_;
   std::vector<const void*> terms_;
+  bool is_enclosed_;
   std::vector<Segment> small_;
   std::vector<Segment> pieces_;
   std::optional<Storage> packed_;

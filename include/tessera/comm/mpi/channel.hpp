@@ -41,6 +41,11 @@ inline void check_mpi(int status, const char* function) {
   end_mpi_job(text(function, " failed on rank ", rank, " of MPI_COMM_WORLD: ", std::string(reason.data())));
 }
 
+inline bool mpi_has_ended() {
+  int finalized = 0;
+  return MPI_Finalized(&finalized) != MPI_SUCCESS || finalized != 0;
+}
+
 /// Calls between two ranks are matched in order, in each lane by itself. A `send` meets a `recv`.
 enum class Lane : std::uint8_t { blocking, background, send, recv };
 inline constexpr std::array<Lane, 4> all_lanes{Lane::blocking, Lane::background, Lane::send, Lane::recv};
@@ -52,7 +57,11 @@ constexpr Lane counterpart(Lane lane) {
 /// A private duplicate of a communicator, and the tags on it.
 class MpiChannel {
  public:
-  static constexpr int probe_tag = 4;
+  static constexpr int letter_tag = 0;
+  static constexpr int group_tag = 1;
+  static constexpr int probe_tag = 2;
+
+  using Calls = std::array<std::uint64_t, all_lanes.size()>;
 
   /// Collective over `parent`.
   explicit MpiChannel(MPI_Comm parent) {
@@ -66,24 +75,35 @@ class MpiChannel {
               "MPI_Comm_get_attr");
     tags_per_lane_ = static_cast<std::uint64_t>((found != 0 ? *largest_tag : 32767) - probe_tag) / 3;
     calls_.resize(static_cast<std::size_t>(size_));
+    passed_.resize(calls_.size());
   }
   MpiChannel(const MpiChannel&) = delete;
   MpiChannel& operator=(const MpiChannel&) = delete;
   ~MpiChannel() {
-    int finalized = 0;
-    if (MPI_Finalized(&finalized) == MPI_SUCCESS && finalized == 0) check_mpi(MPI_Comm_free(&comm_), "MPI_Comm_free");
+    if (!mpi_has_ended()) check_mpi(MPI_Comm_free(&comm_), "MPI_Comm_free");
   }
 
   [[nodiscard]] MPI_Comm comm() const { return comm_; }
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
 
-  /// How many calls this rank has announced to `peer` in `lane`.
+  /// How many calls this rank has begun with `peer` in `lane`.
   std::uint64_t& calls(int peer, Lane lane) {
     return calls_[static_cast<std::size_t>(peer)][static_cast<std::size_t>(lane)];
   }
 
-  static int header_tag(Lane lane) { return static_cast<int>(lane); }
+  [[nodiscard]] const Calls& calls(int peer) const { return calls_[static_cast<std::size_t>(peer)]; }
+
+  /// How many calls with `peer` this rank has made without a meeting. See `Transport::pass`.
+  std::uint64_t& passed(int peer) { return passed_[static_cast<std::size_t>(peer)]; }
+
+  /// The sum of this rank's entries in all ranks' lists. Collective.
+  [[nodiscard]] std::int64_t total_for_this_rank(const std::vector<std::int64_t>& by_rank) const {
+    std::int64_t total = 0;
+    check_mpi(MPI_Reduce_scatter_block(by_rank.data(), &total, 1, MPI_INT64_T, MPI_SUM, comm_),
+              "MPI_Reduce_scatter_block");
+    return total;
+  }
 
   /// For the data of call number `call`. Calls that are under way together have different tags.
   [[nodiscard]] int data_tag(Lane lane, std::uint64_t call) const {
@@ -95,12 +115,15 @@ class MpiChannel {
   int rank_ = 0;
   int size_ = 1;
   std::uint64_t tags_per_lane_ = 1;
-  std::vector<std::array<std::uint64_t, all_lanes.size()>> calls_;
+  std::vector<Calls> calls_;
+  std::vector<std::uint64_t> passed_;
 };
 
 /// Sends and receives in flight. Their memory must stay until `test` has seen them complete.
 class MpiMessages {
  public:
+  static constexpr int any_peer = -1;
+
   explicit MpiMessages(const MpiChannel& channel) : comm_(channel.comm()) {}
 
   void send(int peer, int tag, const void* data, std::size_t bytes) {
@@ -114,6 +137,13 @@ class MpiMessages {
     for (std::size_t at = 0; at < bytes; at += mpi_message_limit)
       check_mpi(MPI_Irecv(static_cast<char*>(data) + at, chunk(bytes - at), MPI_BYTE, peer, tag, comm_, add(peer)),
                 "MPI_Irecv");
+  }
+
+  /// Where to start a further request.
+  MPI_Request* add(int peer) {
+    ++pending_;
+    peers_.push_back(peer);
+    return &requests_.emplace_back(MPI_REQUEST_NULL);
   }
 
   /// Lets MPI work, and says whether a message has completed.
@@ -136,19 +166,14 @@ class MpiMessages {
   [[nodiscard]] std::vector<int> awaited() const {
     std::vector<int> found;
     for (std::size_t i = 0; i < requests_.size(); ++i)
-      if (requests_[i] != MPI_REQUEST_NULL && std::find(found.begin(), found.end(), peers_[i]) == found.end())
+      if (requests_[i] != MPI_REQUEST_NULL && peers_[i] != any_peer &&
+          std::find(found.begin(), found.end(), peers_[i]) == found.end())
         found.push_back(peers_[i]);
     return found;
   }
 
  private:
   static int chunk(std::size_t left) { return static_cast<int>(std::min(left, mpi_message_limit)); }
-
-  MPI_Request* add(int peer) {
-    ++pending_;
-    peers_.push_back(peer);
-    return &requests_.emplace_back(MPI_REQUEST_NULL);
-  }
 
   MPI_Comm comm_;
   std::vector<MPI_Request> requests_;

@@ -7,7 +7,8 @@
 #include <exception>
 #include <memory>
 #include <numeric>
-#include <span>
+#include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <thread>
@@ -15,8 +16,10 @@
 #include <utility>
 #include <vector>
 
-#include <tessera/comm/mpi/algorithms.hpp>
 #include <tessera/comm/mpi/channel.hpp>
+#include <tessera/comm/mpi/groups.hpp>
+#include <tessera/comm/mpi/mailbox.hpp>
+#include <tessera/comm/mpi/meeting.hpp>
 #include <tessera/comm/mpi/operation.hpp>
 #include <tessera/comm/mpi/probes.hpp>
 #include <tessera/comm/transport.hpp>
@@ -24,12 +27,13 @@
 
 namespace tessera::detail {
 
-/// Ranks as the processes of an MPI communicator. It uses only messages that do not block, and polls them itself: that
+/// Ranks as the processes of an MPI communicator. It uses only calls that do not block, and polls them itself: that
 /// is how a wait can time out, give up its core, and move other operations along.
 class MpiTransport final : public Transport {
  public:
   /// Collective over `parent`.
-  explicit MpiTransport(MPI_Comm parent) : channel_(parent), probes_(channel_) {}
+  explicit MpiTransport(MPI_Comm parent)
+      : channel_(parent), mailbox_(channel_), groups_(channel_), probes_(channel_), shutdown_messages_(channel_) {}
 
   [[nodiscard]] int rank() const { return channel_.rank(); }
   [[nodiscard]] int size() const { return channel_.size(); }
@@ -43,59 +47,78 @@ class MpiTransport final : public Transport {
   /// `spin` says whether this rank has a core to itself.
   void set_waiting(double timeout, bool spin) {
     timeout_ = Seconds(timeout);
+    groups_.timeout = timeout;
     spin_ = spin;
   }
 
-  void exchange(const Group& group, const Call& call, std::span<const Transfer> transfers) override {
-    run<MpiExchange>(call, channel_, group, call, transfers);
+  void run(const Group& group, const Call& call, const Payload& payload) override {
+    check_device(call);
+    if (++meetings % 64 == 0) forget_old_letters();
+    MpiOperation operation =
+        guarded([&] { return MpiOperation(mailbox_, groups_, Lane::blocking, group, call, payload); });
+    await(operation);
+    require(operation.meeting().mismatch().empty(), operation.meeting().mismatch());
   }
 
-  void all_reduce(const Group& group, const Call& call, std::span<const Segment> segments) override {
-    run<MpiAllReduce>(call, channel_, Lane::blocking, group, call, segments);
-  }
-
-  std::shared_ptr<Request> start(const Group& group, const Call& call, std::shared_ptr<Storage> input) override {
-    auto task = std::make_shared<Task>(*this, Buffer{call.shape, std::move(input)});
-    if (call.kind == Collective::all_reduce) {
-      const std::int64_t count = call.shape.product();
-      auto output = make_storage(call.elements->allocator, call.elements->bytes(count));
-      task->input = std::exchange(task->buffer.storage, std::move(output));
-      const Segment whole{task->input->data(), task->buffer.storage->data(), count};
-      task->operation = begin<MpiAllReduce>(call, channel_, Lane::background, group, call, std::span(&whole, 1));
-    } else {
-      task->operation = begin<MpiMessage>(call, channel_, group, call, task->buffer);
-    }
+  /// A user's all-reduce may pass blocking calls, so it cannot wait here for its group to get communicators.
+  std::shared_ptr<Request> start(const Group& group, const Call& call, Payload payload) override {
+    check_device(call);
+    if (group.size() > small_group && payload.pattern != Pattern::all_reduce && introduced_.insert(group.ranks).second)
+      run(group, call, Payload::exchange());
+    auto task = std::make_shared<Task>(*this, Buffer{}, std::move(payload));
+    guarded([&] { task->operation.emplace(mailbox_, groups_, Lane::background, group, call, task->payload); });
     background_.push_back(task);
-    guarded([&] { return task->operation->advance(); });
+    advance_background();
     return task;
   }
 
+  std::shared_ptr<Request> start_message(const Group& pair, const Call& call, std::shared_ptr<Storage> input) override {
+    check_device(call);
+    auto task = std::make_shared<Task>(*this, Buffer{call.shape, std::move(input)}, Payload());
+    guarded([&] { task->operation.emplace(mailbox_, pair, call, task->buffer).advance(); });
+    background_.push_back(task);
+    return task;
+  }
+
+  void pass(const Group& group) override {
+    for (const int peer : group.ranks) ++channel_.passed(peer);
+    has_passed_ = true;
+  }
+
   void check_alive() const override {
-    if (!background_.empty()) advance_background();
+    if (!background_.empty()) poll();
+    if (!has_passed_ || Clock::now() - watched_ < Seconds(0.01)) return;
+    watched_ = Clock::now();
+    poll();
+    end_job_if_left_behind();
   }
 
   void fail(const std::string& message) override { end_mpi_job(message); }
   void keep_to_the_end(std::shared_ptr<void> resource) override { kept_.push_back(std::move(resource)); }
 
-  /// Tells every rank, in every lane, that this one makes no more calls. `how` is a verb, such as "returned".
-  void announce_shutdown(std::string_view how) {
-    Group listeners = everyone();  // This rank too: it may have sent to itself.
-    listeners.self = listeners.size();
-    listeners.ranks.push_back(rank());
-    for (const Lane lane : all_lanes) {
-      background_.push_back(std::make_shared<Task>(*this, Buffer{}));
-      background_.back()->operation = std::make_unique<MpiOperation>(
-          channel_, lane, listeners, Call{Collective::none, how, &elements_of<Cpu, std::int64_t>});
-    }
-  }
-
-  /// Announces the shutdown, and waits for all ranks to. That has no time-out: the last rank may have much left to do.
+  /// Tells every rank that this one makes no more calls, and waits for all to do so. That has no time-out: the last
+  /// rank may have much left to do. `how` is a verb, such as "returned".
   void leave(std::string_view how) {
     announce_shutdown(how);
-    for (Clock::time_point moved = Clock::now(); !background_.empty(); pause(Clock::now() - moved, false))
-      if (advance_background()) moved = Clock::now();
+    std::int64_t news = -1;
+    bool all_left = false;
+    for (Clock::time_point moved = Clock::now();; pause(Clock::now() - moved, false)) {
+      if (const bool sent = shutdown_messages_.test(); poll() || sent) moved = Clock::now();
+      if (news != mailbox_.news()) all_left = have_all_left(how);
+      news = mailbox_.news();
+      if (all_left && background_.empty() && shutdown_messages_.done()) break;
+    }
+    for (int peer = 0; peer < size(); ++peer) mailbox_.shutdowns(peer).erase(mailbox_.shutdowns(peer).begin());
+    shutdown_letters_.clear();
+    mailbox_.drain();
     probes_.drain();
     kept_.clear();
+  }
+
+  /// The same without waiting. MPI may then still use this object.
+  void abandon(std::string_view how) {
+    announce_shutdown(how);
+    mailbox_.close();
   }
 
  private:
@@ -103,17 +126,21 @@ class MpiTransport final : public Transport {
   using Seconds = std::chrono::duration<double>;
 
   struct Task final : Request {
-    Task(MpiTransport& transport, Buffer buffer) : transport(&transport), buffer(std::move(buffer)) {}
+    Task(MpiTransport& transport, Buffer buffer, Payload payload)
+        : transport(&transport), buffer(std::move(buffer)), payload(std::move(payload)) {}
 
     Buffer wait() override {
-      transport->await(*operation);
+      if (operation) transport->await(*operation);
+      transport->forget_finished();
+      operation.reset();
+      payload = {};
       return buffer;
     }
 
     MpiTransport* transport;
     Buffer buffer;
-    std::shared_ptr<Storage> input;
-    std::unique_ptr<MpiOperation> operation;
+    Payload payload;
+    std::optional<MpiOperation> operation;
   };
 
   static void check_device(const Call& call) {
@@ -131,57 +158,113 @@ class MpiTransport final : public Transport {
     }
   }
 
-  template <class Operation, class... Arguments>
-  std::unique_ptr<MpiOperation> begin(const Call& call, Arguments&&... arguments) {
-    check_device(call);
-    return guarded([&] { return std::make_unique<Operation>(std::forward<Arguments>(arguments)...); });
+  /// This rank too: it may have sent to itself.
+  void announce_shutdown(std::string_view how) {
+    Envelope envelope{Envelope::Kind::shutdown};
+    how.copy(envelope.header.origin.data(), envelope.header.origin.size() - 1);
+    for (int peer = 0; peer < size(); ++peer) {
+      const MpiChannel::Calls& calls = channel_.calls(peer);
+      mailbox_.send(shutdown_messages_, peer, shutdown_letters_.emplace_back(envelope, calls.data(), sizeof(calls)));
+    }
   }
 
-  template <class Operation, class... Arguments>
-  void run(const Call& call, Arguments&&... arguments) {
-    const auto operation = begin<Operation>(call, std::forward<Arguments>(arguments)...);
-    await(*operation);
-    require(operation->mismatch().empty(), operation->mismatch());
+  /// Ends the job if a rank waits for this one, or has left in another way.
+  bool have_all_left(std::string_view how) {
+    bool all = true;
+    for (int peer = 0; peer < size(); ++peer) {
+      for (const Lane lane : all_lanes)
+        if (const Letter* waiting = mailbox_.ahead(peer, lane))
+          end_mpi_job(departure_text(rank(), how, text("rank ", peer, " waits for ", (*waiting)->header.call())));
+      const std::vector<Letter>& shutdowns = mailbox_.shutdowns(peer);
+      all = all && !shutdowns.empty();
+      if (shutdowns.empty()) continue;
+      if (const std::string_view theirs = shutdowns.front()->header.origin.data(); theirs != how)
+        end_mpi_job(text("rank ", peer, " ", theirs));
+    }
+    return all;
+  }
+
+  /// A rank that waits for a meeting where this one has gone on would wait for ever, and this one's device for it.
+  void end_job_if_left_behind() const {
+    for (int peer = 0; peer < size() && has_passed_; ++peer)
+      if (const Letter* waiting = mailbox_.ahead(peer, Lane::blocking);
+          waiting != nullptr && (*waiting)->passed < channel_.passed(peer))
+        end_mpi_job(left_schedule_text(peer, (*waiting)->header.call(), rank()));
+  }
+
+  void forget_old_letters() {
+    mailbox_.forget_old(Lane::blocking);
+    if (background_.empty()) mailbox_.forget_old(Lane::background);
+  }
+
+  void forget_finished() const {
+    std::erase_if(background_, [](const auto& task) { return task->operation->done(); });
+  }
+
+  /// Takes the letters that have come, and says whether anything has moved.
+  bool poll() const {
+    bool moved = false;
+    while (guarded([&] { return mailbox_.poll(); })) moved = true;
+    return advance_background() || moved;
   }
 
   bool advance_background() const {
     bool moved = false;
-    std::vector<const MpiOperation*> unmet;
+    std::vector<const MpiMeeting*> unmet;
     for (const auto& task : background_) {
-      MpiOperation& operation = *task->operation;
-      const auto holds_it_up = [&](const MpiOperation* older) { return operation.queues_behind(*older); };
-      if (!operation.met() && std::any_of(unmet.begin(), unmet.end(), holds_it_up)) continue;
-      moved = guarded([&] { return operation.advance(); }) || moved;
-      if (!operation.met()) unmet.push_back(&operation);
+      const MpiMeeting& meeting = task->operation->meeting();
+      const auto holds_it_up = [&](const MpiMeeting* older) { return meeting.queues_behind(*older); };
+      if (!meeting.met() && std::any_of(unmet.begin(), unmet.end(), holds_it_up)) continue;
+      moved = guarded([&] { return task->operation->advance(); }) || moved;
+      if (!meeting.met()) unmet.push_back(&meeting);
     }
-    std::erase_if(background_, [](const auto& task) { return task->operation->done(); });
+    forget_finished();
     return moved;
+  }
+
+  /// The oldest call that `meeting` queues behind, or else itself.
+  MpiMeeting& first_in_line(MpiMeeting& meeting) const {
+    for (const auto& task : background_)
+      if (MpiMeeting& older = task->operation->meeting();
+          !meeting.met() && !older.met() && meeting.queues_behind(older))
+        return older;
+    return meeting;
   }
 
   void await(MpiOperation& operation) {
     const std::uint64_t wait = ++waits_;
+    const MpiMeeting& meeting = operation.meeting();
     Clock::time_point since = Clock::now();  // Of the wait for ranks, or for the next of their data.
     Clock::time_point moved = since;
     for (bool first = true;; first = false) {
-      const bool advanced = guarded([&] { return operation.advance(); });
-      const bool others_advanced = advance_background();
+      const bool may_advance = &first_in_line(operation.meeting()) == &meeting;
+      const bool advanced = may_advance && guarded([&] { return operation.advance(); });
       if (operation.done()) return;
+      const bool others_advanced = guarded([&] { return mailbox_.poll(); }) || advance_background();
       const Clock::time_point now = Clock::now();
       if (advanced || others_advanced) moved = now;
-      if (advanced && operation.met()) since = now;
-      if (now - since > timeout_)
-        end_mpi_job(timeout_text(timeout_.count(), to_string(operation), operation.missing(), operation.met()));
-      const bool suspicious = now - since > Seconds(0.5);
+      if (advanced && meeting.met()) since = now;
+      const bool suspicious = now - since > std::min(Seconds(0.5), timeout_ / 2);
       // A rank that never waits long still empties its queue of probes.
-      if (!operation.met() && (suspicious || (first && wait % 64 == 0))) probes_.poll(operation, wait, suspicious);
-      pause(now - moved, operation.met());
+      if (suspicious || (first && wait % 64 == 0)) look_for_faults(operation, wait, now - since, suspicious);
+      if (!advanced && !others_advanced) pause(now - moved, meeting.met());
     }
+  }
+
+  void look_for_faults(MpiOperation& operation, std::uint64_t wait, Seconds waited, bool suspicious) {
+    MpiMeeting& meeting = first_in_line(operation.meeting());
+    if (waited > timeout_ && !operation.done())
+      end_mpi_job(timeout_text(timeout_.count(), to_string(meeting), meeting.missing(), meeting.met()));
+    if (meeting.met()) return;
+    if (suspicious) guarded([&] { meeting.show_headers(); });
+    if (suspicious) end_job_if_left_behind();
+    if (!meeting.missing().empty()) probes_.poll(meeting, wait, suspicious);
   }
 
   /// Between two polls, after nothing has moved for `quiet`. MPI carries data only while it is polled, so a transfer
   /// is left alone only when it has stalled. Sleeping lengthens a wait by a few percent at most.
   void pause(Seconds quiet, bool transferring) const {
-    for (const auto& task : background_) transferring = transferring || task->operation->met();
+    for (const auto& task : background_) transferring = transferring || task->operation->meeting().met();
     if (quiet > Seconds(transferring ? 1 : (spin_ ? 2e-3 : 2e-4))) {
       std::this_thread::sleep_for(std::min<Seconds>(quiet / 32, Seconds(2e-3)));
     } else if (!spin_ || quiet > Seconds(1e-4)) {
@@ -189,9 +272,16 @@ class MpiTransport final : public Transport {
     }
   }
 
-  MpiChannel channel_;
+  mutable MpiChannel channel_;
+  mutable MpiMailbox mailbox_;
+  MpiGroups groups_;
   DeadlockProbes probes_;
+  std::vector<Letter> shutdown_letters_;
+  MpiMessages shutdown_messages_;
+  std::set<std::vector<int>> introduced_;  // The large groups that have met before a call in the background.
   mutable std::vector<std::shared_ptr<Task>> background_;
+  mutable Clock::time_point watched_;
+  bool has_passed_ = false;
   std::vector<std::shared_ptr<void>> kept_;
   std::uint64_t waits_ = 0;
   Seconds timeout_{};

@@ -5,20 +5,17 @@
 #include <algorithm>
 #include <array>
 #include <bitset>
-#include <chrono>
-#include <condition_variable>
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
 #include <memory>
-#include <mutex>
 #include <span>
 #include <string>
-#include <thread>
 #include <tuple>
 #include <vector>
 
 #include <tessera/comm/launch.hpp>
+#include <tessera/comm/mpi/deadline.hpp>
 #include <tessera/comm/mpi/mpi_transport.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/process_wide.hpp>
@@ -27,28 +24,6 @@
 // How a process becomes a rank of an MPI job, and stops being one.
 
 namespace tessera::detail {
-
-/// Runs an MPI call that blocks until all processes make it, and ends this one if that takes too long.
-inline void with_deadline(const char* function, double timeout, FunctionRef<void()> call) {
-  std::mutex mutex;
-  std::condition_variable returned;
-  bool done = false;
-  std::thread watchdog([&] {
-    std::unique_lock lock(mutex);
-    if (returned.wait_for(lock, std::chrono::duration<double>(timeout), [&] { return done; })) return;
-    print_last_words(text("time-out after ", timeout, " s: some process has not reached ", function,
-                          ". Every process must call launch or attach. If the wait is meant to be that long, raise "
-                          ".timeout"));
-    std::_Exit(EXIT_FAILURE);
-  });
-  call();
-  {
-    const std::scoped_lock lock(mutex);
-    done = true;
-  }
-  returned.notify_one();
-  watchdog.join();
-}
 
 /// Where a rank runs, and with what seed.
 struct CpuBinding {
@@ -100,11 +75,9 @@ inline MpiRank join_job(MpiTransport& transport, const char* origin, const Launc
   const CpuBinding own = CpuBinding::own(options.seed);
   std::vector<CpuBinding> bindings(static_cast<std::size_t>(transport.size()), own);
   constexpr std::int64_t words = sizeof(CpuBinding) / sizeof(std::int64_t);
-  std::vector<Transfer> transfers(bindings.size());
-  for (std::size_t rank = 0; rank < bindings.size(); ++rank)
-    if (rank != static_cast<std::size_t>(transport.rank())) transfers[rank] = {&own, words, &bindings[rank], words};
   transport.set_waiting(options.timeout, false);
-  transport.exchange(transport.everyone(), {Collective::barrier, origin, &elements_of<Cpu, std::int64_t>}, transfers);
+  transport.run(transport.everyone(), {Collective::barrier, origin, &elements_of<Cpu, std::int64_t>},
+                Payload::all_gather(&own, bindings.data(), {words}));
   for (std::size_t rank = 0; rank < bindings.size(); ++rank)
     require(bindings[rank].seed == bindings[0].seed, origin, ": .seed is ", bindings[0].seed, " on rank 0 and ",
             bindings[rank].seed, " on rank ", rank, ", so replicas would differ. Give every process the same seed");
@@ -199,8 +172,7 @@ class MpiProcess {
       std::ignore = state().transport.release();
       return;
     }
-    int finalized = 0;
-    if (MPI_Finalized(&finalized) != MPI_SUCCESS || finalized != 0) return;
+    if (mpi_has_ended()) return;
     if (state().running) end_mpi_job(text("rank ", state().transport->rank(), " called exit inside launch"));
     state().transport->leave("exited");
     state().transport.reset();

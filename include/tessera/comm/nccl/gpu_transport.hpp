@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <span>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -16,60 +16,72 @@
 #include <tessera/comm/nccl/nccl_stream.hpp>
 #include <tessera/comm/nccl/staging.hpp>
 #include <tessera/comm/nccl/wire.hpp>
+#include <tessera/comm/schedule.hpp>
 #include <tessera/comm/transport.hpp>
 #include <tessera/device/cuda/cuda.hpp>
 
 namespace tessera::detail {
 
-/// An all-reduce in the GPU's queue. However it ends, the rank's later kernels come after it, so the memory that it
-/// uses may go back to the pool.
-struct GpuAllReduce final : Request {
-  GpuAllReduce(const Call& call, int ranks, std::span<const Segment> segments) : wire(call, ranks, segments) {}
+/// A collective in the GPU's queue. However it ends, the rank's later kernels come after it, so the memory that it uses
+/// may go back to the pool.
+struct GpuCollective final : Request {
+  GpuCollective(const Call& call, const Group& group, Payload payload)
+      : wire(std::in_place, call, group, std::move(payload)) {}
 
-  ~GpuAllReduce() override {
+  ~GpuCollective() override {
     if (const CudaRuntime* runtime = current<CudaRuntime>(); end && runtime != nullptr)
       ignore_cuda(cudaStreamWaitEvent(runtime->stream(), end->get(), 0));
   }
 
   Buffer wait() override {
     if (end) std::exchange(end, nullptr)->block(cuda_runtime().stream());
-    wire.decode();
-    return buffer;
+    if (wire) wire->decode();
+    wire.reset();
+    return {};
   }
 
-  Wire wire;
-  Buffer buffer;
+  std::optional<Wire> wire;
   std::shared_ptr<const CudaEvent> end;  ///< Null unless it runs on another stream than the rank's kernels.
 };
 
 /// `Cuda` tensors travel by NCCL, or through the host in a group where ranks share a GPU, which NCCL refuses.
 ///
-/// Before each collective the ranks meet on the host's transport, which waits for no GPU. So ranks that disagree or
-/// stay away get the same errors as on the CPU, and NCCL sees only matching calls, in one order across all groups.
+/// Before a collective the ranks meet on the host's transport, which waits for no GPU. So ranks that disagree or stay
+/// away get the same errors as on the CPU, and NCCL sees only matching calls, in one order across all groups. A call
+/// that repeats the one agreed for its place in an earlier step needs no meeting. A rank that makes another call there
+/// comes to a meeting alone, so it sends nothing, and the host's transport reports it.
 class GpuTransport final : public DeviceTransport {
  public:
   explicit GpuTransport(Transport& host) : host_(&host), stream_(host) {}
 
-  void exchange(const Group& group, const Call& call, std::span<const Transfer> transfers) override {
-    const Channel& channel = channel_of(group, call);
-    if (channel.nccl == nullptr) return staged_exchange(*host_, group, call, transfers);
-    const Pattern pattern = meet(group, call, transfers);
-    launch(channel, group, call, [&](cudaStream_t stream) {
-      nccl_exchange(channel.nccl, stream, pattern, group, *call.elements, transfers);
-    })->block(cuda_runtime().stream());
-  }
-
-  std::shared_ptr<Request> start_all_reduce(const Group& group, const Call& call,
-                                            std::span<const Segment> segments) override {
-    return all_reduce(group, call, segments);
-  }
-
-  std::shared_ptr<Request> start(const Group& group, const Call& call, std::shared_ptr<Storage> input) override {
-    if (call.is_message()) return std::make_shared<StagedMessage>(*host_, group, call, std::move(input));
-    const Segment whole{input->data(), input->data(), call.shape.product()};
-    const std::shared_ptr<GpuAllReduce> request = all_reduce(group, call, {&whole, 1});
-    request->buffer = {call.shape, std::move(input)};
+  std::shared_ptr<Request> start(const Group& group, const Call& call, Payload payload) override {
+    Channel& channel = channel_of(group, call);
+    if (channel.nccl == nullptr) {
+      // Only a reduction's operator changes on the wire, where the host's transport could no longer compare it.
+      if (payload.reduces()) meet(group, call);
+      auto request = std::make_shared<GpuCollective>(call, group, std::move(payload));
+      staged_collective(*host_, group, call, *request->wire);
+      return request;
+    }
+    auto request = std::make_shared<GpuCollective>(call, group, std::move(payload));
+    check(channel, group, call, request->wire->payload());
+    request->end = launch(channel, group, call,
+                          [&](cudaStream_t stream) { nccl_collective(channel.nccl, stream, group, *request->wire); });
     return request;
+  }
+
+  std::shared_ptr<Request> start_message(const Group& pair, const Call& call, std::shared_ptr<Storage> input) override {
+    return std::make_shared<StagedMessage>(*host_, pair, call, std::move(input));
+  }
+
+  /// Only in groups all of whose ranks are here, since the others know of no step.
+  void begin_step(const Group& ranks, std::uint64_t key) override {
+    std::vector<bool> is_here(static_cast<std::size_t>(current<RankContext>()->ranks));
+    for (const int rank : ranks.ranks) is_here[static_cast<std::size_t>(rank)] = true;
+    for (auto& [members, channel] : channels_)
+      if (std::all_of(members.begin(), members.end(),
+                      [&](int rank) { return is_here[static_cast<std::size_t>(rank)]; }))
+        channel.schedule.begin_step(key);
   }
 
   void check_alive() override { stream_.check_alive(); }
@@ -79,20 +91,23 @@ class GpuTransport final : public DeviceTransport {
   struct Channel {
     ncclComm_t nccl = nullptr;  ///< Null if two of them share a GPU.
     bool threads = false;       ///< Whether two of them share a process.
+    StepSchedule schedule{};
   };
 
-  std::shared_ptr<GpuAllReduce> all_reduce(const Group& group, const Call& call, std::span<const Segment> segments) {
-    auto request = std::make_shared<GpuAllReduce>(call, static_cast<int>(group.size()), segments);
-    if (group.size() == 1) return request;
-    const Channel& channel = channel_of(group, call);
-    meet(group, call);
-    if (channel.nccl == nullptr) {
-      staged_all_reduce(*host_, group, call, request->wire);
-    } else {
-      request->end = launch(channel, group, call,
-                            [&](cudaStream_t stream) { nccl_all_reduce(channel.nccl, stream, request->wire); });
+  /// NCCL compares nothing, and corrupts memory or hangs if calls or counts differ. The counts of a conversion follow
+  /// from its call. Other pairwise ones may change on some ranks only, so they are compared every time.
+  void check(Channel& channel, const Group& group, const Call& call, const Payload& payload) {
+    const bool is_fixed = !payload.is_pairwise() || !call.from.is_local();
+    const std::uint64_t hash = fingerprint(call);
+    if (is_fixed && channel.schedule.follows(hash)) return host_->pass(group);
+    Payload counts;
+    counts.counts_only = true;
+    for (std::size_t peer = 0; payload.is_pairwise() && peer < group.size(); ++peer) {
+      const Transfer each = payload.between(*call.elements, group.self, peer);
+      counts.transfers.push_back({nullptr, each.send_count, nullptr, each.receive_count});
     }
-    return request;
+    host_->run(group, staged_call(call), counts);
+    if (is_fixed) channel.schedule.agree_on(hash);
   }
 
   /// A thread that allocates, or loads a kernel, can wait for its GPU while it locks the process's other threads out of
@@ -119,55 +134,22 @@ class GpuTransport final : public DeviceTransport {
     recording.partners.push_back({&channel, [this] { stream_.before_graph(); }, after_launch});
   }
 
-  /// Gives `notes[i]` to the i-th rank, and returns those for this one. The host's transport compares the calls.
-  template <class Note>
-  std::vector<Note> swap_notes(const Group& group, const Call& call, const std::vector<Note>& notes) {
-    std::vector<Note> heard = notes;
-    std::vector<Transfer> transfers(group.size());
-    for (std::size_t peer = 0; peer < group.size(); ++peer)
-      transfers[peer] = {&notes[peer], sizeof(Note), &heard[peer], sizeof(Note)};
-    host_->exchange(group, call.carried_by(opaque_elements<1>), transfers);
-    return heard;
-  }
-
-  void meet(const Group& group, const Call& call) {
-    host_->exchange(group, staged_call(call), std::vector<Transfer>(group.size()));
-  }
-
-  /// NCCL does not compare counts, and corrupts memory or hangs if they differ.
-  Pattern meet(const Group& group, const Call& call, std::span<const Transfer> transfers) {
-    struct Note {
-      std::int64_t count;
-      std::int64_t pattern;
-    };
-    auto least = static_cast<std::int64_t>(pattern_of(group, call, transfers));
-    std::vector<Note> notes;
-    for (const Transfer& each : transfers) notes.push_back({each.send_count, least});
-    notes = swap_notes(group, call, notes);
-    stream_.guarded([&] {
-      for (std::size_t peer = 0; peer < group.size(); ++peer) {
-        require(peer == group.self || notes[peer].count == transfers[peer].receive_count, call, ": rank ",
-                group.ranks[peer], " sends ", notes[peer].count, " elements where ", transfers[peer].receive_count,
-                " are expected");
-        least = std::min(least, notes[peer].pattern);
-      }
-    });
-    return static_cast<Pattern>(least);
-  }
+  void meet(const Group& group, const Call& call) { host_->run(group, staged_call(call), Payload::exchange()); }
 
   /// Only the ranks of a group take part in its set-up, at its first call, so others need not even have a GPU.
-  const Channel& channel_of(const Group& group, const Call& call) {
+  Channel& channel_of(const Group& group, const Call& call) {
     if (const auto known = channels_.find(group.ranks); known != channels_.end()) return known->second;
-    const std::vector<GpuBinding> bindings = swap_notes(group, call, std::vector(group.size(), binding_));
+    const Call in_bytes = call.carried_by(opaque_elements<1>);
+    std::vector<GpuBinding> bindings(group.size());
+    host_->run(group, in_bytes, Payload::all_gather(&binding_, bindings.data(), {sizeof(GpuBinding)}));
     Channel channel{.threads = any_share(bindings, &GpuBinding::process)};
     if (!any_share(bindings, &GpuBinding::uuid) && !any_share(bindings, &GpuBinding::slot)) {
-      struct Note {  // nvcc 13.0 crashes on a vector of the bare id, whose struct has no name.
-        ncclUniqueId id;
-      } own{};
-      if (group.self == 0) stream_.guarded([&] { check_nccl(ncclGetUniqueId(&own.id), "ncclGetUniqueId"); });
-      channel.nccl = stream_.connect(group, call, swap_notes(group, call, std::vector(group.size(), own)).front().id);
+      ncclUniqueId id{};
+      if (group.self == 0) stream_.guarded([&] { check_nccl(ncclGetUniqueId(&id), "ncclGetUniqueId"); });
+      host_->run(group, in_bytes, Payload::broadcast(&id, &id, sizeof(id), 0));
+      channel.nccl = stream_.connect(group, call, id);
     }
-    return channels_[group.ranks] = channel;
+    return channels_[group.ranks] = std::move(channel);
   }
 
   Transport* host_;

@@ -6,13 +6,11 @@
 #include <cstdint>
 #include <cstring>
 #include <memory>
-#include <span>
 #include <utility>
 #include <vector>
 
 #include <tessera/comm/nccl/wire.hpp>
 #include <tessera/comm/transport.hpp>
-#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cuda/runtime.hpp>
 #include <tessera/device/cuda/runtime/transfer.hpp>
 #include <tessera/device/memory/storage.hpp>
@@ -61,57 +59,41 @@ class Stage {
   std::vector<Landing> landings_;
 };
 
-/// Host elements that are only moved.
-template <std::size_t Size>
-inline constexpr Elements opaque_elements = [] {
-  Elements elements{};
-  elements.device = Cpu::name;
-  elements.size = Size;
-  elements.allocator = &Cpu::allocator;
-  return elements;
-}();
+inline Call staged_call(const Call& call) { return call.carried_by(opaque_like(*call.elements)); }
 
-inline Call staged_call(const Call& call) {
-  switch (call.elements->size) {
-    case 1: return call.carried_by(opaque_elements<1>);
-    case 2: return call.carried_by(opaque_elements<2>);
-    case 4: return call.carried_by(opaque_elements<4>);
-    default: return call.carried_by(opaque_elements<8>);
-  }
-}
-
-inline void staged_exchange(Transport& host, const Group& group, const Call& call,
-                            std::span<const Transfer> transfers) {
+/// The same collective on the host's transport.
+inline void staged_collective(Transport& host, const Group& group, const Call& call, const Wire& wire) {
+  const Elements& elements = *wire.type().host;
   Stage stage;
-  std::vector<std::shared_ptr<Storage>> sent;
-  std::vector<Transfer> staged(transfers.begin(), transfers.end());
-  const Transfer* last = nullptr;  // An all-gather sends one buffer to all.
-  for (std::size_t peer = 0; peer < group.size(); ++peer) {
+  Payload staged = wire.payload();
+  const auto download = [&](const void*& data, std::int64_t count) {
+    data = staged.memory.push_back(stage.download(data, elements.bytes(count)))->data();
+  };
+  const auto upload = [&](void*& data, std::int64_t count) { data = stage.landing(data, elements.bytes(count)); };
+  for (Segment& each : staged.segments) {
+    const std::size_t bytes = elements.bytes(each.count);
+    each.in = each.out = stage.landing(each.out, bytes, stage.download(each.in, bytes));
+  }
+  for (std::size_t peer = 0; peer < staged.transfers.size(); ++peer) {
     if (peer == group.self) continue;
-    const Transfer& each = transfers[peer];
-    if (last == nullptr || each.send != last->send || each.send_count != last->send_count)
-      sent.push_back(stage.download(each.send, call.elements->bytes(each.send_count)));
-    last = &each;
-    staged[peer].send = sent.back()->data();
-    staged[peer].receive = stage.landing(each.receive, call.elements->bytes(each.receive_count));
+    download(staged.transfers[peer].send, staged.transfers[peer].send_count);
+    upload(staged.transfers[peer].receive, staged.transfers[peer].receive_count);
   }
+  const std::int64_t one = staged.parts.each;
+  const std::int64_t all = staged.parts.begin(group.size());
+  const auto stage_buffers = [&](std::int64_t sent, std::int64_t received) {
+    download(staged.in, sent);
+    upload(staged.out, received);
+  };
+  if (staged.pattern == Pattern::all_gather) stage_buffers(one, all);
+  if (staged.pattern == Pattern::reduce_scatter) stage_buffers(all, one);
+  if (staged.pattern == Pattern::broadcast) stage_buffers(group.self == staged.root ? one : 0, one);
+  if (staged.pattern == Pattern::all_to_all) stage_buffers(all, staged.received.begin(group.size()));
+  staged.needs_own_part = true;
   stage.await_downloads();
-  host.exchange(group, staged_call(call), staged);
-  stage.upload();
-}
-
-inline void staged_all_reduce(Transport& host, const Group& group, const Call& call, const Wire& wire) {
-  Stage stage;
-  std::vector<Segment> staged;
-  for (const Segment& each : wire.segments()) {
-    const std::size_t bytes = wire.type().host->bytes(each.count);
-    void* buffer = stage.landing(each.out, bytes, stage.download(each.in, bytes));
-    staged.push_back({buffer, buffer, each.count});
-  }
-  stage.await_downloads();
-  Call on_host = call.carried_by(*wire.type().host);
+  Call on_host = call.carried_by(elements);
   on_host.op = wire.op();
-  host.all_reduce(group, on_host, staged);
+  host.run(group, on_host, staged);
   stage.upload();
 }
 
@@ -126,7 +108,7 @@ class StagedMessage final : public Request {
       input = stage.download(input->data(), call.elements->bytes(call.shape.product()));
       stage.await_downloads();
     }
-    on_host_ = host.start(pair, staged_call(call), std::move(input));
+    on_host_ = host.start_message(pair, staged_call(call), std::move(input));
   }
 
   Buffer wait() override {

@@ -48,8 +48,7 @@ class ThreadJob {
   void leave(Rendezvous& place) { meet(place, {}); }
 
   /// Adds a rank's part to the oldest pending call that lacks it.
-  Shared<PendingCall> join(Rendezvous& place, std::size_t self, const Call& call, std::shared_ptr<Storage> input,
-                           std::shared_ptr<Storage> output) {
+  Shared<PendingCall> join(Rendezvous& place, std::size_t self, const Call& call, Payload payload) {
     const std::scoped_lock lock(mutex_);
     auto& open = place.open[call.is_message() ? 1 : 0];
     const std::size_t next = open.partition_point([&](const auto& each) { return each->parts[self].present; });
@@ -57,8 +56,7 @@ class ThreadJob {
     PendingCall::Part& part = pending->parts[self];
     part.present = true;
     part.call = call;
-    part.input = std::move(input);
-    part.output = std::move(output);
+    part.payload = std::move(payload);
     if (--pending->absent > 0) return pending;
     open.erase(0);
     for (std::size_t peer = 1; peer < place.ranks.size(); ++peer)

@@ -5,7 +5,6 @@
 #include <condition_variable>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <mutex>
 #include <string>
 #include <utility>
@@ -14,7 +13,6 @@
 #include <tessera/comm/transport.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/shared.hpp>
-#include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail {
 
@@ -23,8 +21,7 @@ struct PendingCall {
   struct Part {
     bool present = false;
     Call call;
-    std::shared_ptr<Storage> input;
-    std::shared_ptr<Storage> output;
+    Payload payload;      ///< A message's has only the memory.
     std::mutex working;   ///< Held by whichever rank does this part's share of the work.
     bool worked = false;  ///< Guarded by `working`.
   };
@@ -39,7 +36,7 @@ struct PendingCall {
 struct Rendezvous {
   struct alignas(64) Slot {
     const Call* call = nullptr;
-    const void* buffers = nullptr;
+    const Payload* payload = nullptr;
     std::atomic<std::uint64_t> entries = 0;  ///< The collectives that this rank has entered.
   };
 
@@ -62,7 +59,7 @@ struct Rendezvous {
   std::atomic<int> sleepers = 0;
   std::atomic<int> last_core = -1;  ///< Of the rank that completed the round, if ranks have cores of their own.
   std::condition_variable wake;
-  /// The all-reduces and the messages that lack a rank, oldest first. Guarded by the job's mutex.
+  /// The collectives and the messages that lack a rank, oldest first. Guarded by the job's mutex.
   std::array<List<Shared<PendingCall>>, 2> open;
 };
 

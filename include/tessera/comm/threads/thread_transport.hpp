@@ -7,9 +7,9 @@
 #include <exception>
 #include <memory>
 #include <mutex>
-#include <span>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include <tessera/comm/threads/job.hpp>
 #include <tessera/comm/threads/rendezvous.hpp>
@@ -22,22 +22,82 @@
 
 namespace tessera::detail {
 
-/// Combines share `share` of every rank's input and writes it to every rank's output, in chunks that stay in cache.
-/// `inputs` is working memory with an entry for each rank.
-inline void reduce_share(const Call& call, std::size_t share, std::span<const void*> inputs,
-                         FunctionRef<Segment(std::size_t)> segment_of) {
-  const Elements& elements = *call.elements;
-  const Segment own = segment_of(share);
-  const Range range = balanced_part({0, own.count}, std::ssize(inputs), static_cast<std::int64_t>(share));
-  const std::int64_t chunk = (std::int64_t{1} << 15U) * thread_count();
-  for (std::int64_t begin = range.begin; begin < range.end; begin += chunk) {
-    const std::int64_t count = std::min(chunk, range.end - begin);
-    void* result = elements.advance(own.out, begin);
-    for (std::size_t peer = 0; peer < inputs.size(); ++peer)
-      inputs[peer] = elements.advance(segment_of(peer).in, begin);
-    elements.combine(call.op, result, inputs, count);
-    for (std::size_t peer = 0; peer < inputs.size(); ++peer)
-      if (peer != share) std::memcpy(elements.advance(segment_of(peer).out, begin), result, elements.bytes(count));
+/// The work of one collective among threads, in a share for each rank. Any thread may do any share.
+class SharedWork {
+ public:
+  using PayloadOf = FunctionRef<const Payload&(std::size_t)>;
+
+  SharedWork(const Call& call, const std::vector<int>& ranks, PayloadOf payload_of)
+      : call_(&call), ranks_(&ranks), payload_of_(payload_of) {}
+
+  /// Fills the output of the rank at `share`; in an all-reduce, one part of every rank's.
+  void run(std::size_t share) {
+    const Payload& own = payload_of_(share);
+    if (own.reduces()) {
+      if (terms_.empty()) terms_ = List<const void*>(size());
+      if (own.pattern == Pattern::reduce_scatter) return reduce_part(share);
+      for (std::size_t i = 0; i < own.segments.size(); ++i) reduce_segment(share, i);
+      return;
+    }
+    own.copy_own_part(elements(), share);
+    for (std::size_t peer = 0; peer < size(); ++peer) {
+      if (peer == share) continue;
+      const Transfer theirs = payload_of_(peer).between(elements(), peer, share);
+      const Transfer mine = own.between(elements(), share, peer);
+      require(theirs.send_count == mine.receive_count, *call_, ": rank ", (*ranks_)[peer], " sends ", theirs.send_count,
+              " elements where ", mine.receive_count, " are expected");
+      if (mine.receive_count > 0 && !own.counts_only)
+        std::memcpy(mine.receive, theirs.send, elements().bytes(mine.receive_count));
+    }
+  }
+
+ private:
+  [[nodiscard]] std::size_t size() const { return ranks_->size(); }
+  [[nodiscard]] const Elements& elements() const { return *call_->elements; }
+  /// Elements that stay in cache.
+  static std::int64_t chunk() { return (std::int64_t{1} << 15U) * thread_count(); }
+
+  void reduce_part(std::size_t share) {
+    const Payload& own = payload_of_(share);
+    for (std::int64_t done = 0; done < own.parts.size(share); done += chunk()) {
+      for (std::size_t peer = 0; peer < size(); ++peer)
+        terms_[peer] = elements().advance(payload_of_(peer).in, own.parts.begin(share) + done);
+      elements().combine(call_->op, elements().advance(own.out, done), terms_,
+                         std::min(chunk(), own.parts.size(share) - done));
+    }
+  }
+
+  /// In a large group the parts of a short segment would be single elements, so fewer ranks take longer ones.
+  void reduce_segment(std::size_t share, std::size_t index) {
+    const auto segment_of = [&](std::size_t peer) { return payload_of_(peer).segments[index]; };
+    const Segment own = segment_of(share);
+    const std::int64_t workers = std::min(std::ssize(terms_), ceil_div(own.count, 256));
+    const auto turn = static_cast<std::int64_t>((share + index) % size());
+    if (turn >= workers) return;
+    const Range range = balanced_part({0, own.count}, workers, turn);
+    for (std::int64_t begin = range.begin; begin < range.end; begin += chunk()) {
+      const std::int64_t count = std::min(chunk(), range.end - begin);
+      void* result = elements().advance(own.out, begin);
+      for (std::size_t peer = 0; peer < size(); ++peer) terms_[peer] = elements().advance(segment_of(peer).in, begin);
+      elements().combine(call_->op, result, terms_, count);
+      for (std::size_t peer = 0; peer < size(); ++peer)
+        if (peer != share)
+          std::memcpy(elements().advance(segment_of(peer).out, begin), result, elements().bytes(count));
+    }
+  }
+
+  const Call* call_;
+  const std::vector<int>* ranks_;
+  PayloadOf payload_of_;
+  List<const void*> terms_;
+};
+
+/// An error in a share is one rank's alone and leaves the others' results incomplete, so it ends the job.
+inline void run_or_fail(ThreadJob& job, SharedWork& work, std::size_t share) {
+  try {
+    work.run(share);
+  } catch (const std::exception& error) {
+    job.fail(error.what(), std::current_exception());
   }
 }
 
@@ -52,18 +112,17 @@ class ThreadRequest final : public Request {
     job_->await(wait_);
     List<PendingCall::Part>& parts = pending_->parts;
     const Call& call = parts[0].call;
-    if (call.is_message()) return {call.shape, parts[0].input};  // The sender's copy changes hands.
-    List<const void*> inputs(parts.size());
+    if (call.is_message()) return {call.shape, parts[0].payload.memory[0]};  // The sender's copy changes hands.
+    const auto payload_of = [&](std::size_t peer) -> const Payload& { return parts[peer].payload; };
+    SharedWork work(call, wait_.place->ranks, payload_of);
     for (std::size_t step = 0; step < parts.size(); ++step) {
       const std::size_t share = (wait_.self + step) % parts.size();
       const std::scoped_lock lock(parts[share].working);
-      if (parts[share].worked) continue;
-      reduce_share(call, share, inputs, [&](std::size_t peer) {
-        return Segment{parts[peer].input->data(), parts[peer].output->data(), call.shape.product()};
-      });
-      parts[share].worked = true;
+      if (!std::exchange(parts[share].worked, true)) run_or_fail(*job_, work, share);
     }
-    return {call.shape, parts[wait_.self].output};
+    job_->check_alive();
+    parts[wait_.self].payload.memory = {};  // Peers may hold the call for long.
+    return {};
   }
 
  private:
@@ -77,37 +136,44 @@ class ThreadTransport final : public Transport {
  public:
   explicit ThreadTransport(ThreadJob& job) : job_(&job) {}
 
-  void exchange(const Group& group, const Call& call, std::span<const Transfer> transfers) override {
-    collective(group, call, transfers.data(), [&](const Rendezvous& place) {
-      for (std::size_t peer = 0; peer < group.size(); ++peer) {
-        if (peer == group.self) continue;
-        const Transfer& theirs = static_cast<const Transfer*>(place.slots[peer].buffers)[group.self];
-        const Transfer& mine = transfers[peer];
-        require(theirs.send_count == mine.receive_count, call, ": rank ", group.ranks[peer], " sends ",
-                theirs.send_count, " elements where ", mine.receive_count, " are expected");
-        if (mine.receive_count > 0) std::memcpy(mine.receive, theirs.send, call.elements->bytes(mine.receive_count));
-      }
-    });
-  }
-
-  void all_reduce(const Group& group, const Call& call, std::span<const Segment> segments) override {
-    if (inputs_.size() < group.size()) inputs_ = List<const void*>(group.size());
-    collective(group, call, segments.data(), [&](const Rendezvous& place) {
-      for (std::size_t i = 0; i < segments.size(); ++i)
-        reduce_share(call, group.self, {inputs_.data(), group.size()},
-                     [&](std::size_t peer) { return static_cast<const Segment*>(place.slots[peer].buffers)[i]; });
-    });
-  }
-
-  std::shared_ptr<Request> start(const Group& group, const Call& call, std::shared_ptr<Storage> input) override {
+  /// Ranks that disagree all throw, and none touches a buffer.
+  void run(const Group& group, const Call& call, const Payload& payload) override {
     check_alive();
-    std::shared_ptr<Storage> output;
-    if (call.kind == Collective::all_reduce)
-      output = make_storage(call.elements->allocator, call.elements->bytes(call.shape.product()));
+    ++meetings;
     Rendezvous& place = place_of(group);
-    auto pending = job_->join(place, group.self, call, std::move(input), std::move(output));
+    place.slots[group.self].call = &call;
+    place.slots[group.self].payload = &payload;
+    job_->enter(place, group.self);
+    const auto payload_of = [&](std::size_t peer) -> const Payload& { return *place.slots[peer].payload; };
+    SharedWork work(call, group.ranks, payload_of);
+    std::string mismatch;
+    try {
+      const Call& first = *place.slots[0].call;
+      for (std::size_t peer = 1; peer < group.size() && mismatch.empty(); ++peer)
+        if (const Call& other = *place.slots[peer].call; !agree(first, other))
+          mismatch = mismatch_text(group.ranks[0], first, group.ranks[peer], other);
+    } catch (const std::exception& error) {
+      job_->fail(mismatch = error.what(), std::current_exception());
+    }
+    if (mismatch.empty()) run_or_fail(*job_, work, group.self);
+    job_->leave(place);
+    require(mismatch.empty(), mismatch);
+    check_alive();
+  }
+
+  std::shared_ptr<Request> start(const Group& group, const Call& call, Payload payload) override {
+    check_alive();
+    Rendezvous& place = place_of(group);
+    auto pending = job_->join(place, group.self, call, std::move(payload));
     return std::shared_ptr<Request>(new ThreadRequest(*job_, place, group.self, std::move(pending)));
   }
+
+  std::shared_ptr<Request> start_message(const Group& pair, const Call& call, std::shared_ptr<Storage> input) override {
+    return start(pair, call, Payload().keeping(std::move(input)));
+  }
+
+  /// Threads that share a device's driver meet after each of its collectives anyway, and compare their calls there.
+  void pass(const Group& /*group*/) override {}
 
   void check_alive() const override { job_->check_alive(); }
   void fail(const std::string& message) override { job_->fail(message); }
@@ -119,32 +185,7 @@ class ThreadTransport final : public Transport {
     return *static_cast<Rendezvous*>(group.channel);
   }
 
-  /// Ranks that disagree all throw, and none touches a buffer. An error in `work` is one rank's alone and leaves the
-  /// others' results incomplete, so it ends the job.
-  void collective(const Group& group, const Call& call, const void* buffers,
-                  FunctionRef<void(const Rendezvous&)> work) {
-    check_alive();
-    Rendezvous& place = place_of(group);
-    place.slots[group.self].call = &call;
-    place.slots[group.self].buffers = buffers;
-    job_->enter(place, group.self);
-    std::string mismatch;
-    try {
-      const Call& first = *place.slots[0].call;
-      for (std::size_t peer = 1; peer < group.size() && mismatch.empty(); ++peer)
-        if (const Call& other = *place.slots[peer].call; !agree(first, other))
-          mismatch = mismatch_text(group.ranks[0], first, group.ranks[peer], other);
-      if (mismatch.empty()) work(place);
-    } catch (const std::exception& error) {
-      job_->fail(error.what(), std::current_exception());
-    }
-    job_->leave(place);
-    require(mismatch.empty(), mismatch);
-    check_alive();
-  }
-
   ThreadJob* job_;
-  List<const void*> inputs_;
 };
 
 }  // namespace tessera::detail

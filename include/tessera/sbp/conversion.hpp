@@ -1,0 +1,23 @@
+#pragma once
+
+#include <tessera/sbp/route.hpp>
+#include <tessera/sbp/sbp.hpp>
+
+namespace tessera::detail {
+
+/// How a tensor goes from one SBP to another, and how its gradient comes back. The compiler makes one for each operand
+/// of an op and for each `to_global`. The run time follows that value, and `plan_of` reads it.
+struct Conversion {
+  Route forward;
+  Route backward;
+};
+
+constexpr Conversion conversion_between(const MeshSbp& from, const MeshSbp& to) {
+  return {find_route(from, to), find_route(gradient_of(to), gradient_of(from))};
+}
+
+/// By the codes of the two SBPs, so that a program holds each conversion once.
+template <int From, int To>
+inline constexpr Conversion conversion_for = conversion_between(PolicyOf<From>::value, PolicyOf<To>::value);
+
+}  // namespace tessera::detail
