@@ -85,6 +85,12 @@ constexpr std::uint64_t hash_combine(std::uint64_t hash, std::int64_t value) {
   return (hash ^ static_cast<std::uint64_t>(value)) * 0x100000001b3U + 1;
 }
 
+/// Checkpoints hold such hashes, so neither function may change.
+constexpr std::uint64_t hash_text(std::uint64_t hash, std::string_view letters) {
+  for (const char letter : letters) hash = hash_combine(hash, static_cast<unsigned char>(letter));
+  return hash_combine(hash, -1);
+}
+
 /// Spreads each bit of `hash` over all, so that hashes may be added.
 constexpr std::uint64_t mix_bits(std::uint64_t hash) {
   hash = (hash ^ hash >> 32U) * 0x9e3779b97f4a7c15U;
@@ -96,10 +102,7 @@ constexpr std::uint64_t mix_bits(std::uint64_t hash) {
 inline std::uint64_t fingerprint(const Call& call) {
   std::uint64_t hash = call.layout;
   const auto add = [&](auto value) { hash = mix_bits(hash_combine(hash, static_cast<std::int64_t>(value))); };
-  for (const std::string_view name : {call.origin, call.dtype(), call.device()}) {
-    for (const char letter : name) hash = hash_combine(hash, letter);
-    add(name.size());
-  }
+  for (const std::string_view name : {call.origin, call.dtype(), call.device()}) hash = hash_text(hash, name);
   for (const std::int64_t extent : call.shape) add(extent);
   for (const int value : {call.shape.size(), encode(call.from), encode(call.to), call.root}) add(value);
   add(call.kind);
