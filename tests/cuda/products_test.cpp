@@ -200,10 +200,12 @@ TEST_CASE_FIXTURE(FineValues, "an error of cuDNN's heuristics leads to their nex
 TEST_CASE("an engine whose workspace does not fit is passed over, and no handle outlives its rank") {
   const doubles::Resources before = doubles::resources();
   {
-    const doubles::Machine small({.gpus = 1, .memory = 3 << 20});
+    const doubles::Machine small(
+        {.gpus = 1, .memory = before.device_bytes + detail::Cublas::workspace_bytes + (3 << 20)});
     const FineValues values;
     Cuda::set_options({.deterministic = true});
-    CHECK(values.convolve() == values.multiply());
+    const double product = values.multiply();  // From here cuBLAS has its workspace.
+    CHECK(values.convolve() == product);
     CHECK(doubles::cudnn_log().last_engine == "quick");
   }
   CHECK(doubles::resources() == before);

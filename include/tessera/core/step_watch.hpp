@@ -1,6 +1,5 @@
 #pragma once
 
-#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -56,6 +55,8 @@ class TESSERA_VISIBLE StepWatch {
 
   /// Something that kernels depend on. Runs of a step that differ in these are not the same step.
   void note(std::uint64_t value) { hash_ = ((hash_ << 23U | hash_ >> 41U) ^ value) * 0x100000001b3U + 1; }
+  /// The same for where in its tensor an address lies.
+  virtual void note_address(std::uintptr_t address) = 0;
   [[nodiscard]] std::uint64_t hash() const { return hash_; }
 
   /// The step does something that a replay would leave out. `what` follows the words "the step".
@@ -88,12 +89,6 @@ inline void stay_eager(std::string_view what) {
 inline void forbid_recording(std::string_view what) {
   if (StepWatch* watch = current<StepWatch>()) [[unlikely]]
     watch->forbid_recording(what);
-}
-
-/// A plain number that goes into a kernel.
-inline void note_number(double value) {
-  if (StepWatch* watch = current<StepWatch>()) [[unlikely]]
-    watch->note(std::bit_cast<std::uint64_t>(value));
 }
 
 /// The rank's `current` one while a captured step runs, on any device.

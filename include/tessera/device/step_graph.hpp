@@ -20,7 +20,8 @@ struct DeviceCopy {
 ///
 ///     static void add_mode(List<std::uint64_t>& key);   // the device's options, which a graph is bound to
 ///     static bool can_record();
-///     static void make_room();                          // returns idle memory, which that pool will need
+///     static std::size_t memory_of(FunctionRef<void()> step);   // runs it, and gives the most that it allocated
+///     static bool make_room(std::size_t bytes);         // returns idle memory; whether that pool can then have these
 ///     static void copy(std::span<const DeviceCopy>);
 ///
 ///     StepGraph();                // from here the rank's kernels are recorded, and do not run

@@ -75,6 +75,8 @@ class TruncatedNormal {
     return {static_cast<float>(mean_) + static_cast<float>(scale_) * ((below - above) * ratio), depth};
   }
 
+  void compare(const auto& note) const { note(mean_, scale_, near_, span_); }
+
  private:
   /// Over so few standard deviations, the density is an exponential to within 2e-11.
   static constexpr double narrow = 1e-5;

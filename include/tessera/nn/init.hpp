@@ -71,6 +71,8 @@ struct ValuesWithin {
   ValuesWithin(double low, double high) : least(least_from<T>(low)), greatest(-least_from<T>(-high)) {}
 
   [[nodiscard]] bool empty() const { return least > greatest; }
+
+  void compare(const auto& note) const { note(least, greatest); }
 };
 
 /// Refuses a distribution whose values, from `low` to `high`, would overflow `T` or pile up at its ends.

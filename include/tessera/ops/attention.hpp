@@ -6,7 +6,6 @@
 #include <optional>
 #include <string_view>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/device/attention.hpp>
 #include <tessera/ops/detail/composed_attention.hpp>
 #include <tessera/tensor/op.hpp>
@@ -50,7 +49,6 @@ class AttentionBase {
     shape_.packed = packed;
     shape_.causal = options.is_causal;
     shape_.dropout.p = options.dropout_p;
-    note_number(options.dropout_p);
     if (options.dropout_p > 0) shape_.dropout.draw = next_draw(local);
   }
 

@@ -6,7 +6,6 @@
 #include <type_traits>
 #include <utility>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/device/softmax.hpp>
 #include <tessera/op/deferred_check.hpp>
 #include <tessera/ops/detail/cross_entropy_kernels.hpp>
@@ -49,7 +48,6 @@ class CrossEntropy {
   explicit CrossEntropy(const CrossEntropyOptions& options) : options_(options) {
     require(options.label_smoothing >= 0 && options.label_smoothing <= 1, "cross_entropy: label_smoothing is ",
             options.label_smoothing, ". Give 0 to 1");
-    note_number(options.label_smoothing);
   }
 
   static constexpr Signatures<arity> signatures() {

@@ -4,7 +4,6 @@
 #include <string_view>
 
 #include <tessera/core/philox.hpp>
-#include <tessera/core/step_watch.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {
@@ -69,7 +68,6 @@ template <AnyTensor X>
 X dropout(const X& x, const DropoutOptions& options = {}) {
   require(options.p >= 0 && options.p <= 1, "dropout: p is ", options.p, ". Give a chance from 0 to 1");
   if (!options.training || options.p == 0) return x;
-  detail::note_number(options.p);
   using Op = detail::Dropout<typename X::Device, typename X::Dtype, typename X::Format>;
   return apply(Op(kit::next_draw(x), options.p), x);
 }

@@ -5,7 +5,6 @@
 #include <limits>
 #include <string_view>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/ops/detail/axes.hpp>
 #include <tessera/tensor/op.hpp>
 
@@ -69,7 +68,6 @@ template <int Axis, AnyTensor X>
 X slice(const X& x, std::int64_t start, std::int64_t stop = std::numeric_limits<std::int64_t>::max(),
         std::int64_t step = 1) {
   using Op = detail::Slice<typename X::Device, typename X::Dtype, typename X::Format, kit::axis_of<Axis, X::axes>>;
-  detail::note_number(static_cast<double>(start));
   return apply(Op(x.shape()[Axis], start, stop, step), x);
 }
 

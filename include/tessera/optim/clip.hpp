@@ -164,7 +164,6 @@ template <DevicePolicy D>
 std::conditional_t<D::asynchronous, detail::PendingNumber<D>, double> clip_grad_norm_(const Parameters<D>& parameters,
                                                                                       double max_norm) {
   require(max_norm >= 0, "clip_grad_norm_: max_norm is ", max_norm, ". Give 0 or more");
-  detail::note_number(max_norm);
   const detail::DeviceDouble<D> norm = detail::norm_of_gradients(parameters);
   auto factor = detail::DeviceDouble<D>::empty({});
   map_elements(detail::ClippingFactor{max_norm}, factor, norm);

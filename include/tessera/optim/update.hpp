@@ -55,6 +55,8 @@ struct BeginStep {
     const typename Rule::Options now = replayed != nullptr ? *replayed : options;
     *rule = Rule(now, static_cast<std::int64_t>(step));
   }
+
+  void compare(const auto& note) const { note(factor, steps); }
 };
 
 /// A 16-bit value is the rounding of its `float` master, which collects steps too small for it. A master that does not

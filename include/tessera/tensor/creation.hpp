@@ -35,7 +35,6 @@ Wide<T> scalar_as(std::string_view op, V value) {
                 exact <= static_cast<long double>(std::numeric_limits<T>::max()),
             op, ": ", widen(value), " is not a value of ", dtype_name<T>(), ". Use cast<float>(x) first");
   }
-  detail::note_number(static_cast<double>(widen(value)));
   return static_cast<Wide<T>>(widen(value));
 }
 

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -80,6 +81,83 @@ TEST_CASE("a variable of the host that changes after the recording is found") {
     gain = 2;
     CHECK_THROWS_WITH_AS(calls(), doctest::Contains("Pass it as an argument"), Error);
     CHECK(item(step(x)) == 2);
+  });
+}
+
+struct Inner {
+  bool on = true;
+  float gain = 1;
+  char tag = 0;
+};
+
+/// With a base whose padding it uses, an empty member, an array and padding of its own.
+struct Affine : Inner {
+  char steps;
+  kit::Identity nothing;
+  double shifts[2];  // NOLINT(modernize-avoid-c-arrays)
+
+  TESSERA_HOST_DEVICE float operator()(float x) const { return gain * x + static_cast<float>(steps + shifts[1]); }
+};
+
+class Closed {
+ public:
+  explicit Closed(float gain) : gain_(gain) {}
+  TESSERA_HOST_DEVICE float operator()(float x) const { return gain_ * x; }
+
+ private:
+  float gain_;
+};
+
+template <class Kernel>
+struct Own {
+  static constexpr std::string_view name = "own";
+  Kernel kernel;
+
+  static constexpr Signatures<1> signatures() { return {{{sbp::broadcast}, sbp::broadcast}}; }
+  static Shape<1> shape(const Shape<1>& x) { return x; }
+  void forward(const OpContext& /*context*/, ShardOf<Values>& y, const ShardOf<Values>& x) const {
+    map_elements(kernel, y, x);
+  }
+};
+
+TEST_CASE("every number that reaches a kernel is compared, whichever op it belongs to") {
+  launch({.ranks = 1}, [](World&) {
+    const auto x = arange<Values>({8}) - 4;
+    using Step = std::function<Values(const Values&, int)>;
+    const auto image = [](const Values& v) { return unsqueeze<0>(unsqueeze<0>(unsqueeze<0>(v))); };
+    const std::vector<Step> steps{
+        [](const Values& v, int n) { return leaky_relu(v, n); },
+        [](const Values& v, int n) { return slice<0>(v, n, n + 2); },
+        [](const Values& v, int n) { return slice<0>(v, 0, n + 1, n); },
+        [](const Values& v, int n) { return layer_norm(v, v, v, {.eps = 1.0 * n}); },
+        [&](const Values& v, int n) {
+          return flatten(conv2d(image(v), image(slice<0>(v, 0, 2)), {.stride = 8, .dilation = n}));
+        },
+        [](const Values& v, int n) { return apply(Own<Affine>{{{true, 1.0F * n}, 0, {}, {0, 0}}}, v); },
+        [](const Values& v, int n) { return apply(Own<Affine>{{{}, static_cast<char>(n), {}, {0, 0}}}, v); },
+        [](const Values& v, int n) { return apply(Own<Affine>{{{}, 0, {}, {0, 1.0 * n}}}, v); }};
+    for (const Step& body : steps) {
+      for (const int change : {0, 1}) {
+        int n = 1;
+        const auto step = capture([&](const Values& v) { return body(v, n); });
+        for (int call = 0; call < 4; ++call, n += change) CHECK(to_vector(step(x)) == to_vector(body(x, n)));
+        INFO("step ", &body - steps.data(), ": ", step.why_eager());
+        CHECK(step.replays() == (change == 0 ? 2 : 0));
+      }
+    }
+    const auto closed = capture([](const Values& v) { return apply(Own<Closed>{Closed(2)}, v); });
+    for (int call = 0; call < 4; ++call) closed(x);
+    CHECK(closed.why_eager().c_str() == doctest::Contains("public numbers and pointers"));
+  });
+}
+
+TEST_CASE("a step that fits the GPU only as it is, is run") {
+  const doubles::Machine machine({.gpus = 1, .memory = 9 << 20});
+  launch({.ranks = 1}, [](World&) {
+    const auto step = capture([](const Values& x) { return x * 2; });
+    const auto x = ones<Values>({1 << 20});
+    for (int call = 0; call < 4; ++call) CHECK(step(x).shape() == x.shape());
+    CHECK(step.why_eager().c_str() == doctest::Contains("too little free memory"));
   });
 }
 

@@ -51,6 +51,15 @@ cublasStatus_t cublasDestroy(cublasHandle_t handle) {
 
 cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) {
   handle->stream = stream;
+  handle->workspace = nullptr;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasSetWorkspace(cublasHandle_t handle, void* workspace, size_t /*bytes*/) {
+  if (!doubles::expect(doubles::is_device_memory(workspace) && doubles::is_aligned(workspace, 256),
+                       "cublasSetWorkspace: not device memory that is aligned to 256 bytes"))
+    return CUBLAS_STATUS_INVALID_VALUE;
+  handle->workspace = workspace;
   return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -85,8 +94,12 @@ cublasStatus_t cublasGemmEx_64(cublasHandle_t handle, cublasOperation_t transa, 
   const bool result_fits = c.dtype == a.dtype || (narrow && c.dtype == Dtype::single);
   int gpu = -1;
   cudaGetDevice(&gpu);
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  cudaStreamIsCapturing(handle->stream, &capture);
   const bool valid =
       expect(gpu == handle->gpu, "cublasGemmEx: the handle is of another device") &&
+      expect(capture == cudaStreamCaptureStatusNone || handle->workspace != nullptr,
+             "cublasGemmEx: a captured product without a workspace allocates in the graph") &&
       expect(a.dtype != Dtype::unknown && b.dtype == a.dtype && result_fits && types_fit,
              "cublasGemmEx: the compute type does not go with the dtypes") &&
       expect(!narrow || (handle->math & CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION) != 0,

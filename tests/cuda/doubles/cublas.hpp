@@ -17,6 +17,7 @@ struct cublasContext {  // NOLINT(readability-identifier-naming): the header's n
   int gpu = 0;
   cudaStream_t stream = nullptr;
   cublasMath_t math = CUBLAS_DEFAULT_MATH;
+  void* workspace = nullptr;
   void* memory = nullptr;  ///< As the real one has, so that a handle which is never destroyed shows as a leak.
 };
 

@@ -15,6 +15,7 @@
 #include <tessera/device/cuda/block/thread_block.hpp>
 #include <tessera/device/cuda/block/vectors.hpp>
 #include <tessera/device/cuda/runtime.hpp>
+#include <tessera/device/cuda/runtime/arguments.hpp>
 #include <tessera/device/cuda/runtime/status.hpp>
 
 namespace tessera {
@@ -95,6 +96,7 @@ template <BlockKernel Kernel>
 void launch_blocks(const BlockGrid& grid, const Kernel& kernel) {
   static_assert(sizeof(Kernel) <= 4000, "A kernel's members take at most 4,000 bytes. Put tables in GPU memory.");
   if (grid.blocks == 0) return;
+  detail::note_arguments(grid, kernel);
   void (*const function)(Kernel) = detail::run_block<Kernel>;
   const cudaLaunchConfig_t config = detail::configure_blocks(grid, Kernel::threads, detail::static_shared_bytes<Kernel>,
                                                              reinterpret_cast<const void*>(function));

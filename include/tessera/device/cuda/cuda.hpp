@@ -19,6 +19,7 @@
 #include <tessera/device/cuda/loops/map.hpp>
 #include <tessera/device/cuda/loops/reduce.hpp>
 #include <tessera/device/cuda/runtime.hpp>
+#include <tessera/device/cuda/runtime/arguments.hpp>
 #include <tessera/device/cuda/runtime/stream.hpp>
 #include <tessera/device/cuda/runtime/transfer.hpp>
 #include <tessera/device/device.hpp>
@@ -95,23 +96,27 @@ struct Cuda {
 
   template <class F>
   static void for_each(std::int64_t count, const F& kernel, std::int64_t /*cost*/ = 1) {
+    detail::note_arguments(count, kernel);
     detail::launch_kernel(count, kernel);
   }
 
   template <class F>
   static void for_each_of(const detail::List<detail::Job<F>>& jobs, std::int64_t cost = 1) {
+    detail::note_arguments(jobs);
     detail::gpu_run_jobs<F>(jobs, cost);
   }
 
   template <class F, class Out, class... In>
   static void map(const detail::Dims& shape, const F& kernel, const detail::View<Out*>& out,
                   const detail::View<In>&... in) {
+    detail::note_arguments(shape, kernel, out, in...);
     detail::gpu_map(std::index_sequence_for<In...>{}, shape, kernel, out, in...);
   }
 
   template <ReduceOp Op, class F, class Out, class... In>
   static void reduce(const detail::Dims& shape, const F& kernel, const detail::View<Out*>& out, std::int64_t outputs,
                      const detail::View<In>&... in) {
+    detail::note_arguments(shape, Op, kernel, out, in...);
     detail::gpu_reduce<Op>(std::index_sequence_for<In...>{}, shape, kernel, out, outputs, in...);
   }
   ///@}

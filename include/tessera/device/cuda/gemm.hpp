@@ -4,6 +4,7 @@
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/device/cuda/cuda.hpp>
+#include <tessera/device/cuda/runtime/arguments.hpp>
 #include <tessera/device/cuda/vendor/cublas.hpp>
 #include <tessera/device/cuda/vendor/cublas_lt.hpp>
 #include <tessera/device/gemm.hpp>
@@ -63,6 +64,7 @@ struct Gemm<Cuda> {
       Cuda::map({batch.count, m * n}, Constant<Wide<Out>>{0}, View<Out*>{c, {batch.stride_c, 1}});
     if (k == 0) return;
 
+    note_arguments(shape, batch, a, b, c);
     const Wide<T> alpha = 1;
     const Wide<T> beta = batch.accumulate ? 1 : 0;
     constexpr cudaDataType dtype = cublas_dtype<T>();
@@ -78,6 +80,7 @@ struct Gemm<Cuda> {
   static void multiply(const GemmShape& shape, const T* a, const T* b, bool adds, Out* c) {
     const auto [m, n, k, transpose_a, transpose_b] = shape;
     if (m == 0 || n == 0 || k == 0) return;
+    note_arguments(shape, a, b, adds, c);
     const Wide<T> alpha = 1;
     const Wide<T> beta = adds ? 1 : 0;
     constexpr cudaDataType dtype = cublas_dtype<T>();

@@ -15,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include <tessera/core/function_ref.hpp>
 #include <tessera/core/host_device.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/device/cuda/cuda.hpp>
@@ -66,7 +67,23 @@ class StepGraph<Cuda> {
     return stream != nullptr && stream != cudaStreamLegacy;
   }
 
-  static void make_room() { cuda_runtime().memory()->trim(); }
+  static std::size_t memory_of(FunctionRef<void()> step) {
+    GpuMemory& memory = *cuda_runtime().memory();
+    const std::size_t before = memory.use().in_use;
+    memory.take_recent_peak();
+    step();
+    return std::max(memory.take_recent_peak(), before) - before;
+  }
+
+  /// A recording cannot free segments to make larger ones, so it asks for half as much again.
+  static bool make_room(std::size_t bytes) {
+    const CudaRuntime& runtime = cuda_runtime();
+    runtime.memory()->trim();
+    std::size_t free = 0;
+    std::size_t total = 0;
+    check_cuda(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+    return free + runtime.graph_memory()->use().reserved >= bytes + bytes / 2;
+  }
 
   static void copy(std::span<const DeviceCopy> copies) {
     for (std::size_t first = 0; first < copies.size(); first += CopyKernel::most) {

@@ -34,6 +34,8 @@ class Divisor {
     return {quotient, index - quotient * value_};
   }
 
+  void compare(const auto& note) const { note(value_); }
+
  private:
   std::int64_t value_ = 1;
   std::uint64_t multiplier_ = 1;

@@ -12,6 +12,8 @@ class KernelValue {
   explicit KernelValue(const T* value) : address_(value) {}
   [[nodiscard]] TESSERA_HOST_DEVICE const T& get() const { return *address_; }
 
+  void compare(const auto& note) const { note(address_); }
+
  private:
   const T* address_;
 };
@@ -33,6 +35,8 @@ class KernelFactor {
  public:
   explicit KernelFactor(const double* factor) : factor_(factor != nullptr ? factor : &one), given_(factor != nullptr) {}
   [[nodiscard]] TESSERA_HOST_DEVICE double get() const { return D::asynchronous && !given_ ? 1 : factor_.get(); }
+
+  void compare(const auto& note) const { note(given_); }
 
  private:
   static constexpr double one = 1;

@@ -22,6 +22,8 @@ struct Lines {
   [[nodiscard]] TESSERA_HOST_DEVICE std::int64_t start(std::int64_t line) const {
     return line / stride * length * stride + line % stride;
   }
+
+  void compare(const auto& note) const { note(count, length, stride); }
 };
 
 }  // namespace tessera::detail

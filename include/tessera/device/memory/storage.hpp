@@ -70,6 +70,7 @@ class Storage {
   }
 
   [[nodiscard]] void* data() const { return data_; }
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
   [[nodiscard]] bool borrowed() const { return allocator_ == nullptr; }
 
   /// `data()` of a block that may have come from another thread.

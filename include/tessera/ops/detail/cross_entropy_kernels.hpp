@@ -79,6 +79,8 @@ struct LogitLayout {
     }
     return true;
   }
+
+  void compare(const auto& note) const { note(extents, strides); }
 };
 
 template <class T, int Axes>

@@ -11,7 +11,6 @@
 #include <tessera/autograd/loss_terms.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/list.hpp>
-#include <tessera/core/step_watch.hpp>
 #include <tessera/op/kernels.hpp>
 
 // The whole batch's loss is the sum of n_i L_i over the sum of n_i, where micro-batch i has the mean loss L_i over n_i
@@ -114,7 +113,6 @@ class MicroBatchWeights {
     double total = 0;
     for (const double weight : given) {
       total += weight;
-      note_number(weight);
     }
     map_elements(Constant<double>{total}, slot(numbers_, WeightNumber::guess));
   }

@@ -56,7 +56,8 @@ class Replayer final : public AnyReplayer {
       if (!known->graph->is_alive()) drop_graph(*known);
     }
     const bool replays = known != nullptr && known->graph && known->replays < known->audit_at;
-    const bool records = known != nullptr && !replays && known->refusal.empty() && (known->graph || pause_ == 0);
+    const bool records =
+        known != nullptr && !replays && known->refusal.empty() && (known->graph || (pause_ == 0 && has_room(*known)));
     const bool compared = with_all_ranks_;
     if (!all_ranks_agree(replays || records ? 2 * known->serial + (replays ? 1 : 0) : -1) || !(replays || records))
       return watch(std::move(key), known, compared, step, arguments);
@@ -95,6 +96,7 @@ class Replayer final : public AnyReplayer {
     std::unique_ptr<StepTrace<>> trace;
     std::int64_t serial;  ///< Of the call that gave `trace`, among those that all ranks made together; or 0.
     std::int64_t last_call;
+    std::size_t bytes;  ///< That a recording allocates, with the copies of the arguments.
     std::unique_ptr<RecordedStep<D>> graph{};
     std::int64_t replays = 0;
     std::int64_t audit_at = 0;
@@ -124,6 +126,12 @@ class Replayer final : public AnyReplayer {
     for (Case& each : cases_)
       if (each.key == key && each.trace->fits(arguments)) return &each;
     return nullptr;
+  }
+
+  /// A step that fills the GPU is long enough to do without a graph.
+  static bool has_room(Case& known) {
+    if (!StepGraph<D>::make_room(known.bytes)) known.refusal = "the GPU has too little free memory to record the step";
+    return known.refusal.empty();
   }
 
   /// Recording takes time, so it pauses for ever longer while graphs are lost before they have paid for it.
@@ -178,7 +186,9 @@ class Replayer final : public AnyReplayer {
   Variables watch(Key key, Case* known, bool compared, ErasedStep step, std::span<const VariablePtr> arguments) {
     std::string& why = record_->why_eager;
     auto trace = std::make_unique<StepTrace<>>(D::name, with_all_ranks_);
-    Variables results = run_traced(*trace, step, arguments);
+    Variables results;
+    std::size_t bytes = StepGraph<D>::memory_of([&] { results = run_traced(*trace, step, arguments); });
+    for (const VariablePtr& argument : arguments) bytes += argument->array->storage->bytes();
     if (known != nullptr && !known->refusal.empty()) why = known->refusal;
     if (why.empty()) why = trace->objection();
     if (!why.empty()) return results;
@@ -187,14 +197,13 @@ class Replayer final : public AnyReplayer {
     if (known != nullptr) forget(*known);
     if (trace->communicates() && !compared) return results;
     if (Case* oldest = oldest_of(most_cases, false)) forget(*oldest);
-    cases_.push_back({std::move(key), std::move(trace), serial(), ++calls_});
+    cases_.push_back({std::move(key), std::move(trace), serial(), ++calls_, bytes});
     return results;
   }
 
   Variables record(Case& known, ErasedStep step, std::span<const VariablePtr> arguments) {
     const bool audits = std::exchange(known.graph, nullptr) != nullptr;
     if (Case* oldest = oldest_of(most_graphs, true)) drop_graph(*oldest);
-    if (!audits) StepGraph<D>::make_room();
     auto trace = std::make_unique<StepTrace<>>(D::name, with_all_ranks_);
     auto graph = std::make_unique<RecordedStep<D>>();
     Variables results;

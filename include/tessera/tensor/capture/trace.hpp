@@ -80,6 +80,7 @@ class StepTrace final : public StepWatch {
     }
     memories_ = std::move(outer);
     places_.clear();
+    blocks_.clear();
   }
 
   /// Why the step cannot be replayed, or empty.
@@ -148,6 +149,13 @@ class StepTrace final : public StepWatch {
     stay_eager(what);
     require(on_device_ == nullptr, "capture: the step ", what,
             ", which cannot be recorded, and did not the last time. Pass what decides that as an argument");
+  }
+
+  void note_address(std::uintptr_t address) override {
+    auto block = blocks_.upper_bound(address);
+    if (block == blocks_.begin()) return note(0);
+    const std::shared_ptr<Storage> alive = (--block)->second.lock();
+    note(alive && address - block->first < alive->bytes() ? address - block->first : 0);
   }
 
   void use(const std::shared_ptr<Storage>& memory, std::string_view device) override {
@@ -236,6 +244,9 @@ class StepTrace final : public StepWatch {
       memories_.push_back({memory, kind, memory->data(), memory->version()});
     }
     Memory& known = memories_[place->second];
+    const auto start = reinterpret_cast<std::uintptr_t>(memory->data());
+    blocks_.erase(blocks_.lower_bound(start), blocks_.lower_bound(start + memory->bytes()));
+    blocks_[start] = memory;
     if (current<StepWatch>() != this) return known;
     if (known.kind == Kind::own && memory->borrowed()) stay_eager("wraps memory that is not Tessera's");
     note(known.kind == Kind::outer ? reinterpret_cast<std::uintptr_t>(known.data) : 0);
@@ -248,6 +259,7 @@ class StepTrace final : public StepWatch {
 
   List<Memory> memories_;
   std::map<const Storage*, std::size_t> places_;
+  std::map<std::uintptr_t, std::weak_ptr<Storage>> blocks_;  // By address.
   std::map<const Node*, NodePtr> leaves_;
   List<Flag> flags_;
   List<Part> parts_;

@@ -54,6 +54,8 @@ struct ChannelPacks {
     for (std::size_t lane = 0; lane < Width; ++lane) values[lane] = table[column];
     return values;
   }
+
+  void compare(const auto& note) const { note(across, outer, columns, inner); }
 };
 
 /// Calls `pass.finish(block, pack, pass.load(pack), is_own)` for each pack, the last first: the pass before has left

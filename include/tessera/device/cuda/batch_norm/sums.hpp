@@ -49,6 +49,8 @@ struct ChannelGrid {
     const std::int64_t whole_waves = round_up(fewest * tiles, wave) / tiles;
     slabs = std::min(whole_waves, ceil_div(steps, shortest_chain));
   }
+
+  void compare(const auto& note) const { note(tile_columns, tiles, slabs); }
 };
 
 /// Calls `finish(channel, sums)`. Chains add in `Wide<T>`, and their totals in double. `Terms` has:

@@ -77,6 +77,8 @@ struct FoldWalk {
     return {index % tiles, index / tiles, slot, reduces_row() ? along : across,
             (first_tile + index % tiles) * tile + slot};
   }
+
+  void compare(const auto& note) const { note(kept, reduced, out_step); }
 };
 
 /// The way from the threads' totals, [lanes, threads] in shared memory, to the output.

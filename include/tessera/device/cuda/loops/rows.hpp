@@ -44,6 +44,8 @@ struct RowGroups {
   [[nodiscard]] TESSERA_HOST_DEVICE int rows_of_block() const { return threads / group; }
   /// With a group for each row.
   [[nodiscard]] BlockGrid grid() const { return {ceil_div(rows, rows_of_block()), threads}; }
+
+  void compare(const auto& note) const { note(rows, width); }
 };
 
 template <class T, class... Arrays>

@@ -49,6 +49,8 @@ class Walk {
     }
   }
 
+  void compare(const auto& note) const { note(extents_, steps_); }
+
  private:
   // Past the last loop the index is 0, whatever these hold.
   std::array<std::uint32_t, levels> extents_{};

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
+#include <utility>
 
 #include <tessera/core/error.hpp>
 #include <tessera/core/process_wide.hpp>
@@ -46,6 +47,7 @@ class CudaPool : public Allocator {
     std::byte* block = arena_for(size).take(size);
     if (block == nullptr) block = grow(size);
     count_allocation(use_, size);
+    recent_peak_ = std::max(recent_peak_, use_.in_use);
     if (PoolObserver* observer = current<PoolObserver>()) observer->allocated(block, size);
     return block;
   }
@@ -69,6 +71,12 @@ class CudaPool : public Allocator {
   void hold_segments(int change) {
     const std::scoped_lock lock(mutex_);
     holds_ += change;
+  }
+
+  /// The most that was in use since the last call.
+  std::size_t take_recent_peak() {
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(recent_peak_, use_.in_use);
   }
 
   [[nodiscard]] int gpu() const { return gpu_; }
@@ -144,6 +152,7 @@ class CudaPool : public Allocator {
   Arena small_;
   Arena large_;
   MemoryUse use_;
+  std::size_t recent_peak_ = 0;
   int holds_ = 0;
 };
 
