@@ -55,7 +55,8 @@ class TESSERA_VISIBLE StepWatch {
 
   /// Something that kernels depend on. Runs of a step that differ in these are not the same step.
   void note(std::uint64_t value) { hash_ = ((hash_ << 23U | hash_ >> 41U) ^ value) * 0x100000001b3U + 1; }
-  /// The same for where in its tensor an address lies.
+  /// The same for where an address lies in a block that the step has made or used.
+  virtual void add_block(const std::shared_ptr<Storage>& memory) = 0;
   virtual void note_address(std::uintptr_t address) = 0;
   [[nodiscard]] std::uint64_t hash() const { return hash_; }
 

@@ -129,6 +129,8 @@ TEST_CASE("every number that reaches a kernel is compared, whichever op it belon
         [](const Values& v, int n) { return leaky_relu(v, n); },
         [](const Values& v, int n) { return slice<0>(v, n, n + 2); },
         [](const Values& v, int n) { return slice<0>(v, 0, n + 1, n); },
+        [](const Values& v, int n) { return pad(v, {n, 9 - n}); },
+        [](const Values& v, int n) { return roll<0>(v, n); },
         [](const Values& v, int n) { return layer_norm(v, v, v, {.eps = 1.0 * n}); },
         [&](const Values& v, int n) {
           return flatten(conv2d(image(v), image(slice<0>(v, 0, 2)), {.stride = 8, .dilation = n}));

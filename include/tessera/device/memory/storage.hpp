@@ -155,7 +155,10 @@ class Storage {
 };
 
 [[gnu::noinline]] inline std::shared_ptr<Storage> make_storage(AllocatorSource source, std::size_t bytes) {
-  return std::make_shared<Storage>(source, bytes);
+  auto made = std::make_shared<Storage>(source, bytes);
+  if (StepWatch* watch = current<StepWatch>()) [[unlikely]]
+    watch->add_block(made);
+  return made;
 }
 
 /// Uninitialised working memory of `count` elements from the rank's pool on `Device`. Take it on the rank's own thread,

@@ -151,6 +151,12 @@ class StepTrace final : public StepWatch {
             ", which cannot be recorded, and did not the last time. Pass what decides that as an argument");
   }
 
+  void add_block(const std::shared_ptr<Storage>& memory) override {
+    const auto start = reinterpret_cast<std::uintptr_t>(memory->data());
+    blocks_.erase(blocks_.lower_bound(start), blocks_.lower_bound(start + memory->bytes()));
+    blocks_[start] = memory;
+  }
+
   void note_address(std::uintptr_t address) override {
     auto block = blocks_.upper_bound(address);
     if (block == blocks_.begin()) return note(0);
@@ -244,9 +250,7 @@ class StepTrace final : public StepWatch {
       memories_.push_back({memory, kind, memory->data(), memory->version()});
     }
     Memory& known = memories_[place->second];
-    const auto start = reinterpret_cast<std::uintptr_t>(memory->data());
-    blocks_.erase(blocks_.lower_bound(start), blocks_.lower_bound(start + memory->bytes()));
-    blocks_[start] = memory;
+    add_block(memory);
     if (current<StepWatch>() != this) return known;
     if (known.kind == Kind::own && memory->borrowed()) stay_eager("wraps memory that is not Tessera's");
     note(known.kind == Kind::outer ? reinterpret_cast<std::uintptr_t>(known.data) : 0);
