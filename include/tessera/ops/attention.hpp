@@ -7,7 +7,6 @@
 #include <optional>
 #include <string_view>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/device/attention.hpp>
 #include <tessera/ops/attention_masks.hpp>
 #include <tessera/ops/detail/mask_operands.hpp>
@@ -58,8 +57,6 @@ class AttentionBase {
     shape_.causal = options.is_causal;
     shape_.window = options.window.value_or(0);
     shape_.dropout.p = options.dropout_p;
-    for (const double number : {options.dropout_p, scale_.value_or(0), static_cast<double>(shape_.window)})
-      note_number(options.is_causal ? -number : number);
     if (options.dropout_p > 0) shape_.dropout.draw = next_draw(local);
   }
 

@@ -8,7 +8,6 @@
 #include <string_view>
 #include <utility>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/device/gemm.hpp>
 #include <tessera/ops/detail/cross_entropy_kernels.hpp>
 #include <tessera/ops/detail/labels.hpp>
@@ -114,7 +113,6 @@ class LinearCrossEntropy {
 
   explicit LinearCrossEntropy(const LinearCrossEntropyOptions& options) : options_(options) {
     require(options.chunk.value_or(1) > 0, name, ": the chunk is ", options.chunk.value_or(1), ". Give 1 or more");
-    note_number(static_cast<double>(options.ignore_index));
   }
 
   static constexpr Signatures<3> signatures() {

@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <string_view>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {
@@ -49,14 +48,12 @@ struct Triangle {
 /// positive.
 template <AnyTensor X>
 OpResult<detail::Triangle<ShardOf<X>, false>, X> tril(const X& x, std::int64_t diagonal = 0) {
-  detail::note_number(static_cast<double>(diagonal));
   return apply(detail::Triangle<ShardOf<X>, false>{diagonal}, x);
 }
 
 /// Like `tril`, with zeros below `diagonal`.
 template <AnyTensor X>
 OpResult<detail::Triangle<ShardOf<X>, true>, X> triu(const X& x, std::int64_t diagonal = 0) {
-  detail::note_number(static_cast<double>(diagonal));
   return apply(detail::Triangle<ShardOf<X>, true>{diagonal}, x);
 }
 
