@@ -9,6 +9,7 @@
 #include <tessera/ops/linear_cross_entropy.hpp>
 #include <tessera/ops/rotary_embedding.hpp>
 #include <tessera/ops/update_cache.hpp>
+#include <tessera/tensor/capture.hpp>
 #include <tessera/tensor/to_global.hpp>
 
 #include "support/op_checks.hpp"
@@ -113,6 +114,32 @@ TEST_CASE("prompts of different lengths continue a cache, on more ranks than key
     update_cache_(cache, make_tensor<Of<4, S0>>(world.placement(), {{2, 2, 1, 1}, {1, 2, 3, 4}}),
                   make_tensor<PerSample>(world.placement(), {{2}, {1, 0}}));
     expect(compare(values_of(cache), {{2, 2, 2, 1}, {0, 1, 0, 2, 3, 0, 4, 0}}));
+  });
+}
+
+TEST_CASE("a captured step follows the values of masks, positions and labels") {
+  on_ranks(1, [](World& world) {
+    const auto all = world.placement();
+    const auto x = make_tensor<Features>(all, sample({2, 2, 4}));
+    const auto table = make_tensor<Of<2, S0>>(all, sample({5, 4}));
+    auto bias = leaf<Of<3, B>>(world, sample({2, 2, 5}));
+    auto cache = make_tensor<Features>(all, sample({2, 5, 4}));
+    const auto body = [&](const PerSample& offsets, const PerToken& numbers) {
+      update_cache_(cache, rotary_embedding(x, numbers, 2), offsets);
+      const auto y = multi_head_attention(x, cache, cache, 2, {.is_causal = true}, {.bias = bias, .query_offsets = offsets});
+      backward(linear_cross_entropy(to_global<B>(y), table, numbers));
+      const auto gradient = bias.grad();
+      bias.zero_grad();
+      return gradient;
+    };
+    const auto step = capture(body);
+    for (int call = 0; call < 5; ++call) {
+      const auto offsets = make_tensor<PerSample>(all, integers({2}, 0, 3, call));
+      const auto numbers = make_tensor<PerToken>(all, integers({2, 2}, 0, 4, call));
+      const Values got = values_of(step(offsets, numbers));
+      expect(compare(got, values_of(body(offsets, numbers))));
+    }
+    require(!on_doubles || step.replays() > 0, step.why_eager());
   });
 }
 
