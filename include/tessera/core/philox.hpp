@@ -35,6 +35,27 @@ TESSERA_HOST_DEVICE constexpr PhiloxBlock philox(PhiloxBlock counter, std::uint6
   return {c0 | (std::uint64_t{c1} << 32U), c2 | (std::uint64_t{c3} << 32U)};
 }
 
+/// Uniform on [0, 1), on a grid of 2^-Digits.
+template <class T, unsigned Digits = (sizeof(T) == 4 ? 24 : 53)>
+TESSERA_HOST_DEVICE constexpr T fraction_of(std::uint64_t bits) {
+  if constexpr (Digits < 32) {
+    return static_cast<T>(static_cast<std::int32_t>(bits >> (64U - Digits))) / static_cast<T>(1U << Digits);
+  } else {
+    return static_cast<T>(static_cast<std::int64_t>(bits >> (64U - Digits))) /
+           static_cast<T>(std::uint64_t{1} << Digits);
+  }
+}
+
+/// Two uniform numbers from one word. The first is never 0.
+template <class T>
+TESSERA_HOST_DEVICE constexpr T radius_of(std::uint64_t bits) {
+  return (static_cast<T>(static_cast<std::int64_t>(bits >> 24U)) + T{0.5}) * T{0x1p-40};
+}
+template <class T>
+TESSERA_HOST_DEVICE constexpr T turns_of(std::uint64_t bits) {
+  return static_cast<T>(static_cast<std::int32_t>(bits & 0xffffffU)) * T{0x1p-24};
+}
+
 }  // namespace tessera::detail
 
 namespace tessera::kit {
@@ -61,16 +82,14 @@ struct RandomDraw {
   /// Uniform on [0, 1), on a grid of 2^-Digits, which a type with that many digits holds exactly.
   template <std::floating_point T, unsigned Digits = (sizeof(T) == 4 ? 24 : 53)>
   [[nodiscard]] TESSERA_HOST_DEVICE constexpr T uniform(std::int64_t position) const {
-    return static_cast<T>(static_cast<std::int64_t>(bits(position) >> (64U - Digits))) /
-           static_cast<T>(std::uint64_t{1} << Digits);
+    return detail::fraction_of<T, Digits>(bits(position));
   }
 
   /// Standard normal, by the Box-Muller transform.
   template <std::floating_point T>
   [[nodiscard]] TESSERA_HOST_DEVICE T normal(std::int64_t position) const {
     const std::uint64_t word = bits(position);
-    const T radius = (static_cast<T>(static_cast<std::int64_t>(word >> 24U)) + T{0.5}) * T{0x1p-40};
-    const T turns = static_cast<T>(static_cast<std::int32_t>(word & 0xffffffU)) * T{0x1p-24};
+    const T radius = detail::radius_of<T>(word), turns = detail::turns_of<T>(word);
     return std::sqrt(-2 * std::log(radius)) * std::cos(static_cast<T>(6.283185307179586) * turns);
   }
 };

@@ -3,6 +3,9 @@
 #include <cmath>
 #include <string_view>
 
+#include <tessera/core/step_watch.hpp>
+#include <tessera/device/loops/lanes.hpp>
+#include <tessera/ops/detail/activation_formulas.hpp>
 #include <tessera/ops/elementwise.hpp>
 
 namespace tessera {
@@ -90,6 +93,54 @@ X& relu_(X& x) {
 template <AnyTensor X>
 kit::UnaryResult<detail::LeakyRelu, X> leaky_relu(const X& x, double negative_slope = 0.01) {
   return kit::unary(x, detail::LeakyRelu{{}, negative_slope});
+}
+
+/// `log(1 + exp(beta * x)) / beta`, where `beta` is 1 unless given. It does not overflow, so it needs no threshold.
+template <AnyTensor X, Number... Beta>
+  requires(sizeof...(Beta) <= 1)  // A pack, so that a program's own `softplus(x)` is preferred and not ambiguous.
+kit::UnaryResult<detail::Vectorized<detail::math::Softplus>, X> softplus(const X& x, Beta... beta) {
+  const double sharpness = (1.0 * ... * static_cast<double>(beta));
+  require(std::isfinite(sharpness) && sharpness != 0, "softplus: beta is ", sharpness,
+          ". Give a finite number other than 0");
+  detail::note_number(sharpness);
+  return kit::unary(x, detail::Vectorized<detail::math::Softplus>{{{}, sharpness}});
+}
+
+/// `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
+template <AnyTensor X>
+kit::UnaryResult<detail::Vectorized<detail::math::Elu>, X> elu(const X& x, double alpha = 1) {
+  detail::note_number(alpha);
+  return kit::unary(x, detail::Vectorized<detail::math::Elu>{{{}, alpha}});
+}
+
+/// The logarithm of `sigmoid`, accurate even where that underflows.
+template <AnyTensor X>
+kit::UnaryResult<detail::Vectorized<detail::math::LogSigmoid>, X> log_sigmoid(const X& x) {
+  return kit::unary<detail::Vectorized<detail::math::LogSigmoid>>(x);
+}
+
+/// `x` moved into [0, 6]. The gradient at both ends is 0.
+template <AnyTensor X>
+kit::UnaryResult<detail::Vectorized<detail::math::Relu6>, X> relu6(const X& x) {
+  return kit::unary<detail::Vectorized<detail::math::Relu6>>(x);
+}
+
+/// `relu6(x + 3) / 6`.
+template <AnyTensor X>
+kit::UnaryResult<detail::Vectorized<detail::math::Hardsigmoid>, X> hardsigmoid(const X& x) {
+  return kit::unary<detail::Vectorized<detail::math::Hardsigmoid>>(x);
+}
+
+/// `x * hardsigmoid(x)`.
+template <AnyTensor X>
+kit::UnaryResult<detail::Vectorized<detail::math::Hardswish>, X> hardswish(const X& x) {
+  return kit::unary<detail::Vectorized<detail::math::Hardswish>>(x);
+}
+
+/// `x * tanh(softplus(x))`.
+template <AnyTensor X>
+kit::UnaryResult<detail::Vectorized<detail::math::Mish>, X> mish(const X& x) {
+  return kit::unary<detail::Vectorized<detail::math::Mish>>(x);
 }
 
 }  // namespace tessera

@@ -6,10 +6,11 @@
 #include <type_traits>
 #include <utility>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/device/softmax.hpp>
-#include <tessera/op/deferred_check.hpp>
+#include <tessera/ops/detail/added_up.hpp>
 #include <tessera/ops/detail/cross_entropy_kernels.hpp>
+#include <tessera/ops/detail/labels.hpp>
+#include <tessera/ops/detail/soft_labels.hpp>
 #include <tessera/ops/reduction.hpp>
 #include <tessera/ops/softmax.hpp>
 #include <tessera/tensor/op.hpp>
@@ -47,32 +48,20 @@ class CrossEntropy {
   static constexpr AxisSet reduces_across = R == Reduction::mean ? ~AxisSet{0} : class_axis;
 
   explicit CrossEntropy(const CrossEntropyOptions& options) : options_(options) {
-    require(options.label_smoothing >= 0 && options.label_smoothing <= 1, "cross_entropy: label_smoothing is ",
-            options.label_smoothing, ". Give 0 to 1");
-    note_number(options.label_smoothing);
+    check_smoothing(options.label_smoothing);
   }
 
-  static constexpr Signatures<arity> signatures() {
-    Signatures<3> list;
-    for (int axis = 0; axis < F::axes; ++axis) {
-      const AxisSbp labels = axis == 1 ? sbp::broadcast : sbp::split(axis == 0 ? 0 : axis - 1);
-      list.add({sbp::split(axis), labels, sbp::broadcast},
-               R == Reduction::none && axis != 1 ? labels : sbp::partial_sum);
-    }
-    return first_operands<arity>(list);
-  }
+  static constexpr Signatures<arity> signatures() { return first_operands<arity>(label_signatures<R>(F::axes)); }
 
   [[nodiscard]] Shape<Y::axes> shape(const Shape<F::axes>& x, const Shape<Labels::axes>& labels,
                                      const Shape<Weight::axes>&... weight) const {
-    const Shape<Labels::axes> samples = ReducedAxes<F, class_axis, false>::shape(x);
-    require(labels == samples, "cross_entropy: logits ", x, " need labels ", samples, ", not ", labels);
-    (require(weight[0] == x[1], "cross_entropy: logits ", x, " need ", x[1], " class weights, not ", weight), ...);
+    check_label_shapes(name, "logits", x, labels, weight...);
     return Dims(labels).as_shape<Y::axes>();
   }
 
   void forward(const OpContext& context, Y& y, const X& x, const Labels& labels, const Weight&... weight) {
     classes_ = x.global_shape()[1];
-    check_range(labels);
+    check_labels(name, labels, classes_, options_.ignore_index);
     labels_ = labels;
     ((weight_ = weight), ...);
     // A copy that costs nothing unless the logits are changed in place before backward.
@@ -187,18 +176,6 @@ class CrossEntropy {
     return sums;
   }
 
-  void check_range(const Labels& labels) const {
-    const PositionIfBadLabel find{classes_, options_.ignore_index};
-    const DeferredCheck<D, std::int64_t, 2> found;
-    reduce_elements<ReduceOp::min>(find, found[0], labels, labels.positions());
-    reduce_elements<ReduceOp::sum>(LabelAt{}, found[1], labels, labels.positions(), found[0]);
-    found.check([find](const std::int64_t* bad) {
-      require(bad[0] == PositionIfBadLabel::none, "cross_entropy: label ", bad[1], " at position ", bad[0],
-              " is out of range for ", find.classes, " classes. Use 0 to ", find.classes - 1, ", or the ignore_index ",
-              find.ignored);
-    });
-  }
-
   CrossEntropyOptions options_;
   std::int64_t classes_ = 0;
   X x_;
@@ -215,23 +192,10 @@ using CrossEntropyFor =
                  typename X::Dtype, typename X::Format,
                  std::conditional_t<true, Shard<typename X::Device, typename X::Dtype, Contiguous<1>>, Weight>...>;
 
-constexpr MeshSbp summed(MeshSbp of) {
-  for (int k = 0; k < of.mesh_axes; ++k)
-    if (of[k].is_partial()) of[k] = sbp::broadcast;
-  return of;
-}
-
 /// Logits that are a partial sum are added up first, as for `log_softmax`, whatever the other operands are.
 template <AnyTensor X>
 auto whole_logits(const X& logits) {
-  if constexpr (partial_axes(sbp_of<X>) == 0) {
-    return logits;
-  } else {
-    constexpr MeshSbp whole = summed(sbp_of<X>);
-    const Layout to = array_of(logits).layout.with_sbp(whole);
-    check_conversion_allowed("cross_entropy", 0, array_of(logits).distribution(), to.distribution, false);
-    return WithSbp<X, PolicyOf<encode(whole)>>(convert_variable(variable_of(logits), to, "cross_entropy"));
-  }
+  return added_up("cross_entropy", logits);
 }
 
 template <Reduction R, class Out, class X, class L, class... Weight>
@@ -247,6 +211,7 @@ concept LossDtype = std::is_void_v<Out> || FloatDtype<Out>;
 /// It has the logits' dtype unless `Out` names another: `cross_entropy<Reduction::mean, float>` of 16-bit logits is as
 /// accurate as casting them first, without the copy.
 template <Reduction R = Reduction::mean, detail::LossDtype Out = void, AnyTensor X, AnyTensor L>
+  requires(!detail::SoftLabels<L, X>)
 detail::CrossEntropyResult<R, Out, X, L> cross_entropy(const X& logits, const L& labels,
                                                        const CrossEntropyOptions& options = {}) {
   return apply(detail::CrossEntropyFor<R, Out, X>(options), detail::whole_logits(logits), labels);
@@ -254,9 +219,28 @@ detail::CrossEntropyResult<R, Out, X, L> cross_entropy(const X& logits, const L&
 
 /// With a `weight` [C] for each class, which gets no gradient. A mean divides by the labels' total weight.
 template <Reduction R = Reduction::mean, detail::LossDtype Out = void, AnyTensor X, AnyTensor L, AnyTensor W>
+  requires(!detail::SoftLabels<L, X>)
 detail::CrossEntropyResult<R, Out, X, L, W> cross_entropy(const X& logits, const L& labels, const W& weight,
                                                           const CrossEntropyOptions& options = {}) {
   return apply(detail::CrossEntropyFor<R, Out, X, W>(options), detail::whole_logits(logits), labels, detach(weight));
 }
+
+///@{
+/// With soft labels: `targets` has the shape of `logits`, holds the probabilities of the classes, and may require a
+/// gradient. A mean divides by the number of samples, also with a `weight` [C]. All operands are cast to `Out`, if
+/// given.
+template <Reduction R = Reduction::mean, detail::LossDtype Out = void, AnyTensor X, AnyTensor L>
+  requires detail::SoftLabels<L, X>
+auto cross_entropy(const X& logits, const L& targets, const CrossEntropyOptions& options = {}) {
+  return detail::soft_cross_entropy<R, Out>(options.ignore_index, options.label_smoothing, logits, targets);
+}
+
+template <Reduction R = Reduction::mean, detail::LossDtype Out = void, AnyTensor X, AnyTensor L, AnyTensor W>
+  requires detail::SoftLabels<L, X>
+auto cross_entropy(const X& logits, const L& targets, const W& weight, const CrossEntropyOptions& options = {}) {
+  return detail::soft_cross_entropy<R, Out>(options.ignore_index, options.label_smoothing, logits, targets,
+                                            detach(weight));
+}
+///@}
 
 }  // namespace tessera

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <concepts>
 #include <cstdint>
@@ -193,6 +194,43 @@ X drawn(std::string_view op, const Distribution& where) {
   }
 }
 
+/// The second half is measured from the end, so that both ends are exact.
+struct Spaced {
+  double start, end, step;
+  std::int64_t last;
+
+  TESSERA_HOST_DEVICE double operator()(std::int64_t i) const {
+    return 2 * i <= last ? start + static_cast<double>(i) * step : end - static_cast<double>(last - i) * step;
+  }
+};
+
+template <class X>
+X spaced(const Distribution& where, double start, double end) {
+  constexpr bool fits = X::axes == 1 && is_float_tensor<X>;
+  static_assert(fits, "linspace makes a floating-point vector. Name such a type, then use cast or unflatten.");
+  const std::int64_t last = where.shape[0] - 1;
+  note_number(start), note_number(end);
+  return generated<X>("linspace", where,
+                      Spaced{start, end, last > 0 ? (end - start) / static_cast<double>(last) : 0, last});
+}
+
+template <class X>
+X diagonal_ones(const Distribution& where) {
+  using T = typename X::Dtype;
+  static_assert(X::axes == 2, "eye makes a matrix. Name a type with two axes, then use unsqueeze.");
+  X x = uninitialised<X>("eye", where);
+  const Array& array = array_of(x);
+  const auto& [offset, shape] = array.box;
+  const std::int64_t first = std::max(offset[0], offset[1]);
+  const std::int64_t count = std::min(offset[0] + shape[0], offset[1] + shape[1]) - first;
+  if (!takes_values(array)) return x;
+  array.elements().zero(array.data(), array.count());
+  if (count <= 0) return x;
+  T* corner = static_cast<T*>(array.data()) + dot({first - offset[0], first - offset[1]}, array.strides);
+  X::Device::map({count}, Constant<Wide<T>>{1}, View<T*>{corner, {array.strides[0] + array.strides[1]}});
+  return x;
+}
+
 template <class Values>
 concept Numbers = requires(const Values& values) { std::ssize(values); } && Number<ValueIn<Values>>;
 
@@ -241,6 +279,18 @@ X full_like(const X& x, V value) {
 }
 
 ///@{
+/// `full_like` with the value 0 or 1.
+template <AnyTensor X>
+X zeros_like(const X& x) {
+  return full_like(x, 0);
+}
+template <AnyTensor X>
+X ones_like(const X& x) {
+  return full_like(x, 1);
+}
+///@}
+
+///@{
 /// 0, 1, 2, ... in row-major order of `shape`.
 template <AnyTensor X, int N>
 X arange(const Placement<N>& placement, const Shape<X::axes>& shape) {
@@ -249,6 +299,38 @@ X arange(const Placement<N>& placement, const Shape<X::axes>& shape) {
 template <AnyTensor X>
 X arange(const Shape<X::axes>& shape) {
   return detail::generated<X>("arange", detail::unspread<X>(shape), detail::Identity{});
+}
+///@}
+
+///@{
+/// `steps` evenly spaced values from `start` to `end`, both included, as a floating-point vector.
+template <AnyTensor X, int N, Number V>
+X linspace(const Placement<N>& placement, V start, double end, std::int64_t steps) {
+  return detail::spaced<X>(detail::spread<X>(placement, {steps}), static_cast<double>(start), end);
+}
+template <AnyTensor X, Number V>
+X linspace(V start, double end, std::int64_t steps) {
+  return detail::spaced<X>(detail::unspread<X>({steps}), static_cast<double>(start), end);
+}
+///@}
+
+///@{
+/// A matrix of `shape`, or of `size` rows and columns, with ones on the diagonal and zeros elsewhere.
+template <AnyTensor X, int N>
+X eye(const Placement<N>& placement, const Shape<2>& shape) {
+  return detail::diagonal_ones<X>(detail::spread<X>(placement, shape));
+}
+template <AnyTensor X>
+X eye(const Shape<2>& shape) {
+  return detail::diagonal_ones<X>(detail::unspread<X>(shape));
+}
+template <AnyTensor X, int N>
+X eye(const Placement<N>& placement, std::int64_t size) {
+  return eye<X>(placement, {size, size});
+}
+template <AnyTensor X>
+X eye(std::int64_t size) {
+  return eye<X>({size, size});
 }
 ///@}
 

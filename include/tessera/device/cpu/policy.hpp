@@ -14,6 +14,7 @@
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/loops/loop_nest.hpp>
+#include <tessera/device/cpu/loops/reduce_row.hpp>
 #include <tessera/device/cpu/loops/rows.hpp>
 #include <tessera/device/cpu/runtime.hpp>
 #include <tessera/device/device.hpp>
@@ -80,14 +81,8 @@ struct Cpu {
     const Nest nest(shape, {&out.strides, &in.strides...}, 1);
     const auto fold = [&](Total* totals, const Offsets& at, const Offsets& steps, std::int64_t count) {
       [&]<std::size_t... I>(std::index_sequence<I...>) {
-        Total* first = totals + at[0];
-        if (steps[0] == 0) {
-          *first = detail::fold_row<Combine>(kernel, count, *first, row(in, at, steps, I + 1)...);
-        } else {
-          const auto step = [&](Total total, auto... x) { return Combine{}(total, static_cast<Total>(kernel(x...))); };
-          const detail::RowOperand<Total*> running{first, steps[0]};
-          detail::map_row(step, count, running, running, row(in, at, steps, I + 1)...);
-        }
+        detail::reduce_row<Combine>(kernel, count, detail::RowOperand<Total*>{totals + at[0], steps[0]},
+                                    row(in, at, steps, I + 1)...);
       }(std::index_sequence_for<In...>{});
     };
     run_reduction<Combine, Total>(nest, out.first, outputs, fold);

@@ -16,6 +16,8 @@ auto reduce_loss(const X& terms) {
     return mean(terms);
   } else if constexpr (R == Reduction::sum) {
     return sum(terms);
+  } else if constexpr (R == Reduction::batchmean) {
+    return sum(mean<0>(terms));
   } else {
     return terms;
   }

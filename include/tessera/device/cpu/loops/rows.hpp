@@ -152,17 +152,4 @@ Total fold_row(F f, std::int64_t count, Total total, RowOperand<In>... in) {
   return total;
 }
 
-template <class Combine, class F, class Total, class... In>
-  requires HasLanes<F, In...>
-Total fold_row(F f, std::int64_t count, Total total, RowOperand<In>... in) {
-  std::array<float, 512> terms;
-  for (std::int64_t i = 0; i < count; i += std::ssize(terms)) {
-    const std::int64_t length = std::min<std::int64_t>(count - i, std::ssize(terms));
-    map_row(f, length, RowOperand<float*>{terms.data(), 1}, RowOperand<In>{in.first + i * in.step, in.step}...);
-    total =
-        fold_row<Combine>([](float term) { return term; }, length, total, RowOperand<const float*>{terms.data(), 1});
-  }
-  return total;
-}
-
 }  // namespace tessera::detail
