@@ -98,8 +98,8 @@ TEST_CASE("batched matmul") {
   CHECK(check_double<X, Of<2, B>>(torch(), "matmul_shared", multiply));
   CHECK(sweep(detail::MatmulFor<Heads, Heads>{}, torch().operands("matmul_batched")));
   CHECK(sweep(detail::MatmulFor<X, Of<2, B>>{}, torch().operands("matmul_shared")));
-  CHECK(fails_with("matmul: batch sizes differ: [2, 3, 4, 4] x [2, 1, 4, 4]", 2, [](World& world) {
-    matmul(zeros<Heads>(world.placement(), {2, 3, 4, 4}), zeros<Heads>(world.placement(), {2, 1, 4, 4}));
+  CHECK(fails_with("matmul: batch sizes differ: [2, 3, 4, 4] x [2, 2, 4, 4]", 2, [](World& world) {
+    matmul(zeros<Heads>(world.placement(), {2, 3, 4, 4}), zeros<Heads>(world.placement(), {2, 2, 4, 4}));
   }));
 }
 

@@ -55,7 +55,7 @@ void misuse([[maybe_unused]] World& world, [[maybe_unused]] Matrix<Split<0>>& ro
   sum<2>(rows);
 #endif
 #if CASE == 14  // expect: An operand has the wrong number of axes for this op. Reshape it with
-  matmul(given<Batch<Contiguous<1>>>(), rows);
+  matmul(sum(rows), rows);
 #endif
 #if CASE == 15  // expect: backward(y) needs a scalar. Reduce y with sum or mean
   backward(rows);

@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <string_view>
 
-#include <tessera/core/on_demand.hpp>
 #include <tessera/core/philox.hpp>
 #include <tessera/core/step_watch.hpp>
+#include <tessera/device/loops/terms.hpp>
 #include <tessera/device/random.hpp>
 #include <tessera/op/deferred_check.hpp>
 #include <tessera/tensor/op.hpp>
@@ -26,10 +26,7 @@ struct FallsBelowNumber {
   TESSERA_HOST_DEVICE float operator()(std::uint64_t bits) const { return FallsBelow{}(bits, p); }
 };
 
-template <class = OnDemand>
-void check_chance(double p) {
-  require(p >= 0 && p <= 1, "bernoulli: a probability is ", p, ". Give 0 to 1");
-}
+inline void check_chance(double p) { require(p >= 0 && p <= 1, "bernoulli: a probability is ", p, ". Give 0 to 1"); }
 
 template <class S>
 struct Bernoulli {
@@ -41,8 +38,10 @@ struct Bernoulli {
   static Shape<S::axes> shape(const Shape<S::axes>& p) { return p; }
 
   void forward(const OpContext& /*context*/, S& y, const S& p) const {
-    check_extremes<Wide<typename S::Dtype>>(
-        p, [](double least, double largest) { check_chance(least), check_chance(largest); });
+    const DeferredCheck<typename S::Device, Wide<typename S::Dtype>, 2> found;
+    reduce_elements<ReduceOp::min>(Element{}, found[0], p);
+    reduce_elements<ReduceOp::max>(Element{}, found[1], p);
+    if (p.size() > 0) found.check([](const auto* extremes) { check_chance(extremes[0]), check_chance(extremes[1]); });
     RandomMaps<typename S::Device>::of_bits(p.shape(), draw, p.positions().raw(), FallsBelow{}, y.view().raw(),
                                             p.view().raw());
   }

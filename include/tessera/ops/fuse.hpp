@@ -104,8 +104,8 @@ class Fused {
 template <class Fn, class X, class... Xs>
 using FusedFor = Fused<Fn, typename X::Device, typename X::Dtype, typename X::Format, typename Xs::Format...>;
 
-template <class Fn, class... Xs>
-using FuseResult = OpResult<FusedFor<Fn, Xs...>, Xs...>;
+template <class Fn, class X, class... Xs>
+using FuseResult = OpResult<FusedFor<Fn, X, Xs...>, X, Xs...>;
 
 template <class Fn, class... Xs>
 constexpr bool check_fusable() {

@@ -144,7 +144,7 @@ class VectorNorm {
 };
 
 template <class X, bool Keep, int... Axes>
-using NormFor = VectorNorm<typename X::Device, typename X::Dtype, Reducing<X, Keep, Axes...>>;
+using VectorNormFor = VectorNorm<typename X::Device, typename X::Dtype, Reducing<X, Keep, Axes...>>;
 
 struct OverNorm : Branchless {
   static constexpr std::string_view name = "normalize";
@@ -170,13 +170,13 @@ struct CosineTerm : OverNorm {
 /// largest or the least magnitude, and 0 counts the elements that are not 0.
 template <int... Axes, AnyTensor X, Number P, class... Keep>
   requires kit::OptionalKeepDim<Keep...>
-OpResult<detail::NormFor<X, sizeof...(Keep) == 1, Axes...>, X> norm(const X& x, P p, Keep... /*keepdim*/) {
-  return apply(detail::NormFor < X, sizeof...(Keep) == 1, Axes... > (static_cast<double>(p)), x);
+OpResult<detail::VectorNormFor<X, sizeof...(Keep) == 1, Axes...>, X> norm(const X& x, P p, Keep... /*keepdim*/) {
+  return apply(detail::VectorNormFor < X, sizeof...(Keep) == 1, Axes... > (static_cast<double>(p)), x);
 }
 
 template <int... Axes, AnyTensor X, class... Keep>
   requires kit::OptionalKeepDim<Keep...>
-OpResult<detail::NormFor<X, sizeof...(Keep) == 1, Axes...>, X> norm(const X& x, Keep... keep) {
+OpResult<detail::VectorNormFor<X, sizeof...(Keep) == 1, Axes...>, X> norm(const X& x, Keep... keep) {
   return norm<Axes...>(x, 2, keep...);
 }
 ///@}
