@@ -3,7 +3,6 @@
 #include <cmath>
 #include <string_view>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/device/loops/lanes.hpp>
 #include <tessera/ops/detail/activation_formulas.hpp>
 #include <tessera/ops/elementwise.hpp>
@@ -102,14 +101,12 @@ kit::UnaryResult<detail::Vectorized<detail::math::Softplus>, X> softplus(const X
   const double sharpness = (1.0 * ... * static_cast<double>(beta));
   require(std::isfinite(sharpness) && sharpness != 0, "softplus: beta is ", sharpness,
           ". Give a finite number other than 0");
-  detail::note_number(sharpness);
   return kit::unary(x, detail::Vectorized<detail::math::Softplus>{{{}, sharpness}});
 }
 
 /// `x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
 template <AnyTensor X>
 kit::UnaryResult<detail::Vectorized<detail::math::Elu>, X> elu(const X& x, double alpha = 1) {
-  detail::note_number(alpha);
   return kit::unary(x, detail::Vectorized<detail::math::Elu>{{{}, alpha}});
 }
 

@@ -4,7 +4,6 @@
 #include <string_view>
 
 #include <tessera/core/philox.hpp>
-#include <tessera/core/step_watch.hpp>
 #include <tessera/device/loops/terms.hpp>
 #include <tessera/device/random.hpp>
 #include <tessera/op/deferred_check.hpp>
@@ -59,7 +58,6 @@ OpResult<detail::Bernoulli<ShardOf<X>>, X> bernoulli(const X& p) {
 template <AnyTensor X>
 X bernoulli(const X& x, double p) {
   detail::check_chance(p);
-  detail::note_number(p);
   return detail::drawn_from_bits<X>("bernoulli", detail::array_of(x).distribution(),
                                     detail::FallsBelowNumber{static_cast<float>(p)});
 }

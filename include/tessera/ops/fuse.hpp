@@ -1,17 +1,14 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
-#include <cstring>
 #include <string_view>
 #include <tuple>
 #include <type_traits>
 #include <utility>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/device/fusion.hpp>
 #include <tessera/op/broadcast.hpp>
 #include <tessera/ops/detail/dual.hpp>
@@ -121,16 +118,6 @@ constexpr bool check_fusable() {
   return few && copyable && callable;
 }
 
-/// A functor's members are numbers that go into a kernel.
-template <class Fn>
-void note_members(const Fn& function) {
-  if constexpr (!std::is_empty_v<Fn>) {
-    std::array<double, (sizeof(Fn) + 7) / 8> words{};
-    std::memcpy(static_cast<void*>(words.data()), &function, sizeof(Fn));
-    for (const double word : words) note_number(word);
-  }
-}
-
 }  // namespace detail
 
 /// Runs an elementwise function of up to five floating-point tensors, which broadcast, in one pass over memory.
@@ -148,7 +135,6 @@ void note_members(const Fn& function) {
 template <std::copy_constructible Fn, AnyTensor X, AnyTensor... Xs>
 detail::FuseResult<Fn, X, Xs...> fuse(const Fn& function, const X& first, const Xs&... others) {
   if constexpr (detail::check_fusable<Fn, X, Xs...>()) {
-    detail::note_members(function);
     return apply(detail::FusedFor<Fn, X, Xs...>(function), first, others...);
   } else {
     __builtin_unreachable();

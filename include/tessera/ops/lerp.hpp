@@ -2,7 +2,6 @@
 
 #include <string_view>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/device/loops/lanes.hpp>
 #include <tessera/ops/elementwise.hpp>
 #include <tessera/ops/fuse.hpp>
@@ -35,7 +34,6 @@ using LerpFor = Vectorized<LerpByNumber<Wide<typename X::Dtype>>>;
 
 template <class X>
 LerpFor<X> lerp_by(double weight) {
-  note_number(weight);
   return {{{}, static_cast<Wide<typename X::Dtype>>(weight)}};
 }
 

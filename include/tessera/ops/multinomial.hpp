@@ -8,7 +8,6 @@
 #include <type_traits>
 
 #include <tessera/core/philox.hpp>
-#include <tessera/core/step_watch.hpp>
 #include <tessera/device/loops/lanes_exponential.hpp>
 #include <tessera/device/loops/terms.hpp>
 #include <tessera/device/random.hpp>
@@ -202,7 +201,6 @@ using MultinomialFor =
 template <AnyTensor X>
 OpResult<detail::MultinomialFor<X>, X> multinomial(const X& weights, std::int64_t samples,
                                                    const MultinomialOptions& options = {}) {
-  detail::note_number(options.replacement ? 1 : 0);
   return apply(detail::MultinomialFor<X>(kit::next_draw(weights), samples, options.replacement), weights);
 }
 

@@ -3,7 +3,6 @@
 #include <cmath>
 #include <string_view>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/device/loops/lanes.hpp>
 #include <tessera/device/loops/terms.hpp>
 #include <tessera/ops/detail/added_up.hpp>
@@ -88,10 +87,7 @@ class VectorNorm {
   static constexpr bool floating_only = true;
   static constexpr AxisSet reduces_across = Axes::over;
 
-  explicit VectorNorm(double p) : p_(p) {
-    require(!std::isnan(p), "norm: p is NaN. Give a number or an infinity");
-    note_number(p);
-  }
+  explicit VectorNorm(double p) : p_(p) { require(!std::isnan(p), "norm: p is NaN. Give a number or an infinity"); }
 
   static constexpr Signatures<1> signatures() { return Axes::signatures(sbp::broadcast); }
 

@@ -3,7 +3,6 @@
 #include <cmath>
 #include <string_view>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/device/loops/lanes.hpp>
 #include <tessera/device/loops/terms.hpp>
 #include <tessera/ops/detail/added_up.hpp>
@@ -69,7 +68,7 @@ class Variance {
   static constexpr bool floating_only = true;
   static constexpr AxisSet reduces_across = Axes::over;
 
-  explicit Variance(const VarianceOptions& options = {}) : correction_(options.correction) { note_number(correction_); }
+  explicit Variance(const VarianceOptions& options = {}) : correction_(options.correction) {}
 
   static constexpr Signatures<1> signatures() { return Axes::signatures(sbp::broadcast); }
   [[nodiscard]] Shape<Y::axes> shape(const Shape<X::axes>& x) const { return Axes::shape(x); }

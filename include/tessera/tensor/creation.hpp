@@ -36,7 +36,6 @@ Wide<T> scalar_as(std::string_view op, V value) {
                 exact <= static_cast<long double>(std::numeric_limits<T>::max()),
             op, ": ", widen(value), " is not a value of ", dtype_name<T>(), ". Use cast<float>(x) first");
   }
-  detail::note_number(static_cast<double>(widen(value)));
   return static_cast<Wide<T>>(widen(value));
 }
 
@@ -209,7 +208,6 @@ X spaced(const Distribution& where, double start, double end) {
   constexpr bool fits = X::axes == 1 && is_float_tensor<X>;
   static_assert(fits, "linspace makes a floating-point vector. Name such a type, then use cast or unflatten.");
   const std::int64_t last = where.shape[0] - 1;
-  note_number(start), note_number(end);
   return generated<X>("linspace", where,
                       Spaced{start, end, last > 0 ? (end - start) / static_cast<double>(last) : 0, last});
 }

@@ -8,7 +8,6 @@
 #include <string_view>
 
 #include <tessera/core/philox.hpp>
-#include <tessera/core/step_watch.hpp>
 #include <tessera/device/memory/storage.hpp>
 #include <tessera/device/random.hpp>
 #include <tessera/tensor/creation.hpp>
@@ -73,7 +72,6 @@ template <class X>
 X random_integers(const Distribution& where, std::int64_t low, std::int64_t high) {
   require(low < high, "randint: there is no integer from ", low, " to below ", high, ". Give a high above low");
   check_holds_integers<typename X::Dtype>("randint", low, high - 1);
-  note_number(std::bit_cast<double>(low)), note_number(std::bit_cast<double>(high));
   const auto first = static_cast<std::uint64_t>(low);
   return drawn_from_bits<X>("randint", where, IntegerOfBits{first, static_cast<std::uint64_t>(high) - first});
 }

@@ -70,6 +70,7 @@ class Storage {
   }
 
   [[nodiscard]] void* data() const { return data_; }
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
   [[nodiscard]] bool borrowed() const { return allocator_ == nullptr; }
 
   /// `data()` of a block that may have come from another thread.
@@ -154,7 +155,10 @@ class Storage {
 };
 
 [[gnu::noinline]] inline std::shared_ptr<Storage> make_storage(AllocatorSource source, std::size_t bytes) {
-  return std::make_shared<Storage>(source, bytes);
+  auto made = std::make_shared<Storage>(source, bytes);
+  if (StepWatch* watch = current<StepWatch>()) [[unlikely]]
+    watch->add_block(made);
+  return made;
 }
 
 /// Uninitialised working memory of `count` elements from the rank's pool on `Device`. Take it on the rank's own thread,
