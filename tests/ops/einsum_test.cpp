@@ -14,7 +14,7 @@ const Reference& torch() { return reference("einsum"); }
 template <detail::EinsumText Text, int Na, int Nb>
 Verdict sweep_einsum(const std::string& name) {
   constexpr auto equation = detail::equation_of<Text, Na, Nb>;
-  return sweep(detail::ContractionFor<X, equation.result, equation.operands[0], equation.operands[1]>{},
+  return test::sweep(detail::ContractionFor<X, equation.result, equation.operands[0], equation.operands[1]>{},
                torch().operands(name));
 }
 
@@ -54,10 +54,10 @@ TEST_CASE("matmul of vectors and of batches that broadcast") {
   CHECK(check_double<Of<1, S0>, Of<1, B>>(torch(), "dot", multiply));
   CHECK(check_double<X, Of<1, B>>(torch(), "matrix_vector", multiply));
   CHECK(check_double<Of<1, B>, X>(torch(), "vector_matrix", multiply));
-  CHECK(sweep(detail::MatmulFor<X, Of<1, B>>{}, torch().operands("matrix_vector")));
+  CHECK(test::sweep(detail::MatmulFor<X, Of<1, B>>{}, torch().operands("matrix_vector")));
   for (const std::string name : {"broadcast", "broadcast_first"}) {
     CHECK(check_double<Of<4, S0>, X>(torch(), name, multiply));
-    CHECK(sweep(detail::MatmulFor<Of<4, S0>, X>{}, torch().operands(name)));
+    CHECK(test::sweep(detail::MatmulFor<Of<4, S0>, X>{}, torch().operands(name)));
   }
 }
 

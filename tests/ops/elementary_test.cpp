@@ -30,7 +30,7 @@ void check_unary(const std::string& name, Function function, double tolerance = 
   CHECK(check_gradients(on<Rows>(function), torch().operands(name)));
   CHECK(torch().check(name, on<Rows>(function), tolerance));
   if (torch().contains(name + "_kinks.y")) CHECK(torch().check(name + "_kinks", on<Rows>(function), tolerance));
-  CHECK(sweep(detail::UnaryFor<detail::Vectorized<Formula>, Rows>{}, torch().operands(name)));
+  CHECK(test::sweep(detail::UnaryFor<detail::Vectorized<Formula>, Rows>{}, torch().operands(name)));
 }
 
 #define TEST_FORMULA(function, Formula)                                                \
@@ -75,8 +75,8 @@ TEST_CASE("options and dtypes of activations") {
 TEST_CASE("atan2 and logaddexp") {
   CHECK(check_double<Rows, Row>(torch(), "atan2", [](auto y, auto x) { return atan2(y, x); }));
   CHECK(check_double<Rows, Row>(torch(), "logaddexp", [](auto a, auto b) { return logaddexp(a, b); }));
-  CHECK(sweep(detail::FusedFor<detail::Atan2, Rows, Row>{}, torch().operands("atan2")));
-  CHECK(sweep(detail::FusedFor<detail::LogAddExp, Rows, Row>{}, torch().operands("logaddexp")));
+  CHECK(test::sweep(detail::FusedFor<detail::Atan2, Rows, Row>{}, torch().operands("atan2")));
+  CHECK(test::sweep(detail::FusedFor<detail::LogAddExp, Rows, Row>{}, torch().operands("logaddexp")));
   on_ranks(1, [](World& world) {
     const auto a = leaf<Rows>(world, {{1, 3}, {-INFINITY, INFINITY, 0}});
     const auto y = logaddexp(a, make_tensor<Row>(world.placement(), {{3}, {-INFINITY, INFINITY, 0}}));
@@ -91,7 +91,7 @@ TEST_CASE("prelu") {
   const auto call = [](auto x, auto weight) { return prelu(x, weight); };
   CHECK(check_double<Last, Row>(torch(), "prelu", call));
   CHECK(check_double<Last, Row>(torch(), "prelu_shared", call));
-  CHECK(sweep(detail::FusedFor<detail::Prelu, Last, Rows>{}, {sample({4, 3, 2}), sample({3, 1}, 1)}));
+  CHECK(test::sweep(detail::FusedFor<detail::Prelu, Last, Rows>{}, {sample({4, 3, 2}), sample({3, 1}, 1)}));
   CHECK(fails_with("prelu: the weight is [2] but [4, 3, 2] has 3 channels", 2, [](World& world) {
     prelu(ones<Last>(world.placement(), {4, 3, 2}), ones<Row>(world.placement(), {2}));
   }));
@@ -105,7 +105,7 @@ TEST_CASE("lerp") {
     auto average = clone(a);
     return lerp_(average, b, 0.75);
   }));
-  CHECK(sweep(detail::BinaryFor<detail::LerpFor<Rows>, Rows, Rows>(detail::lerp_by<Rows>(0.25)),
+  CHECK(test::sweep(detail::BinaryFor<detail::LerpFor<Rows>, Rows, Rows>(detail::lerp_by<Rows>(0.25)),
               torch().operands("lerp_number")));
   on_ranks(1, [](World& world) {
     const auto start = full<Rows>(world.placement(), {1, 1}, 1e20), end = ones_like(start);
@@ -125,7 +125,7 @@ TEST_CASE("remainders") {
   CHECK(check_double<Whole, WholeRow>(torch(), "fmod_integer", truncated));
   CHECK(check_double<Whole, WholeRow>(torch(), "floor_divide_integer", quotient));
   // Summands of a partial sum add up exactly, so the divisors stay as they are.
-  CHECK(sweep(detail::BinaryFor<detail::Remainder<true>, Rows, Row>{}, torch().operands("remainder")));
+  CHECK(test::sweep(detail::BinaryFor<detail::Remainder<true>, Rows, Row>{}, torch().operands("remainder")));
   CHECK(fails_with("remainder: integer division by zero", 2, [](World& world) {
     values_of(remainder(ones<Whole>(world.placement(), {2, 2}), arange<WholeRow>(world.placement(), {2})));
   }));
@@ -137,7 +137,7 @@ TEST_CASE("isnan, isinf and isfinite") {
   CHECK(check_double<Rows>(torch(), "isnan", [](auto x) { return isnan(x); }));
   CHECK(check_double<Rows>(torch(), "isinf", [](auto x) { return isinf(x); }));
   CHECK(check_dtypes<Rows>(torch(), "isfinite", [](auto x) { return isfinite(x); }));
-  CHECK(sweep(detail::UnaryFor<detail::IsFinite, Rows>{}, torch().operands("isfinite")));
+  CHECK(test::sweep(detail::UnaryFor<detail::IsFinite, Rows>{}, torch().operands("isfinite")));
 }
 
 }  // namespace tessera::test::ops_elementary

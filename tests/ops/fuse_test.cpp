@@ -87,8 +87,8 @@ TEST_CASE("fuse in every layout, with operands that broadcast") {
   static_assert(Same<decltype(fuse(Gate{}, an<2, S1>, a_last<3, S2>, an<1, B>)), LastOf<3, S2>>);
   static_assert(Same<decltype(fuse(Guarded{}, an<2, P>, an<2, B>)), Of<2, B>>);
   const detail::FusedFor<Gate, Rows, Last, Row> op;
-  CHECK(sweep(op, {sample({3, 1}), sample({2, 3, 4}, 1), sample({4}, 2)}));
-  CHECK(sweep(op, {sample({3, 2}), sample({0, 1, 2}, 1), sample({1}, 2)}));
+  CHECK(test::sweep(op, {sample({3, 1}), sample({2, 3, 4}, 1), sample({4}, 2)}));
+  CHECK(test::sweep(op, {sample({3, 2}), sample({0, 1, 2}, 1), sample({1}, 2)}));
   CHECK(fails_with("guarded: shapes [2, 3] and [2] do not broadcast", 1, [](World& world) {
     fuse(Guarded{}, ones<Rows>(world.placement(), {2, 3}), ones<Row>(world.placement(), {2}));
   }));

@@ -34,7 +34,7 @@ TEST_CASE("binary_cross_entropy_with_logits") {
   CHECK(check_double<Classes, Batch, Weight, Weight>(torch(), "bce_both", [](auto x, auto y, auto w, auto p) {
     return binary_cross_entropy_with_logits<Reduction::none>(x, y, w, PositiveWeight{p});
   }));
-  CHECK(sweep(detail::FusedFor<detail::BinaryCrossEntropy, Batch, Batch>{}, torch().operands("bce")));
+  CHECK(test::sweep(detail::FusedFor<detail::BinaryCrossEntropy, Batch, Batch>{}, torch().operands("bce")));
   CHECK(fails_with(
       "binary_cross_entropy_with_logits: the input is [2, 3] but the target is [2, 1]", 1,
       [&](World& world) { plain(ones<Batch>(world.placement(), {2, 3}), ones<Batch>(world.placement(), {2, 1})); }));
@@ -51,8 +51,8 @@ TEST_CASE("l1_loss and kl_div") {
                                    [](auto x, auto y) { return kl_div<Reduction::batchmean>(x, detach(y)); }));
   CHECK(check_double<Classes, Batch>(
       torch(), "kl_log", [](auto x, auto y) { return kl_div<Reduction::batchmean>(x, y, {.log_target = true}); }));
-  CHECK(sweep(detail::FusedFor<detail::AbsoluteError, Batch, Batch>{}, torch().operands("l1")));
-  CHECK(sweep(detail::FusedFor<detail::Divergence<false>, Batch, Batch>{}, torch().operands("kl")));
+  CHECK(test::sweep(detail::FusedFor<detail::AbsoluteError, Batch, Batch>{}, torch().operands("l1")));
+  CHECK(test::sweep(detail::FusedFor<detail::Divergence<false>, Batch, Batch>{}, torch().operands("kl")));
 }
 
 TEST_CASE("nll_loss") {
@@ -64,9 +64,9 @@ TEST_CASE("nll_loss") {
   CHECK(check_double<Last, Of<2, S0, std::int64_t>>(torch(), "nll_grid", [](auto x, auto labels) {
     return nll_loss<Reduction::none>(x, labels, {.ignore_index = 1});
   }));
-  CHECK(sweep(detail::NllLossFor<Reduction::mean, Batch>{}, torch().operands("nll")));
-  CHECK(sweep(detail::NllLossFor<Reduction::mean, Batch>{}, {sample({0, 3}), sample({0})}));
-  CHECK(sweep(detail::NllLossFor<Reduction::none, Last>({.ignore_index = 1}), torch().operands("nll_grid")));
+  CHECK(test::sweep(detail::NllLossFor<Reduction::mean, Batch>{}, torch().operands("nll")));
+  CHECK(test::sweep(detail::NllLossFor<Reduction::mean, Batch>{}, {sample({0, 3}), sample({0})}));
+  CHECK(test::sweep(detail::NllLossFor<Reduction::none, Last>({.ignore_index = 1}), torch().operands("nll_grid")));
   CHECK(fails_with("nll_loss: label 3 at position 1 is out of range for 3 classes", 2, [&](World& world) {
     values_of(plain(ones<Batch>(world.placement(), {2, 3}), from_values<Labels>(world.placement(), {2}, {0, 3})));
   }));
@@ -82,7 +82,7 @@ TEST_CASE("cross_entropy with soft labels") {
                                       [](auto x, auto y) { return cross_entropy(x, y, {.label_smoothing = 0.2}); }));
   CHECK(check_double<Last, Last, Weight>(
       torch(), "soft_grid", [](auto x, auto y, auto w) { return cross_entropy(x, y, w, {.label_smoothing = 0.2}); }));
-  CHECK(sweep(detail::FusedFor<detail::SoftLabelTerm, Batch, Batch>{}, torch().operands("soft")));
+  CHECK(test::sweep(detail::FusedFor<detail::SoftLabelTerm, Batch, Batch>{}, torch().operands("soft")));
   on_ranks(2, [&](World& world) {
     const auto masked = leaf<Batch>(world, {{1, 3}, {0, -INFINITY, 0}});
     const auto loss = plain(masked, make_tensor<Batch>(world.placement(), {{1, 3}, {1, 0, 0}}));

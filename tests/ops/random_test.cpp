@@ -109,7 +109,7 @@ TEST_CASE("integers and permutations are uniform") {
 
 TEST_CASE("bernoulli") {
   static_assert(Same<decltype(bernoulli(an<2, P>)), Of<2, B>>);
-  CHECK(sweep(detail::Bernoulli<ShardOf<Of<2, B>>>{{.seed = 3}}, {sample({4, 3}, 0, 0.125, 0.875)}));
+  CHECK(test::sweep(detail::Bernoulli<ShardOf<Of<2, B>>>{{.seed = 3}}, {sample({4, 3}, 0, 0.125, 0.875)}));
   on_ranks(2, [](World& world) {
     for (const double p : {0.0, 0.3, 1.0}) {
       const auto chances = full<Weights>(world.placement(), {2, 2000}, p);
@@ -123,7 +123,7 @@ TEST_CASE("multinomial draws in proportion, the same in every layout") {
   static_assert(Same<decltype(multinomial(an<2, S0>, 1)), Of<2, S0, Index>>);
   static_assert(Same<decltype(multinomial(an<1, S0, Half>, 1)), Of<1, B, Index>>);
   for (const bool replacement : {false, true})
-    CHECK(sweep(detail::MultinomialFor<Of<2, B>>({.seed = 5}, 3, replacement), {sample({3, 5}, 0, 0.25, 4)}));
+    CHECK(test::sweep(detail::MultinomialFor<Of<2, B>>({.seed = 5}, 3, replacement), {sample({3, 5}, 0, 0.25, 4)}));
   on_ranks(3, [](World& world) {
     constexpr int rows = 2000;
     const std::vector<double> weights{2, 0, 6, 8};

@@ -26,7 +26,7 @@ const Reference& torch() { return reference("maths"); }
 template <class Op, class Function>
 void check_along_rows(const std::string& name, const Op& op, Function function) {
   CHECK(check_dtypes<Rows>(torch(), name, function));
-  for (const Values& x : {sample({4, 3}), sample({0, 3}), sample({3, 0})}) CHECK(sweep(op, {x}));
+  for (const Values& x : {sample({4, 3}), sample({0, 3}), sample({3, 0})}) CHECK(test::sweep(op, {x}));
 }
 
 TEST_CASE("cumsum and cumprod") {
@@ -41,7 +41,7 @@ TEST_CASE("cumsum and cumprod") {
   CHECK(check_double<Whole>(torch(), "cumsum_integer", sums));
   CHECK(check_double<Whole>(torch(), "cumprod_integer", products));
   CHECK(torch().check("cumprod_long", on<Of<2, S1>>([](auto x) { return cumprod<1>(x); })));
-  CHECK(sweep(detail::CumulativeFor<ReduceOp::product, Last, 2>{}, {sample({2, 3, 5})}));
+  CHECK(test::sweep(detail::CumulativeFor<ReduceOp::product, Last, 2>{}, {sample({2, 3, 5})}));
 }
 
 TEST_CASE("long and wide scans") {
@@ -76,8 +76,8 @@ TEST_CASE("any and all") {
   CHECK(check_double<Rows>(torch(), "any", [](auto x) { return any<0>(x); }));
   CHECK(check_double<Rows>(torch(), "all", [](auto x) { return all<0>(x); }));
   using Flags = Of<2, S0, bool>;
-  CHECK(sweep(detail::AnyOrAllFor<ReduceOp::max, Flags, false, 0>{}, {{{2, 3}, {0, 0, 1, 0, 1, 1}}}));
-  CHECK(sweep(detail::AnyOrAllFor<ReduceOp::min, Rows, false, 0>{}, {{{2, 3}, {0, 0, 1, 0, 1, 1}}}));
+  CHECK(test::sweep(detail::AnyOrAllFor<ReduceOp::max, Flags, false, 0>{}, {{{2, 3}, {0, 0, 1, 0, 1, 1}}}));
+  CHECK(test::sweep(detail::AnyOrAllFor<ReduceOp::min, Rows, false, 0>{}, {{{2, 3}, {0, 0, 1, 0, 1, 1}}}));
   on_ranks(2, [](World& world) {
     expect(compare(values_of(any<0>(ones<Flags>(world.placement(), {0, 1}))), {{1}, {0}}));
     expect(compare(values_of(all<0>(zeros<Rows>(world.placement(), {0, 1}))), {{1}, {1}}));
@@ -100,7 +100,7 @@ TEST_CASE("var and stddev") {
   const auto spread = [](auto x) { return stddev<0, 2>(x, keepdim); };
   CHECK(check_double<Last>(torch(), "stddev", spread));
   CHECK(torch().check("stddev_constant", on<Last>(spread)));
-  CHECK(sweep(detail::VarianceFor<Last, true, true, 0, 2>{}, {sample({4, 3, 2})}));
+  CHECK(test::sweep(detail::VarianceFor<Last, true, true, 0, 2>{}, {sample({4, 3, 2})}));
   on_ranks(2, [](World& world) {
     expect(compare(values_of(var<0>(make_tensor<Floats>(world.placement(), {{2, 1}, {1e7, 1e7 + 1}}))), {{1}, {0.5}}));
     expect(compare(values_of(var<0>(ones<Floats>(world.placement(), {1, 1}))), {{1}, {NAN}}));
@@ -113,11 +113,11 @@ TEST_CASE("norm") {
   check_along_rows("norm_2", detail::VectorNormFor<Rows, true, 0>(2), [](auto x) { return norm<0>(x, keepdim); });
   for (const std::string name : {"1", "0.5", "3", "-1", "0", "inf", "-inf", "ties_2", "ties_1", "ties_inf"}) {
     const double p = std::stod(name.substr(name.find('_') + 1));
-    const auto call = [p](auto x) { return norm<0>(x, p, keepdim); };
+    const auto call = [p](auto x) { return norm<0>(p == 0 ? detach(x) : x, p, keepdim); };
     CHECK(torch().check("norm_" + name, on<Rows>(call)));
     CHECK(torch().check("norm_" + name, on<Floats>(call), 1e-5));
     if (p == 3 || p == INFINITY)
-      CHECK(sweep(detail::VectorNormFor<Rows, true, 0>(p), torch().operands("norm_" + name)));
+      CHECK(test::sweep(detail::VectorNormFor<Rows, true, 0>(p), torch().operands("norm_" + name)));
   }
   on_ranks(2, [](World& world) {
     const auto huge = make_tensor<Floats>(world.placement(), {{2, 1}, {3e30, 4e30}});

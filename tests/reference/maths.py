@@ -45,7 +45,7 @@ with Writer(__file__) as out:
         out.case(name, lambda x: getattr(torch, name)(x, 0), sample(*SHAPE))
         out.case(name + "_zeros", lambda x: getattr(torch, name)(x, 0), ZEROS)
         out.case(name + "_integer", lambda x: getattr(torch, name)(x, 0), torch.randint(-3, 9, SHAPE))
-    out.case("cumprod_long", lambda x: x.cumprod(1), sample(2, 70, low=0.75, high=1.25))
+    out.case("cumprod_long", lambda x: x.cumprod(1), (64 * sample(2, 70, low=0.75, high=1.25)).round() / 64)
     for name in "any all".split():
         out.case(name, lambda x: getattr(torch, name)(x, 0), torch.tensor([[0, 0, 2], [0, torch.nan, 1], [0, 0, -1]]))
     out.case("logsumexp", lambda x: x.logsumexp(0), sample(*SHAPE))
@@ -57,7 +57,7 @@ with Writer(__file__) as out:
     out.case("stddev", lambda x: x.std((0, 2), keepdim=True), sample(4, 3, 2))
     out.case("stddev_constant", lambda x: x.std((0, 2), keepdim=True), torch.ones(2, 1, 2))
     for p in [2, 1, 0.5, 3, -1, 0, torch.inf, -torch.inf]:
-        out.case(f"norm_{p}", lambda x: torch.linalg.vector_norm(x, p, 0, keepdim=True), sample(*SHAPE))
+        out.case(f"norm_{p}", lambda x: torch.linalg.vector_norm(x, p, 0, keepdim=True), sample(*SHAPE), constants=p == 0)
     for p in [2, 1, torch.inf]:
         ties = torch.tensor([[0.0, 2], [0, -2], [0, 1]])
         out.case(f"norm_ties_{p}", lambda x: torch.linalg.vector_norm(x, p, 0, keepdim=True), ties)
