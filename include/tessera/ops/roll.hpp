@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <string_view>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/ops/detail/axes.hpp>
 #include <tessera/ops/detail/pieces.hpp>
 #include <tessera/tensor/op.hpp>
@@ -79,7 +78,6 @@ OpResult<detail::RollFor<X, Axis, More...>, X> roll(const X& x, const Shape<1 + 
   int i = 0;
   for (const int axis : {kit::axis_of<Axis, X::axes>, kit::axis_of<More, X::axes>...}) {
     by_axis[axis] = shifts[i++];
-    detail::note_number(static_cast<double>(by_axis[axis]));
   }
   return apply(detail::RollFor<X, Axis, More...>{by_axis}, x);
 }

@@ -6,7 +6,6 @@
 #include <optional>
 #include <string_view>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {
@@ -100,8 +99,6 @@ class RotaryEmbedding {
     require(factor > 0 && low < high && context > 0, name, ": the scaling has the factor ", factor,
             ", the frequency factors ", low, " and ", high, " and the context ", context,
             ". Give a positive factor and context, and a low_freq_factor below the high_freq_factor");
-    for (const double number : {interleaved_ ? -theta_ : theta_, factor, low, high, static_cast<double>(context)})
-      note_number(number);
   }
 
   static constexpr Signatures<1 + sizeof...(Positions)> signatures() {

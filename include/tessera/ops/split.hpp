@@ -12,7 +12,6 @@
 #include <tessera/core/event.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/on_demand.hpp>
-#include <tessera/core/step_watch.hpp>
 #include <tessera/op/several_results.hpp>
 #include <tessera/ops/detail/axes.hpp>
 #include <tessera/ops/reshape.hpp>
@@ -36,7 +35,6 @@ class Splitting final : public Pullback {
     List<ArrayPtr> arrays;
     std::int64_t start = 0;
     for (const std::int64_t size : sizes) {
-      note_number(static_cast<double>(size));
       const Array& part =
           *arrays.push_back(make_array(whole.layout.with(cut(whole.distribution(), axis, start, size))));
       if (part.count() > 0)

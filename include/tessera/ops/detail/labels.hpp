@@ -4,7 +4,6 @@
 #include <string_view>
 
 #include <tessera/core/on_demand.hpp>
-#include <tessera/core/step_watch.hpp>
 #include <tessera/op/deferred_check.hpp>
 #include <tessera/ops/detail/cross_entropy_kernels.hpp>
 #include <tessera/ops/reduction.hpp>
@@ -51,7 +50,6 @@ void check_label_shapes(std::string_view op, std::string_view scores, const Dims
 template <class = OnDemand>
 void check_smoothing(double smoothing) {
   require(smoothing >= 0 && smoothing <= 1, "cross_entropy: label_smoothing is ", smoothing, ". Give 0 to 1");
-  note_number(smoothing);
 }
 
 /// `op` must be a static text.
