@@ -31,42 +31,53 @@ struct GridProblem {
   const T* grid;
 };
 
-/// A call takes up to `Tile` points of a sample, and goes through the channels with their taps at hand.
+/// Finds the taps of up to `Tile` points of a sample, and takes them through the channels. Channels that lie apart go a
+/// few at a time, since they compete for the same places in a cache.
 template <class T, std::size_t N, std::size_t K, std::int64_t Tile>
 struct GridKernel {
   using W = Wide<T>;
-  using Taps = std::array<PointTaps<W, N, K>, Tile>;
+  using Taps = PointTaps<W, N, K>;
   GridProblem<T, N> p;
 
   [[nodiscard]] TESSERA_HOST_DEVICE std::int64_t tiles() const { return ceil_div(p.points, Tile); }
 
-  /// Returns how many points the tile has.
-  TESSERA_HOST_DEVICE std::size_t find_taps(Taps& taps, std::int64_t sample, std::int64_t first) const {
+  /// Calls `visit(taps, inside, i, channels)` for each point `first + i`. `inside` is the taps', as a constant.
+  template <class Visit>
+  [[gnu::always_inline]] TESSERA_HOST_DEVICE void each_point(std::int64_t sample, std::int64_t first,
+                                                             const Visit& visit) const {
     const auto count = static_cast<std::size_t>(Tile == 1 || p.points - first > Tile ? Tile : p.points - first);
     const T* coordinates = p.grid + (sample * p.points + first) * std::int64_t{N};
-    TESSERA_UNROLL
-    for (std::size_t axis = 0; axis < N; ++axis) {
-      const GridAxis<W> own = p.axes[axis];
-      for (std::size_t i = 0; i < count; ++i) taps[i].along[axis].set(own, widen(coordinates[i * N + axis]));
+    const std::int64_t step = Tile == 1 || p.x_channel == 1 ? p.channels : 4;
+    std::array<Taps, Tile> taps;
+    for (std::size_t i = 0; i < count; ++i) taps[i].set(p.axes, coordinates + i * N);
+    for (std::int64_t c = 0; c < p.channels; c += step) {
+      const Range channels{c, c + step < p.channels ? c + step : p.channels};
+      for (std::size_t i = 0; i < count; ++i)
+        Tile > 1 && taps[i].inside ? visit(taps[i], true, i, channels) : visit(taps[i], false, i, channels);
     }
-    return count;
   }
 };
 
 template <class T, std::size_t N, std::size_t K, std::int64_t Tile>
 struct SampleGrid : GridKernel<T, N, K, Tile> {
+  using Taps = PointTaps<Wide<T>, N, K>;
   T* y;
 
   [[gnu::flatten]] TESSERA_HOST_DEVICE void operator()(std::int64_t call) const {
-    const GridProblem<T, N>& p = this->p;
+    const GridProblem<T, N> p = this->p;
     const std::int64_t sample = call / this->tiles(), first = call % this->tiles() * Tile;
-    typename SampleGrid::Taps taps;
-    const std::size_t count = this->find_taps(taps, sample, first);
-    for (std::int64_t c = 0; c < p.channels; ++c) {
-      const T* image = p.x + sample * p.channels * p.pixels + c * p.x_channel;
-      T* to = y + sample * p.channels * p.points + c * p.y_channel + first * p.y_point;
-      for (std::size_t i = 0; i < count; ++i, to += p.y_point) *to = convert<T>(taps[i].template read<false>(image)[0]);
-    }
+    const T* image = p.x + sample * p.channels * p.pixels;
+    T* result = y + sample * p.channels * p.points + first * p.y_point;
+    this->each_point(sample, first, [&](const Taps& taps, bool inside, std::size_t i, Range channels) {
+      T* to = result + static_cast<std::int64_t>(i) * p.y_point;
+      for (std::int64_t c = channels.begin; c < channels.end; ++c) {
+        Wide<T> sum = 0;
+        unrolled<Taps::count>([&](std::size_t tap) {
+          if (inside || taps.offset[tap] >= 0) sum += taps.weight[tap] * widen(image[c * p.x_channel + taps.offset[tap]]);
+        });
+        to[c * p.y_channel] = convert<T>(sum);
+      }
+    });
   }
 };
 
@@ -75,7 +86,8 @@ struct SampleGrid : GridKernel<T, N, K, Tile> {
 template <class T, std::size_t N, std::size_t K, std::int64_t Tile>
 struct GridGradients : GridKernel<T, N, K, Tile> {
   using W = Wide<T>;
-  static constexpr std::int64_t taps_a_point = N == 2 ? K * K : K * K * K;
+  using Taps = PointTaps<W, N, K>;
+  static constexpr std::int64_t taps_a_point = Taps::count;
   const T* dy;
   T* dgrid;  ///< May be null.
   W* terms;  ///< Or on the host `dx`, which starts as zeros. May be null.
@@ -91,39 +103,30 @@ struct GridGradients : GridKernel<T, N, K, Tile> {
 
  private:
   [[gnu::flatten]] TESSERA_HOST_DEVICE void tile(std::int64_t sample, std::int64_t first) const {
-    const GridProblem<T, N>& p = this->p;
-    typename GridGradients::Taps taps;
-    const std::size_t count = this->find_taps(taps, sample, first);
-    const std::int64_t listed = (sample * p.points + first) * taps_a_point;
-    std::array<std::array<W, N>, Tile> slopes{};
-    for (std::int64_t c = 0; c < p.channels; ++c) {
-      const std::int64_t image = sample * p.channels * p.pixels + c * p.x_channel;
-      const T* from = dy + sample * p.channels * p.points + c * p.y_channel + first * p.y_point;
-      for (std::size_t i = 0; i < count; ++i, from += p.y_point) {
-        const W gradient = widen(*from);
-        if (K > 1 && dgrid != nullptr) {
-          const auto read = taps[i].template read<true>(p.x + image);
-          TESSERA_UNROLL
-          for (std::size_t axis = 0; axis < N; ++axis) slopes[i][axis] += gradient * read[axis + 1];
-        }
-        if (terms == nullptr) continue;
-        taps[i].spread(gradient, [&](std::int64_t offset, W share, [[maybe_unused]] std::size_t number) {
-          if constexpr (Tile == 1) {
-            const std::int64_t term = listed + static_cast<std::int64_t>(number);
-            terms[term * p.channels + c] = share;
-            if (c == 0) pixels[term] = sample * p.pixels + offset / p.axes[0].stride;
-          } else {
-            terms[image + offset] += share;
-          }
+    const GridProblem<T, N> p = this->p;
+    const std::int64_t image = sample * p.channels * p.pixels;
+    std::array<std::array<W, Taps::count>, Tile> products{};  // Of each tap's pixel with the point's gradient.
+    this->each_point(sample, first, [&](const Taps& taps, bool inside, std::size_t i, Range channels) {
+      const std::int64_t point = first + static_cast<std::int64_t>(i), listed = sample * p.points + point;
+      const T* from = dy + sample * p.channels * p.points + point * p.y_point;
+      auto sums = products[i];
+      for (std::int64_t c = channels.begin; c < channels.end; ++c) {
+        const W gradient = widen(from[c * p.y_channel]);
+        unrolled<Taps::count>([&](std::size_t tap) {
+          if (!inside && taps.offset[tap] < 0) return;
+          const std::int64_t at = image + c * p.x_channel + taps.offset[tap];
+          const std::int64_t term = listed * taps_a_point + static_cast<std::int64_t>(tap);
+          if (K > 1 && dgrid != nullptr) sums[tap] += gradient * widen(p.x[at]);
+          if (terms == nullptr) return;
+          if (Tile > 1) terms[at] += gradient * taps.weight[tap];
+          if (Tile == 1) terms[term * p.channels + c] = gradient * taps.weight[tap];
+          if (Tile == 1 && c == 0) pixels[term] = sample * p.pixels + taps.offset[tap] / p.axes[0].stride;
         });
       }
-    }
-    if (dgrid == nullptr) return;
-    T* to = dgrid + (sample * p.points + first) * std::int64_t{N};
-    for (std::size_t i = 0; i < count; ++i) {
-      TESSERA_UNROLL
-      for (std::size_t axis = 0; axis < N; ++axis) to[i * N + axis] = convert<T>(slopes[i][axis]);
-    }
+      products[i] = sums;
+      if (dgrid == nullptr || channels.end < p.channels) return;
+      unrolled<N>([&](std::size_t axis) { (dgrid + listed * std::int64_t{N})[axis] = convert<T>(taps.slope(axis, sums)); });
+    });
   }
 };
 

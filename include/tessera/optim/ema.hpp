@@ -1,15 +1,17 @@
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <type_traits>
 #include <utility>
 
 #include <tessera/array/jobs.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/list.hpp>
-#include <tessera/core/step_watch.hpp>
+#include <tessera/device/streaming.hpp>
 #include <tessera/nn/deep_copy.hpp>
 #include <tessera/nn/module.hpp>
 #include <tessera/optim/whole_update.hpp>
@@ -51,8 +53,9 @@ struct AverageElements {
   /// A value that has not changed stays as it is, even an infinite one.
   TESSERA_HOST_DEVICE void operator()(std::int64_t i) const {
     const Wide<T> before = means[i], now = widen(values[i]);
-    const Wide<T> gap = now - before;
-    const Wide<T> mean = before + static_cast<Wide<T>>(intake.get()) * (now == before ? Wide<T>{} : gap);
+    using Bits = std::conditional_t<sizeof(Wide<T>) == 8, std::int64_t, std::int32_t>;  // g++ would branch on a `?:`.
+    const auto gap = std::bit_cast<Wide<T>>(std::bit_cast<Bits>(now - before) & -static_cast<Bits>(now != before));
+    const Wide<T> mean = before + static_cast<Wide<T>>(intake.get()) * gap;
     if constexpr (Narrow<T>) means.masters[i] = mean;
     means.values[i] = convert<T>(mean);
   }
@@ -105,7 +108,7 @@ class Ema : public nn::Module<D> {
       if (!detail::is_floating(mean.elements().dtype)) detail::copy_shard(mean, *variable_of(pair.source)->array);
       means.push_back(&mean);
     }
-    detail::run_by_dtype<D>(means, [&]<class T>(T, std::size_t i) {
+    detail::run_by_dtype<detail::Streaming<D>>(means, [&]<class T>(T, std::size_t i) {
       const Pair& pair = pairs_[i];
       auto* masters = static_cast<Wide<T>*>(pair.master ? pair.master->array->data() : nullptr);
       return detail::Job<detail::AverageElements<D, T>>{means[i]->count(),

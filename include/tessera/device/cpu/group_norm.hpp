@@ -11,6 +11,7 @@
 #include <tessera/device/cpu/compile_once.hpp>
 #include <tessera/device/cpu/loops/pack.hpp>
 #include <tessera/device/cpu/loops/past_caches.hpp>
+#include <tessera/device/cpu/loops/prefetch.hpp>
 #include <tessera/device/cpu/runtime.hpp>
 #include <tessera/device/group_norm.hpp>
 
@@ -60,6 +61,12 @@ struct GroupSlab {
   void map(const Op& op) const {
     if (shared) return map_channels<W>(shape, op);
     if (shape.inner > 0) run_streaming<MapChannels<W>>(shape, items(), past_caches, op);
+  }
+
+  /// How far ahead the second sweep fetches, so that memory is read while it writes: the next slab, if both fit the cache.
+  [[nodiscard]] std::int64_t ahead() const {
+    const std::int64_t size = shape.outer * shape.channels * shape.inner;
+    return size <= 1 << 15 ? size : 0;
   }
 
  private:
@@ -113,10 +120,12 @@ struct GroupNorm<Cpu> {
     const Wide<T>* scale;
     const Wide<T>* shift;
     T* y;
+    std::int64_t ahead;
 
     template <class Lanes, class V = Pack<Wide<T>, Lanes::size>>
     [[gnu::always_inline]] void operator()(Lanes lanes) const {
       V value;
+      prefetch(x.x, lanes.offset + ahead);
       x.read(lanes, value, scale, shift);
       lanes.write(y, value);
     }
@@ -142,6 +151,7 @@ struct GroupNorm<Cpu> {
     const Wide<T>* shifts;
     const Wide<T>* gains;
     T* dx;
+    std::int64_t ahead;
 
     template <class Lanes, class V = Pack<Wide<T>, Lanes::size>>
     [[gnu::always_inline]] void operator()(Lanes lanes) const {
@@ -149,6 +159,8 @@ struct GroupNorm<Cpu> {
       V correction;
       V scale;
       V gain;
+      prefetch(terms.x.x, lanes.offset + ahead);
+      prefetch(terms.dy, lanes.offset + ahead);
       lanes.read(gradient, terms.dy);
       terms.x.read(lanes, correction, slopes, shifts);
       lanes.read_per_channel(scale, scales);
@@ -178,7 +190,7 @@ void GroupNorm<Cpu>::forward(const GroupForward<T>& norm, GroupSweeps sweeps) {
     }
     if (!sweeps.map) return;
     for (std::int64_t group = slab.groups.begin; group < slab.groups.end; ++group) norm.spread(group);
-    slab.map<W>(Normalize<T>{x, norm.scale + slab.plane, norm.shift + slab.plane, norm.y + slab.element});
+    slab.map<W>(Normalize<T>{x, norm.scale + slab.plane, norm.shift + slab.plane, norm.y + slab.element, slab.ahead()});
   });
 }
 
@@ -193,7 +205,7 @@ void GroupNorm<Cpu>::backward(const GroupBackward<T>& norm, GroupSweeps sweeps) 
     if (!sweeps.map) return;
     for (std::int64_t group = slab.groups.begin; group < slab.groups.end; ++group) norm.spread(group);
     slab.map<Wide<T>>(InputGradient<T>{terms, norm.scale + slab.plane, norm.slope + slab.plane, norm.shift + slab.plane,
-                                       norm.gain + slab.plane, norm.dx + slab.element});
+                                       norm.gain + slab.plane, norm.dx + slab.element, slab.ahead()});
   });
 }
 

@@ -1,9 +1,14 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <limits>
+#include <type_traits>
+#include <vector>
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/host_device.hpp>
@@ -46,69 +51,85 @@ struct AdaptiveWindows {
   }
 };
 
-/// A call takes one window of `Lanes` channels, or with `Whole` all channels of a row of windows.
-template <class T, std::size_t Lanes, bool Whole>
-struct LargestOfWindows {
+/// A call finds one output.
+template <class T>
+struct LargestOfWindow {
   AdaptiveWindows windows;
   const T* x;
   T* y;
   std::int32_t* winners;
 
   TESSERA_HOST_DEVICE void operator()(std::int64_t call) const {
-    const std::int64_t inner = windows.inner;
-    const std::int64_t width = windows.outputs[2];
-    const std::int64_t first = Whole ? call * width : call / inner;
-    const std::int64_t outputs = AdaptiveWindows::pixels(windows.outputs);
-    const T* image = x + first / outputs * AdaptiveWindows::pixels(windows.inputs) * inner;
-    auto window = AdaptiveWindows::window(first % outputs, windows.outputs, windows.inputs);
-    if (!Whole) search(window, image + call % inner, call);
-    for (std::int64_t i = 0; Whole && i < width; ++i) {
-      window[2] = adaptive_window(i, width, windows.inputs[2]);
-      for (std::int64_t next = 0; next < inner; next += std::int64_t{Lanes}) {
-        const std::int64_t c = next + std::int64_t{Lanes} > inner ? inner - std::int64_t{Lanes} : next;
-        search(window, image + c, (first + i) * inner + c);
-      }
+    const std::int64_t inner = windows.inner, outputs = AdaptiveWindows::pixels(windows.outputs);
+    const T* image = x + call / inner / outputs * AdaptiveWindows::pixels(windows.inputs) * inner + call % inner;
+    Wide<T> best = 0;
+    std::int64_t winner = -1;
+    const auto window = AdaptiveWindows::window(call / inner % outputs, windows.outputs, windows.inputs);
+    AdaptiveWindows::for_each_in(window, windows.inputs, [&](std::int64_t pixel) {
+      const Wide<T> value = widen(image[pixel * inner]);
+      if (winner >= 0 && !(value > best) && value == value) return;
+      best = value;
+      winner = pixel;
+    });
+    y[call] = convert<T>(best);
+    winners[call] = static_cast<std::int32_t>(winner);
+  }
+};
+
+/// For the host. A call finds a row of outputs: first the best of each column of the rows that it spans, which reads
+/// memory in order, and then the best of each window's columns.
+template <class T>
+struct LargestOfRow : LargestOfWindow<T> {
+  using W = Wide<T>;
+
+  void operator()(std::int64_t call) const {
+    const AdaptiveWindows& all = this->windows;
+    const std::int64_t inner = all.inner, length = all.inputs[2] * inner, rows = all.outputs[0] * all.outputs[1];
+    const T* image = this->x + call / rows * AdaptiveWindows::pixels(all.inputs) * inner;
+    auto spanned = AdaptiveWindows::window(call % rows * all.outputs[2], all.outputs, all.inputs);
+    spanned[2] = {0, 1};
+    const auto first = static_cast<std::int32_t>((spanned[0].begin * all.inputs[1] + spanned[1].begin) * all.inputs[2]);
+    std::vector<W> values(static_cast<std::size_t>(length + inner), -std::numeric_limits<W>::infinity());
+    std::vector<std::int32_t> starts(static_cast<std::size_t>(length), first);  // Of the rows that hold them.
+    AdaptiveWindows::for_each_in(spanned, all.inputs, [&](std::int64_t start) {
+      fold<false>(length, image + start * inner, nullptr, start, values.data(), starts.data());
+    });
+    W* best = values.data() + length;
+    for (std::int64_t i = 0, output = call * all.outputs[2] * inner; i < all.outputs[2]; ++i, output += inner) {
+      const Range columns = adaptive_window(i, all.outputs[2], all.inputs[2]);
+      std::fill_n(best, inner, -std::numeric_limits<W>::infinity());
+      std::fill_n(this->winners + output, inner, std::numeric_limits<std::int32_t>::max());
+      for (std::int64_t w = columns.begin; w < columns.end; ++w)
+        fold<true>(inner, values.data() + w * inner, starts.data() + w * inner, w, best, this->winners + output);
+      for (std::int64_t c = 0; c < inner; ++c) this->y[output + c] = convert<T>(best[c]);
     }
   }
 
  private:
-  /// Without branches: which pixel wins cannot be predicted.
-  TESSERA_HOST_DEVICE void search(const AdaptiveWindows::Window& window, const T* image, std::int64_t output) const {
-    std::array<Wide<T>, Lanes> best;
-    std::array<std::int32_t, Lanes> winner;
-    for (std::size_t lane = 0; lane < Lanes; ++lane) {
-      best[lane] = -std::numeric_limits<Wide<T>>::infinity();
-      winner[lane] = static_cast<std::int32_t>(
-          (window[0].begin * windows.inputs[1] + window[1].begin) * windows.inputs[2] + window[2].begin);
-    }
-    std::array<Wide<T>, Lanes> invalid{};  // A NaN, if there is one.
-    AdaptiveWindows::for_each_in(window, windows.inputs, [&](std::int64_t pixel) {
-      const T* values = image + pixel * windows.inner;
+  /// The candidates are at `pixel`, plus with `Columns` their `starts`. Columns meet out of order, so a tie then goes to
+  /// the lower pixel.
+  template <bool Columns, class V>
+  static void fold(std::int64_t count, const V* values, const std::int32_t* starts, std::int64_t pixel, W* best,
+                   std::int32_t* winners) {
+    const auto block = [&]<std::size_t Lanes>(std::int64_t at) {
+      std::array<W, Lanes> kept;
+      std::array<std::int32_t, Lanes> places;
       for (std::size_t lane = 0; lane < Lanes; ++lane) {
-        const Wide<T> value = widen(values[lane]);
-        const std::int32_t wins = -static_cast<std::int32_t>(!(value <= best[lane]));
-        winner[lane] = (static_cast<std::int32_t>(pixel) & wins) | (winner[lane] & ~wins);
-        best[lane] = best[lane] > value ? best[lane] : value;
-        invalid[lane] = value != value ? value : invalid[lane];
+        const std::int64_t i = at + static_cast<std::int64_t>(lane);
+        const W value = widen(values[i]), old = best[i];
+        const std::int32_t own = static_cast<std::int32_t>(pixel) + (Columns ? starts[i] : 0), other = winners[i];
+        const std::int32_t ties = Columns ? std::int32_t{value == old} & std::int32_t{own < other} : 0;
+        const std::int32_t wins = -(std::int32_t{value > old} | std::int32_t{value != value} | ties);
+        using Bits = std::conditional_t<sizeof(W) == 8, std::int64_t, std::int32_t>;
+        kept[lane] = std::bit_cast<W>((std::bit_cast<Bits>(value) & wins) | (std::bit_cast<Bits>(old) & ~wins));
+        places[lane] = (own & wins) | (other & ~wins);
       }
-    });
-    for (std::size_t lane = 0; lane < Lanes; ++lane) {
-      if (invalid[lane] != 0) {
-        best[lane] = invalid[lane];
-        winner[lane] = last_nan(window, image + lane);
-      }
-      y[output + static_cast<std::int64_t>(lane)] = convert<T>(best[lane]);
-      winners[output + static_cast<std::int64_t>(lane)] = winner[lane];
-    }
-  }
-
-  TESSERA_HOST_DEVICE std::int32_t last_nan(const AdaptiveWindows::Window& window, const T* image) const {
-    std::int64_t found = 0;
-    AdaptiveWindows::for_each_in(window, windows.inputs, [&](std::int64_t pixel) {
-      const Wide<T> value = widen(image[pixel * windows.inner]);
-      if (value != value) found = pixel;
-    });
-    return static_cast<std::int32_t>(found);
+      std::memcpy(best + at, kept.data(), sizeof(kept));
+      std::memcpy(winners + at, places.data(), sizeof(places));
+    };
+    std::int64_t at = 0;
+    for (; at + 4 <= count; at += 4) block.template operator()<4>(at);
+    for (; at < count; ++at) block.template operator()<1>(at);
   }
 };
 
@@ -116,12 +137,11 @@ template <class D, class T>
 void adaptive_max(const AdaptiveWindows& windows, const T* x, T* y, std::int32_t* winners) {
   const std::int64_t outputs = windows.outer * AdaptiveWindows::pixels(windows.outputs);
   if constexpr (D::asynchronous) {
-    D::for_each(outputs * windows.inner, LargestOfWindows<T, 1, false>{windows, x, y, winners});
+    D::for_each(outputs * windows.inner, LargestOfWindow<T>{windows, x, y, winners});
   } else {
     const std::int64_t rows = outputs / windows.outputs[2];
     const std::int64_t cost = windows.outer * AdaptiveWindows::pixels(windows.inputs) * windows.inner / rows;
-    if (windows.inner >= 16) return D::for_each(rows, LargestOfWindows<T, 16, true>{windows, x, y, winners}, cost);
-    D::for_each(rows, LargestOfWindows<T, 1, true>{windows, x, y, winners}, cost);
+    D::for_each(rows, LargestOfRow<T>{{windows, x, y, winners}}, cost);
   }
 }
 

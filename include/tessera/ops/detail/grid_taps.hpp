@@ -24,14 +24,13 @@ struct GridAxis {
   std::int64_t stride;
   GridPadding padding;
   bool align_corners;
-
-  /// How far a point moves, in pixels, when its coordinate grows by 1.
-  [[nodiscard]] TESSERA_HOST_DEVICE W scale() const { return static_cast<W>(align_corners ? extent - 1 : extent) / 2; }
+  W scale = static_cast<W>(align_corners ? extent - 1 : extent) / 2;  ///< Pixels for each unit of a coordinate.
+  W edge = align_corners ? 0 : W(-0.5);                              ///< The position of -1.
 
   /// In pixels. A NaN counts as -1, and an infinity as very far.
   [[nodiscard]] TESSERA_HOST_DEVICE W position(W coordinate) const {
     constexpr W far = W(0x1p50);
-    const W at = ((coordinate != coordinate ? -1 : coordinate) + 1) * scale() - (align_corners ? 0 : W(0.5));
+    const W at = ((coordinate != coordinate ? -1 : coordinate) + 1) * scale + edge;
     return at > -far ? (at < far ? at : far) : -far;
   }
 
@@ -39,7 +38,6 @@ struct GridAxis {
   TESSERA_HOST_DEVICE void confine(W& at, W& slope) const {
     if (padding == GridPadding::zeros) return;
     const auto last = static_cast<W>(extent - 1);
-    const W edge = align_corners ? 0 : W(-0.5);
     if (padding == GridPadding::reflection && (at < edge || at > last - edge) && extent > 1) {
       const W span = last - 2 * edge;
       const W turn = std::fmod(at < edge ? edge - at : at - edge, 2 * span);
@@ -61,7 +59,7 @@ struct AxisTaps {
 
   [[gnu::always_inline]] TESSERA_HOST_DEVICE void set(const GridAxis<W>& axis, W coordinate) {
     W at = axis.position(coordinate);
-    W rate = axis.scale();
+    W rate = axis.scale;
     if constexpr (K < 4) axis.confine(at, rate);
     auto low = static_cast<std::int64_t>(at);
     low -= static_cast<W>(low) > at ? 1 : 0;
@@ -87,54 +85,65 @@ struct AxisTaps {
  private:
   [[gnu::always_inline]] TESSERA_HOST_DEVICE void put(std::size_t k, const GridAxis<W>& axis, std::int64_t pixel,
                                                       W its_weight, W its_slope) {
-    offset[k] = pixel >= 0 && pixel < axis.extent ? pixel * axis.stride : -1;
+    offset[k] = static_cast<std::uint64_t>(pixel) < static_cast<std::uint64_t>(axis.extent) ? pixel * axis.stride : -1;
     weight[k] = its_weight;
     slope[k] = its_slope;
   }
 };
 
-/// The taps of a point along `N` axes, innermost first, as its coordinates are.
+/// Calls `visit(i)` for each i below `Count`, with no loop, so that small arrays stay in registers.
+template <std::size_t Count, class Visit>
+[[gnu::always_inline]] TESSERA_HOST_DEVICE inline void unrolled(const Visit& visit) {
+  if constexpr (Count > 0) {
+    unrolled<Count - 1>(visit);
+    visit(Count - 1);
+  }
+}
+
+/// The K^N pixels that a point reads along `N` axes. Its coordinates go innermost first.
 template <class W, std::size_t N, std::size_t K>
 struct PointTaps {
-  std::array<AxisTaps<W, K>, N> along;
+  static constexpr std::size_t count = N == 2 ? K * K : K * K * K;
 
-  /// The sample of one channel, and with `Slopes` its derivative by each coordinate after it.
-  template <bool Slopes, std::size_t Axes = N, class T>
-  [[gnu::always_inline]] TESSERA_HOST_DEVICE std::array<W, Slopes ? Axes + 1 : 1> read(const T* x) const {
-    if constexpr (Axes == 0) {
-      return {widen(*x)};
-    } else {
-      std::array<W, Slopes ? Axes + 1 : 1> sums{};
-      each_tap<Axes>([&](std::int64_t offset, W weight, [[maybe_unused]] W slope, std::size_t /*k*/) {
-        const auto inner = read<Slopes, Axes - 1>(x + offset);
-        TESSERA_UNROLL
-        for (std::size_t i = 0; i < inner.size(); ++i) sums[i] += weight * inner[i];
-        if constexpr (Slopes) sums[Axes] += slope * inner[0];
+  std::array<AxisTaps<W, K>, N> along;
+  std::array<std::int64_t, count> offset;  ///< Negative for a pixel outside the image.
+  std::array<W, count> weight;
+  bool inside;  ///< Whether none is.
+
+  template <class T>
+  [[gnu::always_inline]] TESSERA_HOST_DEVICE void set(const std::array<GridAxis<W>, N>& axes, const T* coordinates) {
+    unrolled<N>([&](std::size_t axis) { along[axis].set(axes[axis], widen(coordinates[axis])); });
+    std::int64_t signs = 0;
+    unrolled<count>([&](std::size_t tap) {
+      std::int64_t sum = 0, sign = 0;
+      W product = 1;
+      unrolled<N>([&](std::size_t axis) {
+        sum += along[axis].offset[digit(tap, axis)];
+        sign |= along[axis].offset[digit(tap, axis)];
+        product *= along[axis].weight[digit(tap, axis)];
       });
-      return sums;
-    }
+      offset[tap] = sign < 0 ? -1 : sum;
+      weight[tap] = product;
+      signs |= sign;
+    });
+    inside = signs >= 0;
   }
 
-  /// Calls `visit(offset, share, number)` for each pixel on the image, with its share of `value`. Numbers are below
-  /// K^N.
-  template <std::size_t Axes = N, class Visit>
-  [[gnu::always_inline]] TESSERA_HOST_DEVICE void spread(W value, const Visit& visit, std::int64_t at = 0,
-                                                         std::size_t number = 0) const {
-    if constexpr (Axes == 0) {
-      visit(at, value, number);
-    } else {
-      each_tap<Axes>([&](std::int64_t offset, W weight, W /*slope*/, std::size_t k) {
-        spread<Axes - 1>(value * weight, visit, at + offset, number * K + k);
-      });
-    }
+  /// The derivative of a sample by a coordinate, if the pixels have these `values`.
+  [[nodiscard, gnu::always_inline]] TESSERA_HOST_DEVICE W slope(std::size_t by, const std::array<W, count>& values) const {
+    W sum = 0;
+    unrolled<count>([&](std::size_t tap) {
+      W term = values[tap];
+      unrolled<N>([&](std::size_t axis) { term *= (axis == by ? along[axis].slope : along[axis].weight)[digit(tap, axis)]; });
+      sum += term;
+    });
+    return sum;
   }
 
  private:
-  template <std::size_t Axes, std::size_t Tap = 0, class Visit>
-  [[gnu::always_inline]] TESSERA_HOST_DEVICE void each_tap(const Visit& visit) const {
-    const AxisTaps<W, K>& taps = along[Axes - 1];
-    if (taps.offset[Tap] >= 0) visit(taps.offset[Tap], taps.weight[Tap], taps.slope[Tap], Tap);
-    if constexpr (Tap + 1 < K) each_tap<Axes, Tap + 1>(visit);
+  /// Which of an axis's pixels a tap is.
+  TESSERA_HOST_DEVICE static std::size_t digit(std::size_t tap, std::size_t axis) {
+    return (axis == 0 ? tap : (axis == 1 ? tap / K : tap / (K * K))) % K;
   }
 };
 
