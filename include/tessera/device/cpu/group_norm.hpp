@@ -125,7 +125,7 @@ struct GroupNorm<Cpu> {
     template <class Lanes, class V = Pack<Wide<T>, Lanes::size>>
     [[gnu::always_inline]] void operator()(Lanes lanes) const {
       V value;
-      prefetch(x.x, lanes.offset + ahead);
+      prefetch<2>(x.x, lanes.offset + ahead);
       x.read(lanes, value, scale, shift);
       lanes.write(y, value);
     }
@@ -159,8 +159,8 @@ struct GroupNorm<Cpu> {
       V correction;
       V scale;
       V gain;
-      prefetch(terms.x.x, lanes.offset + ahead);
-      prefetch(terms.dy, lanes.offset + ahead);
+      prefetch<2>(terms.x.x, lanes.offset + ahead);
+      prefetch<2>(terms.dy, lanes.offset + ahead);
       lanes.read(gradient, terms.dy);
       terms.x.read(lanes, correction, slopes, shifts);
       lanes.read_per_channel(scale, scales);
