@@ -14,8 +14,8 @@
 #include <tessera/op/alignment.hpp>
 #include <tessera/op/context.hpp>
 #include <tessera/op/gathered_weight.hpp>
-#include <tessera/sbp/conversion.hpp>
 #include <tessera/op/stand_ins.hpp>
+#include <tessera/sbp/conversion.hpp>
 #include <tessera/sbp/signatures.hpp>
 
 // All that calling an op involves apart from its own kernels, below the types and compiled once.
@@ -61,11 +61,14 @@ struct OpInfo {
 
 /// What the compiler chose for one call.
 struct ChosenSbps {
-  std::span<const Conversion* const> operands;
+  std::span<const MeshSbp> operands;
+  std::span<const Conversion* const> conversions;  ///< To those. If there are none, routes are found at run time.
   MeshSbp result;
   std::span<Layout> further{};  ///< The results after the first. The call gives them their mesh and boundaries.
 
-  [[nodiscard]] const MeshSbp& operand(std::size_t i) const { return operands[i]->forward.to; }
+  [[nodiscard]] const Conversion* conversion(std::size_t i) const {
+    return conversions.empty() ? nullptr : conversions[i];
+  }
 };
 
 /// The mesh that the global operands share, or null if all are `Local`.
@@ -103,7 +106,7 @@ class OpCall {
     for (std::size_t i = 0; i < operands.size(); ++i) {
       const Layout& given = operands[i]->array->layout;
       all_lie_like_result = all_lie_like_result && given.order == info.operand_orders[i] &&
-                            given.distribution.sbp == sbps.operand(i) && given.distribution == result.distribution;
+                            given.distribution.sbp == sbps.operands[i] && given.distribution == result.distribution;
       if (!local) result.distribution.descend_from(given.distribution);
       if (!info.differentiable || !operands[i]->is_recorded()) continue;
       operands[i]->check_history(name_);
@@ -116,7 +119,7 @@ class OpCall {
     if (in_place) claim_first_operand(result);
     for (std::size_t i = 0; i < layouts.size(); ++i) {
       const VariablePtr given =
-          std::exchange(operands[i], convert_variable(operands[i], layouts[i], name_, sbps.operands[i]));
+          std::exchange(operands[i], convert_variable(operands[i], layouts[i], name_, sbps.conversion(i)));
       if (info.saves_weights && GatheredWeight::applies(*given, layouts[i].distribution, layouts[0].distribution))
         weights_.push_back({given->array, operands[i]->array});
     }
@@ -183,7 +186,7 @@ class OpCall {
     layouts.reserve(operands_.size());
     for (std::size_t i = 0; i < operands_.size(); ++i) {
       const Layout& given = operands_[i]->array->layout;
-      layouts.push_back({given.elements, info.operand_orders[i], given.distribution.with_sbp(sbps.operand(i))});
+      layouts.push_back({given.elements, info.operand_orders[i], given.distribution.with_sbp(sbps.operands[i])});
     }
     if (info.broadcasts) use_unit_axes_whole(layouts, result);
     for (Layout& further : sbps.further) {

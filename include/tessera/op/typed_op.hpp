@@ -202,7 +202,7 @@ struct TypedOp {
       const typename Results::Shapes shapes = op.shape(operands[I]->array->shape().template as_shape<Xs::axes>()...);
       [[maybe_unused]] const Updates updates(Op::name, Updated, operands);
       if constexpr (Results::count == 1) {
-        OpCall call = begin(op, operands, {conversions, choice.results[0]}, shapes, in_place);
+        OpCall call = begin(op, operands, {choice.operands, conversions, choice.results[0]}, shapes, in_place);
         if constexpr (Updated != 0) updates.prepare();
         if (call.runs_here()) {
           Y result(call.result());
@@ -218,7 +218,8 @@ struct TypedOp {
         return call.finish(nullptr);
       } else {
         auto further = Results::further_layouts(Op::name, shapes, choice.results);
-        OpCall call = begin(op, operands, {conversions, choice.results[0], further}, std::get<0>(shapes), false);
+        OpCall call =
+            begin(op, operands, {choice.operands, conversions, choice.results[0], further}, std::get<0>(shapes), false);
         List<ArrayPtr> arrays{call.result()};
         for (const Layout& layout : further) arrays.push_back(make_array(layout));
         if constexpr (Updated != 0) updates.prepare();
@@ -238,6 +239,12 @@ struct TypedOp {
         return Results::record(nullptr, nullptr, arrays.data());
       }
     }(std::index_sequence_for<Xs...>{});
+  }
+
+  /// For a choice that was made at run time.
+  static typename Results::Variables run(Op& op, Variables operands, const Choice<arity, Results::count>& choice,
+                                         bool in_place) {
+    return run(op, std::move(operands), choice, {}, in_place);
   }
 
  private:

@@ -110,6 +110,7 @@ class LinearCrossEntropy {
   static constexpr std::string_view name = "linear_cross_entropy";
   static constexpr bool floating_only = true;
   static constexpr AxisSet reduces_across = R == Reduction::mean ? ~AxisSet{0} : 0;
+  static constexpr bool reduces_in_backward = false;
 
   explicit LinearCrossEntropy(const LinearCrossEntropyOptions& options) : options_(options) {
     require(options.chunk.value_or(1) > 0, name, ": the chunk is ", options.chunk.value_or(1), ". Give 1 or more");
