@@ -70,12 +70,41 @@ void shapes(const Table& table) {
 void indexing(const Table& table) {
   const auto matrix = floats(1024, 1024);
   const auto mask = floats(1024, 1024) > 0.5;
+  const auto index = integers(1024, 1024, 1024);
+  const auto corners = floats(4000, 2);
   table.row("`masked_fill`, [1024, 1024]", [](auto x, auto m) { return masked_fill(x, m, -1); }, matrix, mask);
   table.row("`where` of two numbers, [1024, 1024]", [](auto m) { return where(m, 0.0, -1.0); }, mask);
   table.row(
       "`copy_slice_`, half of [1024, 1024]", [](auto x, auto y) { copy_slice_<1>(x, 256, y); }, clone(matrix),
       floats(1024, 512));
   table.row("`one_hot`, 1024 of 1000 classes", [](auto x) { return one_hot(x, 1000); }, integers(1000, 1024));
+  table.row("`masked_select`, half of [1024, 1024]", [](auto x, auto m) { return masked_select(x, m); }, matrix, mask);
+  table.row("`nonzero`, half of [1024, 1024]", [](auto m) { return nonzero(m); }, mask);
+  table.row("`scatter`, [1024, 1024]", [](auto x, auto i) { return scatter<1>(x, i, x); }, matrix, index);
+  table.row(
+      "`scatter_add` along rows, [1024, 1024]", [](auto x, auto i) { return scatter_add<1>(x, i, x); }, matrix, index);
+  table.row(
+      "`scatter_add` along columns, [1024, 1024]", [](auto x, auto i) { return scatter_add<0>(x, i, x); }, matrix,
+      index);
+  table.row(
+      "`index_add`, 1024 rows of 1024", [](auto x, auto i) { return index_add<0>(x, i, x); }, matrix,
+      integers(1024, 1024));
+  table.row(
+      "`index_put_`, 2^18 elements of [1024, 1024]", [](auto x, auto i, auto j, auto y) { index_put_(x, {i, j}, y); },
+      clone(matrix), integers(1024, 1 << 18), integers(1024, 1 << 18), floats(1 << 18));
+  table.row("`sort`, 1024 rows of 1024", [](auto x) { return sort(x); }, matrix);
+  table.row("`sort`, 2^14 rows of 64", [](auto x) { return sort(x); }, floats(1 << 14, 64));
+  table.row("`argsort`, one row of 2^20", [](auto x) { return argsort(x); }, floats(1 << 20));
+  table.row("`topk`, 50 of 50,257 in 8 rows", [](auto x) { return topk<1>(x, 50); }, floats(8, 50257));
+  table.row("`topk`, 5 of 1024 in 1024 rows", [](auto x) { return topk<1>(x, 5); }, matrix);
+  table.row("`topk`, 2 of 8 in 2^14 rows", [](auto x) { return topk<1>(x, 2); }, floats(1 << 14, 8));
+  table.row(
+      "`searchsorted`, 2^18 values in 1024", [](auto s, auto x) { return searchsorted(s, x); },
+      sort(floats(1024)).values, floats(1 << 18));
+  table.row("`bincount`, 2^20 values in 1000 bins", [](auto x) { return bincount(x); }, integers(1000, 1 << 20));
+  table.row(
+      "`batched_nms`, 4000 boxes of 80 classes", [](auto b, auto s, auto c) { return batched_nms(b, s, c, 0.5); },
+      cat<1>(corners, corners + 0.2), floats(4000), integers(80, 4000));
 }
 
 int main(int argc, char** argv) try {

@@ -28,6 +28,7 @@
 #include <tessera/ops/attention.hpp>
 #include <tessera/ops/axis_arguments.hpp>
 #include <tessera/ops/batch_norm.hpp>
+#include <tessera/ops/bincount.hpp>
 #include <tessera/ops/box_iou.hpp>
 #include <tessera/ops/cast.hpp>
 #include <tessera/ops/cat.hpp>
@@ -43,11 +44,13 @@
 #include <tessera/ops/extrema.hpp>
 #include <tessera/ops/gather.hpp>
 #include <tessera/ops/gelu.hpp>
+#include <tessera/ops/index_put.hpp>
 #include <tessera/ops/index_select.hpp>
 #include <tessera/ops/interpolate.hpp>
 #include <tessera/ops/layer_norm.hpp>
 #include <tessera/ops/linear.hpp>
 #include <tessera/ops/masked_fill.hpp>
+#include <tessera/ops/masked_select.hpp>
 #include <tessera/ops/matmul.hpp>
 #include <tessera/ops/mse_loss.hpp>
 #include <tessera/ops/nms.hpp>
@@ -60,9 +63,12 @@
 #include <tessera/ops/reshape.hpp>
 #include <tessera/ops/roi_align.hpp>
 #include <tessera/ops/roll.hpp>
+#include <tessera/ops/scatter.hpp>
+#include <tessera/ops/searchsorted.hpp>
 #include <tessera/ops/slice.hpp>
 #include <tessera/ops/smooth_l1_loss.hpp>
 #include <tessera/ops/softmax.hpp>
+#include <tessera/ops/sort.hpp>
 #include <tessera/ops/split.hpp>
 #include <tessera/ops/sum.hpp>
 #include <tessera/ops/topk.hpp>

@@ -6,31 +6,13 @@
 
 #include <tessera/ops/detail/axes.hpp>
 #include <tessera/ops/detail/indexing.hpp>
+#include <tessera/ops/detail/scattering.hpp>
 #include <tessera/ops/detail/sorting.hpp>
 #include <tessera/ops/slice.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {
 namespace detail {
-
-/// One call adds up a whole line, so repeated indices need no atomics and add in a fixed order.
-template <class T>
-struct ScatterLine {
-  const T* dy;
-  const std::int64_t* index;
-  Lines from;
-  Wide<T>* sums;
-  Lines to;
-  std::int64_t first_held;
-
-  TESSERA_HOST_DEVICE void operator()(std::int64_t line) const {
-    Wide<T>* out = sums + to.start(line);
-    for (std::int64_t i = 0, at = from.start(line); i < from.length; ++i, at += from.stride) {
-      const std::int64_t own = index[at] - first_held;
-      if (own >= 0 && own < to.length) out[own * to.stride] += widen(dy[at]);
-    }
-  }
-};
 
 template <class D, class T, class F, int Axis>
 class Gather {
@@ -60,10 +42,10 @@ class Gather {
     if (dy.size() > 0 && dy.shape()[Axis] > D::longest_loop) return sum_sorted(dy, dx);
     if constexpr (Narrow<T>) {
       auto sums = Shard<D, Wide<T>, F>::empty(dx.shape());
-      scatter(dy, dx.offset()[Axis], sums);
+      add_up(dy, dx, sums);
       copy_into(dx, sums);
     } else {
-      scatter(dy, dx.offset()[Axis], dx);
+      add_up(dy, dx, dx);
     }
   }
 
@@ -76,12 +58,9 @@ class Gather {
     map_elements(kernel, dx, offsets<D>(dx.shape(), others), dx.positions(axis_set(Axis)));
   }
 
-  void scatter(const X& dy, std::int64_t first_held, Shard<D, Wide<T>, F>& sums) const {
+  void add_up(const X& dy, const X& dx, Shard<D, Wide<T>, F>& sums) const {
     zero(sums);
-    if (dy.size() == 0) return;
-    const Lines from(dy, Axis);
-    D::for_each(from.count, ScatterLine<T>{dy.data(), index_.data(), from, sums.data(), {sums, Axis}, first_held},
-                from.length);
+    if (dy.size() > 0) scatter_in_order(PutStep<Wide<T>, T, true>{sums.data(), dy.data()}, dx, dy, index_, Axis);
   }
 
   Index index_;

@@ -6,10 +6,13 @@
 #include <cstdint>
 #include <numeric>
 #include <span>
+#include <string_view>
+#include <type_traits>
 #include <vector>
 
 #include <tessera/core/step_watch.hpp>
 #include <tessera/ops/box_iou.hpp>
+#include <tessera/ops/detail/host_values.hpp>
 #include <tessera/tensor/creation.hpp>
 #include <tessera/tensor/read.hpp>
 #include <tessera/tensor/to_global.hpp>
@@ -20,41 +23,69 @@
 namespace tessera {
 namespace detail {
 
+/// Boxes of different `classes` leave each other alone. If there are none, all are of one class.
 template <class T, class Score>
-std::vector<std::int64_t> suppress(const std::vector<T>& boxes, const std::vector<Score>& scores, double threshold) {
+std::vector<std::int64_t> suppress(std::string_view op, const std::vector<T>& boxes, const std::vector<Score>& scores,
+                                   const std::vector<std::int64_t>& classes, double threshold) {
   for (std::size_t i = 0; i < scores.size(); ++i) {
     const std::span<const T> box(&boxes[4 * i], 4);
     if (std::isnan(widen(scores[i])) ||
         !std::all_of(box.begin(), box.end(), [](T x) { return std::isfinite(widen(x)); }))
-      fail("nms: box ", i, " is ", list_text(std::vector<double>(box.begin(), box.end())), " with score ",
+      fail(op, ": box ", i, " is ", list_text(std::vector<double>(box.begin(), box.end())), " with score ",
            widen(scores[i]), ". Give finite coordinates, and a score that is a number");
   }
+  const auto class_of = [&](std::size_t i) { return classes.empty() ? 0 : classes[i]; };
+  const auto better = [&](std::size_t a, std::size_t b) {
+    return scores[a] == scores[b] ? a < b : scores[a] > scores[b];
+  };
   std::vector<std::size_t> order(scores.size());
   std::iota(order.begin(), order.end(), 0);
-  std::sort(order.begin(), order.end(),
-            [&](std::size_t a, std::size_t b) { return scores[a] == scores[b] ? a < b : scores[a] > scores[b]; });
+  std::sort(order.begin(), order.end(), [&](std::size_t a, std::size_t b) {
+    return class_of(a) == class_of(b) ? better(a, b) : class_of(a) < class_of(b);
+  });
 
-  std::vector<std::int64_t> kept;
+  std::vector<std::size_t> kept;
+  std::ptrdiff_t first_of_class = 0;
   for (const std::size_t i : order) {
-    const auto covers = [&](std::int64_t j) {
-      return BoxPair<T>{boxes.data() + 4 * j, &boxes[4 * i]}.iou() > threshold;
-    };
-    if (std::none_of(kept.begin(), kept.end(), covers)) kept.push_back(static_cast<std::int64_t>(i));
+    if (!kept.empty() && class_of(kept.back()) != class_of(i)) first_of_class = std::ssize(kept);
+    const auto covers = [&](std::size_t j) { return BoxPair<T>{&boxes[4 * j], &boxes[4 * i]}.iou() > threshold; };
+    if (std::none_of(kept.begin() + first_of_class, kept.end(), covers)) kept.push_back(i);
   }
-  return kept;
+  if (first_of_class > 0) std::sort(kept.begin(), kept.end(), better);
+  return {kept.begin(), kept.end()};
 }
 
 template <class X>
-using KeptBoxes = Tensor<typename X::Device, std::int64_t, Contiguous<1>, Replicated<sbp_of<X>.mesh_axes>>;
-
-template <class X>
-std::vector<typename X::Dtype> all_values(const X& x) {
+std::vector<typename X::Dtype> all_values(std::string_view op, const X& x) {
   if constexpr (is_whole(sbp_of<X>)) {
-    check_readable("nms", array_of(x));
+    check_readable(op, array_of(x));
     return to_vector(x);
   } else {
-    return all_values(to_global<Replicated<sbp_of<X>.mesh_axes>>(detach(x)));
+    return all_values(op, to_global<Replicated<sbp_of<X>.mesh_axes>>(detach(x)));
   }
+}
+
+template <class Boxes, class Scores, class... Classes>
+WholeIndex<Boxes> kept_boxes(std::string_view op, double iou_threshold, const Boxes& boxes, const Scores& scores,
+                             const Classes&... classes) {
+  static_assert(Boxes::axes == 2 && Scores::axes == 1 && is_float_tensor<Boxes> && is_float_tensor<Scores> &&
+                    LocalTensor<Boxes> == LocalTensor<Scores>,
+                "nms takes floating-point boxes [K, 4] and scores [K], both Local or both global. Convert them first.");
+  refuse_in_captured_step(op);
+  check_corners(op, boxes.shape());
+  require(scores.shape()[0] == boxes.shape()[0], op, ": the boxes are ", boxes.shape(), " but the scores are ",
+          scores.shape());
+  (require(classes.shape()[0] == boxes.shape()[0], op, ": the boxes are ", boxes.shape(), " but the classes are ",
+           classes.shape()),
+   ...);
+  require(iou_threshold >= 0 && iou_threshold <= 1, op, ": iou_threshold is ", iou_threshold, ". Give 0 to 1");
+  const auto corners = all_values(op, boxes);
+  const auto ratings = all_values(op, scores);
+  std::vector<std::int64_t> groups;
+  ((groups = all_values(op, classes)), ...);
+  const std::vector<std::int64_t> kept = suppress(op, corners, ratings, groups, iou_threshold);
+  return uploaded<WholeIndex<Boxes>>(
+      {{std::ssize(kept)}, array_of(boxes).distribution().mesh, sbp_of<WholeIndex<Boxes>>}, kept);
 }
 
 }  // namespace detail
@@ -63,21 +94,22 @@ std::vector<typename X::Dtype> all_values(const X& x) {
 /// each whose IoU with all those kept is at most `iou_threshold`. Returns their indices in that order, `Local` for
 /// `Local` operands and otherwise `Broadcast`. Only the ranks of the placement may call it.
 template <AnyTensor Boxes, AnyTensor Scores>
-detail::KeptBoxes<Boxes> nms(const Boxes& boxes, const Scores& scores, double iou_threshold) {
-  static_assert(Boxes::axes == 2 && Scores::axes == 1 && detail::is_float_tensor<Boxes> &&
-                    detail::is_float_tensor<Scores> && LocalTensor<Boxes> == LocalTensor<Scores>,
-                "nms takes floating-point boxes [K, 4] and scores [K], both Local or both global. Convert them first.");
-  detail::refuse_in_captured_step("nms");
-  detail::check_corners("nms", boxes.shape());
-  require(scores.shape()[0] == boxes.shape()[0], "nms: the boxes are ", boxes.shape(), " but the scores are ",
-          scores.shape());
-  require(iou_threshold >= 0 && iou_threshold <= 1, "nms: iou_threshold is ", iou_threshold, ". Give 0 to 1");
-  const auto corners = detail::all_values(boxes);
-  const std::vector<std::int64_t> kept = detail::suppress(corners, detail::all_values(scores), iou_threshold);
-  if constexpr (LocalTensor<Boxes>) {
-    return from_values<detail::KeptBoxes<Boxes>>({kept.size()}, kept);
+detail::WholeIndex<Boxes> nms(const Boxes& boxes, const Scores& scores, double iou_threshold) {
+  return detail::kept_boxes("nms", iou_threshold, boxes, scores);
+}
+
+/// `nms` among the boxes of each class, which the `int64_t` vector `classes` [K] gives. The indices of all that are
+/// kept come by falling score.
+template <AnyTensor Boxes, AnyTensor Scores, AnyTensor Classes>
+detail::WholeIndex<Boxes> batched_nms(const Boxes& boxes, const Scores& scores, const Classes& classes,
+                                      double iou_threshold) {
+  constexpr bool fits = Classes::axes == 1 && std::is_same_v<typename Classes::Dtype, std::int64_t> &&
+                        LocalTensor<Boxes> == LocalTensor<Classes>;
+  static_assert(fits, "batched_nms takes int64_t classes [K], Local only if the boxes are. Convert them first.");
+  if constexpr (fits) {
+    return detail::kept_boxes("batched_nms", iou_threshold, boxes, scores, classes);
   } else {
-    return from_values<detail::KeptBoxes<Boxes>>(boxes.placement(), {kept.size()}, kept);
+    __builtin_unreachable();
   }
 }
 

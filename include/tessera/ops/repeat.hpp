@@ -4,10 +4,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
+#include <type_traits>
+#include <vector>
 
 #include <tessera/ops/detail/axes.hpp>
+#include <tessera/ops/detail/host_values.hpp>
 #include <tessera/ops/detail/pieces.hpp>
 #include <tessera/ops/expand.hpp>
+#include <tessera/ops/index_select.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {
@@ -106,6 +110,28 @@ OpResult<detail::ExpandFor<X, N>, X> repeat(
 template <int Axis, AnyTensor X>
 OpResult<detail::Repeat<ShardOf<X>, true>, X> repeat_interleave(const X& x, std::int64_t times) {
   return apply(detail::Repeat<ShardOf<X>, true>{kit::axis_of<Axis, X::axes>, times}, x);
+}
+
+/// Slice i of `x` along `Axis` `times[i]` times in a row, as `index_select` gives them. `times` is an `int64_t` vector.
+/// The host waits for it, and every rank of the world calls this.
+template <int Axis, AnyTensor X, AnyTensor Times>
+OpResult<detail::IndexSelectFor<X, Axis>, X, detail::WholeIndex<Times>> repeat_interleave(const X& x,
+                                                                                          const Times& times) {
+  static_assert(Times::axes == 1 && std::is_same_v<typename Times::Dtype, std::int64_t>,
+                "repeat_interleave takes a number, or an int64_t vector with one for each slice. Use cast or flatten.");
+  require(times.shape()[0] == x.shape()[Axis], "repeat_interleave: there are ", times.shape()[0], " counts for axis ",
+          Axis, " of ", x.shape(), ". Give one for each slice");
+  std::vector<std::int64_t> index;
+  std::int64_t slice = 0;
+  for (const std::int64_t count : detail::values_for_shape("repeat_interleave", times)) {
+    require(count >= 0 && count < std::int64_t{1} << 40, "repeat_interleave: slice ", slice, " cannot be repeated ",
+            count, " times");
+    index.insert(index.end(), static_cast<std::size_t>(count), slice++);
+  }
+  using Index = detail::WholeIndex<Times>;
+  const detail::Distribution where({std::ssize(index)}, detail::array_of(times).distribution().mesh,
+                                   detail::sbp_of<Index>);
+  return index_select<Axis>(x, detail::uploaded<Index>(where, index));
 }
 
 }  // namespace tessera

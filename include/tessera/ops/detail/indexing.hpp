@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <string_view>
 #include <utility>
 
@@ -12,19 +13,16 @@
 
 namespace tessera::detail {
 
+/// Whether one call of a kernel may go along a line of any length.
+template <class D>
+inline constexpr bool loops_freely = D::longest_loop == std::numeric_limits<std::int64_t>::max();
+
 /// How many of the first `count` indices `holds` for, which is true up to some index and false from there on.
 template <class Predicate>
 TESSERA_HOST_DEVICE std::int64_t count_leading(std::int64_t count, const Predicate& holds) {
   std::int64_t low = 0;
-  while (low < count) {
-    const std::int64_t middle = low + (count - low) / 2;
-    if (holds(middle)) {
-      low = middle + 1;
-    } else {
-      count = middle;
-    }
-  }
-  return low;
+  for (; count > 1; count -= count / 2) low += static_cast<std::int64_t>(holds(low + count / 2 - 1)) * (count / 2);
+  return count == 1 ? low + static_cast<std::int64_t>(holds(low)) : 0;
 }
 
 /// `held` is this rank's range of the axis.
@@ -98,14 +96,31 @@ constexpr Signatures<2> picking_signatures(int axes, int picked, bool index_is_v
   return list;
 }
 
+/// Orders numbers as if they were unsigned, so that the largest is a negative one if there is any. It is its own
+/// inverse.
+struct FlipSign {
+  TESSERA_HOST_DEVICE std::int64_t operator()(std::int64_t index) const {
+    return index ^ std::numeric_limits<std::int64_t>::min();
+  }
+};
+
 /// `op` must be a static text.
 template <class Index>
 void check_indices(std::string_view op, const Index& indices, int axis, const Dims& shape) {
-  check_extremes<std::int64_t>(indices, [=](std::int64_t least, std::int64_t largest) {
-    for (const std::int64_t index : {least, largest})
-      require(index >= 0 && index < shape[axis], op, ": index ", index, " is out of range for axis ", axis, " of ",
-              shape, ". Give 0 or more, and less than ", shape[axis]);
+  if (indices.size() == 0) return;
+  const DeferredCheck<typename Index::Device, std::int64_t> worst;
+  reduce_elements<ReduceOp::max>(FlipSign{}, worst[0], indices);
+  worst.check([=](const std::int64_t* found) {
+    const std::int64_t index = FlipSign{}(*found);
+    require(index >= 0 && index < shape[axis], op, ": index ", index, " is out of range for axis ", axis, " of ", shape,
+            ". Give 0 or more, and less than ", shape[axis]);
   });
+}
+
+/// An operand that can be read while `target` is written in place: itself, or a copy if it is the target's memory.
+template <class X, class Target>
+X unaliased(const X& operand, const Target& target) {
+  return array_of(operand).storage == array_of(target).storage ? clone(operand) : operand;
 }
 
 }  // namespace tessera::detail

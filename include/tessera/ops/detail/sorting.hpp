@@ -1,9 +1,9 @@
 #pragma once
 
 #include <cstdint>
-#include <limits>
 #include <utility>
 
+#include <tessera/device/cpu/selection.hpp>
 #include <tessera/device/selection.hpp>
 #include <tessera/ops/detail/indexing.hpp>
 #include <tessera/tensor/op.hpp>
@@ -25,42 +25,6 @@ struct LineOrder {
     const Wide<T> a = widen(values[(largest ? i : j) * stride]);
     const Wide<T> b = widen(values[(largest ? j : i) * stride]);
     return above(a, b) || (i < j && !above(b, a));
-  }
-};
-
-/// Selects and sorts in the output itself, as a heap with the worst of the k at its root: n log k steps a line.
-template <class T>
-struct BestOfLine {
-  const T* x;
-  Lines from;
-  std::int64_t* indices;
-  Lines to;
-  bool largest;
-
-  TESSERA_HOST_DEVICE void operator()(std::int64_t line) const {
-    const LineOrder<T> precedes{x + from.start(line), from.stride, largest};
-    std::int64_t* heap = indices + to.start(line);
-    const std::int64_t k = to.length;
-    for (std::int64_t i = k - 1; i >= 0; --i) sink(precedes, heap, k, i, i);
-    for (std::int64_t i = k; i < from.length; ++i)
-      if (precedes(i, heap[0])) sink(precedes, heap, k, 0, i);
-    for (std::int64_t size = k - 1; size > 0; --size) {
-      const std::int64_t worst = heap[0];
-      sink(precedes, heap, size, 0, heap[size * to.stride]);
-      heap[size * to.stride] = worst;
-    }
-  }
-
-  /// Puts `index` in the free `slot` of a heap of `size`, or further down.
-  TESSERA_HOST_DEVICE void sink(const LineOrder<T>& precedes, std::int64_t* heap, std::int64_t size, std::int64_t slot,
-                                std::int64_t index) const {
-    for (std::int64_t child = 2 * slot + 1; child < size; child = 2 * slot + 1) {
-      if (child + 1 < size && precedes(heap[child * to.stride], heap[(child + 1) * to.stride])) ++child;
-      if (precedes(heap[child * to.stride], index)) break;
-      heap[slot * to.stride] = heap[child * to.stride];
-      slot = child;
-    }
-    heap[slot * to.stride] = index;
   }
 };
 
@@ -106,25 +70,21 @@ void sort_positions(Shard<D, std::int64_t, F>& y, const Shard<D, T, F>& x, int a
   if (y.size() == 0) return;
   const Lines from(x, axis);
   const Lines to(y, axis);
-  if constexpr (D::longest_loop == std::numeric_limits<std::int64_t>::max()) {
-    D::for_each(from.count, BestOfLine<T>{x.data(), from, y.data(), to, largest}, from.length);
-  } else {
-    std::int64_t run = 1;
-    if constexpr (SortedRuns<D>::exists) {
-      run = SortedRuns<D>::run(from, to.length);
-      if (run >= from.length) return SortedRuns<D>::sort(x.data(), from, y.data(), to, largest, to.length);
-    }
-    const Scratch<D, std::int64_t> buffers(2 * x.size());
-    std::int64_t* next = buffers.data();
-    std::int64_t* spare = next + x.size();
-    if constexpr (SortedRuns<D>::exists) SortedRuns<D>::sort(x.data(), from, spare, from, largest, to.length);
-    for (;; run *= 2, std::swap(next, spare)) {
-      const bool last = 2 * run >= from.length;
-      const MergeRuns<T> pass{
-          x.data(), from, run > 1 ? spare : nullptr, last ? y.data() : next, last ? to : from, largest, to.length, run};
-      D::for_each(from.count * pass.calls_per_line(), pass);
-      if (last) return;
-    }
+  std::int64_t run = 1;
+  if constexpr (SortedRuns<D>::exists) {
+    run = SortedRuns<D>::run(from, to.length);
+    if (run >= from.length) return SortedRuns<D>::sort(x.data(), from, y.data(), to, largest, to.length);
+  }
+  const Scratch<D, std::int64_t> buffers(2 * x.size());
+  std::int64_t* next = buffers.data();
+  std::int64_t* spare = next + x.size();
+  if constexpr (SortedRuns<D>::exists) SortedRuns<D>::sort(x.data(), from, spare, from, largest, to.length);
+  for (;; run *= 2, std::swap(next, spare)) {
+    const bool last = 2 * run >= from.length;
+    const MergeRuns<T> pass{
+        x.data(), from, run > 1 ? spare : nullptr, last ? y.data() : next, last ? to : from, largest, to.length, run};
+    D::for_each(from.count * pass.calls_per_line(), pass);
+    if (last) return;
   }
 }
 

@@ -4,7 +4,6 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
-#include <type_traits>
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/host_device.hpp>
@@ -15,24 +14,6 @@
 #include <tessera/device/selection.hpp>
 
 namespace tessera::detail {
-
-template <class T>
-using SortKey = std::conditional_t<sizeof(T) == 8, std::uint64_t, std::uint32_t>;
-
-/// Keys rise as values do. Both zeros get one key, and every NaN the last.
-template <class T>
-TESSERA_DEVICE SortKey<T> sort_key(T element) {
-  using Key = SortKey<T>;
-  constexpr Key sign = ~(~Key{0} >> 1U);
-  if constexpr (FloatDtype<T>) {
-    const Wide<T> value = widen(element);
-    if (__builtin_isnan(value)) return ~Key{0};
-    const Key bits = value == 0 ? 0 : std::bit_cast<Key>(value);
-    return (bits & sign) != 0 ? ~bits : bits | sign;
-  } else {
-    return static_cast<Key>(element) ^ sign;
-  }
-}
 
 /// Keys and their positions in a block's shared memory. Both `size` and `kept` are powers of two.
 template <class Key>

@@ -1,0 +1,144 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+#include <tessera/core/dtype.hpp>
+#include <tessera/core/shape.hpp>
+#include <tessera/device/cpu/policy.hpp>
+#include <tessera/device/cpu/runtime.hpp>
+#include <tessera/device/loops/lines.hpp>
+#include <tessera/device/memory/storage.hpp>
+#include <tessera/device/selection.hpp>
+
+namespace tessera::detail {
+
+/// Keys with their positions, and as much spare room. Equal keys stay in the order in which they were added.
+template <class Key>
+struct KeyBuffer {
+  struct Item {
+    Key key;
+    std::uint32_t position;
+  };
+
+  Item* items;
+  Item* spare;
+
+  /// The first `sorted` are in order already.
+  [[gnu::noinline]] void sort(std::int64_t sorted, std::int64_t count) {
+    if (count - sorted > 32) return sort_by_bytes(count);
+    for (; sorted < count; ++sorted) {
+      const Item item = items[sorted];
+      std::int64_t slot = sorted;
+      for (; slot > 0 && item.key < items[slot - 1].key; --slot) items[slot] = items[slot - 1];
+      items[slot] = item;
+    }
+  }
+
+ private:
+  static std::size_t byte_of(Key key, std::size_t byte) { return key >> (8 * byte) & 0xffU; }
+
+  /// A radix sort from the lowest byte up, which skips the bytes that all keys share.
+  void sort_by_bytes(std::int64_t count) {
+    std::array<std::array<std::uint32_t, 256>, sizeof(Key)> slots{};
+    [&]<std::size_t... Byte>(std::index_sequence<Byte...>) {
+      for (std::int64_t i = 0; i < count; ++i) {
+        const Key key = items[i].key;
+        (++slots[Byte][byte_of(key, Byte)], ...);
+      }
+    }(std::make_index_sequence<sizeof(Key)>{});
+    for (std::size_t byte = 0; byte < sizeof(Key); ++byte) {
+      if (slots[byte][byte_of(items[0].key, byte)] == count) continue;
+      std::uint32_t total = 0;
+      for (std::uint32_t& slot : slots[byte]) total += std::exchange(slot, total);
+      Item* const to = spare;
+      for (const Item *from = items, *end = items + count; from != end; ++from) {
+        const Item item = *from;
+        to[slots[byte][byte_of(item.key, byte)]++] = item;
+      }
+      std::swap(items, spare);
+    }
+  }
+};
+
+/// Finds the best `k` of a run. It keeps the best so far, collects the values that beat the worst of those, and sorts
+/// whenever `capacity` is reached. Few values of a long run get that far, and the others cost a comparison each.
+template <class T>
+struct BestOfRun {
+  using Key = SortKey<T>;
+  static constexpr std::int64_t block = 16;
+
+  const T* values;
+  std::int64_t stride;
+  std::int64_t length;
+  bool largest;
+
+  void find(KeyBuffer<Key>& buffer, std::int64_t k, std::int64_t capacity) const {
+    std::int64_t next = 0;
+    for (; next < std::min(capacity, length); ++next) buffer.items[next] = item(next);
+    buffer.sort(0, next);
+    while (next < length) {
+      const auto worst = buffer.items[k - 1];
+      const Wide<T> bound = widen(values[worst.position * stride]);
+      std::int64_t held = k;
+      while (next < length && held < capacity) {
+        while (stride == 1 && next + block <= length && !may_beat(values + next, bound)) next += block;
+        for (const std::int64_t end = std::min(next + block, length); next < end && held < capacity; ++next)
+          if (const auto found = item(next); found.key < worst.key) buffer.items[held++] = found;
+      }
+      buffer.sort(k, held);
+    }
+  }
+
+ private:
+  [[nodiscard]] typename KeyBuffer<Key>::Item item(std::int64_t at) const {
+    return {sort_key(values[at * stride]) ^ (largest ? ~Key{0} : 0), static_cast<std::uint32_t>(at)};
+  }
+
+  /// True too where a NaN leaves it open.
+  bool may_beat(const T* first, Wide<T> bound) const {
+    int beaten = 0;
+    if (largest) {
+      for (std::int64_t lane = 0; lane < block; ++lane) beaten += widen(first[lane]) <= bound ? 1 : 0;
+    } else {
+      for (std::int64_t lane = 0; lane < block; ++lane) beaten += widen(first[lane]) >= bound ? 1 : 0;
+    }
+    return beaten < block;
+  }
+};
+
+template <>
+struct SortedRuns<Cpu> {
+  static constexpr bool exists = true;
+
+  /// A whole line, if its positions fit 32 bits.
+  static std::int64_t run(const Lines& /*from*/, std::int64_t /*k*/) { return std::int64_t{1} << 31; }
+
+  template <DtypePolicy T>
+  static void sort(const T* x, const Lines& from, std::int64_t* out, const Lines& to, bool largest, std::int64_t k) {
+    using Buffer = KeyBuffer<SortKey<T>>;
+    const std::int64_t longest = std::min(run(from, k), from.length);
+    const std::int64_t capacity = std::min(longest, k <= 16 ? k + 1 : std::max<std::int64_t>(3 * k, 256));
+    const std::int64_t tasks = task_count(from.count, ceil_div(1 << 12, from.length));
+    const Scratch<Cpu, typename Buffer::Item> memory(2 * capacity * std::min<std::int64_t>(tasks, thread_count()));
+    parallel_tasks(tasks, [&](std::int64_t task, int thread) {
+      Buffer buffer{memory.data() + 2 * thread * capacity, memory.data() + (2 * thread + 1) * capacity};
+      const Range lines = balanced_part({0, from.count}, tasks, task);
+      for (std::int64_t line = lines.begin; line < lines.end; ++line) {
+        for (std::int64_t begin = 0; begin < from.length; begin += longest) {
+          const std::int64_t length = std::min(longest, from.length - begin);
+          BestOfRun<T>{x + from.start(line) + begin * from.stride, from.stride, length, largest}.find(buffer, k,
+                                                                                                      capacity);
+          std::int64_t* best = out + to.start(line) + begin * to.stride;
+          for (std::int64_t rank = 0, step = to.stride, count = std::min(k, length); rank < count; ++rank)
+            best[rank * step] = begin + buffer.items[rank].position;
+        }
+      }
+    });
+  }
+};
+
+}  // namespace tessera::detail

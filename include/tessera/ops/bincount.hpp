@@ -1,0 +1,119 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+#include <tessera/ops/detail/host_values.hpp>
+#include <tessera/ops/detail/indexing.hpp>
+#include <tessera/ops/detail/scattering.hpp>
+#include <tessera/ops/detail/sorting.hpp>
+#include <tessera/ops/extrema.hpp>
+#include <tessera/tensor/op.hpp>
+
+namespace tessera {
+
+/// For `bincount`.
+struct BincountOptions {
+  std::int64_t minlength = 0;  ///< The least number of bins.
+};
+
+namespace detail {
+
+struct CountStep {
+  static constexpr bool runs_backward = false;
+  std::int64_t* counts;
+
+  template <std::size_t N>
+  TESSERA_HOST_DEVICE void run(std::int64_t to, std::int64_t /*from*/) const {
+    ++counts[to];
+  }
+};
+
+struct CountSorted {
+  SortedPicks picks;
+  TESSERA_HOST_DEVICE std::int64_t operator()(std::int64_t bin) const { return picks(0, bin + 1) - picks(0, bin); }
+};
+
+template <class D>
+struct Bincount {
+  using Vector = Shard<D, std::int64_t, Contiguous<1>>;
+  static constexpr std::string_view name = "bincount";
+  std::int64_t bins;
+
+  static constexpr Signatures<1> signatures() { return {{{sbp::split(0)}, sbp::partial_sum}}; }
+  [[nodiscard]] Shape<1> shape(const Shape<1>& /*x*/) const { return bins; }
+
+  static void forward(const OpContext& /*context*/, Vector& y, const Vector& x) {
+    check_indices(name, x, 0, y.shape());
+    if constexpr (loops_freely<D>) {
+      zero(y);
+      scatter_in_order(CountStep{y.data()}, y, x, x, 0);
+    } else {
+      Vector order = Vector::empty(x.shape());
+      sort_positions(order, x, 0, false);
+      map_elements(CountSorted{{x.data(), order.data(), {order, 0}}}, y, y.positions());
+    }
+  }
+};
+
+template <class D, class T>
+struct WeightedBincount {
+  using Index = Shard<D, std::int64_t, Contiguous<1>>;
+  using Vector = Shard<D, T, Contiguous<1>>;
+  static constexpr std::string_view name = "bincount";
+  static constexpr bool floating_only = true;
+  std::int64_t bins;
+  Index saved{};
+
+  static constexpr Signatures<2> signatures() {
+    using sbp::split, sbp::broadcast, sbp::partial_sum;
+    return {{{split(0), split(0)}, partial_sum}, {{broadcast, partial_sum}, partial_sum}};
+  }
+
+  [[nodiscard]] Shape<1> shape(const Shape<1>& x, const Shape<1>& weights) const {
+    require(x == weights, "bincount: the values are ", x, " but the weights are ", weights);
+    return bins;
+  }
+
+  void forward(const OpContext& /*context*/, Vector& y, const Index& x, const Vector& weights) {
+    check_indices(name, x, 0, y.shape());
+    zero(y);
+    scatter_into<true>(y, weights, x, 0);
+    saved = x;
+  }
+
+  void backward(const OpContext& /*context*/, const Vector& dy, Index& /*none*/, Vector& dweights) const {
+    pick(dweights, dy, 0, saved);
+  }
+};
+
+template <class X>
+std::int64_t bins_for(const X& x, const BincountOptions& options) {
+  require(options.minlength >= 0, "bincount: minlength is ", options.minlength, ". Give 0 or more");
+  refuse_in_captured_step("bincount");
+  if (x.shape().numel() == 0) return options.minlength;
+  const auto largest = convert<std::int64_t>(values_for_shape("bincount", max(x))[0]);
+  return std::max(options.minlength, std::min(largest, std::int64_t{1} << 60) + 1);
+}
+
+}  // namespace detail
+
+///@{
+/// How often each number from 0 up to the largest occurs in the `int64_t` vector `x`, or the sum of its `weights`. For
+/// a split `x` the result is a partial sum. The host waits for the largest, and every rank of the world calls it.
+template <AnyTensor X>
+OpResult<detail::Bincount<typename X::Device>, X> bincount(const X& x, const BincountOptions& options = {}) {
+  return apply(detail::Bincount<typename X::Device>{detail::bins_for(x, options)}, x);
+}
+
+template <AnyTensor X, AnyTensor W>
+OpResult<detail::WeightedBincount<typename X::Device, typename W::Dtype>, X, W> bincount(
+    const X& x, const W& weights, const BincountOptions& options = {}) {
+  return apply(detail::WeightedBincount<typename X::Device, typename W::Dtype>{detail::bins_for(x, options)}, x,
+               weights);
+}
+///@}
+
+}  // namespace tessera
