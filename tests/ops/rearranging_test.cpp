@@ -133,6 +133,8 @@ TEST_CASE("expand and meshgrid") {
     return cat<0>(rows, columns);
   }));
   CHECK(sweep(detail::ExpandFor<Rows, 3>{{2, -1, 3}}, {sample({4, 1})}));
+  CHECK(sweep(detail::ExpandFor<Rows, 3>{{2, 3, -1}}, {sample({1, 32})}));
+  CHECK(check_gradients(detail::checks::below_types(detail::ExpandFor<Rows, 3>{{2, 3, -1}}), {sample({1, 32})}));
   CHECK(sweep(detail::ExpandFor<Rows, 3>{{1, 0, 1}}, {sample({1, 1})}));
   CHECK(sweep(detail::Expand<ShardOf<Of<1, B>>, 2, 0>{{3, 2}}, {sample({3})}));
   CHECK(refuses("expand: [4, 3, 2] cannot become [8, -1, 2]", [](X& x) { expand(x, {8, -1, 2}); }));

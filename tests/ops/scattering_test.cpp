@@ -236,7 +236,7 @@ TEST_CASE("bincount") {
     expect(bincount(zeros<Labels>(world.placement(), {0}), {.minlength = 2}).shape() == Shape<1>{2});
     expect(compare(values_of(bincount(full<Labels>(world.placement({2, 0}), {3}, 1))), {{2}, {0, 3}}));
   });
-  CHECK(refuses("bincount: index -2 is out of range",
+  CHECK(refuses("bincount: a value is -2",
                 [](X& /*x*/, const auto& all) { bincount(from_values<Labels>(all, {2}, {1, -2})); }));
   CHECK(refuses("bincount: minlength is -1",
                 [](X& /*x*/, const auto& all) { bincount(zeros<Labels>(all, {2}), {.minlength = -1}); }));

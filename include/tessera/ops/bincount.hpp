@@ -9,7 +9,6 @@
 #include <tessera/ops/detail/indexing.hpp>
 #include <tessera/ops/detail/scattering.hpp>
 #include <tessera/ops/detail/sorting.hpp>
-#include <tessera/ops/extrema.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {
@@ -36,6 +35,22 @@ struct CountSorted {
   TESSERA_HOST_DEVICE std::int64_t operator()(std::int64_t bin) const { return picks(0, bin + 1) - picks(0, bin); }
 };
 
+/// The `FlipSign` of the largest value, or of a negative one.
+template <class D>
+struct WorstBin {
+  static constexpr std::string_view name = "bincount";
+  static constexpr AxisSet reduces_across = 1;
+
+  static constexpr Signatures<1> signatures() { return {{{sbp::split(0)}, sbp::broadcast}}; }
+  static Shape<0> shape(const Shape<1>& /*x*/) { return {}; }
+
+  static void forward(const OpContext& context, Shard<D, std::int64_t, Contiguous<0>>& y,
+                      const Shard<D, std::int64_t, Contiguous<1>>& x) {
+    find_worst_index(y, x);
+    context.all_reduce(ReduceOp::max, y, reduces_across);
+  }
+};
+
 template <class D>
 struct Bincount {
   using Vector = Shard<D, std::int64_t, Contiguous<1>>;
@@ -46,7 +61,6 @@ struct Bincount {
   [[nodiscard]] Shape<1> shape(const Shape<1>& /*x*/) const { return bins; }
 
   static void forward(const OpContext& /*context*/, Vector& y, const Vector& x) {
-    check_indices(name, x, 0, y.shape());
     if constexpr (loops_freely<D>) {
       zero(y);
       scatter_in_order(CountStep{y.data()}, y, x, x, 0);
@@ -78,7 +92,6 @@ struct WeightedBincount {
   }
 
   void forward(const OpContext& /*context*/, Vector& y, const Index& x, const Vector& weights) {
-    check_indices(name, x, 0, y.shape());
     zero(y);
     scatter_into<true>(y, weights, x, 0);
     saved = x;
@@ -94,7 +107,8 @@ std::int64_t bins_for(const X& x, const BincountOptions& options) {
   require(options.minlength >= 0, "bincount: minlength is ", options.minlength, ". Give 0 or more");
   refuse_in_captured_step("bincount");
   if (x.shape().numel() == 0) return options.minlength;
-  const auto largest = convert<std::int64_t>(values_for_shape("bincount", max(x))[0]);
+  const std::int64_t largest = FlipSign{}(values_for_shape("bincount", apply(WorstBin<typename X::Device>{}, x))[0]);
+  require(largest >= 0, "bincount: a value is ", largest, ". Give 0 or more");
   return std::max(options.minlength, std::min(largest, std::int64_t{1} << 60) + 1);
 }
 

@@ -8,10 +8,28 @@
 #include <type_traits>
 #include <utility>
 
+#include <tessera/ops/detail/indexing.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {
 namespace detail {
+
+/// Adds up a few copies that lie end to end. A call keeps `lanes` sums in registers, and so makes one pass.
+template <class T>
+struct SumCopies {
+  static constexpr std::int64_t lanes = 16, most = 32;
+  const T* copies;
+  std::int64_t count;
+  std::int64_t size;
+  T* sums;
+
+  TESSERA_HOST_DEVICE void operator()(std::int64_t call) const {
+    std::array<Wide<T>, lanes> sum{};
+    for (std::int64_t copy = 0; copy < count; ++copy)
+      for (std::size_t lane = 0; lane < lanes; ++lane) sum[lane] += widen((copies + copy * size + call * lanes)[lane]);
+    for (std::size_t lane = 0; lane < lanes; ++lane) (sums + call * lanes)[lane] = convert<T>(sum[lane]);
+  }
+};
 
 /// Broadcasts to `M` axes, among which the operand's are those from `First` on.
 template <class X, int M, int First>
@@ -45,6 +63,17 @@ struct Expand {
 
   static void backward(const OpContext& /*context*/, const Y& dy, X& dx) {
     auto sums = dx.view().unsqueeze(added);
+    if constexpr (loops_freely<typename X::Device> && is_row_major<typename X::Format>()) {
+      using Kernel = SumCopies<typename X::Dtype>;
+      int kept = 0;  // Before this axis, all are summed over.
+      while (kept < M && sums.dims()[kept] == 1) ++kept;
+      bool end_to_end = dx.size() > 0 && dx.size() % Kernel::lanes == 0 && dy.size() / dx.size() <= Kernel::most;
+      for (; kept < M; ++kept) end_to_end = end_to_end && sums.dims()[kept] == dy.shape()[kept];
+      if (end_to_end)
+        return X::Device::for_each(dx.size() / Kernel::lanes,
+                                   Kernel{dy.data(), dy.size() / dx.size(), dx.size(), dx.data()},
+                                   Kernel::lanes * dy.size() / dx.size());
+    }
     map_or_sum(Identity{}, sums, dy);
   }
 };

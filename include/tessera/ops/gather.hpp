@@ -22,6 +22,9 @@ class Gather {
  public:
   static constexpr std::string_view name = "gather";
 
+  /// Indices that an op has found need no check.
+  explicit Gather(bool checks = true) : checks_(checks) {}
+
   static constexpr Signatures<2> signatures() { return picking_signatures<T>(F::axes, Axis, false); }
 
   [[nodiscard]] Shape<F::axes> shape(const Shape<F::axes>& x, const Shape<F::axes>& index) const {
@@ -33,7 +36,7 @@ class Gather {
 
   void forward(const OpContext& /*context*/, X& y, const X& x, const Index& index) {
     if (index.size() == 0) return;
-    check_indices(name, index, Axis, x.global_shape());
+    if (checks_) check_indices(name, index, Axis, x.global_shape());
     pick(y, x, Axis, index);
     index_ = index;
   }
@@ -63,6 +66,7 @@ class Gather {
     if (dy.size() > 0) scatter_in_order(PutStep<Wide<T>, T, true>{sums.data(), dy.data()}, dx, dy, index_, Axis);
   }
 
+  bool checks_;
   Index index_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <string_view>
 
+#include <tessera/ops/where.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {
@@ -10,7 +11,7 @@ namespace detail {
 template <class T>
 struct FillIf {
   T value;
-  TESSERA_HOST_DEVICE T operator()(T x, bool masked) const { return masked ? value : x; }
+  TESSERA_HOST_DEVICE T operator()(T x, bool masked) const { return either(masked, value, x); }
 };
 
 /// The shape rule of an op whose `mask` broadcasts to `x`.

@@ -11,6 +11,7 @@
 #include <tessera/ops/cast.hpp>
 #include <tessera/ops/detail/compaction.hpp>
 #include <tessera/ops/masked_fill.hpp>
+#include <tessera/ops/where.hpp>
 #include <tessera/tensor/local.hpp>
 #include <tessera/tensor/op.hpp>
 
@@ -32,8 +33,7 @@ struct ReturnMarked {
   const T* dy;
   T* dx;
   TESSERA_HOST_DEVICE void operator()(std::int64_t found, std::int64_t at, bool marked) const {
-    const T gradient = dy[found];
-    dx[at] = marked ? gradient : convert<T>(0);
+    dx[at] = convert<T>(either(marked, widen(dy[found]), Wide<T>{}));
   }
 };
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
 #include <string_view>
 
@@ -15,20 +17,42 @@ struct SearchsortedOptions {
 
 namespace detail {
 
-template <class T>
+/// A call bisects for `Lanes` neighbouring values of a row in step, so that none waits for another's loads.
+template <class T, std::size_t Lanes, bool Right>
 struct CountBefore {
   const T* sorted;
   std::int64_t length;
-  bool right;
+  const T* values;
+  std::int64_t width;  ///< The values for each sorted row.
+  std::int64_t* y;
 
-  TESSERA_HOST_DEVICE std::int64_t operator()(Wide<T> value, std::int64_t line) const {
-    const auto at = [&](std::int64_t i) { return widen(sorted[line + i]); };
+  TESSERA_HOST_DEVICE static bool precedes(T element, Wide<T> value) {
+    const Wide<T> own = widen(element);
     if constexpr (FloatDtype<T>) {
-      if (__builtin_isnan(value))
-        return right ? length : count_leading(length, [&](std::int64_t i) { return !__builtin_isnan(at(i)); });
+      if (__builtin_isnan(value)) return Right || !__builtin_isnan(own);
     }
-    if (right) return count_leading(length, [&](std::int64_t i) { return at(i) <= value; });
-    return count_leading(length, [&](std::int64_t i) { return at(i) < value; });
+    return Right ? own <= value : own < value;
+  }
+
+  TESSERA_HOST_DEVICE void operator()(std::int64_t call) const {
+    constexpr auto lanes = static_cast<std::int64_t>(Lanes);
+    const std::int64_t row = call / ceil_div(width, lanes), last = (row + 1) * width - 1;
+    const std::int64_t first = row * width + call % ceil_div(width, lanes) * lanes;
+    const auto at = [=](std::size_t lane) {
+      const std::int64_t own = first + static_cast<std::int64_t>(lane);
+      return own < last ? own : last;
+    };
+    std::array<Wide<T>, Lanes> wanted;
+    std::array<std::int64_t, Lanes> low{};
+    for (std::size_t lane = 0; lane < Lanes; ++lane) wanted[lane] = widen(values[at(lane)]);
+    for (std::int64_t count = length; count > 0;) {
+      const std::int64_t half = count > 1 ? count / 2 : 1;
+      for (std::size_t lane = 0; lane < Lanes; ++lane)
+        low[lane] +=
+            half & -static_cast<std::int64_t>(precedes(sorted[row * length + low[lane] + half - 1], wanted[lane]));
+      count -= half;
+    }
+    for (std::size_t lane = 0; lane < Lanes; ++lane) y[at(lane)] = low[lane];
   }
 };
 
@@ -64,9 +88,14 @@ struct Searchsorted {
 
   void forward(const OpContext& /*context*/, Shard<D, std::int64_t, Contiguous<N>>& y,
                const Shard<D, T, Contiguous<N>>& values, const Shard<D, T, Contiguous<SortedAxes>>& sorted) const {
-    Dims lines = Dims::filled(N, 0);
-    for (int axis = 0; axis < last; ++axis) lines[axis] = sorted.strides()[axis];
-    map_elements(CountBefore<T>{sorted.data(), sorted.shape()[last], right}, y, values, offsets<D>(y.shape(), lines));
+    if (y.size() == 0) return;
+    constexpr std::int64_t lanes = loops_freely<D> ? 8 : 1;
+    const std::int64_t width = last == 0 ? y.size() : y.shape()[last], length = sorted.shape()[last];
+    const std::int64_t calls = y.size() / width * ceil_div(width, lanes);
+    if (right)
+      return D::for_each(calls, CountBefore<T, lanes, true>{sorted.data(), length, values.data(), width, y.data()},
+                         8 * lanes);
+    D::for_each(calls, CountBefore<T, lanes, false>{sorted.data(), length, values.data(), width, y.data()}, 8 * lanes);
   }
 };
 

@@ -65,7 +65,7 @@ Topk<detail::TopValues<X, Axis>> topk(const X& x, std::int64_t k, const TopkOpti
   using Values = detail::TopValues<X, Axis>;
   if constexpr (std::same_as<Values, X>) {
     const auto indices = apply(detail::TopIndicesFor<X, Axis>{k, options.largest}, x);
-    return {apply(detail::GatherFor<X, Axis>{}, x, indices), indices};
+    return {apply(detail::GatherFor<X, Axis>(/*checks=*/false), x, indices), indices};
   } else {
     return topk<Axis>(to_global<typename Values::Sbp>(x), k, options);  // Converted once for both steps.
   }

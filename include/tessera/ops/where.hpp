@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <string_view>
 #include <type_traits>
@@ -9,10 +10,19 @@
 namespace tessera {
 namespace detail {
 
+/// `condition ? a : b` without a branch, which a processor could not predict for a mask.
+template <class T>
+TESSERA_HOST_DEVICE T either(bool condition, T a, T b) {
+  using Bits = std::conditional_t<sizeof(T) == 8, std::uint64_t,
+                                  std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint8_t>>;
+  const auto mask = static_cast<Bits>(Bits{0} - Bits{condition});
+  return std::bit_cast<T>(static_cast<Bits>((std::bit_cast<Bits>(a) & mask) | (std::bit_cast<Bits>(b) & ~mask)));
+}
+
 struct Select {
   template <class T>
   TESSERA_HOST_DEVICE T operator()(bool condition, T a, T b) const {
-    return condition ? a : b;
+    return either(condition, a, b);
   }
 };
 
@@ -20,7 +30,7 @@ struct KeepIf {
   bool wanted;
   template <class T>
   TESSERA_HOST_DEVICE T operator()(T dy, bool condition) const {
-    return condition == wanted ? dy : T{0};
+    return either(condition == wanted, dy, T{0});
   }
 };
 
@@ -83,7 +93,7 @@ template <class T>
 struct SelectNumber {
   T a;
   T b;
-  TESSERA_HOST_DEVICE T operator()(bool condition) const { return condition ? a : b; }
+  TESSERA_HOST_DEVICE T operator()(bool condition) const { return either(condition, a, b); }
 };
 
 template <class D, class T, class F>

@@ -13,6 +13,7 @@
 #include <tessera/core/list.hpp>
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/core/shape.hpp>
+#include <tessera/device/cpu/loops/copy.hpp>
 #include <tessera/device/cpu/loops/loop_nest.hpp>
 #include <tessera/device/cpu/loops/rows.hpp>
 #include <tessera/device/cpu/runtime.hpp>
@@ -68,6 +69,18 @@ struct Cpu {
             detail::map_row(kernel, count, row(out, at, steps, 0), row(in, at, steps, I + 1)...);
           }(std::index_sequence_for<In...>{});
         });
+  }
+
+  template <class T>
+  static void map(const detail::Dims& shape, const kit::Identity& /*copies*/, const detail::View<T*>& out,
+                  const detail::View<const T*>& in) {
+    detail::StridedCopy<sizeof(T)>::run(shape, out.first, out.strides, in.first, in.strides);
+  }
+
+  template <class V, class T>
+  static void map(const detail::Dims& shape, const kit::Constant<V>& fill, const detail::View<T*>& out) {
+    const T value = kit::convert<T>(fill.value);
+    detail::StridedCopy<sizeof(T)>::run(shape, out.first, out.strides, &value, detail::Dims::filled(shape.size(), 0));
   }
 
   template <ReduceOp Op, class F, class Out, class... In>

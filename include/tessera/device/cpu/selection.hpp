@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 #include <utility>
 
 #include <tessera/core/dtype.hpp>
@@ -11,6 +12,7 @@
 #include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/runtime.hpp>
 #include <tessera/device/loops/lines.hpp>
+#include <tessera/device/loops/vector.hpp>
 #include <tessera/device/memory/storage.hpp>
 #include <tessera/device/selection.hpp>
 
@@ -29,7 +31,7 @@ struct KeyBuffer {
 
   /// The first `sorted` are in order already.
   [[gnu::noinline]] void sort(std::int64_t sorted, std::int64_t count) {
-    if (count - sorted > 32) return sort_by_bytes(count);
+    if (count - sorted > 2) return count > most_counted ? sort_by_bytes(count) : sort_by_counting(count);
     for (; sorted < count; ++sorted) {
       const Item item = items[sorted];
       std::int64_t slot = sorted;
@@ -39,6 +41,37 @@ struct KeyBuffer {
   }
 
  private:
+  static constexpr std::size_t lanes = 8;
+  static constexpr std::int64_t most_counted = sizeof(Key) == 4 ? 128 : 32;
+
+  /// An item goes after as many as have a smaller key. That takes n n comparisons, but whole registers of them, and no
+  /// branch.
+  void sort_by_counting(std::int64_t count) {
+    using Signed = std::make_signed_t<Key>;  // Signed comparisons are the cheap ones.
+    const auto size = static_cast<std::size_t>(count);
+    std::array<Signed, most_counted + lanes> keys;
+    std::array<std::uint8_t, most_counted> ties{};
+    for (std::size_t i = 0; i < size; ++i) keys[i] = static_cast<Signed>(items[i].key ^ ~(~Key{0} >> 1U));
+    for (std::size_t lane = 0; lane < lanes; ++lane) keys[size + lane] = 0;
+    for (std::size_t first = 0; first < size; first += lanes) {
+      Vector<Signed, lanes / 2 * sizeof(Key)> low, high, low_rank{}, high_rank{};
+      load(low, &keys[first]);
+      load(high, &keys[first + lanes / 2]);
+      for (std::size_t i = 0; i < size; ++i) {
+        low_rank -= low > keys[i];
+        high_rank -= high > keys[i];
+      }
+      std::array<Signed, lanes> ranks;
+      store(ranks.data(), low_rank);
+      store(ranks.data() + lanes / 2, high_rank);
+      for (std::size_t i = first; i < std::min(first + lanes, size); ++i) {
+        const auto rank = static_cast<std::size_t>(ranks[i - first]);
+        spare[rank + ties[rank]++] = items[i];
+      }
+    }
+    std::swap(items, spare);
+  }
+
   static std::size_t byte_of(Key key, std::size_t byte) { return key >> (8 * byte) & 0xffU; }
 
   /// A radix sort from the lowest byte up, which skips the bytes that all keys share.
@@ -76,9 +109,12 @@ struct BestOfRun {
   std::int64_t length;
   bool largest;
 
+  /// The first sort takes a few more, since nearly each of those would need a sort of its own.
+  static std::int64_t room_for(std::int64_t capacity) { return std::max<std::int64_t>(capacity, 32); }
+
   void find(KeyBuffer<Key>& buffer, std::int64_t k, std::int64_t capacity) const {
     std::int64_t next = 0;
-    for (; next < std::min(capacity, length); ++next) buffer.items[next] = item(next);
+    for (; next < std::min(room_for(capacity), length); ++next) buffer.items[next] = item(next);
     buffer.sort(0, next);
     while (next < length) {
       const auto worst = buffer.items[k - 1];
@@ -123,9 +159,10 @@ struct SortedRuns<Cpu> {
     const std::int64_t longest = std::min(run(from, k), from.length);
     const std::int64_t capacity = std::min(longest, k <= 16 ? k + 1 : std::max<std::int64_t>(3 * k, 256));
     const std::int64_t tasks = task_count(from.count, ceil_div(1 << 12, from.length));
-    const Scratch<Cpu, typename Buffer::Item> memory(2 * capacity * std::min<std::int64_t>(tasks, thread_count()));
+    const std::int64_t room = BestOfRun<T>::room_for(capacity);
+    const Scratch<Cpu, typename Buffer::Item> memory(2 * room * std::min<std::int64_t>(tasks, thread_count()));
     parallel_tasks(tasks, [&](std::int64_t task, int thread) {
-      Buffer buffer{memory.data() + 2 * thread * capacity, memory.data() + (2 * thread + 1) * capacity};
+      Buffer buffer{memory.data() + 2 * room * thread, memory.data() + 2 * room * thread + room};
       const Range lines = balanced_part({0, from.count}, tasks, task);
       for (std::int64_t line = lines.begin; line < lines.end; ++line) {
         for (std::int64_t begin = 0; begin < from.length; begin += longest) {

@@ -104,12 +104,46 @@ struct FlipSign {
   }
 };
 
+/// The largest `FlipSign` in each block of indices. Four chains keep a processor busy, and stay in its registers.
+struct WorstOfBlock {
+  static constexpr std::int64_t block = 1 << 12;
+  const std::int64_t* indices;
+  std::int64_t count;
+
+  TESSERA_HOST_DEVICE std::int64_t operator()(std::int64_t begin) const {
+    const std::int64_t end = begin + block < count ? begin + block : count;
+    const auto worse = [&](std::uint64_t known, std::int64_t at) {
+      const auto index = static_cast<std::uint64_t>(indices[at]);
+      return index > known ? index : known;
+    };
+    std::uint64_t a = 0, b = 0, c = 0, d = 0;
+    for (; begin + 4 <= end; begin += 4)
+      a = worse(a, begin), b = worse(b, begin + 1), c = worse(c, begin + 2), d = worse(d, begin + 3);
+    for (; begin < end; ++begin) a = worse(a, begin);
+    a = a > b ? a : b;
+    c = c > d ? c : d;
+    return FlipSign{}(static_cast<std::int64_t>(a > c ? a : c));
+  }
+};
+
+/// Writes the largest `FlipSign` of `indices` to the scalar `worst`.
+template <class Out, class Index>
+void find_worst_index(Out&& worst, const Index& indices) {
+  using D = typename Index::Device;
+  if constexpr (loops_freely<D>) {
+    reduce_elements<ReduceOp::max>(WorstOfBlock{indices.data(), indices.size()}, worst,
+                                   offsets<D>({ceil_div(indices.size(), WorstOfBlock::block)}, {WorstOfBlock::block}));
+  } else {
+    reduce_elements<ReduceOp::max>(FlipSign{}, worst, indices);
+  }
+}
+
 /// `op` must be a static text.
 template <class Index>
 void check_indices(std::string_view op, const Index& indices, int axis, const Dims& shape) {
   if (indices.size() == 0) return;
   const DeferredCheck<typename Index::Device, std::int64_t> worst;
-  reduce_elements<ReduceOp::max>(FlipSign{}, worst[0], indices);
+  find_worst_index(worst[0], indices);
   worst.check([=](const std::int64_t* found) {
     const std::int64_t index = FlipSign{}(*found);
     require(index >= 0 && index < shape[axis], op, ": index ", index, " is out of range for axis ", axis, " of ", shape,

@@ -34,7 +34,10 @@ struct Destinations {
   [[nodiscard]] TESSERA_HOST_DEVICE std::int64_t in_index(std::int64_t outer, std::int64_t i, std::int64_t j) const {
     return ByVector ? i : source(outer, i, j);
   }
-  [[nodiscard]] TESSERA_HOST_DEVICE bool holds(std::int64_t at) const { return at >= held.begin && at < held.end; }
+  [[nodiscard]] TESSERA_HOST_DEVICE bool holds(std::int64_t at) const {
+    return static_cast<std::uint64_t>(at) - static_cast<std::uint64_t>(held.begin) <
+           static_cast<std::uint64_t>(held.end - held.begin);
+  }
   [[nodiscard]] TESSERA_HOST_DEVICE std::int64_t target(std::int64_t outer, std::int64_t at, std::int64_t j) const {
     return (outer * (held.end - held.begin) + at - held.begin) * inner + j;
   }
@@ -88,26 +91,27 @@ struct ScatterLines {
   TESSERA_HOST_DEVICE void operator()(std::int64_t call) const {
     const Destinations<ByVector> own = where;  // Copies, which the stores cannot alias.
     const Step each = step;
-    const std::int64_t bundles = ceil_div(own.inner, width), outer = call / bundles;
-    const std::int64_t begin = call % bundles * width, end = begin + width < own.inner ? begin + width : own.inner;
-    const auto place = [&](std::int64_t i, std::int64_t j) {
-      const std::int64_t at = own.index[own.in_index(outer, i, j)];
-      if (own.holds(at)) each.template run<1>(own.target(outer, at, j), own.source(outer, i, j));
-    };
-    const auto nth = [&](std::int64_t n) { return Step::runs_backward ? own.length - 1 - n : n; };
-    if (end - begin == 1) {
-      for (std::int64_t n = 0; n < own.length; ++n) place(nth(n), begin);
+    const std::int64_t bundles = ceil_div(own.inner, width), outer = call / bundles, begin = call % bundles * width;
+    const std::int64_t count = own.inner - begin < width ? own.inner - begin : width;
+    const std::int64_t to = own.target(outer, 0, begin), from = own.source(outer, 0, begin);
+    const std::int64_t* index = own.index + own.in_index(outer, 0, begin);
+    const std::int64_t first = Step::runs_backward ? own.length - 1 : 0, next = Step::runs_backward ? -1 : 1;
+    if (own.inner == 1) {
+      for (std::int64_t n = 0, i = first; n < own.length; ++n, i += next)
+        if (const std::int64_t at = index[i]; own.holds(at)) each.template run<1>(to + at, from + i);
       return;
     }
-    for (std::int64_t n = 0; n < own.length; ++n) {
-      std::int64_t j = begin;
+    for (std::int64_t n = 0, i = first; n < own.length; ++n, i += next) {
+      std::int64_t j = 0;
       if constexpr (ByVector) {
-        const std::int64_t at = own.index[nth(n)];
+        const std::int64_t at = index[i];
         if (!own.holds(at)) continue;
-        for (; j + lanes <= end; j += lanes)
-          each.template run<lanes>(own.target(outer, at, j), own.source(outer, nth(n), j));
+        for (; j + lanes <= count; j += lanes)
+          each.template run<lanes>(to + at * own.inner + j, from + i * own.inner + j);
       }
-      for (; j < end; ++j) place(nth(n), j);
+      for (; j < count; ++j)
+        if (const std::int64_t at = index[ByVector ? i : i * own.inner + j]; own.holds(at))
+          each.template run<1>(to + at * own.inner + j, from + i * own.inner + j);
     }
   }
 };

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <span>
 #include <utility>
 
 #include <tessera/core/function_ref.hpp>
@@ -19,6 +20,11 @@ class LoopNest {
  public:
   static constexpr std::size_t max_operands = 6;
   using Offsets = std::array<std::int64_t, max_operands>;
+
+  struct Loop {
+    std::int64_t extent;
+    Offsets steps;
+  };
 
   /// Handles `count` elements. Operand i starts at `offsets[i]` and advances by `steps[i]`.
   using Row = FunctionRef<void(const Offsets& offsets, const Offsets& steps, std::int64_t count)>;
@@ -57,6 +63,9 @@ class LoopNest {
     }
   }
 
+  /// Innermost first.
+  [[nodiscard]] std::span<const Loop> loops() const { return {loops_.data(), depth_}; }
+
   /// How many threads the work deserves. They share the iterations of one loop.
   [[nodiscard]] std::int64_t parts() const { return parts_; }
 
@@ -83,11 +92,6 @@ class LoopNest {
   }
 
  private:
-  struct Loop {
-    std::int64_t extent;
-    Offsets steps;
-  };
-
   static constexpr std::int64_t grain = 1 << 14;
   static constexpr std::int64_t strip = 64;
 
