@@ -30,13 +30,21 @@ void gradient(World& world, std::ostream& out) {
   // [gradient]
 }
 
-void reshape(World& /*world*/, std::ostream& out) {
+void shared_reshape(World& /*world*/, std::ostream& out) {
   // [reshape]
   const auto x = ones<Matrix<Local>>({2, 3});
   auto flat = flatten(x);  // Copies nothing.
   flat += 1;               // Now `flat` gets memory of its own, so `x` keeps its values.
   out << item(sum(x)) << ' ' << item(sum(flat)) << '\n';
   // [reshape]
+}
+
+void windows(World& world, std::ostream& out) {
+  // [windows]
+  const auto maps = ones<Tensor<Cpu, float, Contiguous<4>, Split<0>>>(world.placement(), {4, 14, 14, 8});
+  const auto cut = reshape<6>(roll<1, 2>(maps, {-3, -3}), {4, 2, 7, 2, 7, 8});
+  out << reshape<3>(permute<0, 1, 3, 2, 4, 5>(cut), {-1, 49, 8}).shape() << '\n';
+  // [windows]
 }
 
 void lists(World& world, std::ostream& out) {
@@ -106,7 +114,8 @@ void timeline(World& world, std::ostream& /*out*/) {
 int main() {
   run_example("basics", basics);
   run_example("gradient", gradient);
-  run_example("reshape", reshape);
+  run_example("reshape", shared_reshape);
+  run_example("windows", windows);
   run_example("lists", lists);
   run_example("local", local);
   run_example("mesh", mesh);

@@ -36,6 +36,7 @@ unsigned communicating_axes() {
   unsigned axes = 0;
   if constexpr (requires { Op::reduces_across; }) axes |= Op::reduces_across;
   if constexpr (requires { Op::gathers_across; }) axes |= Op::gathers_across;
+  if constexpr (requires { Op::exchanges_across; }) axes |= Op::exchanges_across;
   if constexpr (requires { &Op::operand_boundary; }) axes |= axis_set(Op::shifted_axis);
   return axes;
 }
@@ -107,6 +108,8 @@ void elementwise() {
   ROW(logical_and(x, y));
   ROW(logical_or(x, y));
   ROW(where(condition, x, y));
+  ROW(where(condition, 1, 0));
+  ROW(masked_fill(x, condition, 0));
   ROW(add(x, 1));
   ROW(mul(x, 2));
   ROW(div(x, 2));
@@ -165,13 +168,36 @@ void shapes() {
   ROW(squeeze<0>(batch));
   ROW(unflatten<0>(x, {4, -1}));
   ROW(unsqueeze<0>(x));
+  ROW(reshape<2>(batch, {-1, 4}));
   ROW(transpose(x));
+  ROW(permute<2, 0, 1>(batch));
+  ROW(expand(x, {4, -1, -1}));
+  ROW(repeat(x, {4, 1, 1}));
+  ROW(roll<0>(x, 1));
+  ROW(flip<0>(x));
+  ROW(pixel_shuffle(images, 2));
+  ROW(pixel_unshuffle(images, 2));
   ROW(pad(x, {1, 1}));
   table.add("slice<0>(x, 1)", unary_cells<detail::Slice<Cpu, float, Contiguous<2>, 0>>());
+  ROW(repeat_interleave<0>(x, 2));
+  ROW(tril(x));
+  ROW(triu(x));
   ROW(cat<0>(x, y));
+  table.add("copy_slice_<0>(x, 1, y)",
+            cells_of(detail::Inference<detail::CopySliceFor<Operand<2>, Operand<2>, 0>, Operand<2>, Operand<2>>{}));
   ROW(index_select<0>(x, index));
   ROW(gather<1>(x, indices));
+  ROW(scatter<1>(x, indices, y));
+  ROW(scatter_add<1>(x, indices, y));
+  ROW(index_add<0>(x, index, y));
+  ROW(masked_select(x, condition));
+  ROW(one_hot(labels, 10));
   ROW(topk<1>(x, 5).indices);
+  ROW(sort<1>(x).indices);
+  ROW(argsort<1>(x));
+  ROW(searchsorted(row, x));
+  ROW(bincount(labels));
+  ROW(bincount(labels, row));
   ROW(embedding(indices, weight));
 }
 
@@ -224,7 +250,8 @@ A signature is a layout of the operands in which an op runs on each rank's shard
 
 - Every op also runs with all operands `B`, which gives `B`.
 - "Axes" are those of the tensor operands in the call shown. Other numbers of axes follow the same pattern.
-- † The op itself communicates in this layout: a few values a row or channel, or for `cat` the parts that change rank.
+- † The op itself communicates in this layout: a few values a row or channel, or for `cat`, `roll` and `flip` the parts that
+  change rank.
 - Without its bias, an op has the same signatures less that operand.
 )";
 
@@ -238,10 +265,17 @@ constexpr const char* other_ops = R"(
 | `copy_`, `fill_` | `add_` |
 | `stack` | `unsqueeze`, then `cat` |
 | `mse_loss`, `smooth_l1_loss` | `sub`, a function like `square`, then `mean` or `sum` |
-| `nms` | Makes both operands `B`, and gives `B` |
+| `split`, `chunk`, `unbind` | `slice` for each part, then for `unbind` `squeeze` |
+| `meshgrid` | `expand`; vector k under `S0` gives a grid under `Sk` |
+| `nonzero` | `masked_select` |
+| `masked_fill_`, `scatter_`, `scatter_add_`, `index_add_` | The op without the underscore, as `add_` does |
+| `index_put_` | `x` keeps any layout. The indices are `B`, and the values are split only along the axes of `x` that have no index |
+| `nms`, `batched_nms` | Makes all operands `B`, and gives `B` |
 
 `cross_entropy` first adds up logits that are `P`. `add_layer_norm` and `add_rms_norm` give their residual the SBP of their
 input. `batch_norm_add` has its residual as the last operand. `roi_align` refuses features that are `S0`.
+`searchsorted` has its values as the first operand. What `reshape`, `repeat`, `copy_slice_` and the selections
+[send along a split axis](shapes.md#along-a-split-axis) depends on the sizes.
 )";
 
 }  // namespace tessera::test::docs_signatures

@@ -146,9 +146,10 @@ TEST_CASE("repeat and repeat_interleave") {
   CHECK(check_double<Rows>(torch(), "repeat", [](auto x) { return repeat(x, {2, 3, 2}); }));
   CHECK(check_dtypes<X>(torch(), "repeat_interleave", [](auto x) { return repeat_interleave<0>(x, 2); }));
   for (const auto& [x, times] : {std::tuple{sample({2, 3, 2}), 3}, {sample({2, 1, 2}), 3}, {sample({2, 3, 2}), 0}}) {
-    CHECK(sweep(detail::Repeat<ShardOf<Last>, false>{1, times}, {x}));
-    CHECK(sweep(detail::Repeat<ShardOf<X>, true>{1, times}, {x}));
+    CHECK(sweep(detail::Repeat<ShardOf<Last>, false>{{1, times, 1}}, {x}));
+    CHECK(sweep(detail::Repeat<ShardOf<X>, true>{{1, times, 1}}, {x}));
   }
+  CHECK(check_double<Of<4, S2>>(torch(), "repeat_all", [](auto x) { return repeat(x, {2, 2, 2, 2}); }));
   CHECK(refuses("repeat: the counts [1, -1, 1] must not be negative", [](X& x) { repeat(x, {1, -1, 1}); }));
   CHECK(refuses("repeat_interleave: axis 1 of [4, 3, 2] cannot be repeated -2 times",
                 [](X& x) { repeat_interleave<1>(x, -2); }));
@@ -172,10 +173,14 @@ TEST_CASE("split, chunk and unbind") {
   CHECK(check_double<Last>(torch(), "unbind", [&](auto x) { return reversed(unbind<1>(x)); }));
   CHECK(sweep<X>(
       [](Variables x) {
-        const auto parts = detail::Splitting<>::of("split", *x[0], 0, std::vector<Long>{1, 0, 4, 2});
+        const auto parts = detail::Splitting<Device>::of("split", *x[0], 0, std::vector<Long>{1, 0, 4, 2});
         return apply_below_types(detail::CatFor<0, X, X>({2, 4}), parts[3], parts[2]);
       },
       {sample({7, 3, 2})}));
+  on_ranks(1, [](World& world) {  // Long enough to be copied in several blocks.
+    const auto x = arange<X>(world.placement(), {3, 2, 30000});
+    expect(compare(values_of(cat<0>(chunk<1>(x, 2))), values_of(cat<0>(slice<1>(x, 0, 1), slice<1>(x, 1)))));
+  });
   CHECK(refuses("split: the sizes [5, -1] do not fit axis 0 of [4, 3, 2]", [](X& x) { split<0>(x, {5, -1}); }));
   CHECK(refuses("split: the size is 0", [](X& x) { split<0>(x, 0); }));
   CHECK(refuses("chunk: the number of chunks is 0", [](X& x) { chunk<0>(x, 0); }));

@@ -165,6 +165,26 @@ TEST_CASE("sort and argsort") {
   CHECK(sweep(detail::TopIndicesFor<X, 1>{4, false}, {integers({2, 4, 3}, 0, 2)}));
 }
 
+TEST_CASE("topk along a split axis sends only each rank's best") {
+  on_ranks(3, [](World& world) {
+    const auto all = world.placement();
+    const Values values = integers({3, 90, 1}, 0, 20);
+    const auto whole = leaf<X>(world, values);
+    const auto parts = leaf<Of<3, S1>>(world, values);
+    for (const Long start : {0, 59, 61}) {  // Even shards, one with a single value, and empty ones.
+      const auto wanted = topk<1>(slice<1>(whole, start), 2, {.largest = start != 59});
+      const auto found = topk<1>(slice<1>(parts, start), 2, {.largest = start != 59});
+      expect(compare(values_of(found.values), values_of(wanted.values)));
+      expect(compare(values_of(found.indices), values_of(wanted.indices)));
+      backward(wanted.values, arange<X>(all, {3, 2, 1}));
+      backward(found.values, arange<X>(all, {3, 2, 1}));
+    }
+    expect(compare(values_of(parts.grad()), values_of(whole.grad())));
+    // Two values and two indices of one row go to each of two peers.
+    expect(consists_of(traffic_of(world, [&] { topk<1>(parts, 2); }), 2, Collective::all_to_all, 2 * 2 * 16));
+  });
+}
+
 /// Compares `topk` of a vector with a stable sort, for several `k` and both directions.
 template <class T>
 void check_order(std::vector<double> values) {

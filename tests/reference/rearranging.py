@@ -23,6 +23,7 @@ with Writer(__file__) as out:
     out.case("expand", lambda x: x.expand(2, -1, 3), sample(4, 1))
     out.case("meshgrid", lambda a, b: torch.cat(torch.meshgrid(a, b, indexing="ij")), sample(3), sample(2))
     out.case("repeat", lambda x: x.repeat(2, 3, 2), sample(3, 2))
+    out.case("repeat_all", lambda x: x.repeat(2, 2, 2, 2), sample(1, 2, 3, 1))
     out.case("repeat_interleave", lambda x: x.repeat_interleave(2, 0), sample(*SHAPE))
     out.case("split", lambda x: torch.cat(x.split([1, 0, 4, 2])[::-2]), sample(7, 2, 1))
     out.case("split_size", lambda x: torch.cat(x.split(3)[::-1]), sample(7, 2, 1))

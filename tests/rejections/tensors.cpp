@@ -120,10 +120,10 @@ void misuse([[maybe_unused]] World& world, [[maybe_unused]] Matrix<Split<0>>& ro
 #if CASE == 35  // expect: An axis is a template argument, since the result's type depends on it. Write op<1>(x).
   softmax(rows);
 #endif
-#if CASE == 36  // expect: A slice or grad() is a copy. Use cat, where, copy_ or set_grad.
+#if CASE == 36  // expect: A slice or grad() is a copy. Use copy_slice_, copy_ or set_grad.
   slice<0>(mine, 0, 2) = mine;
 #endif
-#if CASE == 37  // expect: A slice or grad() is a copy. Use cat, where, copy_ or set_grad.
+#if CASE == 37  // expect: A slice or grad() is a copy. Use copy_slice_, copy_ or set_grad.
   rows.grad() = rows;
 #endif
 #if CASE == 38  // expect: This is a copy of a handle. Write its values with copy_.

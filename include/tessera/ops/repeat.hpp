@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include <tessera/ops/detail/axes.hpp>
@@ -17,58 +18,69 @@
 namespace tessera {
 namespace detail {
 
-/// Repeats along one axis: each index in turn if `Interleaves`, and otherwise the whole axis. Every rank repeats its
-/// own shard. If the whole of a split axis is repeated, those copies then go to their places.
+/// Repeats each index in turn if `Interleaves`, and otherwise whole axes. Every rank repeats its own shard. If the
+/// whole of a split axis is repeated, those copies are then dealt out to their places.
 template <class S, bool Interleaves>
 struct Repeat {
   static constexpr std::string_view name = Interleaves ? "repeat_interleave" : "repeat";
   static constexpr bool broadcasts = true;
-  int axis;
-  std::int64_t times;
+  static constexpr int most_axes = (max_axes - 1) / 2;
+  Dims times;  ///< By axis. At most `most_axes` are not 1, and at most one of those is split.
 
   static constexpr Signatures<1> signatures() { return linear_signatures(S::axes); }
 
   [[nodiscard]] Shape<S::axes> shape(const Shape<S::axes>& x) const {
     Shape<S::axes> y = x;
-    require(times >= 0 && !__builtin_mul_overflow(x[axis], times, &y[axis]), name, ": axis ", axis, " of ", x,
-            " cannot be repeated ", times, " times");
+    for (int axis = 0; axis < S::axes; ++axis)
+      require(times[axis] >= 0 && !__builtin_mul_overflow(x[axis], times[axis], &y[axis]), name, ": axis ", axis,
+              " of ", x, " cannot be repeated ", times[axis], " times");
     return y;
   }
 
   void forward(const OpContext& /*context*/, S& y, const S& x) const {
-    S own = is_dealt(x) ? alike(y) : y;
+    const int dealt = dealt_axis(x);
+    S own = dealt >= 0 ? alike(y) : y;
     if (y.size() > 0) copy_into(window(own, x), window(x, x));
-    if (is_dealt(x)) pieces(x).move(*array_ptr_of(y), *array_ptr_of(own));
+    if (dealt >= 0) pieces(dealt, y, x).move(*array_ptr_of(y), *array_ptr_of(own));
   }
 
   void backward(const OpContext& /*context*/, const S& dy, S& dx) const {
-    const S own = is_dealt(dx) ? alike(dy) : dy;
-    if (is_dealt(dx)) pieces(dx).inverse().move(*array_ptr_of(own), *array_ptr_of(dy));
+    const int dealt = dealt_axis(dx);
+    const S own = dealt >= 0 ? alike(dy) : dy;
+    if (dealt >= 0) pieces(dealt, dy, dx).inverse().move(*array_ptr_of(own), *array_ptr_of(dy));
     if (dy.size() == 0) return zero(dx);
     reduce_elements<ReduceOp::sum>(Identity{}, window(dx, dx), window(own, dx));
   }
 
-  [[nodiscard]] bool is_dealt(const S& x) const {
-    return !Interleaves && times > 1 && array_ptr_of(x)->distribution().splitting(axis) != 0;
+  /// -1 if there is none.
+  [[nodiscard]] int dealt_axis(const S& x) const {
+    for (int axis = 0; axis < S::axes && !Interleaves; ++axis)
+      if (times[axis] > 1 && array_ptr_of(x)->distribution().splitting(axis) != 0) return axis;
+    return -1;
   }
 
   static S alike(const S& shard) { return S(make_array(array_ptr_of(shard)->layout)); }
 
-  /// A shard that holds copies of `x`, as three axes of which the middle one counts those.
+  /// A shard that holds copies of `x`, as runs of memory with an axis between each two that counts the copies.
   template <class Copies>
   auto window(Copies& copies, const S& x) const {
-    const std::int64_t run = x.strides()[axis] * (Interleaves ? 1 : x.shape()[axis]);
-    const Dims shape{x.size() / run, copies.size() / x.size(), run};
+    Dims shape{1};
+    for (const int axis : S::Format::order) {
+      const std::int64_t extent = x.shape()[axis];
+      if (Interleaves) shape[shape.size() - 1] *= extent;
+      if (times[axis] != 1) shape.push_back(copies.shape()[axis] / extent), shape.push_back(1);
+      if (!Interleaves) shape[shape.size() - 1] *= extent;
+    }
     return Strided<typename S::Device, decltype(copies.data())>(shape, {copies.data(), row_major_strides(shape)});
   }
 
-  [[nodiscard]] Pieces pieces(const S& x) const {
+  [[nodiscard]] Pieces pieces(int axis, const S& y, const S& x) const {
     const Boundaries cuts = array_ptr_of(x)->distribution().boundaries(axis);
     Pieces all(name, axis_bit(axis));
-    Piece piece{Box::whole(x.global_shape()), Dims::filled(S::axes, 0)};
+    Piece piece{Box::whole(y.global_shape()), Dims::filled(S::axes, 0)};
     for (std::size_t part = 1; part < cuts.size(); ++part) {
       piece.from.shape[axis] = cuts[part] - cuts[part - 1];
-      for (std::int64_t copy = 0; copy < times; ++copy, piece.from.offset[axis] += piece.from.shape[axis]) {
+      for (std::int64_t copy = 0; copy < times[axis]; ++copy, piece.from.offset[axis] += piece.from.shape[axis]) {
         piece.to[axis] = copy * cuts.back() + cuts[part - 1];
         all.add(piece);
       }
@@ -87,10 +99,15 @@ OpResult<detail::ExpandFor<X, N>, X> repeat(const X& x, const Shape<N>& times) {
   for (const std::int64_t count : times) require(count >= 0, "repeat: the counts ", times, " must not be negative");
   kit::Dims shape = times;
   X copies = x;
-  for (int axis = X::axes - 1; axis >= 0; --axis) {
-    std::int64_t& count = shape[N - X::axes + axis];
-    if (count != 1) copies = apply(detail::Repeat<ShardOf<X>, false>{axis, count}, copies);
-    count = -1;
+  using Op = detail::Repeat<ShardOf<X>, false>;
+  Op pass{kit::Dims::filled(X::axes, 1)};
+  for (int axis = X::axes - 1, taken = 0; axis >= 0; --axis) {
+    pass.times[axis] = std::exchange(shape[N - X::axes + axis], -1);
+    if (pass.times[axis] != 1) ++taken;
+    const bool is_dealt = pass.times[axis] != 1 && kit::axes_splitting(X::Sbp::value, axis_set(axis)) != 0;
+    if (taken == 0 || (axis > 0 && taken < Op::most_axes && !is_dealt)) continue;
+    copies = apply(std::exchange(pass, {kit::Dims::filled(X::axes, 1)}), copies);
+    taken = 0;
   }
   if constexpr (N == X::axes) {
     return variable_of(copies) == variable_of(x) ? clone(x) : copies;
@@ -109,7 +126,9 @@ OpResult<detail::ExpandFor<X, N>, X> repeat(
 /// Each slice of `x` along `Axis` `times` times in a row: 1, 2 becomes 1, 1, 2, 2. A split stays, and nothing is sent.
 template <int Axis, AnyTensor X>
 OpResult<detail::Repeat<ShardOf<X>, true>, X> repeat_interleave(const X& x, std::int64_t times) {
-  return apply(detail::Repeat<ShardOf<X>, true>{kit::axis_of<Axis, X::axes>, times}, x);
+  kit::Dims by_axis = kit::Dims::filled(X::axes, 1);
+  by_axis[kit::axis_of<Axis, X::axes>] = times;
+  return apply(detail::Repeat<ShardOf<X>, true>{by_axis}, x);
 }
 
 /// Slice i of `x` along `Axis` `times[i]` times in a row, as `index_select` gives them. `times` is an `int64_t` vector.

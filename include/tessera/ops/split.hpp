@@ -11,7 +11,6 @@
 
 #include <tessera/core/event.hpp>
 #include <tessera/core/list.hpp>
-#include <tessera/core/on_demand.hpp>
 #include <tessera/op/several_results.hpp>
 #include <tessera/ops/detail/axes.hpp>
 #include <tessera/ops/reshape.hpp>
@@ -23,7 +22,7 @@ namespace tessera {
 namespace detail {
 
 /// It works below the types, since the number of results is known only at run time.
-template <class = OnDemand>
+template <class D>
 class Splitting final : public Pullback {
  public:
   /// `sizes` add up to the extent of `axis`.
@@ -35,13 +34,10 @@ class Splitting final : public Pullback {
     List<ArrayPtr> arrays;
     std::int64_t start = 0;
     for (const std::int64_t size : sizes) {
-      const Array& part =
-          *arrays.push_back(make_array(whole.layout.with(cut(whole.distribution(), axis, start, size))));
-      if (part.count() > 0)
-        part.elements().copy(part.box.shape, {part.data(), part.strides},
-                             {place(whole, part, axis, start), whole.strides});
+      arrays.push_back(make_array(whole.layout.with(cut(whole.distribution(), axis, start, size))));
       start += size;
     }
+    copy(whole, arrays, axis, /*joins=*/false);
     Shared<ResultGradients> gradients;
     if (x.is_recorded()) gradients = Shared<ResultGradients>::make(arrays);
     PullbackPtr pullback(gradients ? new Splitting(whole.layout.gradient(), axis, gradients) : nullptr);
@@ -52,14 +48,8 @@ class Splitting final : public Pullback {
   }
 
   void run(ArrayPtr /*none*/, std::span<ArrayPtr> operand_gradients) override {
-    const Array& whole = *(operand_gradients[0] = make_array(layout_));
-    std::int64_t start = 0;
-    for (const ArrayPtr& part : gradients_->take()) {
-      if (part->count() > 0)
-        whole.elements().copy(part->box.shape, {place(whole, *part, axis_, start), whole.strides},
-                              {part->data(), part->strides});
-      start += part->shape()[axis_];
-    }
+    operand_gradients[0] = make_array(layout_);
+    copy(*operand_gradients[0], gradients_->take(), axis_, /*joins=*/true);
   }
 
  private:
@@ -80,10 +70,24 @@ class Splitting final : public Pullback {
     return part;
   }
 
-  static void* place(const Array& whole, const Array& part, int axis, std::int64_t start) {
-    Box box = part.box;
-    box.offset[axis] += start;
-    return whole.data_at(box);
+  /// In memory, each row of the whole is a row of each part in turn. A CPU takes as many rows at a time as its caches
+  /// hold, since it fetches the neighbouring parts along with a narrow one.
+  static void copy(const Array& whole, const List<ArrayPtr>& parts, int axis, bool joins) {
+    if (whole.count() == 0) return;
+    const Elements& elements = whole.elements();
+    const std::int64_t width = whole.box.shape[axis] * whole.strides[axis], rows = whole.count() / width;
+    const std::int64_t block = D::asynchronous ? rows : ceil_div(std::ssize(parts) << 15, width);
+    for (std::int64_t row = 0; row < rows; row += block) {
+      void* place = elements.advance(whole.data(), row * width);
+      for (const ArrayPtr& part : parts) {
+        const std::int64_t own_width = part->count() / rows;
+        const View<void*> in_whole{place, {width, 1}},
+            in_part{elements.advance(part->data(), row * own_width), {own_width, 1}};
+        const View<void*>& from = joins ? in_part : in_whole;
+        elements.copy({std::min(block, rows - row), own_width}, joins ? in_whole : in_part, {from.first, from.strides});
+        place = elements.advance(place, own_width);
+      }
+    }
   }
 
   Layout layout_;
@@ -95,7 +99,7 @@ template <int Axis, class X>
 std::vector<X> parts_of(std::string_view op, const X& x, std::span<const std::int64_t> sizes) {
   std::vector<X> parts;
   parts.reserve(sizes.size());
-  for (const VariablePtr& part : Splitting<>::of(op, *variable_of(x), axis_of<Axis, X::axes>, sizes))
+  for (const VariablePtr& part : Splitting<typename X::Device>::of(op, *variable_of(x), axis_of<Axis, X::axes>, sizes))
     parts.emplace_back(part);
   return parts;
 }

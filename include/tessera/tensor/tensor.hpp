@@ -78,7 +78,7 @@ class Tensor : public detail::tag::OnDevice<D> {
   ///@}
   /// A slice or a gradient is a copy, so assigning to it would change nothing. Compilers quote the line, with its
   /// remedy.
-  void operator=(const Tensor&) && = delete;  // A slice or grad() is a copy. Use cat, where, copy_ or set_grad.
+  void operator=(const Tensor&) && = delete;  // A slice or grad() is a copy. Use copy_slice_, copy_ or set_grad.
   ~Tensor() = default;
 
   /// Never compiles; it is here to name the remedy.
