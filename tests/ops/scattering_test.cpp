@@ -134,11 +134,18 @@ TEST_CASE("masked_select, nonzero and repeat_interleave by counts") {
                                          [](auto x, auto counts) { return repeat_interleave<1>(x, counts); }));
 
   using Truths = Of<3, S0, bool>;
-  const auto selection = [](Variables x) { return detail::SelectionFor<X, Truths>::run(x[0], x[1]); };
+  const auto selection = [](Variables x) {
+    using Op = detail::SelectionFor<X, Truths>;
+    const auto rows = Op::by_rows(x[0], x[1]->array->distribution().sbp);
+    return Op::select(rows, apply_below_types(Op{}, rows, x[1])->array);
+  };
+  const auto coordinates = [](Variables x) {
+    const auto rows = detail::NonzeroOf<Truths>::by_rows(x[0], x[0]->array->distribution().sbp);
+    return detail::NonzeroOf<Truths>::select(rows, rows->array);
+  };
   CHECK(sweep<X, Truths>(selection, {sample({4, 3, 2}), integers({4, 3, 1}, 0, 1)}));
   CHECK(sweep<X, Truths>(selection, {sample({3, 3, 2}), integers({1, 1, 2}, 0, 0)}));
-  CHECK(sweep<Truths>([](Variables x) { return detail::NonzeroOf<Truths>::run(x[0], x[0]); },
-                      {integers({3, 4, 2}, 0, 1)}));
+  CHECK(sweep<Truths>(coordinates, {integers({3, 4, 2}, 0, 1)}));
 
   CHECK(refuses("masked_select: the mask [2, 3] does not broadcast to [2, 4, 3]",
                 [](X& x, const auto& all) { masked_select(x, zeros<Mask>(all, {2, 3})); }));

@@ -91,22 +91,27 @@ struct Selection {
     copy_into(y, mask);
   }
 
-  /// The whole of `masked_select`, or of `nonzero`, whose `x` is its mask.
-  static VariablePtr run(VariablePtr x, const VariablePtr& mask) {
+  /// `x` as this op takes it beside a mask under the SBP `mask`, so that it is converted only once.
+  static VariablePtr by_rows(const VariablePtr& x, const MeshSbp& mask) {
     refuse_in_captured_step(name);
-    const Distribution given = x->array->distribution();
-    const auto choice = choose(signatures(), std::array{given.sbp, mask->array->distribution().sbp});
-    const Layout rows = layout_of<D, T, Contiguous<N>>(given.with_sbp(choice.operands[0]));
+    const Distribution& given = x->array->distribution();
+    const Layout rows = layout_of<D, T, Contiguous<N>>(given.with_sbp(sbp_beside(given.sbp, mask)));
     check_conversion_allowed(name, 0, given, rows.distribution, false);
     check_reduction_allowed(name, rows.distribution.sbp, axis_bit(0));
-    x = convert_variable(x, rows, name);
-    Selection op;
-    const ArrayPtr marks = Typed<Selection>::run(op, {x, Coordinates ? x : mask}, choice, false)->array;
+    return convert_variable(x, rows, name);
+  }
+
+  static constexpr MeshSbp sbp_beside(const MeshSbp& x, const MeshSbp& mask) {
+    return choose(signatures(), std::array{x, mask}).operands[0];
+  }
+
+  /// The result of `masked_select` or `nonzero`, from those of `by_rows` and of this op.
+  static VariablePtr select(const VariablePtr& x, const ArrayPtr& marks) {
     VariablePtr own;
     if constexpr (Coordinates) {
       own = coordinates(marks);
     } else {
-      own = values(given.mesh ? localize(*x) : x, marks);
+      own = values(x->array->distribution().mesh ? localize(*x) : x, marks);
     }
     const Distribution& where = marks->distribution();
     if (!where.mesh) return own;
@@ -160,7 +165,10 @@ using Nonzero = Tensor<typename M::Device, std::int64_t, Contiguous<2>, typename
 template <AnyTensor X, AnyTensor M>
 detail::Selected<X, M> masked_select(const X& x, const M& mask) {
   if constexpr (detail::InferenceFor<detail::SelectionFor<X, M>, X, M>::accepts()) {
-    return detail::Selected<X, M>(detail::SelectionFor<X, M>::run(variable_of(x), variable_of(mask)));
+    using Op = detail::SelectionFor<X, M>;
+    using Rows = detail::PolicyOf<detail::encode(Op::sbp_beside(X::Sbp::value, M::Sbp::value))>;
+    const WithSbp<WithFormat<X, Contiguous<X::axes>>, Rows> rows(Op::by_rows(variable_of(x), M::Sbp::value));
+    return detail::Selected<X, M>(Op::select(variable_of(rows), variable_of(apply(Op{}, rows, mask))->array));
   } else {
     __builtin_unreachable();
   }
@@ -170,8 +178,9 @@ detail::Selected<X, M> masked_select(const X& x, const M& mask) {
 /// and called as `masked_select` is.
 template <AnyTensor X>
 detail::Nonzero<detail::Truths<X>> nonzero(const X& x) {
-  const detail::VariablePtr mask = variable_of(cast<bool>(x));
-  return detail::Nonzero<detail::Truths<X>>(detail::NonzeroOf<detail::Truths<X>>::run(mask, mask));
+  using Op = detail::NonzeroOf<detail::Truths<X>>;
+  const detail::VariablePtr mask = Op::by_rows(variable_of(cast<bool>(x)), detail::Truths<X>::Sbp::value);
+  return detail::Nonzero<detail::Truths<X>>(Op::select(mask, mask->array));
 }
 
 }  // namespace tessera

@@ -3,6 +3,7 @@
 #include <array>
 #include <concepts>
 #include <cstddef>
+#include <map>
 #include <span>
 #include <string>
 #include <tuple>
@@ -10,6 +11,7 @@
 #include <utility>
 
 #include <tessera/core/function_ref.hpp>
+#include <tessera/sbp/conversion.hpp>
 #include <tessera/tensor/op.hpp>
 #include <tessera/tensor/tensor.hpp>
 
@@ -58,13 +60,21 @@ TypedFunction<Function, Xs...> on(Function function) {
   return {function};
 }
 
+/// What `conversion_for` is to `apply`. Backward follows it, so it is kept for as long as the calling rank runs.
+inline const Conversion* lasting_conversion(const MeshSbp& from, const MeshSbp& to) {
+  thread_local std::map<std::pair<int, int>, Conversion> known;
+  return &known.try_emplace({encode(from), encode(to)}, conversion_between(from, to)).first->second;
+}
+
 /// `apply`, with the signature chosen at run time.
 template <Operation Op, std::same_as<VariablePtr>... Operands>
 auto apply_below_types(Op op, const Operands&... operands) {
   static constexpr auto signatures = Op::signatures();
   const auto choice =
       choose(signatures, std::array<MeshSbp, sizeof...(Operands)>{operands->array->distribution().sbp...});
-  return Typed<Op>::run(op, {operands...}, choice, false);
+  std::size_t i = 0;
+  const std::array conversions{lasting_conversion(operands->array->distribution().sbp, choice.operands[i++])...};
+  return Typed<Op>::run(op, {operands...}, choice, conversions, false);
 }
 
 /// An op to be copied for each run, or a function that makes one.
