@@ -22,8 +22,9 @@ namespace tessera::detail {
 /// The model of a tokenizer, which turns one word into tokens. It never changes, so threads share it.
 class Bpe {
  public:
-  /// Refuses any other model. Early files name no type.
-  static const Settings& checked(const Settings& model) {
+  /// The model in a file, unless it is of another kind. Early files name no type.
+  static const Settings& model_in(const Settings& file) {
+    const Settings& model = setting(file, "model");
     require(model.is_object(), "it has no \"model\", so it is no tokenizer.json");
     const char* guess = model.contains("merges")                     ? "BPE"
                         : model.contains("max_input_chars_per_word") ? "WordPiece"

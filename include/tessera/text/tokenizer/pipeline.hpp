@@ -59,7 +59,7 @@ struct TokenFrame {
 /// All that a tokenizer.json describes, with its stages in the order in which a text passes them.
 class TokenizerPipeline {
  public:
-  explicit TokenizerPipeline(const Settings& file) : TokenizerPipeline(file, Bpe::checked(setting(file, "model"))) {}
+  explicit TokenizerPipeline(const Settings& file) : TokenizerPipeline(file, Bpe::model_in(file)) {}
 
   [[nodiscard]] const Vocabulary& vocabulary() const { return vocabulary_; }
   [[nodiscard]] const TokenFrame& frame() const { return frame_; }

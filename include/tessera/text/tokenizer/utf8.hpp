@@ -58,9 +58,8 @@ constexpr std::string_view first_character(std::string_view letters) {
   return letters.empty() ? letters : letters.substr(0, utf8_start(letters).size);
 }
 constexpr std::string_view last_character(std::string_view letters) {
-  std::size_t start = letters.size();
-  while (start > 0 && continues_character(letters[--start])) {
-  }
+  std::size_t start = letters.empty() ? 0 : letters.size() - 1;
+  while (start > 0 && continues_character(letters[start])) --start;
   return letters.substr(start);
 }
 ///@}
