@@ -241,12 +241,6 @@ struct TypedOp {
     }(std::index_sequence_for<Xs...>{});
   }
 
-  /// For a choice that was made at run time.
-  static typename Results::Variables run(Op& op, Variables operands, const Choice<arity, Results::count>& choice,
-                                         bool in_place) {
-    return run(op, std::move(operands), choice, {}, in_place);
-  }
-
  private:
   using First = typename Results::First;
   using Updates = std::conditional_t<Updated != 0, UpdatedOperands, NoUpdatedOperands>;
