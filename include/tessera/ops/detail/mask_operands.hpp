@@ -159,7 +159,7 @@ OpResult<Plain, Xs...> apply_masked(Op op, const AttentionMasks<D, T>& masks, co
       if (contains(given, static_cast<int>(i)))
         choice.operands[plain + i] =
             mask_sbp(Op::name, i, all[plain + i]->array->distribution(), chosen.results[0], all[0]->array->shape()[0]);
-    return OpResult<Plain, Xs...>(Typed<Op>::run(op, all, choice, false));
+    return OpResult<Plain, Xs...>(Typed<Op>::run(op, all, choice, {}, false));
   } else {
     __builtin_unreachable();
   }
