@@ -176,7 +176,7 @@ def check_transformers(root):
             write_png(root / "photos" / name / f"{i}.png", colour)
     photos = [root / "photos" / name / "5.png" for name in COLOURS]
     recipe = "--mixup", 0.8, "--cutmix", 1, "--smoothing", 0.1, "--drop-path", 0.1, "--ema", 0.9
-    for name, size in ("swin.safetensors", 40), ("hugging_face", 12):
+    for name, size in ("swin.safetensors", 28), ("hugging_face", 12):
         def finetune(out, *flags):
             return start(FINETUNE, root / "photos", "--weights", MODELS / name, "--size", size, "--batch", 9, "--epochs", 12,
                          "--lr", 0.01, "--ranks", 2, "--out", root / name / out, *flags)

@@ -40,7 +40,7 @@ void check_swin(const World& world, const nn::StagesFor<S>& stages) {
   const io::Reader weights(folder / "swin.safetensors");
   auto [size, options] = models::swin_options(weights);
   options.drop_path = 0;
-  options.image_size = {28, 20};
+  options.image_size = {28, 24};
   const models::Swin<Device, float, S> model(stages, size, options);
   io::load(weights, model);
   check_model<S>(world, stages, model, "swin");

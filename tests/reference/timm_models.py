@@ -30,10 +30,10 @@ def write(name, model, shape):
 
 with Writer(__file__) as out:
     FOLDER.mkdir(exist_ok=True)
-    # 14 x 10 patches: windows are padded and shifted, odd sides merge, and the last layer has a smaller window.
-    swin = timm.models.SwinTransformer(img_size=(28, 20), patch_size=2, num_classes=5, embed_dim=6, depths=(2, 2, 1),
+    # 14 x 12 patches: windows are padded and shifted, odd sides merge, and the last layer has a smaller window.
+    swin = timm.models.SwinTransformer(img_size=(28, 24), patch_size=2, num_classes=5, embed_dim=6, depths=(2, 2, 1),
                                        num_heads=(1, 2, 4), window_size=4, mlp_ratio=2, drop_path_rate=0)
-    write("swin", randomised(swin), (4, 3, 28, 20))
+    write("swin", randomised(swin), (4, 3, 28, 24))
     vit = timm.models.VisionTransformer(img_size=12, patch_size=4, num_classes=5, embed_dim=8, depth=3, num_heads=4, mlp_ratio=2)
     write("vit", randomised(vit), (4, 3, 12, 12))
     config = transformers.ViTConfig(image_size=12, patch_size=4, num_labels=5, hidden_size=8, num_hidden_layers=3,

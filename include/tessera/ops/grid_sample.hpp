@@ -73,7 +73,8 @@ struct SampleGrid : GridKernel<T, N, K, Tile> {
       for (std::int64_t c = channels.begin; c < channels.end; ++c) {
         Wide<T> sum = 0;
         unrolled<Taps::count>([&](std::size_t tap) {
-          if (inside || taps.offset[tap] >= 0) sum += taps.weight[tap] * widen(image[c * p.x_channel + taps.offset[tap]]);
+          if (inside || taps.offset[tap] >= 0)
+            sum += taps.weight[tap] * widen(image[c * p.x_channel + taps.offset[tap]]);
         });
         to[c * p.y_channel] = convert<T>(sum);
       }
@@ -125,7 +126,8 @@ struct GridGradients : GridKernel<T, N, K, Tile> {
       }
       products[i] = sums;
       if (dgrid == nullptr || channels.end < p.channels) return;
-      unrolled<N>([&](std::size_t axis) { (dgrid + listed * std::int64_t{N})[axis] = convert<T>(taps.slope(axis, sums)); });
+      unrolled<N>(
+          [&](std::size_t axis) { (dgrid + listed * std::int64_t{N})[axis] = convert<T>(taps.slope(axis, sums)); });
     });
   }
 };

@@ -63,7 +63,8 @@ struct GroupSlab {
     if (shape.inner > 0) run_streaming<MapChannels<W>>(shape, items(), past_caches, op);
   }
 
-  /// How far ahead the second sweep fetches, so that memory is read while it writes: the next slab, if both fit the cache.
+  /// How far ahead the second sweep fetches, so that memory is read while it writes: the next slab, if both fit the
+  /// cache.
   [[nodiscard]] std::int64_t ahead() const {
     const std::int64_t size = shape.outer * shape.channels * shape.inner;
     return size <= 1 << 15 ? size : 0;

@@ -106,8 +106,8 @@ struct LargestOfRow : LargestOfWindow<T> {
   }
 
  private:
-  /// The candidates are at `pixel`, plus with `Columns` their `starts`. Columns meet out of order, so a tie then goes to
-  /// the lower pixel.
+  /// The candidates are at `pixel`, plus with `Columns` their `starts`. Columns meet out of order, so a tie then goes
+  /// to the lower pixel.
   template <bool Columns, class V>
   static void fold(std::int64_t count, const V* values, const std::int32_t* starts, std::int64_t pixel, W* best,
                    std::int32_t* winners) {

@@ -25,7 +25,7 @@ struct GridAxis {
   GridPadding padding;
   bool align_corners;
   W scale = static_cast<W>(align_corners ? extent - 1 : extent) / 2;  ///< Pixels for each unit of a coordinate.
-  W edge = align_corners ? 0 : W(-0.5);                              ///< The position of -1.
+  W edge = align_corners ? 0 : W(-0.5);                               ///< The position of -1.
 
   /// In pixels. A NaN counts as -1, and an infinity as very far.
   [[nodiscard]] TESSERA_HOST_DEVICE W position(W coordinate) const {
@@ -130,11 +130,13 @@ struct PointTaps {
   }
 
   /// The derivative of a sample by a coordinate, if the pixels have these `values`.
-  [[nodiscard, gnu::always_inline]] TESSERA_HOST_DEVICE W slope(std::size_t by, const std::array<W, count>& values) const {
+  [[nodiscard, gnu::always_inline]] TESSERA_HOST_DEVICE W slope(std::size_t by,
+                                                                const std::array<W, count>& values) const {
     W sum = 0;
     unrolled<count>([&](std::size_t tap) {
       W term = values[tap];
-      unrolled<N>([&](std::size_t axis) { term *= (axis == by ? along[axis].slope : along[axis].weight)[digit(tap, axis)]; });
+      unrolled<N>(
+          [&](std::size_t axis) { term *= (axis == by ? along[axis].slope : along[axis].weight)[digit(tap, axis)]; });
       sum += term;
     });
     return sum;
