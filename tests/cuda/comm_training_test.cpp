@@ -61,11 +61,11 @@ struct Chain {
   Parameters<D> parameters;
 };
 
-/// Weight 4 is never used. Returns the weights after each step, and the bytes of its all-reduces.
+/// Weight 4 is never used. Returns the weights after each step, and the bytes of its reductions.
 template <class D>
-Floats train_unevenly(World& world) {
+Floats train_unevenly(World& world, bool split_state) {
   const Chain<D> chain(world.placement());
-  optim::Sgd<D> optimizer(chain.parameters, {.lr = 0.25, .weight_decay = 0.5});
+  optim::Sgd<D> optimizer(chain.parameters, {.lr = 0.25, .weight_decay = 0.5, .split_state = split_state});
   const bool first = world.rank() == 0;
   const auto x = tensor_of<On<D>>(world.rank(), {Chain<D>::width});
   const auto loss = [&](const std::vector<int>& layers) { return sum(chain.through(layers, x)); };
@@ -93,7 +93,8 @@ Floats train_unevenly(World& world) {
       optimizer.minimize(
           sum(chain.through({1, 2, 3}, on_backward(chain.through({0}, x), [&] { backward(loss({3})); }))));
     }
-    if (step < 5) results.push_back(static_cast<float>((world.traffic() - before).bytes(Collective::all_reduce)));
+    const Collective kind = split_state ? Collective::reduce_scatter : Collective::all_reduce;
+    if (step < 5) results.push_back(static_cast<float>((world.traffic() - before).bytes(kind)));
     for (const auto& weight : chain.weights) {
       const Floats values = to_vector(weight);
       results.insert(results.end(), values.begin(), values.end());
@@ -106,7 +107,10 @@ Floats train_unevenly(World& world) {
 }
 
 TEST_CASE_FIXTURE(SmallBuckets, "minimize reduces each gradient once, however the ranks' graphs differ") {
-  on_gpus(2, [](World& world) { CHECK(train_unevenly<Cuda>(world) == train_unevenly<Cpu>(world)); });
+  on_gpus(2, [](World& world) {
+    for (const bool split_state : {false, true})
+      CHECK(train_unevenly<Cuda>(world, split_state) == train_unevenly<Cpu>(world, split_state));
+  });
 }
 
 #ifdef TESSERA_TEST_DOUBLES
@@ -115,9 +119,12 @@ using doubles::NcclFault;
 
 TEST_CASE_FIXTURE(SmallBuckets, "buckets are in NCCL's stream while backward's kernels still run") {
   const doubles::Machine machine({.gpus = 2});
-  on_ranks(2, [](World& world) {
+  bool split_state = false;
+  SUBCASE("data parallelism") {}
+  SUBCASE("ZeRO-1") { split_state = true; }
+  on_ranks(2, [&](World& world) {
     const Chain<Cuda> chain(world.placement());
-    optim::Sgd<Cuda> optimizer(chain.parameters, {.lr = 1});
+    optim::Sgd<Cuda> optimizer(chain.parameters, {.lr = 1, .split_state = split_state});
     std::size_t started = 0;
     const auto look = [&] {
       Cuda::synchronize();  // Backward's kernels so far end, although no bucket can.
@@ -128,8 +135,8 @@ TEST_CASE_FIXTURE(SmallBuckets, "buckets are in NCCL's stream while backward's k
     doubles::nccl_log().clear();
     doubles::set_nccl_fault(NcclFault::stall);
     optimizer.minimize(sum(chain.through({1, 2, 3, 4}, x)));
-    CHECK(started == 4);
-    CHECK(doubles::nccl_log().size() == 5);
+    CHECK(started == (split_state ? 2 : 4));  // A flat bucket is one call.
+    CHECK(doubles::nccl_log().size() == (split_state ? 4 : 5));
     for (const auto& weight : chain.weights) CHECK(to_vector(weight) == Floats(Chain<Cuda>::width, -2));
   });
 }

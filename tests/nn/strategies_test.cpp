@@ -62,10 +62,6 @@ bool is_about(std::int64_t bytes, std::int64_t elements) {
 /// What a rank sends in an all-reduce of floats.
 std::int64_t all_reduced(std::int64_t elements, int ranks) { return 2 * elements * bytes_each * (ranks - 1) / ranks; }
 
-std::int64_t numel(const TrainingRun& run, std::size_t axes) {
-  return run.model->parameters().filter([&](const auto& each) { return each.shape().size() == axes; }).numel();
-}
-
 TEST_CASE("every strategy gives one rank's loss curve, with dropout, clipping and recomputation") {
   const int steps = on_doubles ? 2 : 20;
   const auto curve = [&](const TrainingRun& run) {
@@ -212,28 +208,25 @@ TEST_CASE("ZeRO-1 keeps 1/n of the optimizer's state, and sends what data parall
   }));
 }
 
-TEST_CASE("ZeRO-3 keeps 1/n of everything and two whole layers, and moves no activation") {
+TEST_CASE("ZeRO-3 keeps 1/n of everything and three whole blocks, however deep the model, and moves no activation") {
   CHECK_NOTHROW(on_ranks({2, 4}, [](World& world) {
-    // The largest layer alone and whole: its weight, its gradient and its kernels' scratch.
-    const std::int64_t width = wide.model.width;
-    const auto x =
-        nn::parameter(ones<Matrix<Split<0>, float>>(world.placement(), {wide.rows * wide.model.context, width}));
-    backward(sum(nn::Linear<Device, float>(world.placement(), width, 4 * width)(x)));
-    const std::int64_t one_layer = peak(world);
-
-    const TrainingRun run = gpt_run("zero3", world, wide);
-    const std::int64_t count = run.model->parameters().numel(), n = world.size();
-    expect(is_about(in_use(world), count / n));
+    RunSettings deep = wide;
+    deep.model.layers = on_doubles ? 4 : 12;
+    const TrainingRun run = gpt_run("zero3", world, deep);
+    const std::int64_t count = run.model->parameters().numel(), n = world.size(), width = wide.model.width;
+    const std::int64_t shard = in_use(world);
+    expect(is_about(shard / deep.model.layers * 4, count / n / deep.model.layers * 4));
     run.step();
-    expect(is_about(in_use(world) / 3, count / n));
+    expect(is_about(in_use(world) / 3 / deep.model.layers * 4, count / n / deep.model.layers * 4));
     const StepTraffic sent(world, run);
 
-    // One more weight's worth covers the activations and the parts of a gradient that arrive. The model has 12.
-    expect(peak(world) < 4 * count / n * bytes_each + one_layer + 4 * width * width * bytes_each);
+    // A block computes while the next one's weights and the last one's gradients travel.
+    const std::int64_t block = 12 * width * width + 13 * width;
+    MESSAGE((peak(world) - 4.0 * shard) / (block * bytes_each));
+    expect(peak(world) < 4 * shard + 3 * block * bytes_each + block * bytes_each / 2);
 
-    // The tied weight is used twice, and the embeddings' backward needs no weight.
-    const std::int64_t tied = wide.model.vocabulary * width, places = wide.model.context * width;
-    const std::int64_t forward = count + tied, backward = numel(run, 2) - places;
+    // The tied weight is used twice. Backward needs no embedding, and finds the output layer's weight still there.
+    const std::int64_t forward = count + wide.model.vocabulary * width, backward = deep.model.layers * block;
     expect(sent.all.bytes(all_gather) == (forward + backward) * bytes_each * (n - 1) / n);
     expect(sent.all.bytes(reduce_scatter) == forward * bytes_each * (n - 1) / n);
     expect(sent.bytes() == sent.all.bytes(all_gather) + sent.all.bytes(reduce_scatter) + all_reduced(4, world.size()));

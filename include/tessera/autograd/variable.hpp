@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -24,6 +25,8 @@ TESSERA_PROCESS_WIDE inline bool& recording_enabled() {
   return enabled;
 }
 
+class TESSERA_VISIBLE BucketedWeight;
+
 /// What a `Tensor` is a handle to.
 struct Variable {
   ArrayPtr array;
@@ -35,6 +38,10 @@ struct Variable {
   bool has_optimizer = false;
   bool differs_by_rank = false;  ///< Whether the replicas of this buffer have each been updated from a rank's own data.
   const void* run_time = &creation_count();  ///< Tells apart copies of the library that a linker has not merged.
+
+  // What an optimizer has settled for a parameter.
+  bool keeps_width = false;                  ///< Whether ranks add its 16-bit gradients in 16 bits.
+  std::shared_ptr<BucketedWeight> bucket{};  ///< Where ops get it from under ZeRO-3.
 
   [[nodiscard]] bool is_recorded() const { return node && recording_enabled(); }
   [[nodiscard]] bool holds_leaf() const { return shares_leaf || (node && node->is_leaf()); }

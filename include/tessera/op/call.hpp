@@ -14,8 +14,8 @@
 #include <tessera/op/alignment.hpp>
 #include <tessera/op/context.hpp>
 #include <tessera/op/gathered_weight.hpp>
-#include <tessera/sbp/conversion.hpp>
 #include <tessera/op/stand_ins.hpp>
+#include <tessera/sbp/conversion.hpp>
 #include <tessera/sbp/signatures.hpp>
 
 // All that calling an op involves apart from its own kernels, below the types and compiled once.
@@ -114,12 +114,8 @@ class OpCall {
     note_summand(0, result.distribution);
 
     if (in_place) claim_first_operand(result);
-    for (std::size_t i = 0; i < layouts.size(); ++i) {
-      const VariablePtr given =
-          std::exchange(operands[i], convert_variable(operands[i], layouts[i], name_, sbps.operands[i]));
-      if (info.saves_weights && GatheredWeight::applies(*given, layouts[i].distribution, layouts[0].distribution))
-        weights_.push_back({given->array, operands[i]->array});
-    }
+    for (std::size_t i = 0; i < layouts.size(); ++i)
+      convert(operands[i], layouts[i], sbps.operands[i], layouts[0].distribution, info.saves_weights);
     if (in_place) {
       result_ = overwritten_->array;
     } else {
@@ -201,6 +197,16 @@ class OpCall {
     return layouts;
   }
 
+  void convert(VariablePtr& operand, const Layout& to, const Conversion* planned, const Distribution& batch,
+               bool saves_weights) {
+    const VariablePtr given = operand;
+    const AxisSet along = gathered_for_batch(*given, to.distribution, batch);
+    const VariablePtr gathered = along != 0 && given->bucket ? given->bucket->gather(*given, along, name_) : nullptr;
+    operand = convert_variable(gathered ? gathered : given, to, name_, planned);
+    if (saves_weights && along != 0 && to.distribution.shape.size() > 1)
+      weights_.push_back({given->array, operand->array, gathered ? given->bucket : nullptr, along});
+  }
+
   void note_summand(int result, const Distribution& where) {
     const AxisSet partial = partial_axes(where.sbp);
     if (partial != 0 && where.has_self() && !where.mesh->is_first_along(partial)) later_summands_ |= axis_bit(result);
@@ -242,7 +248,7 @@ class OpPullback : public Pullback {
  public:
   [[gnu::noinline]] explicit OpPullback(OpCall& call)
       : context_(call.context()), op_(call.name_), reshapes_(call.reshapes_), weights_(std::move(call.weights_)) {
-    for (const GatheredWeight& weight : weights_) weight.release();
+    for (GatheredWeight& weight : weights_) weight.release();
     layouts_.reserve(call.operands_.size());
     for (const VariablePtr& operand : call.operands_) layouts_.push_back(operand->array->layout.gradient());
   }

@@ -12,6 +12,7 @@
 #include <tessera/optim/rule.hpp>
 #include <tessera/optim/state.hpp>
 #include <tessera/optim/update.hpp>
+#include <tessera/parallel/buckets/conversions.hpp>
 #include <tessera/parallel/reduce_gradients.hpp>
 #include <tessera/parallel/split_state.hpp>
 
@@ -80,14 +81,14 @@ class ParameterGroup {
     ParameterShards<states> shards;
     shards.factor = factor;
     shards.options = replayed;
-    List<Part> parts;
+    List<BucketItem> parts;
     for (std::int64_t i = which.begin; i < which.end; ++i) {
       const Array* gradient = gradient_here(parameter(i));
       if (gradient == nullptr) continue;
       const ArrayPtr& whole = parameter(i).array;
       whole->mark_written();
       const ArrayPtr values = splits_state_ ? convert_array(whole, gradient->layout, "step") : whole;
-      if (values != whole) parts.push_back({whole.get(), values});
+      if (values != whole) parts.push_back({.array = values, .to = whole->layout, .into = whole});
       State& state = states_[static_cast<std::size_t>(i)];
       if (has_master(*whole) && !state.master) state.master = zero_array(wide_layout(values->layout));
       if (stateful) complete(state, values->layout);
@@ -100,7 +101,7 @@ class ParameterGroup {
     } else if constexpr (may_keep_no_state) {
       run_updates<D, Rule>(now, shards, std::index_sequence<>());
     }
-    for (auto& [whole, part] : parts) copy_shard(*whole, *convert_array(std::move(part), whole->layout, "step"));
+    if (!parts.empty()) convert_in_buckets(std::move(parts), "step");
   }
 
   void list_state(const std::string& name, OptimizerState& all) {
@@ -122,11 +123,6 @@ class ParameterGroup {
   static constexpr bool has_split_option = requires(Rule::Options given) { given.split_state; };
   static constexpr bool may_keep_no_state = requires(Rule::Options given) { Rule::keeps_state(given); };
   using State = ParameterState<states>;
-
-  struct Part {
-    const Array* whole;  ///< The parameter that it is a copy from.
-    ArrayPtr values;
-  };
 
   static bool has_master(const Array& values) { return values.elements().wide != nullptr; }
 

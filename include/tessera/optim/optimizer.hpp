@@ -25,6 +25,7 @@
 #include <tessera/parallel/pipeline/stages.hpp>
 #include <tessera/parallel/reduce_gradients.hpp>
 #include <tessera/parallel/split_state.hpp>
+#include <tessera/parallel/zero3/plan.hpp>
 #include <tessera/tensor/backward.hpp>
 
 namespace tessera::optim {
@@ -51,6 +52,10 @@ class Optimizer {
                 "\" is in two groups. Leave it out of one");
     detail::stay_eager("makes an optimizer, or adds a group");
     groups_.push_back(Group(parameters, options));
+    detail::WeightPlan plan;
+    for (const Group& group : groups_)
+      for (const NamedTensor<D>& each : group.parameters()) plan.add(each.name(), *variable_of(each));
+    set_16_bit_reduction(keeps_width_);
   }
 
   /// A group's options, which may be changed between steps.
@@ -72,6 +77,17 @@ class Optimizer {
   /// From now on, this optimizer's `backward` and `minimize` scale the loss, so that small `Half` gradients survive. A
   /// step whose gradients have overflowed on any rank is skipped on all, and lowers the scale.
   void set_loss_scaling(const LossScalingOptions& options = {}) { factor_.set_scaling(options); }
+
+  /// From now on, GPUs send the gradients of 16-bit parameters in 16 bits, where they would widen them to `float`. That
+  /// halves the bytes, but a sum over more than two ranks is rounded after each addition. Call it on every rank.
+  void set_16_bit_reduction(bool wanted = true) {
+    detail::stay_eager("calls set_16_bit_reduction");
+    keeps_width_ = wanted;
+    for (const Group& group : groups_)
+      for (const NamedTensor<D>& each : group.parameters())
+        if (detail::Variable& parameter = *variable_of(each); std::exchange(parameter.keeps_width, wanted) != wanted)
+          parameter.array->storage->count_outer_change();
+  }
 
   /// The learning rate of a group's next step.
   [[nodiscard]] double lr(std::size_t group = 0) const {
@@ -239,7 +255,10 @@ class Optimizer {
     for (const Group& group : groups_)
       detail::collect_trainable(group.parameters(), group.splits_state() ? split : whole);
     if constexpr (D::asynchronous) {
-      detail::GradientOverlap(loss, whole).run(differentiate);
+      detail::GradientOverlap overlap(loss);
+      overlap.add(whole, &detail::own_layout);
+      overlap.add(split, &detail::divided_layout);
+      overlap.run(differentiate);
     } else {
       update_early(loss, differentiate);  // No core is idle, so nothing is gained by reducing meanwhile.
     }
@@ -252,7 +271,7 @@ class Optimizer {
     const detail::StepAgreement<> shared = agreement();
     shared.check(writes_);
     detail::reduce_gradients(whole);
-    detail::scatter_gradients(split);
+    detail::reduce_gradients(split, &detail::divided_layout);
     const double* factor = factor_.decide(all, !split.empty());
     for (std::size_t i = 0; i < groups_.size(); ++i)
       groups_[i].update(lr_at(i, steps_), factor, {0, groups_[i].size()}, replayed_options(i));
@@ -274,7 +293,8 @@ class Optimizer {
   detail::GradientFactor<D> factor_;
   std::int64_t steps_ = 0;
   std::int64_t writes_ = 0;  // To replicated parameters, up to the end of the last step.
-  bool seeded_ = false;      // Whether the gradients come from this optimizer's `backward`.
+  bool keeps_width_ = false;
+  bool seeded_ = false;  // Whether the gradients come from this optimizer's `backward`.
 };
 
 }  // namespace tessera::optim

@@ -3,17 +3,18 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <span>
 #include <utility>
 
 #include <tessera/autograd/backward_order.hpp>
 #include <tessera/autograd/backward_pass.hpp>
+#include <tessera/autograd/late_gradients.hpp>
 #include <tessera/autograd/variable.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/on_demand.hpp>
+#include <tessera/parallel/buckets/conversions.hpp>
 #include <tessera/parallel/reduce_gradients.hpp>
 
 // Reducing gradients while the last backward before a step still runs.
@@ -32,21 +33,24 @@ inline std::size_t first_bucket_bytes = std::size_t{1} << 20U;
 template <class = OnDemand>
 class GradientOverlap {
  public:
-  GradientOverlap(const Node* loss, std::span<const Variable* const> parameters) {
+  explicit GradientOverlap(const Node* loss) : loss_(loss) {}
+
+  /// `parameters` and `reduced` are as for `reduce_gradients`.
+  void add(std::span<const Variable* const> parameters, ReducedLayout reduced) {
     for (const auto& [mesh, members] : group_by_mesh(parameters)) {
       List<const Variable*> replicated;
       std::size_t bytes = 0;
       for (const Variable* each : members)
-        if (replicas(*each) > 1) bytes += share_of(*replicated.push_back(each));
+        if (replicas(*each) > 1) bytes += mean_shard_bytes(replicated.push_back(each)->array->layout);
       if (bytes <= first_bucket_bytes) continue;
-      if (order_.size() == 0) order_ = BackwardOrder(loss);
-      plan(*mesh, replicated);
+      if (order_.size() == 0) order_ = BackwardOrder(loss_);
+      plan(*mesh, replicated, reduced);
     }
   }
 
   /// Afterwards the parameters of the started buckets have reduced gradients, as after `reduce_gradients`.
   void run(FunctionRef<void()> backward) {
-    if (buckets_.empty()) return backward();
+    if (batches_.empty()) return backward();
     std::int64_t left = order_.size();
     const auto after_node = [&](const Node& node) {
       if (left > 0 && &node == order_.next(left)) start_buckets(--left);  // Others are of a backward within a node.
@@ -64,13 +68,12 @@ class GradientOverlap {
   }
 
  private:
-  struct Bucket {
-    List<const Variable*> parameters;
-    std::size_t bytes = 0;
-    bool full = false;
+  /// Gradients that start together.
+  struct Batch {
+    ReducedLayout reduced;
+    List<const Variable*> parameters{};
     std::int64_t left = 0;  ///< It starts when that many nodes are left.
-    List<ArrayPtr> gradients;
-    std::shared_ptr<Request> request;
+    BucketedConversions<> conversions{};
   };
 
   /// A parameter, and the nodes that are left when its gradient is complete.
@@ -79,16 +82,9 @@ class GradientOverlap {
     const Variable* parameter;
   };
 
-  static AxisSet replica_axes(const Variable& parameter) { return broadcast_axes(parameter.array->distribution().sbp); }
-
   static std::int64_t replicas(const Variable& parameter) {
-    return parameter.array->distribution().mesh->size_along(replica_axes(parameter));
-  }
-
-  /// The bytes of the mean shard, which all ranks reckon alike.
-  static std::size_t share_of(const Variable& parameter) {
-    const Array& array = *parameter.array;
-    return array.elements().bytes(array.shape().product() / (array.distribution().mesh->size() / replicas(parameter)));
+    const Distribution& where = parameter.array->distribution();
+    return where.mesh->size_along(broadcast_axes(where.sbp));
   }
 
   static void take_least(const Mesh& mesh, List<std::int64_t>& values) {
@@ -101,7 +97,7 @@ class GradientOverlap {
     communicator_of(mesh, call.origin).all_reduce(mesh.group(), call, {&whole, 1});
   }
 
-  void plan(const Mesh& mesh, const List<const Variable*>& parameters) {
+  void plan(const Mesh& mesh, const List<const Variable*>& parameters, ReducedLayout reduced) {
     List<std::int64_t> left;
     left.reserve(parameters.size() + 1);
     for (const Variable* each : parameters) left.push_back(order_.left_after(*each->node));
@@ -129,63 +125,50 @@ class GradientOverlap {
       if (tails[2 * i] == ~tails[2 * i + 1]) common = std::max(common, in_order[i].left);
     if (common == 0) return;
 
-    List<Bucket> planned;
+    Batch batch{reduced};
+    std::size_t bytes = 0;
     std::size_t capacity = first_bucket_bytes;
-    for (const auto& [place, parameter] : in_order) {
-      Bucket& bucket = open_bucket(planned, *parameter);
-      bucket.parameters.push_back(parameter);
-      bucket.bytes += share_of(*parameter);
-      bucket.left = std::min(place, common);
-      if (bucket.bytes < capacity) continue;
-      bucket.full = true;
-      capacity = std::min(4 * capacity, GradientBucket::capacity);
+    for (const Completion& each : in_order) {
+      bytes += mean_shard_bytes(batch.parameters.push_back(each.parameter)->array->layout);
+      if (bytes < capacity && &each != &in_order.back()) continue;
+      batch.left = std::min(each.left, common);
+      const std::size_t place = batches_.partition_point([&](const Batch& other) { return other.left >= batch.left; });
+      batches_.insert(place, std::exchange(batch, {reduced}));
+      bytes = 0;
+      capacity = std::min(4 * capacity, bucket_capacity);
     }
-    for (Bucket& bucket : planned) {
-      const std::size_t place =
-          buckets_.partition_point([&](const Bucket& other) { return other.left >= bucket.left; });
-      buckets_.insert(place, std::move(bucket));
-    }
-  }
-
-  /// The one that is being filled with this parameter's dtype and replicas, or else a new one.
-  static Bucket& open_bucket(List<Bucket>& planned, const Variable& parameter) {
-    for (Bucket& bucket : planned) {
-      const Variable& first = *bucket.parameters[0];
-      if (!bucket.full && first.array->layout.elements == parameter.array->layout.elements &&
-          replica_axes(first) == replica_axes(parameter))
-        return bucket;
-    }
-    return planned.push_back({});
   }
 
   /// A parameter is without its gradient meanwhile, so nothing can touch what is being reduced.
   void start_buckets(std::int64_t left) {
-    for (; started_ < buckets_.size() && buckets_[started_].left >= left; ++started_) {
-      Bucket& bucket = buckets_[started_];
-      GradientBucket call;
-      for (const Variable* each : bucket.parameters)
-        call.add(*bucket.gradients.push_back(take_partial_gradient(*each)));
-      bucket.request = call.start();
+    for (; started_ < batches_.size() && batches_[started_].left >= left; ++started_) {
+      Batch& batch = batches_[started_];
+      List<BucketItem> items;
+      for (const Variable* each : batch.parameters) {
+        // ZeRO-3 may still have its gradient.
+        if (const WholeBackward* backward = current<WholeBackward>(); backward != nullptr && each->bucket)
+          backward->deliver();
+        items.push_back(take_partial_gradient(*each, batch.reduced));
+      }
+      batch.conversions = {std::move(items), gradient_reduction};
+      batch.conversions.start();
     }
   }
 
   void finish() {
-    for (std::size_t k = 0; k < buckets_.size(); ++k) {
-      Bucket& bucket = buckets_[k];
-      if (bucket.request) std::exchange(bucket.request, nullptr)->wait();
-      for (std::size_t i = 0; i < bucket.gradients.size(); ++i) {
-        const Variable& parameter = *bucket.parameters[i];
-        ArrayPtr gradient = std::move(bucket.gradients[i]);
-        if (k < started_) gradient = make_array(parameter.array->layout, gradient->storage);
+    for (std::size_t k = 0; k < started_; ++k) {
+      const Variable* const* parameter = batches_[k].parameters.begin();
+      for (ArrayPtr& gradient : batches_[k].conversions.finish()) {
+        Node& leaf = *(*parameter++)->node;
         // A backward within a node may have brought more. The step will reduce that.
-        if (ArrayPtr late = std::exchange(parameter.node->gradient, std::move(gradient)).take())
-          parameter.node->accumulate(std::move(late));
+        if (ArrayPtr late = std::exchange(leaf.gradient, std::move(gradient)).take()) leaf.accumulate(std::move(late));
       }
     }
   }
 
+  const Node* loss_;
   BackwardOrder order_;
-  List<Bucket> buckets_;  // In the order of their starts.
+  List<Batch> batches_;  // In the order of their starts.
   std::size_t started_ = 0;
 };
 

@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <memory>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -14,51 +13,19 @@
 #include <tessera/core/on_demand.hpp>
 #include <tessera/device/cpu/policy.hpp>
 #include <tessera/nn/parameters.hpp>
+#include <tessera/parallel/buckets/conversions.hpp>
 
 // Data parallelism is no more than this file: a `Broadcast` parameter has a `PartialSum` gradient, and before anything
 // reads it, it is all-reduced into the parameter's own SBP.
 
 namespace tessera::detail {
 
-/// Gradients of one dtype that are reduced over the same ranks in one call.
-class GradientBucket {
- public:
-  static constexpr std::size_t capacity = std::size_t{1} << 25U;
+inline constexpr std::string_view gradient_reduction = "the reduction of gradients";
 
-  void add(const Array& gradient) {
-    if (bytes_ >= capacity || (!segments_.empty() && !accepts(gradient))) flush();
-    mesh_ = gradient.distribution().mesh.get();
-    along_ = partial_axes(gradient.distribution().sbp);
-    call_.elements = gradient.layout.elements;
-    call_.layout = hash_combine(call_.layout, gradient.count());
-    call_.shape[0] += gradient.count();
-    bytes_ += gradient.elements().bytes(gradient.count());
-    segments_.push_back({gradient.data(), gradient.data(), gradient.count()});
-  }
+/// Gives the layout in which a step wants the gradient of a parameter with the given one.
+using ReducedLayout = Layout (*)(const Layout& parameter);
 
-  /// See `Communicator::start_all_reduce`. It leaves the bucket empty.
-  [[nodiscard]] std::shared_ptr<Request> start() {
-    const GradientBucket full = std::exchange(*this, {});
-    if (full.segments_.empty()) return nullptr;
-    return communicator_of(*full.mesh_, full.call_.origin)
-        .start_all_reduce(full.mesh_->group(full.along_), full.call_, full.segments_);
-  }
-
-  void flush() {
-    if (const std::shared_ptr<Request> request = start()) request->wait();
-  }
-
- private:
-  [[nodiscard]] bool accepts(const Array& gradient) const {
-    return gradient.layout.elements == call_.elements && partial_axes(gradient.distribution().sbp) == along_;
-  }
-
-  const Mesh* mesh_ = nullptr;
-  AxisSet along_ = 0;
-  Call call_{Collective::all_reduce, "the reduction of gradients", nullptr, {0}};
-  std::size_t bytes_ = 0;
-  List<Segment> segments_;
-};
+inline Layout own_layout(const Layout& parameter) { return parameter; }
 
 /// The low bytes of this rank's count of global random draws, then their complements. The ranks' maximum of these
 /// equals a rank's own only if all counts agree.
@@ -85,7 +52,7 @@ List<bool> agree_on_pending(const Mesh& mesh, std::span<const Variable* const> p
   for (const Variable* parameter : parameters) {
     const ArrayPtr& gradient = parameter->node->gradient.rounded();
     flags.push_back(gradient ? 1 : 0);
-    flags.push_back(gradient && gradient->distribution().sbp == parameter->array->distribution().sbp ? 0 : 1);
+    flags.push_back(gradient && partial_axes(gradient->distribution().sbp) == 0 ? 0 : 1);
     call.layout = hash_combine(call.layout, parameter->array->shape().product());
   }
   const Segment whole{flags.data(), flags.data(), static_cast<std::int64_t>(flags.size())};
@@ -100,26 +67,28 @@ List<bool> agree_on_pending(const Mesh& mesh, std::span<const Variable* const> p
   return pending;
 }
 
-/// Takes this rank's term of a parameter's gradient out of the parameter: zeros if it has none.
-inline ArrayPtr take_partial_gradient(const Variable& parameter) {
+/// Takes this rank's term of a parameter's gradient out of the parameter, zeros if it has none, to be reduced.
+inline BucketItem take_partial_gradient(const Variable& parameter, ReducedLayout reduced) {
   const Layout partial = parameter.array->layout.gradient();
-  const ArrayPtr held = parameter.node->gradient.take();
-  return held ? convert_array(held, partial, "step") : zero_array(partial);
+  ArrayPtr held = parameter.node->gradient.take();
+  return {held ? convert_array(std::move(held), partial, "step") : zero_array(partial),
+          reduced(parameter.array->layout), parameter.keeps_width};
 }
 
 template <class = OnDemand>
-void reduce_on_mesh(const Mesh& mesh, std::span<const Variable* const> parameters) {
+void reduce_on_mesh(const Mesh& mesh, std::span<const Variable* const> parameters, ReducedLayout reduced) {
   const List<bool> pending = agree_on_pending(mesh, parameters);
-  GradientBucket bucket;
+  List<BucketItem> items(parameters.size());
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    if (!pending[i]) continue;
-    const Layout& own = parameters[i]->array->layout;
-    ArrayPtr& gradient = parameters[i]->node->gradient.rounded();
-    gradient = take_partial_gradient(*parameters[i]);
-    if (broadcast_axes(own.distribution.sbp) != 0) bucket.add(*gradient);
-    gradient = make_array(own, gradient->storage);
+    const Variable& parameter = *parameters[i];
+    if (pending[i]) {
+      items[i] = take_partial_gradient(parameter, reduced);
+    } else if (parameter.node->gradient) {
+      items[i] = {parameter.node->gradient.take(), reduced(parameter.array->layout)};
+    }
   }
-  bucket.flush();
+  List<ArrayPtr> results = convert_in_buckets(std::move(items), gradient_reduction);
+  for (std::size_t i = 0; i < parameters.size(); ++i) parameters[i]->node->gradient = std::move(results[i]);
 }
 
 struct ParametersOnMesh {
@@ -141,11 +110,11 @@ inline List<ParametersOnMesh> group_by_mesh(std::span<const Variable* const> par
   return by_mesh;
 }
 
-/// Leaves each parameter's gradient in the parameter's own layout. A parameter that no rank has used keeps having none.
+/// Leaves each parameter's gradient in its `reduced` layout. A parameter that no rank has used keeps having none.
 /// Calling it again reduces nothing twice.
 template <class = OnDemand>
-void reduce_gradients(std::span<const Variable* const> parameters) {
-  for (const auto& [mesh, members] : group_by_mesh(parameters)) reduce_on_mesh(*mesh, members);
+void reduce_gradients(std::span<const Variable* const> parameters, ReducedLayout reduced = &own_layout) {
+  for (const auto& [mesh, members] : group_by_mesh(parameters)) reduce_on_mesh(*mesh, members, reduced);
 }
 
 /// Appends those that are not frozen.

@@ -1,17 +1,13 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
-#include <span>
-#include <utility>
 
-#include <tessera/autograd/variable.hpp>
-#include <tessera/core/list.hpp>
-#include <tessera/core/on_demand.hpp>
-#include <tessera/parallel/reduce_gradients.hpp>
+#include <tessera/array/array.hpp>
+#include <tessera/core/shape.hpp>
+#include <tessera/sbp/sbp.hpp>
 
-// ZeRO-1 is no more than this file: the all-reduce of a gradient is a reduce-scatter and an all-gather, and the update
-// happens between the two.
+// ZeRO-1 is no more than this layout: the all-reduce of a gradient is a reduce-scatter into it and an all-gather out of
+// it, and the update happens between the two.
 
 namespace tessera::detail {
 
@@ -36,19 +32,6 @@ inline Layout divided_layout(const Layout& parameter) {
     if (sbp[k].is_split()) longest[sbp[k].axis] = ceil_div(longest[sbp[k].axis], ranks);
   }
   return parameter.with_sbp(sbp);
-}
-
-/// As `reduce_gradients`, but it leaves each gradient in the parameter's `divided_layout`.
-template <class = OnDemand>
-void scatter_gradients(std::span<const Variable* const> parameters) {
-  for (const auto& [mesh, members] : group_by_mesh(parameters)) {
-    const List<bool> pending = agree_on_pending(*mesh, members);
-    for (std::size_t i = 0; i < members.size(); ++i) {
-      ArrayPtr& gradient = members[i]->node->gradient.rounded();
-      if (pending[i]) gradient = take_partial_gradient(*members[i]);
-      if (gradient) gradient = convert_array(std::move(gradient), divided_layout(members[i]->array->layout), "step");
-    }
-  }
 }
 
 }  // namespace tessera::detail

@@ -3,6 +3,7 @@
 #include <concepts>
 
 #include <tessera/autograd/backward_pass.hpp>
+#include <tessera/autograd/late_gradients.hpp>
 #include <tessera/autograd/variable.hpp>
 #include <tessera/core/error.hpp>
 #include <tessera/tensor/creation.hpp>
@@ -27,7 +28,9 @@ namespace detail {
           root.array->shape());
   root.note_read("backward");
   root.check_history("backward");
+  WholeBackward whole;
   run_backward(root.node, convert_array(seed, root.array->layout.gradient(), "backward"), options.retain_graph);
+  whole.deliver();
 }
 
 }  // namespace detail
