@@ -208,29 +208,39 @@ TEST_CASE("ZeRO-1 keeps 1/n of the optimizer's state, and sends what data parall
   }));
 }
 
-TEST_CASE("ZeRO-3 keeps 1/n of everything and three whole blocks, however deep the model, and moves no activation") {
+TEST_CASE("ZeRO-3 keeps 1/n of everything, and moves no activation") {
   CHECK_NOTHROW(on_ranks({2, 4}, [](World& world) {
-    RunSettings deep = wide;
-    deep.model.layers = on_doubles ? 4 : 12;
-    const TrainingRun run = gpt_run("zero3", world, deep);
+    const TrainingRun run = gpt_run("zero3", world, wide);
     const std::int64_t count = run.model->parameters().numel(), n = world.size(), width = wide.model.width;
-    const std::int64_t shard = in_use(world);
-    expect(is_about(shard / deep.model.layers * 4, count / n / deep.model.layers * 4));
+    expect(is_about(in_use(world), count / n));
     run.step();
-    expect(is_about(in_use(world) / 3 / deep.model.layers * 4, count / n / deep.model.layers * 4));
+    expect(is_about(in_use(world) / 3, count / n));
     const StepTraffic sent(world, run);
 
-    // A block computes while the next one's weights and the last one's gradients travel.
-    const std::int64_t block = 12 * width * width + 13 * width;
-    MESSAGE((peak(world) - 4.0 * shard) / (block * bytes_each));
-    expect(peak(world) < 4 * shard + 3 * block * bytes_each + block * bytes_each / 2);
-
     // The tied weight is used twice. Backward needs no embedding, and finds the output layer's weight still there.
-    const std::int64_t forward = count + wide.model.vocabulary * width, backward = deep.model.layers * block;
+    const std::int64_t block = 12 * width * width + 13 * width;
+    const std::int64_t forward = count + wide.model.vocabulary * width, backward = wide.model.layers * block;
     expect(sent.all.bytes(all_gather) == (forward + backward) * bytes_each * (n - 1) / n);
     expect(sent.all.bytes(reduce_scatter) == forward * bytes_each * (n - 1) / n);
     expect(sent.bytes() == sent.all.bytes(all_gather) + sent.all.bytes(reduce_scatter) + all_reduced(4, world.size()));
   }));
+}
+
+TEST_CASE("beyond its shards, ZeRO-3 takes the memory of a few blocks, however deep the model") {
+  for (const int layers : on_doubles ? std::vector{6} : std::vector{4, 12}) {
+    CHECK_NOTHROW(on_ranks(4, [&](World& world) {
+      RunSettings settings = wide;
+      settings.model.layers = layers;
+      settings.model.recompute = layers == 4;
+      const TrainingRun run = gpt_run("zero3", world, settings);
+      const std::int64_t shards = in_use(world), block = 12 * wide.model.width * wide.model.width * bytes_each;
+      run.step();
+      run.step();
+      // A block computes while the next one's weights and the last one's gradients travel. One more covers the
+      // activations, a layer's weight beside its gradient, and scratch.
+      expect(peak(world) < 4 * shards + 4 * block);
+    }));
+  }
 }
 
 TEST_CASE("tensor parallelism all-reduces two activations a block each way, and moves no weight matrix") {
