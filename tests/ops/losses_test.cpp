@@ -8,6 +8,7 @@
 #include <tessera/ops/cross_entropy.hpp>
 #include <tessera/ops/mse_loss.hpp>
 #include <tessera/ops/softmax.hpp>
+#include <tessera/tensor/to_global.hpp>
 
 #include "support/op_checks.hpp"
 

@@ -4,7 +4,6 @@
 #include <string_view>
 #include <type_traits>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/ops/detail/axes.hpp>
 #include <tessera/ops/detail/pieces.hpp>
 #include <tessera/tensor/op.hpp>
@@ -83,7 +82,6 @@ using CopySliceFor =
 /// `copy_slice_<1>(x, 2, source)` is `x[:, 2:2 + n] = source`. Without gradients it touches nothing else of `x`.
 template <int Axis, AnyTensor X, AnyTensor Source>
 X& copy_slice_(X& x, std::int64_t start, const Source& source) {
-  detail::note_number(static_cast<double>(start));
   return apply_(detail::CopySliceFor<X, Source, Axis>{start}, x, source);
 }
 
