@@ -35,6 +35,8 @@ struct Settings {
   int steps = 300;
   int batch = 16;
   int micro_batches = 4;
+  std::optional<int> stages;
+  int chunks = 1;
   double lr = 2e-3;
   int sample = 200;
 };
@@ -98,12 +100,23 @@ std::vector<double> costs_so_far(const World& world) {
   return to_vector(to_global<Broadcast>(to_global<Split<0>>(own, world.placement())));
 }
 
+/// Each stage follows the strategy within its own ranks.
+template <nn::Strategy S>
+nn::StagesFor<S> stages_for(const World& world, const Settings& settings) {
+  if (!settings.stages) return S::place(world);
+  if constexpr (S::Batch::value.mesh_axes == 2) {
+    return S::place(world, std::nullopt, *settings.stages);
+  } else {
+    return nn::Pipeline::place(world, settings.stages);
+  }
+}
+
 template <nn::Strategy S>
 void train(World& world, const Settings& settings) {
   const auto all = world.placement();
   std::mt19937 random;
+  const auto stages = stages_for<S>(world, settings).interleaved(settings.chunks);
   // [train]
-  const auto stages = S::place(world);
   models::Gpt<Device, Real, S> model(stages, settings.model);
   optim::AdamW optimizer(model.parameters(), {.lr = settings.lr});
   optimizer.set_schedule(optim::warmup({.steps = 10}));
@@ -157,6 +170,8 @@ int main(int argc, char** argv) try {
   add_count("--steps", settings.steps, "Training steps");
   add_count("--batch", settings.batch, "Passages a step, over all ranks");
   add_count("--micro-batches", settings.micro_batches, "The parts that a batch is run in");
+  add_count("--stages", settings.stages, "Of a pipeline; if left out, one for each rank under pipeline, or else 1");
+  add_count("--chunks", settings.chunks, "The runs of blocks on each stage, which it interleaves");
   add_count("--context", settings.model.context, "Bytes of a passage");
   add_count("--layers", settings.model.layers, "Blocks");
   add_count("--width", settings.model.width, "Features of a token");

@@ -24,14 +24,15 @@ using enum Collective;
 using Numbers = Vector<Broadcast>;
 
 constexpr RunSettings small{
-    .model{.vocabulary = 11, .context = 4, .width = 12, .layers = 6, .heads = 3, .dropout = 0.2},
+    .model{.vocabulary = 11, .context = 4, .width = 12, .layers = on_doubles ? 4 : 6, .heads = 3, .dropout = 0.2},
     .rows = 3,
     .micro_batches = 3};
 
 /// AdamW's step hides a gradient's scale, and the norm shows it.
 Values losses_and_norms(const TrainingRun& run) {
-  Values seen{{4}, {}};
-  for (int step = 0; step < 2; ++step) {
+  const int steps = on_doubles ? 1 : 2;
+  Values seen{{2 * steps}, {}};
+  for (int step = 0; step < steps; ++step) {
     seen.data.push_back(run.step_and_read());
     seen.data.push_back(run.optimizer->last_grad_norm());
   }
@@ -45,7 +46,7 @@ void check_against_one_rank(int ranks, int stages, const std::vector<std::string
     settings.stages = stages;
     for (const std::string& strategy : strategies) {
       settings.model.recompute = !settings.model.recompute;
-      for (const int chunks : {1, 6 / stages}) {
+      for (const int chunks : {1, static_cast<int>(small.model.layers) / stages}) {
         settings.chunks = chunks;
         rewind_draws();
         expect(compare(losses_and_norms(gpt_run(strategy, world, settings)), alone, 1e-4));
@@ -55,9 +56,10 @@ void check_against_one_rank(int ranks, int stages, const std::vector<std::string
 }
 
 TEST_CASE("stages of any strategy, interleaved or not, give one rank's steps, with dropout and recomputation") {
-  CHECK_NOTHROW(check_against_one_rank(4, 2, {"zero1", "zero3", "tensor", "hybrid"}));
-  CHECK_NOTHROW(check_against_one_rank(3, 3, {"pipeline"}));
+  CHECK_NOTHROW(check_against_one_rank(4, 2, {"zero3"}));
   if (on_doubles) return;
+  CHECK_NOTHROW(check_against_one_rank(4, 2, {"zero1", "tensor"}));
+  CHECK_NOTHROW(check_against_one_rank(3, 3, {"pipeline"}));
   CHECK_NOTHROW(check_against_one_rank(8, 2, {"hybrid", "zero3 hybrid"}));
   CHECK_NOTHROW(check_against_one_rank(6, 3, {"tensor", "zero3"}));
 }

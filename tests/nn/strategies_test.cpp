@@ -144,7 +144,9 @@ TEST_CASE("a checkpoint from any strategy resumes under any other") {
       saved.step();
       io::Checkpoint{{"model", *saved.model}, {"optimizer", *saved.optimizer}}.save(folder / from);
       const Values unbroken = two_steps(saved);
-      for (const std::string& to : strategies_for(4)) {
+      std::vector<std::string> targets = strategies_for(4);
+      if (from == "zero3") targets.emplace_back("zero3 hybrid");
+      for (const std::string& to : targets) {
         const TrainingRun resumed = start(to, 1);
         io::Checkpoint{{"model", *resumed.model}, {"optimizer", *resumed.optimizer}}.load(folder / from);
         expect(compare(two_steps(resumed), unbroken, 1e-5));

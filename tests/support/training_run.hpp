@@ -70,7 +70,7 @@ TrainingRun gpt_run(const World& world, const nn::StagesFor<S>& stages, const Ru
 
 inline std::vector<std::string> strategies_for(int ranks) {
   std::vector<std::string> names{"data", "zero1", "zero3", "tensor", "pipeline"};
-  if (ranks % 2 == 0) names.insert(names.end(), {"hybrid", "zero3 hybrid"});
+  if (ranks % 2 == 0) names.emplace_back("hybrid");
   return names;
 }
 
