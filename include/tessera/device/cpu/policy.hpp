@@ -13,7 +13,9 @@
 #include <tessera/core/list.hpp>
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/core/shape.hpp>
+#include <tessera/device/cpu/loops/copy.hpp>
 #include <tessera/device/cpu/loops/loop_nest.hpp>
+#include <tessera/device/cpu/loops/reduce_row.hpp>
 #include <tessera/device/cpu/loops/rows.hpp>
 #include <tessera/device/cpu/runtime.hpp>
 #include <tessera/device/device.hpp>
@@ -70,6 +72,18 @@ struct Cpu {
         });
   }
 
+  template <class T>
+  static void map(const detail::Dims& shape, const kit::Identity& /*copies*/, const detail::View<T*>& out,
+                  const detail::View<const T*>& in) {
+    detail::StridedCopy<sizeof(T)>::run(shape, out.first, out.strides, in.first, in.strides);
+  }
+
+  template <class V, class T>
+  static void map(const detail::Dims& shape, const kit::Constant<V>& fill, const detail::View<T*>& out) {
+    const T value = kit::convert<T>(fill.value);
+    detail::StridedCopy<sizeof(T)>::run(shape, out.first, out.strides, &value, detail::Dims::filled(shape.size(), 0));
+  }
+
   template <ReduceOp Op, class F, class Out, class... In>
   static void reduce(const detail::Dims& shape, const F& kernel, const detail::View<Out*>& out, std::int64_t outputs,
                      const detail::View<In>&... in) {
@@ -80,14 +94,8 @@ struct Cpu {
     const Nest nest(shape, {&out.strides, &in.strides...}, 1);
     const auto fold = [&](Total* totals, const Offsets& at, const Offsets& steps, std::int64_t count) {
       [&]<std::size_t... I>(std::index_sequence<I...>) {
-        Total* first = totals + at[0];
-        if (steps[0] == 0) {
-          *first = detail::fold_row<Combine>(kernel, count, *first, row(in, at, steps, I + 1)...);
-        } else {
-          const auto step = [&](Total total, auto... x) { return Combine{}(total, static_cast<Total>(kernel(x...))); };
-          const detail::RowOperand<Total*> running{first, steps[0]};
-          detail::map_row(step, count, running, running, row(in, at, steps, I + 1)...);
-        }
+        detail::reduce_row<Combine>(kernel, count, detail::RowOperand<Total*>{totals + at[0], steps[0]},
+                                    row(in, at, steps, I + 1)...);
       }(std::index_sequence_for<In...>{});
     };
     run_reduction<Combine, Total>(nest, out.first, outputs, fold);
