@@ -88,6 +88,7 @@
 #include <tessera/tensor/print.hpp>
 #include <tessera/tensor/read.hpp>
 #include <tessera/tensor/recompute.hpp>
+#include <tessera/tensor/reuse.hpp>
 #include <tessera/tensor/tensor.hpp>
 #include <tessera/tensor/to_device.hpp>
 #include <tessera/tensor/to_global.hpp>

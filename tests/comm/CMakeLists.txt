@@ -40,6 +40,7 @@ else()
   endfunction()
 
   add_under_mpirun(comm/collectives ${program_of_comm/collectives} 2 3 4)
+  add_under_mpirun(comm/collectives_patterns ${program_of_comm/collectives_patterns} 2 3 11)
   add_under_mpirun(comm/fork ${program_of_comm/fork} 2)
   add_under_mpirun(tensor/conversion ${program_of_tensor/conversion} 2 3 4 6 8)
   add_under_mpirun(io/safetensors ${program_of_io/safetensors} 3 4)
@@ -50,11 +51,21 @@ else()
   add_under_mpirun(nn/recompute ${program_of_nn/recompute} 2)
   if(doubles_comm_program)
     add_under_mpirun(doubles/cuda/comm ${doubles_comm_program} 2 3)
+    add_under_mpirun(doubles/cuda/comm_steps ${doubles_steps_program} 2 4)
+    add_test(NAME doubles/cuda/comm_steps/mpirun/fault
+             COMMAND "${CMAKE_COMMAND}"
+                     "-DCOMMAND=${mpirun};3;$<TARGET_FILE:${doubles_steps_program}>;--no-skip;--test-case=fault: a process*"
+                     "-DMESSAGE=rank 2 calls all_reduce .max. .*, but rank . has gone on with the calls of its earlier steps"
+                     -P "${CMAKE_CURRENT_SOURCE_DIR}/fault.cmake")
   endif()
 
   tessera_add_program(comm_attach attach.cpp "${CMAKE_CURRENT_BINARY_DIR}" -O0)
   target_link_libraries(comm_attach PRIVATE doctest::doctest)
   add_under_mpirun(comm/attach comm_attach 3)
+  target_sources(comm_attach PRIVATE messages.cpp)
+  add_under_mpirun(comm/messages comm_attach 4 16 64)
+  set_tests_properties(comm/messages/mpirun/4 comm/messages/mpirun/16 comm/messages/mpirun/64
+                       PROPERTIES ENVIRONMENT OMPI_MCA_pml_monitoring_enable=1)
   tessera_add_test(comm/attach/alone comm_attach --no-colors --no-skip --test-case=alone*)
   set_tests_properties(comm/attach/alone PROPERTIES FAIL_REGULAR_EXPRESSION "assertions: +0 " ENVIRONMENT
                        "OMPI_MCA_pml=ob1;OMPI_MCA_btl=self;OMPI_MCA_oob_tcp_if_include=lo")
@@ -95,6 +106,19 @@ on_both(circle_beside_work "deadlock: .*rank 1 waits among ranks .0, 1. for recv
 on_both(unreceived "rank 1 returned while rank 0 waits .*for send of float .4. in comm::send")
 on_both(extra_step "rank . returned while rank 0 waits .*in Sgd")
 on_both(lone_evaluation "rank . returned while rank 0 waits .*from PartialSum to Broadcast in to_global")
+
+# A large group compares hashes, and must find the same culprits.
+function(on_many fault message)
+  if(has_mpirun)
+    add_fault(comm/faults/mpirun/10/${fault} ${fault} "${message}" ${mpirun} 10)
+  endif()
+endfunction()
+
+on_many(returns "rank 1 returned while rank . waits .*for ${sum}")
+on_many(never_arrives "time-out after 1.5 s: rank . waits among .* for ${sum}, and rank 1 did not arrive")
+on_many(other_async_shape "rank 0 calls ${sum}_async, but rank 1 calls all_reduce .sum. of float .5.")
+on_many(other_group "rank 0 calls ${sum}, but rank 1 calls barrier in comm::barrier")
+on_many(other_mode "deadlock: .*rank 1 waits among .* for ${sum}_async")
 
 # Threads die with their process, so only mpirun lives to name the rank.
 add_fault(comm/faults/threads/killed killed "killed")

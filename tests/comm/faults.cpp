@@ -1,5 +1,5 @@
-// Jobs of three ranks that go wrong, one for each name. fault.cmake runs them on threads and under mpirun, and checks
-// how they end.
+// Jobs of three ranks, or as many as mpirun starts, that go wrong, one for each name. fault.cmake runs them on threads
+// and under mpirun, and checks how they end.
 #include <chrono>
 #include <csignal>
 #include <cstdint>
@@ -37,6 +37,7 @@ void stray(std::string_view fault, const World& world) {
   if (fault == "other_reduction") (void)comm::all_reduce(ones<Vector>({4}), all, ReduceOp::max);
   if (fault == "other_dtype") (void)comm::all_reduce(ones<Integers>({4}), all);
   if (fault == "other_shape") (void)comm::all_reduce(ones<Vector>({5}), all);
+  if (fault == "other_group") comm::barrier(world.placement({0, 1}));
   if (fault == "other_mode") (void)comm::all_reduce_async(ones<Vector>({4}), all).wait();
 }
 
@@ -89,9 +90,10 @@ int main(int argc, char** argv) try {
   if (fault == "other_seed") launch({.seed = is_second ? 7U : 0U}, [](World&) {});
   if (fault == "never_launches" && is_second) hang();
   if (fault == "never_launches") launch({.timeout = 1}, [](World&) {});
-  test::on_ranks(3, [](World&) {});
+  const int ranks = test::under_mpirun() ? detail::find_launcher().processes : 3;
+  test::on_ranks(ranks, [](World&) {});
   if (fault == "exits_between_launches" && is_second) return EXIT_SUCCESS;
-  test::on_ranks(3, [&](World& world) { run(fault, world); }, {.timeout = fault == "never_arrives" ? 1.5 : 1800});
+  test::on_ranks(ranks, [&](World& world) { run(fault, world); }, {.timeout = fault == "never_arrives" ? 1.5 : 1800});
 } catch (const Error& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return EXIT_FAILURE;

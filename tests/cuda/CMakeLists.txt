@@ -65,6 +65,7 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_6
 
   add_doubles_unit(tensors ${op_sources} ${network_sources} ${own_sources} ${double_sources} io/safetensors_test.cpp)
   set(doubles_comm_program ${doubles_program_of_cuda/comm} PARENT_SCOPE)
+  set(doubles_steps_program ${doubles_program_of_cuda/comm_steps} PARENT_SCOPE)
 
   # The main job, for `./dev train --device doubles`.
   find_package(CLI11 REQUIRED)

@@ -22,22 +22,30 @@ using Labels = Tensor<Cpu, std::int64_t, Contiguous<1>, S>;
 using Rows = Matrix<Split<0>>;
 using Columns = Matrix<Split<1>>;
 
-/// The plan of `function` must name the collectives that running it makes.
-template <class A, class B, class Function>
-void check_plan(const World& world, const A& a, const B& b, Function function) {
-  constexpr Plan plan = plan_of<decltype(function(placeholder<A>(), placeholder<B>()))>;
-  const Traffic before = world.traffic();
-  function(a, b);
-  const Traffic used = world.traffic() - before;
+void check_kinds(const Plan& plan, const Traffic& used) {
   for (std::size_t kind = 1; kind < detail::collective_names.size(); ++kind)
     require((used.calls(static_cast<Collective>(kind)) > 0) == (plan.count(static_cast<Collective>(kind)) > 0), plan,
             "\n", used);
 }
 
+/// The plan of `function` must name the collectives that running it makes, forward and backward.
+template <class A, class B, class Function>
+void check_plan(const World& world, const A& a, const B& b, Function function) {
+  static constexpr Plan plan = plan_of<decltype(function(placeholder<A>(), placeholder<B>()))>;
+  const Traffic before = world.traffic();
+  const auto y = function(a, b);
+  const Traffic between = world.traffic();
+  backward(y, ones<typename decltype(y)::Gradient>(y.placement(), y.shape()));
+  check_kinds(plan, between - before);
+  check_kinds(plan.backward(), world.traffic() - between);
+}
+
 template <class A, class B>
 void check_plans(const World& world, const PlacementFor<A>& placement) {
-  const auto x = ones<Matrix<A>>(placement, {4, 4});
-  const auto y = ones<Matrix<B>>(placement, {4, 4});
+  auto x = ones<Matrix<A>>(placement, {4, 4});
+  auto y = ones<Matrix<B>>(placement, {4, 4});
+  x.set_requires_grad(true);
+  y.set_requires_grad(true);
   check_plan(world, x, y, [](const auto& a, const auto& b) { return relu(matmul(a, b)); });
   check_plan(world, x, y, [](const auto& a, const auto& b) { return softmax<1>(a * b); });
   check_plan(world, x, y, [](const auto& a, const auto& b) { return cat<0>(a, to_global<A>(b)); });
@@ -57,6 +65,17 @@ TEST_CASE("a plan prints its steps") {
         "cross_entropy: operand 0 from Split<1> to Split<0>, by all_to_all\n"
         "cross_entropy: inside, across Split<0>, by all_reduce");
   CHECK(to_string(plan_of<decltype(placeholder<Rows>() + 1)>) == "no conversions");
+}
+
+TEST_CASE("a plan covers backward, and lists a reused value's steps once") {
+  CHECK(to_string(plan_of<decltype(relu(matmul(placeholder<Rows>(), placeholder<Rows>())))>.backward()) ==
+        "matmul: operand 1 from Split<0> to Broadcast, by all_gather\n"
+        "matmul: operand 1 from PartialSum to Split<0>, by reduce_scatter");
+  CHECK(
+      !plan_of<decltype(cross_entropy(placeholder<Rows>(), placeholder<Labels<Split<0>>>()))>.backward().communicates());
+  using Whole = decltype(relu(placeholder<Matrix<PartialSum>>()));
+  CHECK(plan_of<decltype(std::declval<Whole>() * std::declval<Whole>())>.collectives() == 2);
+  CHECK(plan_of<decltype(std::declval<Whole>() * reuse(std::declval<Whole>()))>.collectives() == 1);
 }
 
 TEST_CASE("a plan sees through a module, and counts a move to a placement") {

@@ -18,6 +18,8 @@ class GradientSum {
   GradientSum(ArrayPtr only) : sum_(std::move(only)) {}
 
   explicit operator bool() const { return sum_ != nullptr; }
+  /// There must be a sum.
+  [[nodiscard]] const MeshSbp& sbp() const { return sum_->distribution().sbp; }
 
   /// It may keep `term` itself, and overwrites it only if nothing else can see it.
   [[gnu::noinline]] void add(ArrayPtr term) {

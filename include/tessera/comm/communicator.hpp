@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -23,6 +24,20 @@
 
 namespace tessera::detail {
 
+/// A loader's next batch, on which the ranks can agree when they meet for a step anyway.
+class NextBatch {
+ public:
+  NextBatch() = default;
+  NextBatch(const NextBatch&) = delete;
+  NextBatch& operator=(const NextBatch&) = delete;
+  virtual ~NextBatch() = default;
+
+  /// A hash of what the ranks must agree on, which is not 0. Nothing unless the batch has been read without a fault.
+  [[nodiscard]] virtual std::optional<std::uint64_t> digest() = 0;
+
+  std::optional<std::uint64_t> agreed;  ///< The digest that all ranks have had.
+};
+
 /// A rank's door to the others: it owns the rank's meshes, and counts what passes to the transports.
 class TESSERA_VISIBLE Communicator {
  public:
@@ -31,6 +46,8 @@ class TESSERA_VISIBLE Communicator {
     for (int each = 0; each < ranks; ++each) all[static_cast<std::size_t>(each)] = each;
     mesh({ranks}, std::move(all));
   }
+
+  std::weak_ptr<NextBatch> next_batch;  ///< Of the loader that gave the last one.
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int ranks() const { return ranks_; }

@@ -28,6 +28,8 @@ class StepPart {
 
   /// Whether the step would queue the same kernels again. Only then are the others called.
   [[nodiscard]] virtual bool is_unchanged() const = 0;
+  /// A hash of what `check` compares. Where all ranks have the same, it is not called.
+  [[nodiscard]] virtual std::uint64_t digest() const = 0;
   /// The step's checks among ranks.
   virtual void check() = 0;
   /// Writes the next replay's values into what it has reserved.

@@ -24,6 +24,7 @@
 #include <tessera/parallel/strategy.hpp>
 #include <tessera/tensor/op.hpp>
 #include <tessera/tensor/recompute.hpp>
+#include <tessera/tensor/reuse.hpp>
 
 // GPT-2 (Radford et al., 2019), written once for every strategy: a strategy only says how the weights and the batch
 // lie.
@@ -141,10 +142,11 @@ class GptBlock : public nn::ParallelModule<D, S> {
   }
 
   /// `x` lies on this block's placement.
-  Activations operator()(const Activations& x) const {
-    const double p = this->is_training() ? options_.dropout : 0;
-    const auto [mixed, normed] = mlp_norm(x, dropout(to_global<Batch>(attend(attention_norm(x), p)), p));
-    return mixed + dropout(to_global<Batch>(nn::gelu_mlp<GeluForm::tanh>(normed, mlp_input, mlp_output)), p);
+  Activations operator()(const Activations& x) const { return forward(x); }
+  /// The same code for `plan_of`.
+  template <PlaceholderFor<Activations> X>
+  auto operator()(const X& x) const {
+    return forward(x);
   }
 
  private:
@@ -158,7 +160,13 @@ class GptBlock : public nn::ParallelModule<D, S> {
     nn::init::constant_(*layer.bias, 0);
   }
 
-  [[nodiscard]] auto attend(const Activations& x, double p) const {
+  [[nodiscard]] auto forward(const AnyTensor auto& x) const {
+    const double p = this->is_training() ? options_.dropout : 0;
+    const auto [mixed, normed] = mlp_norm(x, dropout(to_global<Batch>(attend(attention_norm(reuse(x)), p)), p));
+    return reuse(mixed) + dropout(to_global<Batch>(nn::gelu_mlp<GeluForm::tanh>(normed, mlp_input, mlp_output)), p);
+  }
+
+  [[nodiscard]] auto attend(const AnyTensor auto& x, double p) const {
     return attention_output(
         nn::self_attention(x, query, key, value, options_.heads, {.dropout_p = p, .is_causal = true}));
   }

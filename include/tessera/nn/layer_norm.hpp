@@ -45,8 +45,9 @@ class LayerNorm : public Module<D> {
   /// `x + residual` and its norm. See `add_layer_norm`.
   template <AnyTensor X, AnyTensor R>
   detail::AddNormResult<true, X, R, Weight, Weight> operator()(const X& x, const R& residual) const {
-    return bias ? add_layer_norm(x, residual, weight, *bias, {.eps = eps_})
-                : add_layer_norm(x, residual, weight, {.eps = eps_});
+    if (bias) return add_layer_norm(x, residual, weight, *bias, {.eps = eps_});
+    const auto [sum, normed] = add_layer_norm(x, residual, weight, {.eps = eps_});
+    return {sum, normed};
   }
 
  private:

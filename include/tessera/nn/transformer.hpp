@@ -11,6 +11,7 @@
 #include <tessera/ops/detail/gelu_mlp.hpp>
 #include <tessera/ops/detail/self_attention.hpp>
 #include <tessera/ops/gelu.hpp>
+#include <tessera/tensor/reuse.hpp>
 
 // The two halves of a transformer's block. Each is a composition of plain ops, and has that composition's type. Where
 // the device has kernels for the whole, and they give the same type, it is one op.
@@ -27,7 +28,7 @@ using LayerResult = decltype(std::declval<const Layer&>()(std::declval<const X&>
 
 template <class Layer, class X>
 using SelfAttentionResult = OpResult<AttentionFor<LayerResult<Layer, X>, true>, LayerResult<Layer, X>,
-                                     LayerResult<Layer, X>, LayerResult<Layer, X>>;
+                                     LayerResult<Layer, Reused<X>>, LayerResult<Layer, Reused<X>>>;
 
 template <GeluForm Form, class First, class Second, class X>
 using GeluMlpResult = LayerResult<Second, UnaryResult<Gelu<Form>, LayerResult<First, X>>>;

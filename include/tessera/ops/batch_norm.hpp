@@ -6,6 +6,7 @@
 #include <memory>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 
 #include <tessera/autograd/update_log.hpp>
 #include <tessera/device/batch_norm.hpp>
@@ -48,7 +49,8 @@ inline void check_batch_norm_options(const BatchNormOptions& options) {
           ". Give 0 to 1");
 }
 
-/// One collective forward (a gather of each rank's moments) and one backward (a sum of two values a channel).
+/// Forward, a few ranks gather each other's moments. More ranks take two sums, for the mean and then for the squares
+/// about it, so the bytes do not grow with their number. Backward is one sum of two values a channel.
 template <class D, class T, class F, class... Residual>
 class BatchNormOp {
   static_assert(F::axes >= 2, "batch_norm needs at least the axes [N, C]. Use unsqueeze first.");
@@ -222,8 +224,16 @@ class BatchNormOp {
       D::for_each(shape.channels, then);
     }
     if (alone) return;
-    const auto all = context.all_gather(moments, axes);
-    D::for_each(channels, merge(all.data(), all.shape()[0]));
+    if (std::cmp_less_equal(context.ranks_splitting(axes), small_group)) {
+      const auto all = context.all_gather(moments, axes);
+      return D::for_each(channels, merge(all.data(), all.shape()[0]));
+    }
+    auto totals = Table<double>::empty({2, channels});
+    D::for_each(channels, WeighMean{moments.data(), channels, totals.data()});
+    context.all_reduce(ReduceOp::sum, totals, axes);
+    D::for_each(channels, CenterMoments{totals.data(), channels, moments.data()});
+    context.all_reduce(ReduceOp::sum, moments, axes);
+    D::for_each(channels, merge(moments.data(), 1));
   }
 
   void normalize(const OpContext& context, X& y, const X& x, const T* residual) {

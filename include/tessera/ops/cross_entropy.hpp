@@ -44,6 +44,7 @@ class CrossEntropy {
   static constexpr std::string_view name = "cross_entropy";
   static constexpr bool floating_only = true;
   static constexpr AxisSet reduces_across = R == Reduction::mean ? ~AxisSet{0} : class_axis;
+  static constexpr bool reduces_in_backward = false;
 
   explicit CrossEntropy(const CrossEntropyOptions& options) : options_(options) {
     require(options.label_smoothing >= 0 && options.label_smoothing <= 1, "cross_entropy: label_smoothing is ",

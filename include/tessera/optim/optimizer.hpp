@@ -238,25 +238,27 @@ class Optimizer {
     detail::List<const detail::Variable*> split;
     for (const Group& group : groups_)
       detail::collect_trainable(group.parameters(), group.splits_state() ? split : whole);
+    detail::List<const detail::Variable*> all = whole;
+    for (const detail::Variable* each : split) all.push_back(each);
+    detail::StepAgreement<> shared = agreement();
+    const detail::Current<detail::RanksAlike> known(shared.alike);
+    if constexpr (D::asynchronous) shared.check_before_backward(writes_, loss, all);
     if constexpr (D::asynchronous) {
       detail::GradientOverlap(loss, whole).run(differentiate);
     } else {
       update_early(loss, differentiate);  // No core is idle, so nothing is gained by reducing meanwhile.
     }
     const detail::ScopedEvent event("optimizer", Rule::name);
-    detail::List<const detail::Variable*> all = whole;
-    for (const detail::Variable* each : split) all.push_back(each);
     for (const detail::Variable* each : all)
       require(!factor_.scales() || seeded_ || !each->node->gradient, Rule::name,
               ": these gradients lack the loss scale. Call optimizer.backward(loss), not backward(loss)");
-    const detail::StepAgreement<> shared = agreement();
-    shared.check(writes_);
+    shared.check_after_backward(writes_, all);
     detail::reduce_gradients(whole);
     detail::scatter_gradients(split);
     const double* factor = factor_.decide(all, !split.empty());
     for (std::size_t i = 0; i < groups_.size(); ++i)
       groups_[i].update(lr_at(i, steps_), factor, {0, groups_[i].size()}, replayed_options(i));
-    writes_ = shared.writes();
+    writes_ = shared.settled_writes();
     ++steps_;
   }
 

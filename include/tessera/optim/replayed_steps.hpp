@@ -49,9 +49,13 @@ class ReplayedSteps final : public StepPart {
     return true;
   }
 
+  [[nodiscard]] std::uint64_t digest() const override {
+    return steps_ > 0 && has_peers() ? optimizer_->agreement().digest(optimizer_->writes_) : 0;
+  }
+
   void check() override {
     if (steps_ == 0 || !has_peers()) return;
-    const auto shared = optimizer_->agreement();
+    auto shared = optimizer_->agreement();
     shared.check(optimizer_->writes_);
     optimizer_->writes_ = shared.writes();
   }

@@ -14,6 +14,7 @@
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/on_demand.hpp>
+#include <tessera/parallel/agreement.hpp>
 #include <tessera/parallel/reduce_gradients.hpp>
 
 // Reducing gradients while the last backward before a step still runs.
@@ -97,8 +98,7 @@ class GradientOverlap {
                     &elements_of<Cpu, std::int64_t>,
                     {std::ssize(values)},
                     ReduceOp::min};
-    const Segment whole{values.data(), values.data(), std::ssize(values)};
-    communicator_of(mesh, call.origin).all_reduce(mesh.group(), call, {&whole, 1});
+    agree_on_gradients(mesh, call, {values.data(), values.data(), std::ssize(values)});
   }
 
   void plan(const Mesh& mesh, const List<const Variable*>& parameters) {

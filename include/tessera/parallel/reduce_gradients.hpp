@@ -14,6 +14,7 @@
 #include <tessera/core/on_demand.hpp>
 #include <tessera/device/cpu/policy.hpp>
 #include <tessera/nn/parameters.hpp>
+#include <tessera/parallel/agreement.hpp>
 
 // Data parallelism is no more than this file: a `Broadcast` parameter has a `PartialSum` gradient, and before anything
 // reads it, it is all-reduced into the parameter's own SBP.
@@ -74,7 +75,6 @@ inline List<std::uint8_t> draw_count_flags() {
 /// differ in this when they work on `Local` tensors, and must still make the same calls.
 template <class = OnDemand>
 List<bool> agree_on_pending(const Mesh& mesh, std::span<const Variable* const> parameters) {
-  Communicator& communicator = communicator_of(mesh, "the reduction of gradients");
   const List<std::uint8_t> draws = draw_count_flags();
   List<std::uint8_t> flags = draws;
   Call call{Collective::metadata,
@@ -88,8 +88,7 @@ List<bool> agree_on_pending(const Mesh& mesh, std::span<const Variable* const> p
     flags.push_back(gradient && gradient->distribution().sbp == parameter->array->distribution().sbp ? 0 : 1);
     call.layout = hash_combine(call.layout, parameter->array->shape().product());
   }
-  const Segment whole{flags.data(), flags.data(), static_cast<std::int64_t>(flags.size())};
-  communicator.all_reduce(mesh.group(), call, {&whole, 1});
+  agree_on_gradients(mesh, call, {flags.data(), flags.data(), std::ssize(flags)});
   require(std::memcmp(draws.data(), flags.data(), draws.size()) == 0, "step: this rank has made ",
           current<RankContext>()->global_draws,
           " random global tensors and another has not, so replicas would differ. Draw them on every rank, or draw "

@@ -26,6 +26,9 @@ using TracedLike = std::conditional_t<(is_traced<Sources> || ...), Traced<S, Ste
 template <class From>
 struct ConvertedFrom;
 
+/// Stands for steps that the plan has from another use of the tensor.
+struct Counted;
+
 /// The step of a conversion to a placement that may be another.
 template <class From>
 struct MovedFrom;

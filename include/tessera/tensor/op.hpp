@@ -45,7 +45,8 @@ namespace tessera {
 /// shifts indices along an axis that it lets stay split names it `shifted_axis`, and maps boundaries along it with
 /// either `result_boundary(first_operand_boundary)` or `operand_boundary(operand, result_boundary)`. An op that
 /// uses the context's collectives says over which axes, as `reduces_across` or `gathers_across`, for `plan_of`, and one
-/// that sends elements to other ranks as `exchanges_across`. An op that needs whole heads or the like names the
+/// that sends elements to other ranks as `exchanges_across`. A plan expects a reduction in backward too, unless
+/// `reduces_in_backward` is false. An op that needs whole heads or the like names the
 /// result's `grouped_axis`, and says how many `groups(extent)` it has.
 ///
 /// With `static constexpr bool floating_only = true`, a call whose result would not be floating-point is refused.

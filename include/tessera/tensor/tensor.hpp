@@ -178,6 +178,13 @@ concept AnyTensor = detail::is_tensor<std::remove_cv_t<X>>;
 template <class X>
 concept GlobalTensor = AnyTensor<X> && GlobalSbp<typename X::Sbp>;
 
+/// \cond
+/// A function that returns the type of its operand, as `dropout` does, compiles for placeholders too. It never runs.
+template <class D, class T, class F, class S, class Step, class OtherStep>
+inline constexpr bool detail::converts_by_itself<Tensor<D, T, F, detail::Traced<S, Step>>,
+                                                 Tensor<D, T, F, detail::Traced<S, OtherStep>>> = true;
+/// \endcond
+
 /// A tensor whose SBP is `Local`.
 template <class X>
 concept LocalTensor = AnyTensor<X> && !GlobalSbp<typename X::Sbp>;

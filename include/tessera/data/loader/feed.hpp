@@ -173,6 +173,23 @@ class Feed {
     }
   };
 
+  struct Next final : NextBatch {
+    explicit Next(Feed& owner) : feed(&owner) {}
+
+    std::optional<std::uint64_t> digest() override {
+      const Job* job = feed->ahead_ ? feed->ahead_->ready() : nullptr;
+      return job != nullptr ? feed->digest_of(*job) : std::nullopt;
+    }
+
+    Feed* feed;
+  };
+
+  /// A rank that has stacked no sample expects the shapes of the last batch.
+  [[nodiscard]] std::optional<std::uint64_t> digest_of(const Job& job) const {
+    if (!job.faults.empty()) return std::nullopt;
+    return detail::digest_of(plan_, job.share->shapes().value_or(shapes_));
+  }
+
   [[nodiscard]] std::int64_t index_at(std::int64_t position) const {
     return options_.shuffle ? shuffled_index(position, plan_.samples, plan_.seed, plan_.epoch) : position;
   }
@@ -198,12 +215,17 @@ class Feed {
     queue_ahead();
     const std::unique_ptr<Job> job = ahead_->pop([&] { communicator.check_alive(); });
     queue_ahead();
-    const std::vector<Report> reports = exchange_reports(communicator, {plan_, job->share->shapes()}, job->faults);
+    const std::optional<std::uint64_t> digest = digest_of(*job);
+    const bool is_agreed = std::exchange(next_->agreed, std::nullopt) == digest && digest;
+    communicator.next_batch = next_;
+    std::vector<Report> reports{{plan_, job->share->shapes().value_or(shapes_)}};
+    if (!is_agreed && !all_have(communicator, digest))
+      reports = exchange_reports(communicator, {plan_, job->share->shapes()}, job->faults);
     for (const auto& [row, fault] : job->faults)
       if (!fault.skippable || !options_.skip_bad)
         fail(fault_text(row, fault), fault.skippable ? ". To leave such samples out, set .skip_bad" : "");
 
-    Delivery delivery{std::move(job->share), {}, job->rows, common_shapes(reports)};
+    Delivery delivery{std::move(job->share), {}, job->rows, shapes_ = common_shapes(reports)};
     for (std::int64_t slot = 0; slot < job->tasks(); ++slot)
       if (!job->faults.contains(job->mine.offset[0] + slot)) delivery.kept.push_back(slot);
     if (!job->faults.empty()) skip(job->faults, delivery.rows, communicator.rank() == 0);
@@ -250,6 +272,8 @@ class Feed {
   data::LoaderOptions options_;
   LoaderPlan plan_;  // Workers read all but `position`, which alone changes while they run.
   std::int64_t queued_ = 0;
+  SampleShapes shapes_{};  // Of the last batch.
+  std::shared_ptr<NextBatch> next_ = std::make_shared<Next>(*this);
   std::vector<data::SkippedSample> skipped_;
   std::set<std::int64_t> reported_;
   // Last, so that its workers stop first.

@@ -51,6 +51,13 @@ class Prefetcher {
     wanted_.notify_all();
   }
 
+  /// The oldest job if it is done, or else null.
+  [[nodiscard]] const Job* ready() {
+    const std::scoped_lock lock(mutex_);
+    return !queue_.empty() && queue_.front().finished == queue_.front().job->tasks() ? queue_.front().job.get()
+                                                                                     : nullptr;
+  }
+
   /// The oldest job, once it is done. While it waits it calls `check` now and then, which may throw.
   std::unique_ptr<Job> pop(FunctionRef<void()> check) {
     std::unique_lock lock(mutex_);

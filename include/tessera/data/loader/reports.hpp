@@ -55,6 +55,30 @@ struct Report {
   std::int64_t fault_words = 0;
 };
 
+/// A hash of a report without faults. It is never 0.
+inline std::uint64_t digest_of(const LoaderPlan& plan, const SampleShapes& shapes) {
+  std::uint64_t hash = 0;
+  const auto add = [&](auto value) { hash = mix_bits(hash_combine(hash, static_cast<std::int64_t>(value))); };
+  for (const std::int64_t value : {plan.samples, plan.epoch, plan.position, plan.batch}) add(value);
+  for (const std::uint64_t value : {plan.seed, plan.options, plan.classes}) add(value);
+  for (const Dims& shape : shapes) {
+    add(shape.size());
+    for (const std::int64_t extent : shape) add(extent);
+  }
+  return hash | 1U;
+}
+
+/// Whether every rank has this digest, so that their reports need not travel.
+inline bool all_have(Communicator& communicator, std::optional<std::uint64_t> digest) {
+  const auto own = static_cast<std::int64_t>(digest.value_or(0));
+  std::array largest{own, ~own};
+  const Segment whole{largest.data(), largest.data(), 2};
+  communicator.all_reduce(communicator.world()->group(),
+                          {Collective::metadata, "loader", &elements_of<Cpu, std::int64_t>, {2}, ReduceOp::max},
+                          {&whole, 1});
+  return digest && largest[0] == ~largest[1];
+}
+
 /// The ranks' `items`, end to end. All bring equally many.
 template <class T>
 std::vector<T> gather_from_world(Communicator& communicator, const std::vector<T>& items) {

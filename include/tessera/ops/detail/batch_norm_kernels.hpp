@@ -38,6 +38,35 @@ struct StoreCount {
   TESSERA_HOST_DEVICE void operator()(std::int64_t c) const { counts[c] = count; }
 };
 
+/// Turns a rank's moments [3, channels] into terms [2, channels] that add up to the count and the sum of all ranks.
+struct WeighMean {
+  const double* moments;
+  std::int64_t channels;
+  double* terms;
+
+  TESSERA_HOST_DEVICE void operator()(std::int64_t c) const {
+    terms[c] = moments[c];
+    terms[channels + c] = moments[c] > 0 ? moments[c] * moments[channels + c] : 0;
+  }
+};
+
+/// Turns a rank's moments into terms that add up to those of all ranks, given the `totals` of `WeighMean`. The squares
+/// are about the mean of all, so nothing cancels far from zero.
+struct CenterMoments {
+  const double* totals;
+  std::int64_t channels;
+  double* moments;
+
+  TESSERA_HOST_DEVICE void operator()(std::int64_t c) const {
+    const double count = moments[c];
+    double& mean = moments[channels + c];
+    double& squares = moments[2 * channels + c];
+    const double center = count > 0 ? totals[channels + c] / totals[c] : 0;
+    squares = count > 0 ? squares + count * (mean - center) * (mean - center) : 0;
+    mean = count > 0 ? mean * (count / totals[c]) : 0;
+  }
+};
+
 /// Merges the ranks' moments [ranks, 3, channels] (count, mean, sum of squared deviations) by Chan's formula, which
 /// stays accurate far from zero, and updates the running statistics if there are any.
 template <class W>

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -10,8 +9,8 @@
 #include <utility>
 
 #include <tessera/comm/communicator.hpp>
+#include <tessera/comm/step_meeting.hpp>
 #include <tessera/core/list.hpp>
-#include <tessera/device/cpu/policy.hpp>
 #include <tessera/tensor/capture/recorded_step.hpp>
 
 namespace tessera::detail {
@@ -59,10 +58,10 @@ class Replayer final : public AnyReplayer {
     const bool records =
         known != nullptr && !replays && known->refusal.empty() && (known->graph || (pause_ == 0 && has_room(*known)));
     const bool compared = with_all_ranks_;
-    if (!all_ranks_agree(replays || records ? 2 * known->serial + (replays ? 1 : 0) : -1) || !(replays || records))
-      return watch(std::move(key), known, compared, step, arguments);
+    const Agreed agreed = compare(replays || records ? known : nullptr, replays);
+    if (!agreed.plan || !(replays || records)) return watch(std::move(key), known, compared, step, arguments);
 
-    known->trace->check_parts();
+    if (!agreed.parts) known->trace->check_parts();
     if (records) return record(*known, step, arguments);
     known->graph->replay(*known->trace, arguments, results);
     ++known->replays;
@@ -101,6 +100,12 @@ class Replayer final : public AnyReplayer {
     std::int64_t replays = 0;
     std::int64_t audit_at = 0;
     std::string refusal{};  ///< Why it is not recorded again.
+  };
+
+  /// What all ranks have in common.
+  struct Agreed {
+    bool plan;
+    bool parts;  ///< All that the step's parts would check.
   };
 
   static Key key_of(std::span<const VariablePtr> arguments, List<std::uint64_t> numbers) {
@@ -166,19 +171,16 @@ class Replayer final : public AnyReplayer {
 
   /// Ranks that communicate must record together, and replay graphs of the same recording. Where their counts of
   /// random draws differ, the step runs and reports it.
-  [[nodiscard]] bool all_ranks_agree(std::int64_t plan) const {
-    if (!with_all_ranks_) return true;
+  [[nodiscard]] Agreed compare(const Case* chosen, bool replays) const {
+    if (!with_all_ranks_) return {true, false};
     RankContext& context = *current<RankContext>();
     ++context.captured_calls;
-    const auto draws = static_cast<std::int64_t>(context.global_draws);
-    std::array largest{plan, ~plan, draws, ~draws};
-    const Segment whole{largest.data(), largest.data(), std::ssize(largest)};
-    Communicator& communicator = *current<Communicator>();
-    communicator.all_reduce(
-        communicator.world()->group(),
-        {Collective::metadata, "a captured step", &elements_of<Cpu, std::int64_t>, {whole.count}, ReduceOp::max},
-        {&whole, 1});
-    return largest[0] == ~largest[1] && largest[2] == ~largest[3];
+    const std::int64_t plan = chosen != nullptr ? 2 * chosen->serial + (replays ? 1 : 0) : -1;
+    const auto [same_plan, same_draws, same_parts] =
+        meet_for_step<3>(*current<Communicator>()->world(), "a captured step", static_cast<std::uint64_t>(plan),
+                         {static_cast<std::uint64_t>(plan), context.global_draws,
+                          chosen != nullptr ? chosen->trace->digest_of_parts() : 0});
+    return {same_plan && same_draws, same_parts};
   }
 
   [[nodiscard]] std::int64_t serial() const { return with_all_ranks_ ? current<RankContext>()->captured_calls : 0; }

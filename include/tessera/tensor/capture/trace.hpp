@@ -118,6 +118,12 @@ class StepTrace final : public StepWatch {
     for (const Part& part : parts_) part.state->check();
   }
 
+  [[nodiscard]] std::uint64_t digest_of_parts() const {
+    std::uint64_t hash = 0;
+    for (const Part& part : parts_) hash = mix_bits(hash + part.state->digest());
+    return hash;
+  }
+
   /// Brings `numbers()` up to date for a replay.
   void fill_numbers() {
     const Draws now = draws_so_far();
