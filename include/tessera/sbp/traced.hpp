@@ -27,7 +27,7 @@ template <class From>
 struct ConvertedFrom;
 
 /// Stands for steps that the plan has from another use of the tensor.
-struct Counted;
+struct ListedElsewhere;
 
 /// The step of a conversion to a placement that may be another.
 template <class From>

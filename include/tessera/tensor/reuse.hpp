@@ -12,7 +12,7 @@ namespace detail {
 
 template <class X>
 using Reused = Tensor<typename X::Device, typename X::Dtype, typename X::Format,
-                      TracedLike<PolicyOf<encode(sbp_of<X>)>, Counted, typename X::Sbp>>;
+                      TracedLike<PolicyOf<encode(sbp_of<X>)>, ListedElsewhere, typename X::Sbp>>;
 
 }  // namespace detail
 
