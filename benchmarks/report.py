@@ -78,8 +78,9 @@ def gemm(rows):
 
 
 def all_reduce(rows):
-    return table(["KB", "Tessera on threads, µs", "Tessera on MPI, µs", "`MPI_Allreduce`, µs"],
-                 [[f"{row['kb']:,.0f}", *(number(row[side]) for side in ["threads", "mpi", "bare"])] for row in rows])
+    return table(["KB", "Tessera on threads, µs", "Tessera on MPI, µs", "`MPI_Allreduce`, µs", "On MPI / bare"],
+                 [[f"{row['kb']:,.0f}", *(number(row[side]) for side in ["threads", "mpi", "bare"]),
+                   f"{row['mpi'] / row['bare']:.2f}"] for row in rows])
 
 
 def checkpoints(rows):

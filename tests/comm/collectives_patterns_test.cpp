@@ -103,7 +103,7 @@ void check_patterns(const detail::Group& group, std::int64_t unit, bool even) {
     return sum;
   };
   UnderWay calls(group);
-  calls.start(parts.size(self), joined(n, parts, value),
+  calls.start(parts.size(self), joined(n, parts, &value),
               [&](const float* in, float* out) { return Payload::all_gather(in, out, parts); });
   calls.start(parts.begin(n), tabulate(parts.size(self), [&](auto i) { return total(parts.begin(self) + i); }),
               [&](const float* in, float* out) { return Payload::reduce_scatter(in, out, parts); });

@@ -15,7 +15,7 @@ template <detail::EinsumText Text, int Na, int Nb>
 Verdict sweep_einsum(const std::string& name) {
   constexpr auto equation = detail::equation_of<Text, Na, Nb>;
   return test::sweep(detail::ContractionFor<X, equation.result, equation.operands[0], equation.operands[1]>{},
-               torch().operands(name));
+                     torch().operands(name));
 }
 
 template <class Sa, class Sb>

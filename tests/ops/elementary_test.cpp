@@ -106,7 +106,7 @@ TEST_CASE("lerp") {
     return lerp_(average, b, 0.75);
   }));
   CHECK(test::sweep(detail::BinaryFor<detail::LerpFor<Rows>, Rows, Rows>(detail::lerp_by<Rows>(0.25)),
-              torch().operands("lerp_number")));
+                    torch().operands("lerp_number")));
   on_ranks(1, [](World& world) {
     const auto start = full<Rows>(world.placement(), {1, 1}, 1e20), end = ones_like(start);
     expect(values_of(lerp(start, end, 1)).data[0] == 1 && values_of(lerp(end, start, 0)).data[0] == 1);

@@ -14,8 +14,8 @@
 #include <tessera/op/alignment.hpp>
 #include <tessera/op/context.hpp>
 #include <tessera/op/gathered_weight.hpp>
-#include <tessera/sbp/conversion.hpp>
 #include <tessera/op/stand_ins.hpp>
+#include <tessera/sbp/conversion.hpp>
 #include <tessera/sbp/signatures.hpp>
 
 // All that calling an op involves apart from its own kernels, below the types and compiled once.
