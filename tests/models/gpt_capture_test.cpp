@@ -17,15 +17,19 @@ using Tokens = Matrix<Broadcast, std::int64_t>;
 
 /// `Layout` has the layouts of `S`, which spares an instantiation.
 template <nn::Strategy S, nn::Strategy Layout = S>
-void check_strategy(bool recompute) {
+void check_strategy(bool recompute, int chunks = 1) {
   std::vector<std::vector<float>> losses(2);
   for (const int captures : {0, 1}) {
     on_ranks(2, [&](World& world) {
       const auto all = world.placement();
-      const auto stages = S::place(world);
-      const models::Gpt<Device, float, Layout> model(
-          stages,
-          {.vocabulary = 6, .context = 3, .width = 8, .layers = 2, .heads = 2, .dropout = 0.2, .recompute = recompute});
+      const auto stages = S::place(world).interleaved(chunks);
+      const models::Gpt<Device, float, Layout> model(stages, {.vocabulary = 6,
+                                                              .context = 3,
+                                                              .width = 8,
+                                                              .layers = 2 * chunks,
+                                                              .heads = 2,
+                                                              .dropout = 0.2,
+                                                              .recompute = recompute});
       optim::AdamW optimizer(model.parameters(), {.lr = 0.01, .split_state = S::split_state});
       optimizer.set_max_grad_norm(0.5);
       const auto train = [&](const Tokens& tokens) {
@@ -50,6 +54,7 @@ void check_strategy(bool recompute) {
 TEST_CASE("a captured GPT has the losses of one that is not, under each strategy") {
   check_strategy<nn::Zero1, nn::DataParallel>(true);
   check_strategy<nn::Pipeline, nn::DataParallel>(false);
+  check_strategy<nn::Pipeline, nn::DataParallel>(false, 2);
   check_strategy<nn::Zero3>(false);
   check_strategy<nn::TensorParallel>(false);
 }

@@ -127,15 +127,6 @@ class TESSERA_VISIBLE Communicator {
   }
   ///@}
 
-  /// `start` on a device, where the caller keeps the memory until the request is awaited or dropped. On the host it is
-  /// `run`, and returns null.
-  [[nodiscard]] std::shared_ptr<Request> start_all_reduce(const Group& group, const Call& call,
-                                                          std::span<const Segment> segments) {
-    if (group.size() > 1 && travels_by_device(call)) return start(group, call, Payload::all_reduce(segments));
-    all_reduce(group, call, segments);
-    return nullptr;
-  }
-
   /// See `Transport::start_message`.
   std::shared_ptr<Request> start_message(const Group& pair, const Call& call, std::shared_ptr<Storage> input) {
     refuse_forked_child(call.origin);
