@@ -79,6 +79,9 @@ class InterleavedSchedule final : public StageLinks, StandIns {
       for (const int from : own_first ? std::array{stage, before} : std::array{before, stage})
         for (int chunk = from; chunk + 1 < ticks_.chunks; chunk += ticks_.stages) trade(tick, chunk);
     }
+    // No backward goes through other stages' chunks, and yet a parameter has a gradient on all ranks or on none.
+    for (const auto& [leaf, parameter] : elsewhere_)
+      if (!leaf->gradient) leaf->gradient = make_array(parameter->array->layout.gradient());
   }
 
   [[nodiscard]] const MeshPtr& original(const MeshPtr& mesh) const override {
@@ -222,9 +225,8 @@ class InterleavedSchedule final : public StageLinks, StandIns {
 
   /// Within a call a tensor has one stand-in, which an op in place may give another history.
   void replace(VariablePtr& x) override {
-    // No backward goes through other stages' chunks, and yet a parameter has a gradient on all ranks or on none.
-    if (!x->array->distribution().has_self() && x->is_recorded() && x->node->is_leaf() && !x->node->gradient)
-      x->node->gradient = make_array(x->array->layout.gradient());
+    if (!x->array->distribution().has_self() && x->is_recorded() && x->node->is_leaf())
+      elsewhere_.try_emplace(x->node.get(), x);
     const MeshPtr& mesh = mesh_for(x->array->distribution().mesh);
     if (mesh == x->array->distribution().mesh) return;
     auto& [kept, stand_in] = replaced_[x.get()];
@@ -246,8 +248,9 @@ class InterleavedSchedule final : public StageLinks, StandIns {
 
   InterleavedTicks ticks_;
   List<MicroBatch> batches_;
-  List<MeshPtr> stand_ins_;  // By chunk.
-  VariablePtr loss_;         // On the last stage, between forward and backward.
+  List<MeshPtr> stand_ins_;                 // By chunk.
+  VariablePtr loss_;                        // On the last stage, between forward and backward.
+  std::map<Node*, VariablePtr> elsewhere_;  // The parameters of other stages.
 
   // Of the call that is running.
   int active_ = -1;
