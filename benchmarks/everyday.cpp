@@ -78,6 +78,127 @@ void indexing(const Table& table) {
   table.row("`one_hot`, 1024 of 1000 classes", [](auto x) { return one_hot(x, 1000); }, integers(1000, 1024));
 }
 
+void maths(const Table& table) {
+  const auto matrix = floats(1024, 1024);
+  const auto other = floats(1024, 1024) + 0.125;
+  const auto near_one = floats(1024, 1024) / 8 + 0.9375;
+  table.row("`exp2`, [1024, 1024]", [](auto x) { return exp2(x); }, matrix);
+  table.row("`expm1`, [1024, 1024]", [](auto x) { return expm1(x); }, matrix);
+  table.row("`log2`, [1024, 1024]", [](auto x) { return log2(x); }, matrix);
+  table.row("`log10`, [1024, 1024]", [](auto x) { return log10(x); }, matrix);
+  table.row("`tan`, [1024, 1024]", [](auto x) { return tan(x); }, matrix);
+  table.row("`asin`, [1024, 1024]", [](auto x) { return asin(x); }, matrix);
+  table.row("`acos`, [1024, 1024]", [](auto x) { return acos(x); }, matrix);
+  table.row("`atan`, [1024, 1024]", [](auto x) { return atan(x); }, matrix);
+  table.row("`sinh`, [1024, 1024]", [](auto x) { return sinh(x); }, matrix);
+  table.row("`cosh`, [1024, 1024]", [](auto x) { return cosh(x); }, matrix);
+  table.row("`asinh`, [1024, 1024]", [](auto x) { return asinh(x); }, matrix);
+  table.row("`atanh`, [1024, 1024]", [](auto x) { return atanh(x); }, matrix);
+  table.row("`erfc`, [1024, 1024]", [](auto x) { return erfc(x); }, matrix);
+  table.row("`trunc`, [1024, 1024]", [](auto x) { return trunc(x); }, matrix);
+  table.row("`isnan`, [1024, 1024]", [](auto x) { return isnan(x); }, matrix);
+  table.row("`isfinite`, [1024, 1024]", [](auto x) { return isfinite(x); }, matrix);
+  table.row("`acosh`, [1024, 1024]", [](auto x) { return acosh(x); }, matrix + 1);
+  table.row("`atan2`, [1024, 1024]", [](auto x, auto y) { return atan2(x, y); }, matrix, other);
+  table.row("`logaddexp`, [1024, 1024]", [](auto x, auto y) { return logaddexp(x, y); }, matrix, other);
+  table.row("`remainder`, [1024, 1024]", [](auto x, auto y) { return remainder(x, y); }, matrix, other);
+  table.row("`floor_divide`, [1024, 1024]", [](auto x, auto y) { return floor_divide(x, y); }, matrix, other);
+  table.row("`lerp`, [1024, 1024]", [](auto x, auto y) { return lerp(x, y, 0.25); }, matrix, other);
+  table.row("`cumsum` of rows, [1024, 1024]", [](auto x) { return cumsum<1>(x); }, matrix);
+  table.row("`cumsum` of columns, [1024, 1024]", [](auto x) { return cumsum<0>(x); }, matrix);
+  table.both_ways("`cumprod` and backward, [1024, 1024]", [](auto x) { return cumprod<1>(x); }, near_one);
+  table.row("`prod`, [1024, 1024]", [](auto x) { return prod<1>(x); }, near_one);
+  table.row("`any`, [1024, 1024]", [](auto x) { return any<1>(x); }, matrix > 2);
+  table.row("`var` of rows, [1024, 1024]", [](auto x) { return var<1>(x); }, matrix);
+  table.both_ways("`stddev` of columns and backward, [1024, 1024]", [](auto x) { return stddev<0>(x); }, matrix);
+  table.row("`norm`, [1024, 1024]", [](auto x) { return norm<1>(x); }, matrix);
+  table.both_ways("`normalize` and backward, [1024, 1024]", [](auto x) { return normalize(x); }, matrix);
+  table.row("`logsumexp`, [1024, 1024]", [](auto x) { return logsumexp<1>(x); }, matrix);
+}
+
+void products(const Table& table) {
+  const auto matrix = floats(1024, 1024);
+  const auto heads = floats(8, 12, 128, 64);
+  table.both_ways(
+      "`einsum` of scores and backward, [8, 12, 128, 64]",
+      [](auto x, auto y) { return einsum<"bhqd,bhkd->bhqk">(x, y); }, heads, heads);
+  table.row(
+      "`einsum` with heads inside, [8, 12, 128, 64]", [](auto x, auto y) { return einsum<"bqhd,bkhd->bhqk">(x, y); },
+      floats(8, 128, 12, 64), floats(8, 128, 12, 64));
+  table.row(
+      "`matmul` of a broadcast batch, [8, 12, 128, 64]", [](auto x, auto y) { return matmul(x, y); }, heads,
+      floats(12, 64, 128));
+  table.row("`matmul` by a vector, [1024, 1024]", [](auto x, auto y) { return matmul(x, y); }, matrix, floats(1024));
+  table.row("`matmul` of a vector, [1024, 1024]", [](auto x, auto y) { return matmul(x, y); }, floats(1024), matrix);
+}
+
+void creation(const Table& table) {
+  const auto matrix = floats(1024, 1024);
+  table.row("`rand_like`, [1024, 1024]", [](auto x) { return rand_like(x); }, matrix);
+  table.row("`randn_like`, [1024, 1024]", [](auto x) { return randn_like(x); }, matrix);
+  table.row("`zeros_like`, [1024, 1024]", [](auto x) { return zeros_like(x); }, matrix);
+  table.row("`bernoulli`, [1024, 1024]", [](auto x) { return bernoulli(x); }, matrix);
+  table.row("`randint`, [1024, 1024]", []() { return randint<Of<2, std::int64_t>>({1024, 1024}, 0, 1000); });
+  table.row("`randperm`, a million", []() { return randperm<Of<1, std::int64_t>>(1000000); });
+  table.row("`linspace`, a million", []() { return linspace<Of<1>>(0, 1, 1000000); });
+  table.row("`eye`, [1024, 1024]", []() { return eye<Of<2>>(1024); });
+  table.row("`multinomial`, 1 of [8, 50257]", [](auto x) { return multinomial(x, 1); }, floats(8, 50257));
+  table.row("`multinomial`, 16 of [1024, 1024]", [](auto x) { return multinomial(x, 16); }, matrix);
+}
+
+void activations_and_losses(const Table& table) {
+  const auto matrix = floats(1024, 1024);
+  const auto logits = floats(1024, 1024) * 16 - 8;
+  table.both_ways("`softplus` and backward, [1024, 1024]", [](auto x) { return softplus(x); }, logits);
+  table.both_ways("`log_sigmoid` and backward, [1024, 1024]", [](auto x) { return log_sigmoid(x); }, logits);
+  table.both_ways("`elu` and backward, [1024, 1024]", [](auto x) { return elu(x); }, logits);
+  table.both_ways("`relu6` and backward, [1024, 1024]", [](auto x) { return relu6(x); }, logits);
+  table.both_ways("`hardswish` and backward, [1024, 1024]", [](auto x) { return hardswish(x); }, logits);
+  table.both_ways("`hardsigmoid` and backward, [1024, 1024]", [](auto x) { return hardsigmoid(x); }, logits);
+  table.both_ways("`mish` and backward, [1024, 1024]", [](auto x) { return mish(x); }, logits);
+  table.both_ways(
+      "`prelu` and backward, [8, 64, 56, 56]", [](auto x, auto y) { return prelu(x, y); }, floats(8, 64, 56, 56) - 0.5,
+      floats(64));
+  table.both_ways(
+      "Binary cross-entropy and backward, [1024, 1024]",
+      [](auto x, auto y) { return binary_cross_entropy_with_logits(x, y); }, logits, matrix);
+  table.both_ways(
+      "Soft `cross_entropy` and backward, [1024, 1024]", [](auto x, auto y) { return cross_entropy(x, y); }, logits,
+      matrix);
+  table.both_ways(
+      "`nll_loss` and backward, [1024, 1024]", [](auto x, auto y) { return nll_loss(x, y); }, logits,
+      integers(1024, 1024));
+  table.both_ways(
+      "`kl_div` and backward, [1024, 1024]", [](auto x, auto y) { return kl_div<Reduction::batchmean>(x, y); }, logits,
+      matrix);
+  table.both_ways("`l1_loss` and backward, [1024, 1024]", [](auto x, auto y) { return l1_loss(x, y); }, logits, matrix);
+  table.both_ways(
+      "`cosine_similarity` and backward, [1024, 1024]", [](auto x, auto y) { return cosine_similarity(x, y); }, logits,
+      matrix);
+}
+
+/// Six elementwise ops.
+struct Chain {
+  template <class T>
+  T operator()(T x, T gate, T shift) const {
+    return tanh(x * sigmoid(gate) + shift) * x - gate;
+  }
+};
+
+void fused(const Table& table) {
+  const auto chain = [](auto x, auto gate, auto shift) { return fuse(Chain{}, x, gate, shift); };
+  const auto x = floats(1024, 1024), gate = nn::parameter(floats(1024, 1024)),
+             shift = nn::parameter(floats(1024, 1024));
+  table.row("`fuse` of 6 ops beside `torch.compile`, [1024, 1024]", chain, x, detach(gate), detach(shift));
+  table.both_ways(
+      "The same `fuse` and all three gradients",
+      [&](auto leaf, auto a, auto b) {
+        a.zero_grad(), b.zero_grad();
+        return chain(leaf, a, b);
+      },
+      x, gate, shift);
+}
+
 int main(int argc, char** argv) try {
   Table table;
   int threads = 2;
@@ -92,6 +213,11 @@ int main(int argc, char** argv) try {
   launch({.ranks = 1, .threads = threads}, [&](World& /*world*/) {
     shapes(table);
     indexing(table);
+    maths(table);
+    products(table);
+    creation(table);
+    activations_and_losses(table);
+    fused(table);
   });
 } catch (const Error& error) {
   std::fprintf(stderr, "everyday: %s\n", error.what());

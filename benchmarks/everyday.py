@@ -53,6 +53,98 @@ def indexing():
     row("`one_hot`, 1024 of 1000 classes", lambda x: functional.one_hot(x, 1000), integers(1000, 1024))
 
 
+def maths():
+    matrix = floats(1024, 1024)
+    other = floats(1024, 1024) + 0.125
+    near_one = floats(1024, 1024) / 8 + 0.9375
+    row("`exp2`, [1024, 1024]", torch.exp2, matrix)
+    row("`expm1`, [1024, 1024]", torch.expm1, matrix)
+    row("`log2`, [1024, 1024]", torch.log2, matrix)
+    row("`log10`, [1024, 1024]", torch.log10, matrix)
+    row("`tan`, [1024, 1024]", torch.tan, matrix)
+    row("`asin`, [1024, 1024]", torch.asin, matrix)
+    row("`acos`, [1024, 1024]", torch.acos, matrix)
+    row("`atan`, [1024, 1024]", torch.atan, matrix)
+    row("`sinh`, [1024, 1024]", torch.sinh, matrix)
+    row("`cosh`, [1024, 1024]", torch.cosh, matrix)
+    row("`asinh`, [1024, 1024]", torch.asinh, matrix)
+    row("`atanh`, [1024, 1024]", torch.atanh, matrix)
+    row("`erfc`, [1024, 1024]", torch.erfc, matrix)
+    row("`trunc`, [1024, 1024]", torch.trunc, matrix)
+    row("`isnan`, [1024, 1024]", torch.isnan, matrix)
+    row("`isfinite`, [1024, 1024]", torch.isfinite, matrix)
+    row("`acosh`, [1024, 1024]", torch.acosh, matrix + 1)
+    row("`atan2`, [1024, 1024]", torch.atan2, matrix, other)
+    row("`logaddexp`, [1024, 1024]", torch.logaddexp, matrix, other)
+    row("`remainder`, [1024, 1024]", torch.remainder, matrix, other)
+    row("`floor_divide`, [1024, 1024]", torch.floor_divide, matrix, other)
+    row("`lerp`, [1024, 1024]", lambda x, y: x.lerp(y, 0.25), matrix, other)
+    row("`cumsum` of rows, [1024, 1024]", lambda x: x.cumsum(1), matrix)
+    row("`cumsum` of columns, [1024, 1024]", lambda x: x.cumsum(0), matrix)
+    both_ways("`cumprod` and backward, [1024, 1024]", lambda x: x.cumprod(1), near_one)
+    row("`prod`, [1024, 1024]", lambda x: x.prod(1), near_one)
+    row("`any`, [1024, 1024]", lambda x: x.any(1), matrix > 2)
+    row("`var` of rows, [1024, 1024]", lambda x: x.var(1), matrix)
+    both_ways("`stddev` of columns and backward, [1024, 1024]", lambda x: x.std(0), matrix)
+    row("`norm`, [1024, 1024]", lambda x: x.norm(dim=1), matrix)
+    both_ways("`normalize` and backward, [1024, 1024]", functional.normalize, matrix)
+    row("`logsumexp`, [1024, 1024]", lambda x: x.logsumexp(1), matrix)
+
+
+def products():
+    matrix = floats(1024, 1024)
+    heads = floats(8, 12, 128, 64)
+    both_ways("`einsum` of scores and backward, [8, 12, 128, 64]",
+              lambda x, y: torch.einsum("bhqd,bhkd->bhqk", x, y), heads, heads)
+    row("`einsum` with heads inside, [8, 12, 128, 64]",
+        lambda x, y: torch.einsum("bqhd,bkhd->bhqk", x, y), floats(8, 128, 12, 64), floats(8, 128, 12, 64))
+    row("`matmul` of a broadcast batch, [8, 12, 128, 64]", lambda x, y: x @ y, heads, floats(12, 64, 128))
+    row("`matmul` by a vector, [1024, 1024]", lambda x, y: x @ y, matrix, floats(1024))
+    row("`matmul` of a vector, [1024, 1024]", lambda x, y: x @ y, floats(1024), matrix)
+
+
+def creation():
+    matrix = floats(1024, 1024)
+    row("`rand_like`, [1024, 1024]", torch.rand_like, matrix)
+    row("`randn_like`, [1024, 1024]", torch.randn_like, matrix)
+    row("`zeros_like`, [1024, 1024]", torch.zeros_like, matrix)
+    row("`bernoulli`, [1024, 1024]", torch.bernoulli, matrix)
+    row("`randint`, [1024, 1024]", lambda: torch.randint(1000, (1024, 1024)))
+    row("`randperm`, a million", lambda: torch.randperm(1000000))
+    row("`linspace`, a million", lambda: torch.linspace(0, 1, 1000000))
+    row("`eye`, [1024, 1024]", lambda: torch.eye(1024))
+    row("`multinomial`, 1 of [8, 50257]", lambda x: x.multinomial(1), floats(8, 50257))
+    row("`multinomial`, 16 of [1024, 1024]", lambda x: x.multinomial(16), matrix)
+
+
+def activations_and_losses():
+    matrix = floats(1024, 1024)
+    logits = floats(1024, 1024) * 16 - 8
+    both_ways("`softplus` and backward, [1024, 1024]", functional.softplus, logits)
+    both_ways("`log_sigmoid` and backward, [1024, 1024]", functional.logsigmoid, logits)
+    both_ways("`elu` and backward, [1024, 1024]", functional.elu, logits)
+    both_ways("`relu6` and backward, [1024, 1024]", functional.relu6, logits)
+    both_ways("`hardswish` and backward, [1024, 1024]", functional.hardswish, logits)
+    both_ways("`hardsigmoid` and backward, [1024, 1024]", functional.hardsigmoid, logits)
+    both_ways("`mish` and backward, [1024, 1024]", functional.mish, logits)
+    both_ways("`prelu` and backward, [8, 64, 56, 56]", functional.prelu, floats(8, 64, 56, 56) - 0.5, floats(64))
+    both_ways("Binary cross-entropy and backward, [1024, 1024]",
+              functional.binary_cross_entropy_with_logits, logits, matrix)
+    both_ways("Soft `cross_entropy` and backward, [1024, 1024]", functional.cross_entropy, logits, matrix)
+    both_ways("`nll_loss` and backward, [1024, 1024]", functional.nll_loss, logits, integers(1024, 1024))
+    both_ways("`kl_div` and backward, [1024, 1024]",
+              lambda x, y: functional.kl_div(x, y, reduction="batchmean"), logits, matrix)
+    both_ways("`l1_loss` and backward, [1024, 1024]", functional.l1_loss, logits, matrix)
+    both_ways("`cosine_similarity` and backward, [1024, 1024]", functional.cosine_similarity, logits, matrix)
+
+
+def fused():
+    chain = torch.compile(lambda x, gate, shift: torch.tanh(x * torch.sigmoid(gate) + shift) * x - gate)
+    row("`fuse` of 6 ops beside `torch.compile`, [1024, 1024]", chain, *(floats(1024, 1024) for _ in range(3)))
+    leaves, dy = [floats(1024, 1024).requires_grad_() for _ in range(3)], torch.full((1024, 1024), 0.5)
+    row("The same `fuse` and all three gradients", lambda: torch.autograd.grad(chain(*leaves), leaves, dy))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9, help="timed runs of each case")
@@ -62,3 +154,8 @@ if __name__ == "__main__":
     torch.set_num_threads(arguments.threads)
     shapes()
     indexing()
+    maths()
+    products()
+    creation()
+    activations_and_losses()
+    fused()

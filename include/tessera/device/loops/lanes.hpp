@@ -73,6 +73,9 @@ struct Lanes {
   [[gnu::always_inline]] friend Holds operator!=(const Lanes& a, const Lanes& b) { return Holds(a.raw != b.raw); }
 };
 
+template <class T>
+concept Real = std::floating_point<T> || requires { typename T::Floats; };
+
 template <std::floating_point T>
 TESSERA_HOST_DEVICE T where(bool condition, T a, T b) {
   return condition ? a : b;

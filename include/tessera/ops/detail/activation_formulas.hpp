@@ -10,20 +10,20 @@
 
 namespace tessera::detail::math {
 
-template <class T>
+template <Real T>
 TESSERA_FORMULA T sigmoid(const T& x) {
   const T small = decay(x);
   return where(x < 0, small, T(1)) / (1 + small);
 }
 
 /// log(1 + exp(x)).
-template <class T>
+template <Real T>
 TESSERA_FORMULA T softplus(const T& x) {
   return where(x > 0, x, T(0)) + log1p_of_fraction(decay(x));
 }
 
 /// A NaN stays.
-template <class T>
+template <Real T>
 TESSERA_FORMULA T relu6(const T& x) {
   return where(x < 0, T(0), where(x > 6, T(6), x));
 }
