@@ -41,6 +41,7 @@ struct Table {
   void both_ways(const std::string& name, const auto& op, auto x, auto... others) const {
     if (name.find(only) == std::string::npos) return;
     const auto dy = full_like(op(x, others...), 0.5);
+    x = detach(x);  // Other rows share the caller's tensor.
     x.set_requires_grad(true);
     row(name, [&] {
       backward(op(x, others...), dy);

@@ -46,14 +46,10 @@ TESSERA_HOST_DEVICE constexpr T fraction_of(std::uint64_t bits) {
   }
 }
 
-/// Two uniform numbers from one word. The first is never 0.
+/// Uniform and never 0, from the upper 40 bits.
 template <class T>
 TESSERA_HOST_DEVICE constexpr T radius_of(std::uint64_t bits) {
   return (static_cast<T>(static_cast<std::int64_t>(bits >> 24U)) + T{0.5}) * T{0x1p-40};
-}
-template <class T>
-TESSERA_HOST_DEVICE constexpr T turns_of(std::uint64_t bits) {
-  return static_cast<T>(static_cast<std::int32_t>(bits & 0xffffffU)) * T{0x1p-24};
 }
 
 }  // namespace tessera::detail
@@ -89,7 +85,8 @@ struct RandomDraw {
   template <std::floating_point T>
   [[nodiscard]] TESSERA_HOST_DEVICE T normal(std::int64_t position) const {
     const std::uint64_t word = bits(position);
-    const T radius = detail::radius_of<T>(word), turns = detail::turns_of<T>(word);
+    const T radius = detail::radius_of<T>(word);
+    const T turns = static_cast<T>(static_cast<std::int32_t>(word & 0xffffffU)) * T{0x1p-24};
     return std::sqrt(-2 * std::log(radius)) * std::cos(static_cast<T>(6.283185307179586) * turns);
   }
 };

@@ -184,6 +184,13 @@ struct WithNumber : Fn {
     return Left ? Fn::operator()(x, number) : Fn::operator()(number, x);
   }
 
+  template <class V>
+    requires requires(const Fn& f, V& out, const V& in) { f.lanes(out, in, in); }
+  [[gnu::always_inline]] void lanes(V& y, const V& x) const {
+    const V each = number - V{};
+    Fn::lanes(y, Left ? x : each, Left ? each : x);
+  }
+
   TESSERA_HOST_DEVICE Wide<T> gradient(Wide<T> dy, [[maybe_unused]] Wide<T> x = {}) const {
     const SideGradient<Fn, Left> side{*this};
     if constexpr (reads_own<Fn, Left>) {

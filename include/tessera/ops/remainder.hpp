@@ -6,6 +6,8 @@
 #include <string_view>
 #include <type_traits>
 
+#include <tessera/device/loops/lanes.hpp>
+#include <tessera/device/loops/lanes_exponential.hpp>
 #include <tessera/op/deferred_check.hpp>
 #include <tessera/ops/arithmetic.hpp>
 #include <tessera/ops/elementwise.hpp>
@@ -28,6 +30,26 @@ TESSERA_HOST_DEVICE T truncated_rest(T a, T b) {
     }
     return std::fmod(a, b);
   }
+}
+
+/// The same for a register. A quotient below 2^12 times either half of the digits of `b` is exact.
+template <int B>
+[[gnu::always_inline]] inline math::Lanes<B> truncated_rests(const math::Lanes<B>& a, const math::Lanes<B>& b) {
+  using L = math::Lanes<B>;
+  const L size = abs(a), divisor = abs(b), ratio = size / divisor;
+  if ((!(ratio < 4095 && size < 0x1p127F && divisor < INFINITY)).any()) [[unlikely]] {
+    L each = a;
+    for (int lane = 0; lane < L::size; ++lane) each.raw[lane] = truncated_rest<float>(a.raw[lane], b.raw[lane]);
+    return each;
+  }
+  const L upper(reinterpret_cast<typename L::Floats>(reinterpret_cast<typename L::Bits>(divisor.raw) & ~0xfff));
+  const L quotient = math::Nearest<B>(ratio).value, rest = (size - quotient * upper) - quotient * (divisor - upper);
+  return copysign(where(size < divisor, size, where(rest < 0, rest + divisor, rest)), a);
+}
+
+template <int B>
+[[gnu::always_inline]] inline math::Mask<B> overshot(const math::Lanes<B>& rest, const math::Lanes<B>& b) {
+  return (rest < 0 && b > 0) || (rest > 0 && b < 0);
 }
 
 /// Whether the quotient was rounded up.
@@ -64,6 +86,13 @@ struct FloorDivide : WholeDivision<FloorDivide> {
       return b == 0 ? a / b : std::rint((a - rest) / b) - overshot(rest, b);
     }
   }
+  template <class V>
+  [[gnu::always_inline]] void lanes(V& y, const V& dividend, const V& divisor) const {
+    using L = math::Lanes<sizeof(V)>;
+    const L a(dividend), b(divisor), rest = truncated_rests(a, b), near = (a - rest) / b;
+    const L whole = where(abs(near) < 0x1p23F, copysign((abs(near) + 0x1p23F) - 0x1p23F, near), near);
+    y = where(b == 0, a / b, where(overshot(rest, b), whole - 1, whole)).raw;
+  }
   template <class T>
   TESSERA_HOST_DEVICE static T left(T /*dy*/) {
     return 0;
@@ -81,6 +110,11 @@ struct Remainder : WholeDivision<Remainder<Floors>> {
   TESSERA_HOST_DEVICE T operator()(T a, T b) const {
     const T rest = truncated_rest(a, b);
     return Floors && overshot(rest, b) ? static_cast<T>(rest + b) : rest;
+  }
+  template <class V>
+  [[gnu::always_inline]] void lanes(V& y, const V& dividend, const V& divisor) const {
+    const math::Lanes<sizeof(V)> a(dividend), b(divisor), rest = truncated_rests(a, b);
+    y = (Floors ? where(overshot(rest, b), rest + b, rest) : rest).raw;
   }
   template <class T>
   TESSERA_HOST_DEVICE static T left(T dy) {

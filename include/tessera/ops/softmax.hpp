@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include <tessera/device/loops/terms.hpp>
 #include <tessera/device/loops/vector_math.hpp>
 #include <tessera/device/softmax.hpp>
 #include <tessera/ops/detail/axes.hpp>
@@ -93,7 +94,7 @@ class Softmax {
       if (const std::int64_t rows = whole_rows(context, x); rows > 0)
         return SoftmaxRows<D>::template forward<Kernels>(rows, x.shape()[Axis], x.data(), y.data());
     }
-    const Rows largest = along_rows<ReduceOp::max>(context, Identity{}, x);
+    const Rows largest = along_rows<ReduceOp::max>(context, Element{}, x);
     Rows scale = along_rows<ReduceOp::sum>(context, ShiftedExp{}, x, largest);
     map_elements(typename Kernels::Scale{}, scale, scale);
     map_elements(typename Kernels::Output{}, y, x, largest, scale);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <concepts>
 #include <cstdint>
@@ -193,13 +194,17 @@ X drawn(std::string_view op, const Distribution& where) {
   }
 }
 
-/// The second half is measured from the end, so that both ends are exact.
+/// The second half is measured from the end, so that both ends are exact. It converts and chooses by bits, which
+/// compilers vectorise where they do not a cast or a branch.
 struct Spaced {
-  double start, end, step;
-  std::int64_t last;
+  double start, end, step, last;
 
-  TESSERA_HOST_DEVICE double operator()(std::int64_t i) const {
-    return 2 * i <= last ? start + static_cast<double>(i) * step : end - static_cast<double>(last - i) * step;
+  TESSERA_HOST_DEVICE double operator()(std::int64_t position) const {
+    const double i = std::bit_cast<double>(position + 0x4330000000000000) - 0x1p52;
+    const double early = start + i * step, late = end - (last - i) * step;
+    const std::int64_t is_late = std::bit_cast<std::int64_t>(last - 2 * i) >> 63;
+    return std::bit_cast<double>((std::bit_cast<std::int64_t>(late) & is_late) |
+                                 (std::bit_cast<std::int64_t>(early) & ~is_late));
   }
 };
 
@@ -207,9 +212,8 @@ template <class X>
 X spaced(const Distribution& where, double start, double end) {
   constexpr bool fits = X::axes == 1 && is_float_tensor<X>;
   static_assert(fits, "linspace makes a floating-point vector. Name such a type, then use cast or unflatten.");
-  const std::int64_t last = where.shape[0] - 1;
-  return generated<X>("linspace", where,
-                      Spaced{start, end, last > 0 ? (end - start) / static_cast<double>(last) : 0, last});
+  const auto last = static_cast<double>(where.shape[0] - 1);
+  return generated<X>("linspace", where, Spaced{start, end, last > 0 ? (end - start) / last : 0, last});
 }
 
 template <class X>

@@ -98,7 +98,7 @@ struct Shuffle {
       std::uint64_t row = index >> column_bits, column = index & mask;
       for (int round = 0; round < rounds; round += 2) {
         row += hash(column, round) * rows >> 32U;
-        row -= row >= rows ? rows : 0;
+        row = row - rows < row ? row - rows : row;  // A minimum, which needs no branch.
         column = (column + hash(row, round + 1)) & mask;
       }
       index = row << column_bits | column;

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <concepts>
 #include <cstddef>
 #include <type_traits>
@@ -27,9 +26,9 @@ struct Condition {
   TESSERA_FORMULA Condition operator||(const Condition& other) const { return {holds || other.holds}; }
 };
 
-/// The derivative by one operand. One that is not `live` is 0 and takes part in no arithmetic, so it costs nothing
+/// The derivative by operand `I`. One that is not `live` is 0 and takes part in no arithmetic, so it costs nothing
 /// once the function is inlined, and an infinite factor cannot make a NaN of it.
-template <class V>
+template <class V, std::size_t I>
 struct Slope {
   V value = 0;
   bool live = false;
@@ -49,7 +48,7 @@ struct Slope {
 /// A value with its derivatives by the operands `I`, of which forward has none. `V` is `float`, `double` or `Lanes`.
 template <class V, std::size_t... I>
 struct Dual {
-  using Slopes = std::array<Slope<V>, sizeof...(I)>;
+  struct Slopes : Slope<V, I>... {};  // g++ would copy an array in a loop, and then keep it in memory.
   using Holds = Condition<V, I...>;
   V value;
   Slopes slopes;
@@ -58,11 +57,16 @@ struct Dual {
   template <class N>
     requires std::is_arithmetic_v<N>
   TESSERA_FORMULA Dual(N constant) : value(static_cast<V>(constant)), slopes{} {}
-  TESSERA_FORMULA Dual(const V& given, const Slopes& by) : value(given), slopes(by) {}
+  TESSERA_FORMULA Dual(const V& given, const Slopes& all) : value(given), slopes(all) {}
+
+  template <std::size_t Operand>
+  [[nodiscard]] TESSERA_FORMULA const Slope<V, Operand>& by() const {
+    return slopes;
+  }
 
   /// Operand number `index` itself.
   TESSERA_FORMULA static Dual operand(const V& x, [[maybe_unused]] std::size_t index) {
-    return {x, {Slope<V>{I == index ? 1.F : 0.F, I == index}...}};
+    return {x, {Slope<V, I>{I == index ? 1.F : 0.F, I == index}...}};
   }
 
   /// Never compiles; it is here to name the remedy. The functions of <cmath> all take this type.
@@ -76,24 +80,24 @@ struct Dual {
 
   /// `result` of this alone, whose derivative is `slope`.
   [[nodiscard]] TESSERA_FORMULA Dual chain(const V& result, [[maybe_unused]] const V& slope) const {
-    return {result, {slopes[I].times(slope)...}};
+    return {result, {by<I>().times(slope)...}};
   }
   /// `result` of this and `other`.
   [[nodiscard]] TESSERA_FORMULA Dual chain(const V& result, [[maybe_unused]] const V& slope,
                                            [[maybe_unused]] const Dual& other,
                                            [[maybe_unused]] const V& other_slope) const {
-    return {result, {slopes[I].times(slope).plus(other.slopes[I].times(other_slope))...}};
+    return {result, {by<I>().times(slope).plus(other.template by<I>().times(other_slope))...}};
   }
   /// A `Function` of this, whose gradient reads its input.
   template <class Fn>
   [[nodiscard]] TESSERA_FORMULA Dual through(const Fn& function) const {
-    return {function(value), {slopes[I].through(function, value)...}};
+    return {function(value), {by<I>().through(function, value)...}};
   }
 
   TESSERA_FORMULA static Dual either(const Holds& first, const Dual& a, const Dual& b) {
     return {math::where(first.holds, a.value, b.value),
-            {Slope<V>{math::where(first.holds, a.slopes[I].value, b.slopes[I].value),
-                      a.slopes[I].live || b.slopes[I].live}...}};
+            {Slope<V, I>{math::where(first.holds, a.template by<I>().value, b.template by<I>().value),
+                         a.template by<I>().live || b.template by<I>().live}...}};
   }
 
   TESSERA_FORMULA Dual operator+() const { return *this; }

@@ -74,7 +74,7 @@ struct FusedGradient {
                                                              const std::array<W, sizeof...(I)>& x) const {
     using T = dual::Dual<W, I...>;
     const T y = function(T::operand(x[I], I)...);
-    return {y.slopes[I].times(dy).value...};
+    return {y.template by<I>().times(dy).value...};
   }
 
   template <class V, std::size_t N, class... In>
@@ -88,7 +88,7 @@ struct FusedGradient {
                                                   const Ls&... x) const {
     using T = dual::Dual<L, I...>;
     const T y = function(T::operand(x, I)...);
-    ((dx[I] = y.slopes[I].times(dy).value.raw), ...);
+    ((dx[I] = y.template by<I>().times(dy).value.raw), ...);
   }
 };
 

@@ -41,7 +41,12 @@ struct CombineTerms {
         take<n>(a, terms + i), take<n>(b, terms + i + n), take<n>(c, terms + i + 2 * n), take<n>(d, terms + i + 3 * n);
       }
       combine(a, b), combine(c, d), combine(a, c);
-      for (int lane = 0; lane < n; ++lane) combine(*totals.first, Total{a[lane]});
+      Total total = *totals.first;
+      for (int lane = 0; lane < n; lane += 2) {
+        Total pair = a[lane];
+        combine(pair, Total{a[lane + 1]}), combine(total, pair);
+      }
+      *totals.first = total;
     }
     for (; totals.step == 1 && i + n <= count; i += n) {
       Totals running;
