@@ -66,6 +66,9 @@ void train(World& world) {
 
 int main() {
   check_ops();
+  testing::check_gradients<Matrix<Split<0>>, Matrix<Broadcast>>(
+      [](auto x, auto gate) { return own::gated(x, gate); },
+      {testing::sample({4, 3}), testing::sample({1, 3}, /*seed=*/1)});
   std::cout << "six ops pass the sweep and the gradient check\n";
   launch({.ranks = 3}, train);
 }

@@ -11,11 +11,25 @@
 #include <vector>
 
 #include <tessera/kit.hpp>
+#include <tessera/ops/fuse.hpp>
 #include <tessera/optim/optimizer.hpp>
 
 namespace own {
 
 using namespace tessera;
+
+// [fuse]
+/// `x`, let through by a gate, with a penalty where it exceeds `limit`.
+struct Gated {
+  double limit = 1;
+  template <class T>
+  TESSERA_HOST_DEVICE T operator()(T x, T gate) const {
+    return x * sigmoid(gate) - where(x > limit, square(x - limit), 0);
+  }
+};
+
+auto gated(const AnyTensor auto& x, const AnyTensor auto& gate) { return fuse(Gated{.limit = 0.5}, x, gate); }
+// [fuse]
 
 // [softplus]
 struct Softplus : kit::FloatFunction {

@@ -92,6 +92,7 @@ void elementwise() {
   Table table("Element by element");
   ROW(add(x, y));
   ROW(sub(x, y));
+  ROW(lerp(x, y, 0.5));
   ROW(add(x, row));
   ROW(mul(x, y));
   ROW(div(x, y));
@@ -99,6 +100,11 @@ void elementwise() {
   ROW(pow(x, y));
   ROW(maximum(x, y));
   ROW(minimum(x, y));
+  ROW(remainder(x, y));
+  ROW(fmod(x, y));
+  ROW(floor_divide(x, y));
+  ROW(atan2(x, y));
+  ROW(logaddexp(x, y));
   ROW(eq(x, y));
   ROW(ne(x, y));
   ROW(lt(x, y));
@@ -142,6 +148,33 @@ void elementwise() {
   ROW(tanh(x));
   ROW(gelu(x));
   ROW(silu(x));
+  ROW(exp2(x));
+  ROW(expm1(x));
+  ROW(log2(x));
+  ROW(log10(x));
+  ROW(tan(x));
+  ROW(asin(x));
+  ROW(acos(x));
+  ROW(atan(x));
+  ROW(sinh(x));
+  ROW(cosh(x));
+  ROW(asinh(x));
+  ROW(acosh(x));
+  ROW(atanh(x));
+  ROW(erfc(x));
+  ROW(trunc(x));
+  ROW(isnan(x));
+  ROW(isinf(x));
+  ROW(isfinite(x));
+  ROW(softplus(x));
+  ROW(log_sigmoid(x));
+  ROW(elu(x));
+  ROW(relu6(x));
+  ROW(hardswish(x));
+  ROW(hardsigmoid(x));
+  ROW(mish(x));
+  ROW(bernoulli(x));
+  ROW(lerp(x, y, weight));
 }
 
 void reductions() {
@@ -155,11 +188,22 @@ void reductions() {
   ROW(min<0>(x));
   ROW(argmax<0>(x));
   ROW(argmin<0>(x));
+  ROW(prod<0>(x));
+  ROW(var<0>(x));
+  ROW(stddev<0>(x));
+  ROW(norm<0>(x));
+  ROW(logsumexp<0>(x));
+  ROW(any<0>(x));
+  ROW(all<0>(x));
+  ROW(cumsum<0>(x));
+  ROW(cumprod<0>(x));
+  ROW(multinomial(x, 1));
   ROW(softmax<1>(x));
   ROW(log_softmax<1>(x));
   ROW(cross_entropy(logits, labels));
   ROW(cross_entropy<Reduction::sum>(logits, labels));
   ROW(cross_entropy<Reduction::none>(logits, labels));
+  ROW(nll_loss(logits, labels));
 }
 
 void shapes() {
@@ -206,6 +250,8 @@ void layers() {
   ROW(matmul(x, y));
   ROW(matmul(batch, y));
   ROW(matmul(batch, batch));
+  ROW(matmul(x, row));
+  ROW(einsum<"bqd,bkd->bqk">(batch, batch));
   ROW(linear(x, weight, bias));
   ROW(linear(batch, weight, bias));
   ROW(layer_norm(tokens, gain, bias));
@@ -265,6 +311,10 @@ constexpr const char* other_ops = R"(
 | `copy_`, `fill_` | `add_` |
 | `stack` | `unsqueeze`, then `cat` |
 | `mse_loss`, `smooth_l1_loss` | `sub`, a function like `square`, then `mean` or `sum` |
+| `fuse`, `prelu` | `pow`, for any number of operands |
+| `l1_loss`, `kl_div`, `binary_cross_entropy_with_logits` | `fuse`, then `mean` or `sum` |
+| `cross_entropy` with soft labels | `log_softmax`, `fuse`, then `sum` and `mean` |
+| `normalize`, `cosine_similarity` | `norm`, `fuse`, and for the second `sum` |
 | `split`, `chunk`, `unbind` | `slice` for each part, then for `unbind` `squeeze` |
 | `meshgrid` | `expand`; vector k under `S0` gives a grid under `Sk` |
 | `nonzero` | `masked_select` |

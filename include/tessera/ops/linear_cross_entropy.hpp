@@ -117,6 +117,7 @@ class LinearCrossEntropy {
   }
 
   static constexpr Signatures<3> signatures() {
+    check_label_reduction<R>();
     using sbp::split, sbp::broadcast, sbp::partial_sum;
     Signatures<3> list;
     for (int axis = 0; axis < N - 1; ++axis)
