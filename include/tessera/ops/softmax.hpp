@@ -54,6 +54,10 @@ struct SoftmaxKernels {
     TESSERA_HOST_DEVICE T operator()(T dy, T y) const {
       return Log ? dy : dy * y;
     }
+    template <class V>
+    [[gnu::always_inline]] void lanes(V& term, const V& dy, const V& y) const {
+      term = Log ? dy : dy * y;
+    }
   };
   struct Gradient {
     template <class T>

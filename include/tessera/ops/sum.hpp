@@ -16,8 +16,9 @@ struct Scale {
   TESSERA_HOST_DEVICE double operator()(double x) const { return x * factor; }
 };
 
-/// A sum over a split axis is a partial sum, so it sends nothing. A mean divides by the global count.
-template <class D, class T, class Axes, bool Mean>
+/// A sum over a split axis is a partial sum, so it sends nothing. A mean divides by the global count. `Pass` is the
+/// kernel that passes an element on.
+template <class D, class T, class Axes, bool Mean, class Pass = Identity>
 class Sum {
   using X = Shard<D, T, typename Axes::From>;
   using Y = Shard<D, std::conditional_t<FloatDtype<T>, T, std::int64_t>, typename Axes::Format>;
@@ -41,7 +42,7 @@ class Sum {
 
   void forward(const OpContext& /*context*/, Y& y, const X& x) const {
     if constexpr (!Mean) {
-      reduce_elements<ReduceOp::sum>(Identity{}, Axes::aligned(y), x);
+      reduce_elements<ReduceOp::sum>(Pass{}, Axes::aligned(y), x);
     } else if (Axes::terms(x.global_shape()) == 0) {
       map_elements(Constant<Wide<T>>{std::numeric_limits<Wide<T>>::quiet_NaN()}, y);
     } else {
@@ -55,7 +56,7 @@ class Sum {
       map_elements(share_of(dx), each, dy);
       copy_into(dx, Axes::aligned(each));
     } else {
-      copy_into(dx, Axes::aligned(dy));
+      map_elements(Pass{}, dx, Axes::aligned(dy));
     }
   }
 

@@ -194,26 +194,32 @@ X drawn(std::string_view op, const Distribution& where) {
   }
 }
 
-/// The second half is measured from the end, so that both ends are exact. It converts and chooses by bits, which
-/// compilers vectorise where they do not a cast or a branch.
 struct Spaced {
-  double start, end, step, last;
+  double origin, step;
 
-  TESSERA_HOST_DEVICE double operator()(std::int64_t position) const {
-    const double i = std::bit_cast<double>(position + 0x4330000000000000) - 0x1p52;
-    const double early = start + i * step, late = end - (last - i) * step;
-    const std::int64_t is_late = std::bit_cast<std::int64_t>(last - 2 * i) >> 63;
-    return std::bit_cast<double>((std::bit_cast<std::int64_t>(late) & is_late) |
-                                 (std::bit_cast<std::int64_t>(early) & ~is_late));
+  /// A sum with 1.5 * 2^52 has an integer in its low bits. Compilers vectorise that where they do not a cast.
+  TESSERA_HOST_DEVICE double operator()(std::int64_t steps) const {
+    return origin + (std::bit_cast<double>(steps + 0x4338000000000000) - 0x1.8p52) * step;
   }
 };
 
+/// The second half is measured from the end, so that both ends are exact.
 template <class X>
 X spaced(const Distribution& where, double start, double end) {
+  using T = typename X::Dtype;
   constexpr bool fits = X::axes == 1 && is_float_tensor<X>;
   static_assert(fits, "linspace makes a floating-point vector. Name such a type, then use cast or unflatten.");
-  const auto last = static_cast<double>(where.shape[0] - 1);
-  return generated<X>("linspace", where, Spaced{start, end, last > 0 ? (end - start) / last : 0, last});
+  X x = uninitialised<X>("linspace", where);
+  const Array& array = array_of(x);
+  if (!takes_values(array)) return x;
+  const std::int64_t last = where.shape[0] - 1, first = array.box.offset[0];
+  const std::int64_t early = std::clamp<std::int64_t>(last / 2 + 1 - first, 0, array.count());
+  const double step = last > 0 ? (end - start) / static_cast<double>(last) : 0;
+  T* values = static_cast<T*>(array.data());
+  X::Device::map({early}, Spaced{start, step}, View<T*>{values, {1}}, View<Counter>{{first}, {1}});
+  X::Device::map({array.count() - early}, Spaced{end, step}, View<T*>{values + early, {1}},
+                 View<Counter>{{first + early - last}, {1}});
+  return x;
 }
 
 template <class X>

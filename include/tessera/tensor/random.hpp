@@ -10,6 +10,7 @@
 #include <tessera/core/philox.hpp>
 #include <tessera/device/memory/storage.hpp>
 #include <tessera/device/random.hpp>
+#include <tessera/device/streaming.hpp>
 #include <tessera/tensor/creation.hpp>
 
 // More random tensors. As for `rand`, no rank communicates, and a global tensor is the same on any number of ranks.
@@ -77,47 +78,74 @@ X random_integers(const Distribution& where, std::int64_t low, std::int64_t high
 }
 
 /// A random permutation that is computed at each position alone. A Feistel network shuffles a grid of at least `count`
-/// cells, and an index that lands beyond `count` goes through it again.
+/// cells, and an index that lands beyond `count` goes through it again. A call takes `width` positions side by side.
+template <class T>
 struct Shuffle {
   static constexpr int most_rounds = 16;
+  static constexpr std::size_t width = 16;
   const std::uint64_t* keys;
   std::uint64_t count;
+  Range held;
+  T* out;
   unsigned column_bits = static_cast<unsigned>(std::bit_width(count | 255U)) / 2;
-  std::uint64_t rows = count < 256 ? 16 : ((count - 1) >> column_bits) + 1;
+  std::uint32_t rows = count < 256 ? 16 : static_cast<std::uint32_t>((count - 1) >> column_bits) + 1;
   int rounds = count < (1U << 16U) ? most_rounds : 6;  ///< A small grid mixes slowly.
 
-  [[nodiscard]] TESSERA_HOST_DEVICE std::uint64_t hash(std::uint64_t x, int round) const {
-    x = (x + keys[round]) * 0x9E3779B97F4A7C15U;
-    return (x ^ (x >> 32U)) * 0xD6E8FEB86659FD93U >> 32U;
+  TESSERA_HOST_DEVICE void operator()(std::int64_t call) const {
+    const std::int64_t first = held.begin + call * std::int64_t{width};
+    std::array<std::uint64_t, width> indices{};
+    for (std::size_t i = 0; i < width; ++i) indices[i] = static_cast<std::uint64_t>(first) + i;
+    shuffle(indices);
+    for (std::int64_t i = 0; i < std::int64_t{width} && first + i < held.end; ++i) {
+      std::array<std::uint64_t, 1> index{indices[static_cast<std::size_t>(i)]};
+      while (index[0] >= count) shuffle(index);
+      out[first - held.begin + i] = convert<T>(index[0]);
+    }
   }
 
-  TESSERA_HOST_DEVICE std::int64_t operator()(std::int64_t position) const {
-    const std::uint64_t mask = (std::uint64_t{1} << column_bits) - 1;
-    auto index = static_cast<std::uint64_t>(position);
-    do {
-      std::uint64_t row = index >> column_bits, column = index & mask;
-      for (int round = 0; round < rounds; round += 2) {
-        row += hash(column, round) * rows >> 32U;
-        row = row - rows < row ? row - rows : row;  // A minimum, which needs no branch.
-        column = (column + hash(row, round + 1)) & mask;
+ private:
+  TESSERA_HOST_DEVICE static std::uint32_t hash(std::uint32_t x, std::uint64_t key) {
+    x = (x + static_cast<std::uint32_t>(key)) * 0x9E3779B1U;
+    x = (x ^ (x >> 16U) ^ static_cast<std::uint32_t>(key >> 32U)) * 0x85EBCA6BU;
+    return x ^ (x >> 16U);
+  }
+
+  /// Rows and columns move in turn, each by a hash of the other.
+  template <std::size_t N>
+  TESSERA_HOST_DEVICE void shuffle(std::array<std::uint64_t, N>& indices) const {
+    const std::uint32_t mask = (1U << column_bits) - 1;
+    const float scale = static_cast<float>(rows) * 0x1.fffff8p-25F;  // 24 bits times this stay below `rows`.
+    std::array<std::uint32_t, N> row{}, column{};
+    for (std::size_t i = 0; i < N; ++i)
+      row[i] = static_cast<std::uint32_t>(indices[i] >> column_bits),
+      column[i] = static_cast<std::uint32_t>(indices[i]) & mask;
+    for (int round = 0; round < rounds; round += 2) {
+      const std::uint64_t row_key = keys[round], column_key = keys[round + 1];
+      for (std::size_t i = 0; i < N; ++i) {
+        const auto bits = static_cast<float>(static_cast<std::int32_t>(hash(column[i], row_key) >> 8U));
+        const std::uint32_t moved = row[i] + static_cast<std::uint32_t>(static_cast<std::int32_t>(bits * scale));
+        row[i] = moved - rows < moved ? moved - rows : moved;
+        column[i] = (column[i] + hash(row[i], column_key)) & mask;
       }
-      index = row << column_bits | column;
-    } while (index >= count);
-    return static_cast<std::int64_t>(index);
+    }
+    for (std::size_t i = 0; i < N; ++i) indices[i] = std::uint64_t{row[i]} << column_bits | column[i];
   }
 };
 
 template <class X>
 X random_permutation(const Distribution& where) {
   using D = typename X::Device;
+  using Kernel = Shuffle<typename X::Dtype>;
   static_assert(X::axes == 1, "randperm makes a vector. Name a type with one axis, then use unflatten.");
   if (where.shape[0] > 0) check_holds_integers<typename X::Dtype>("randperm", 0, where.shape[0] - 1);
   return drawn_by<X>("randperm", where,
                      [&](const Dims& shape, RandomDraw draw, const auto& positions, const auto& out) {
-                       const Scratch<D, std::uint64_t> keys(Shuffle::most_rounds);
-                       D::map({Shuffle::most_rounds}, WithBits<Identity>{draw, {}},
+                       const Scratch<D, std::uint64_t> keys(Kernel::most_rounds);
+                       D::map({Kernel::most_rounds}, WithBits<Identity>{draw, {}},
                               View<std::uint64_t*>{keys.data(), {1}}, View<Counter>{{}, {1}});
-                       D::map(shape, Shuffle{keys.data(), static_cast<std::uint64_t>(where.shape[0])}, out, positions);
+                       const Range held{positions.first.start, positions.first.start + shape[0]};
+                       const Kernel kernel{keys.data(), static_cast<std::uint64_t>(where.shape[0]), held, out.first};
+                       Streaming<D>::for_each_of(List<Job<Kernel>>{{ceil_div(shape[0], Kernel::width), kernel}});
                      });
 }
 

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <type_traits>
 
+#include <tessera/device/loops/terms.hpp>
 #include <tessera/ops/cast.hpp>
 #include <tessera/ops/detail/labels.hpp>
 #include <tessera/ops/detail/per_channel.hpp>
@@ -54,7 +55,9 @@ auto soft_cross_entropy(std::int64_t ignore_index, double smoothing, const X& lo
   const SoftLabelTerm term{{}, 1 - smoothing, smoothing / static_cast<double>(logits.shape()[1])};
   const auto terms = fuse(term, log_softmax<1>(cast_if_named<Out>(logits)), cast_if_named<Out>(targets),
                           per_channel<X::axes>(cast_if_named<Out>(weight))...);
-  return reduce_loss<R>(sum<1>(terms));
+  using Terms = decltype(terms);
+  using OverClasses = Sum<typename X::Device, typename Terms::Dtype, Reducing<Terms, false, 1>, false, Element>;
+  return reduce_loss<R>(apply(OverClasses{}, terms));
 }
 
 }  // namespace tessera::detail
