@@ -37,7 +37,7 @@ struct SurveyMask {
   template <int Bytes>
   [[gnu::always_inline]] static void run(MaskSurvey* found, const Overlay<const bool>& mask, std::int64_t rows,
                                          std::int64_t count) {
-    std::array<std::uint8_t, block_keys> any, all;
+    std::array<std::uint8_t, block_keys> any{}, all{};
     const std::int64_t columns = mask.step == 0 ? 1 : count;
     if (mask.rows.stride == 0) rows = 1;
     if (columns >= Bytes) {
@@ -49,7 +49,7 @@ struct SurveyMask {
     Range live{0, columns};
     while (live.end > 0 && any.data()[live.end - 1] == 0) --live.end;
     while (live.begin < live.end && any.data()[live.begin] == 0) ++live.begin;
-    const bool is_clear = std::memchr(all.data(), 0, static_cast<std::size_t>(live.end)) == nullptr;
+    const bool is_clear = std::find(all.data(), all.data() + live.end, 0) == all.data() + live.end;
     *found = {mask.step == 0 ? Range{0, live.end * count} : live, is_clear};
   }
 
