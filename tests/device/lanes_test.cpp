@@ -35,8 +35,8 @@ const std::vector<float>& arguments() {
 using Row = RowOperand<const float*>;
 
 /// The first result that is off by more than `tolerance`, relative to the larger of itself and `floor`.
-std::string first_miss(FunctionRef<void(std::int64_t, RowOperand<float*>, Row, Row)> run,
-                       FunctionRef<double(float, float)> exact, double tolerance, double floor) {
+std::string miss_in_rows(FunctionRef<void(std::int64_t, RowOperand<float*>, Row, Row)> run,
+                         FunctionRef<double(float, float)> exact, double tolerance, double floor) {
   const std::vector<float>& x = arguments();
   std::vector<float> y(x.size());
   std::string miss;
@@ -62,8 +62,8 @@ std::string first_miss(FunctionRef<void(std::int64_t, RowOperand<float*>, Row, R
 template <class Kernel>
 std::string first_miss(const Kernel& kernel, FunctionRef<double(float, float)> exact, double tolerance,
                        double floor = 0) {
-  return first_miss([&](std::int64_t count, RowOperand<float*> y, Row a, Row b) { map_row(kernel, count, y, a, b); },
-                    exact, tolerance, floor);
+  return miss_in_rows([&](std::int64_t count, RowOperand<float*> y, Row a, Row b) { map_row(kernel, count, y, a, b); },
+                      exact, tolerance, floor);
 }
 
 template <class Function>
