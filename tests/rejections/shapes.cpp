@@ -21,10 +21,10 @@ void misuse([[maybe_unused]] Of<2, float>& rows, [[maybe_unused]] Of<2, bool>& m
 #if CASE == 4  // expect: This op adds axes in front, and drops none. Give a number for each axis
   expand(rows, {4});
 #endif
-#if CASE == 5  // expect: tril and triu work on the last two axes. Add one with unsqueeze.
+#if CASE == 5  // expect: An operand has the wrong number of axes for this op.
   tril(index);
 #endif
-#if CASE == 6  // expect: The mask has more axes than the tensor. Use expand on the tensor first.
+#if CASE == 6  // expect: An operand has the wrong number of axes for this op.
   masked_fill(index, mask, 0);
 #endif
 #if CASE == 7  // expect: An operand has the wrong dtype, and dtypes never mix silently.
@@ -39,10 +39,10 @@ void misuse([[maybe_unused]] Of<2, float>& rows, [[maybe_unused]] Of<2, bool>& m
 #if CASE == 10  // expect: index_put_ got more index vectors than the tensor has axes.
   index_put_(whole, {whole, whole}, 0);
 #endif
-#if CASE == 11  // expect: searchsorted takes a sorted vector, or sorted rows with as many axes as the values.
+#if CASE == 11  // expect: An operand has the wrong number of axes for this op.
   searchsorted(mask, cast<bool>(index));
 #endif
-#if CASE == 12  // expect: pixel_shuffle and pixel_unshuffle take [..., C, H, W] with 3 to 6 axes.
+#if CASE == 12  // expect: An operand has the wrong number of axes for this op.
   pixel_shuffle(rows, 2);
 #endif
 #if CASE == 13  // expect: This tensor has no such axis. Count from 0

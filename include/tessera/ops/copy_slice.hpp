@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <string_view>
-#include <type_traits>
 
 #include <tessera/ops/detail/axes.hpp>
 #include <tessera/ops/detail/pieces.hpp>
@@ -72,8 +71,7 @@ struct CopySlice {
 template <class X, class Source, int Axis>
 using CopySliceFor =
     CopySlice<ShardOf<X>,
-              Shard<typename X::Device, typename X::Dtype,
-                    std::conditional_t<X::axes == Source::axes, typename Source::Format, typename X::Format>>,
+              Shard<typename X::Device, typename X::Dtype, FormatIf<Source, X::axes == Source::axes, X::axes>>,
               axis_of<Axis, X::axes>>;
 
 }  // namespace detail

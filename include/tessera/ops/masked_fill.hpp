@@ -2,6 +2,7 @@
 
 #include <string_view>
 
+#include <tessera/ops/detail/axes.hpp>
 #include <tessera/ops/where.hpp>
 #include <tessera/tensor/op.hpp>
 
@@ -21,15 +22,11 @@ inline void check_mask(std::string_view op, const Dims& x, const Dims& mask) {
           ". From the last axis on, its extents must be the tensor's or 1");
 }
 
-template <int Axes, int MaskAxes>
-constexpr bool check_mask_axes() {
-  static_assert(MaskAxes <= Axes, "The mask has more axes than the tensor. Use expand on the tensor first.");
-  return true;
-}
+template <class X, class M>
+using MaskFormatFor = FormatIf<M, M::axes <= X::axes, X::axes>;
 
 template <class X, class MaskFormat>
 struct MaskedFill {
-  static_assert(check_mask_axes<X::axes, MaskFormat::axes>());
   using T = Wide<typename X::Dtype>;
   using Mask = Shard<typename X::Device, bool, MaskFormat>;
   static constexpr std::string_view name = "masked_fill";
@@ -57,7 +54,7 @@ struct MaskedFill {
 };
 
 template <class X, class M>
-using MaskedFillFor = MaskedFill<ShardOf<X>, typename M::Format>;
+using MaskedFillFor = MaskedFill<ShardOf<X>, MaskFormatFor<X, M>>;
 
 }  // namespace detail
 

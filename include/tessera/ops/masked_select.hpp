@@ -63,15 +63,14 @@ struct OffsetToCoordinates {
 };
 
 template <int Axes>
-constexpr bool check_selectable() {
+constexpr int checked_selectable() {
   static_assert(Axes > 0, "masked_select and nonzero need a tensor with an axis. Use unsqueeze<0>(x).");
-  return true;
+  return Axes > 0 ? Axes : 1;
 }
 
 /// As an op, it gives the mask in the shape of the tensor, both split by rows if at all.
 template <class D, class T, int N, class MaskFormat, bool Coordinates>
 struct Selection {
-  static_assert(check_selectable<N>() && check_mask_axes<N, MaskFormat::axes>());
   using X = Shard<D, T, Contiguous<N>>;
   using Mask = Shard<D, bool, MaskFormat>;
   static constexpr std::string_view name = Coordinates ? "nonzero" : "masked_select";
@@ -144,7 +143,8 @@ struct Selection {
 };
 
 template <class X, class M, bool Coordinates = false>
-using SelectionFor = Selection<typename X::Device, typename X::Dtype, X::axes, typename M::Format, Coordinates>;
+using SelectionFor =
+    Selection<typename X::Device, typename X::Dtype, checked_selectable<X::axes>(), MaskFormatFor<X, M>, Coordinates>;
 
 template <class X, class M>
 using Selected =

@@ -11,23 +11,26 @@
 namespace tessera {
 namespace detail {
 
-/// For each axis of the result, the operand's.
+/// A permutation as a template argument: hexadecimal digit k is the operand's axis that becomes axis k.
 template <int N, int... Axes>
-constexpr std::array<int, N> checked_permutation() {
+constexpr unsigned checked_permutation() {
   constexpr bool valid = sizeof...(Axes) == N && (has_axis(Axes, N) && ...) &&
                          is_permutation(std::array<int, sizeof...(Axes)>{wrap_axis(Axes, N)...});
   static_assert(valid,
                 "permute takes each axis of the tensor once. Name them in their new order: permute<0, 2, 1>(x).");
-  if constexpr (valid) {
-    return {wrap_axis(Axes, N)...};
-  } else {
-    return Contiguous<N>::order;
-  }
+  unsigned code = 0;
+  [[maybe_unused]] unsigned digit = 0;
+  if constexpr (valid) ((code |= static_cast<unsigned>(wrap_axis(Axes, N)) << 4 * digit++), ...);
+  return valid ? code : 0x76543210U;
 }
 
-template <class D, class T, class F, int... Axes>
+template <class D, class T, class F, unsigned Code>
 class Permute {
-  static constexpr std::array<int, F::axes> source = checked_permutation<F::axes, Axes...>();
+  static constexpr std::array<int, F::axes> source = [] {
+    std::array<int, F::axes> axes{};
+    for (std::size_t k = 0; k < axes.size(); ++k) axes[k] = static_cast<int>(Code >> 4 * k & 0xfU);
+    return axes;
+  }();
 
   /// Whether the operand's memory is the result's in format `G`.
   template <class G>
@@ -75,7 +78,8 @@ class Permute {
 };
 
 template <class X, int... Axes>
-using PermuteFor = Permute<typename X::Device, typename X::Dtype, typename X::Format, Axes...>;
+using PermuteFor =
+    Permute<typename X::Device, typename X::Dtype, typename X::Format, checked_permutation<X::axes, Axes...>()>;
 
 }  // namespace detail
 

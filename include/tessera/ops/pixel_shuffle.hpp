@@ -3,22 +3,15 @@
 #include <cstdint>
 #include <string_view>
 
+#include <tessera/ops/detail/axes.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {
 namespace detail {
 
-template <int Axes>
-constexpr bool check_shuffled() {
-  static_assert(Axes >= 3 && Axes <= max_axes - 2,
-                "pixel_shuffle and pixel_unshuffle take [..., C, H, W] with 3 to 6 axes. Use unsqueeze or flatten.");
-  return true;
-}
-
 /// Between a deep tensor [..., C r r, H, W] and a wide one [..., C, H r, W r]. Any split stays, at scaled boundaries.
 template <class S, bool Widens>
 struct PixelShuffle {
-  static_assert(check_shuffled<S::axes>());
   static constexpr std::string_view name = Widens ? "pixel_shuffle" : "pixel_unshuffle";
   std::int64_t factor;
 
@@ -63,19 +56,24 @@ struct PixelShuffle {
   }
 };
 
+template <class X, bool Widens>
+using PixelShuffleFor =
+    PixelShuffle<Shard<typename X::Device, typename X::Dtype, FormatIf<X, X::axes >= 3 && X::axes <= max_axes - 2, 4>>,
+                 Widens>;
+
 }  // namespace detail
 
-/// Turns [..., C r r, H, W] into [..., C, H r, W r], where r is `factor`: each r x r channels become a square of
-/// pixels.
+/// Turns [..., C r r, H, W], with at most 6 axes, into [..., C, H r, W r], where r is `factor`: each r x r channels
+/// become a square of pixels.
 template <AnyTensor X>
-OpResult<detail::PixelShuffle<ShardOf<X>, true>, X> pixel_shuffle(const X& x, std::int64_t factor) {
-  return apply(detail::PixelShuffle<ShardOf<X>, true>{factor}, x);
+OpResult<detail::PixelShuffleFor<X, true>, X> pixel_shuffle(const X& x, std::int64_t factor) {
+  return apply(detail::PixelShuffleFor<X, true>{factor}, x);
 }
 
 /// Undoes `pixel_shuffle`.
 template <AnyTensor X>
-OpResult<detail::PixelShuffle<ShardOf<X>, false>, X> pixel_unshuffle(const X& x, std::int64_t factor) {
-  return apply(detail::PixelShuffle<ShardOf<X>, false>{factor}, x);
+OpResult<detail::PixelShuffleFor<X, false>, X> pixel_unshuffle(const X& x, std::int64_t factor) {
+  return apply(detail::PixelShuffleFor<X, false>{factor}, x);
 }
 
 }  // namespace tessera

@@ -56,18 +56,9 @@ struct CountBefore {
   }
 };
 
-template <int SortedAxes, int Axes>
-constexpr bool check_searchable() {
-  static_assert(SortedAxes == 1 || (SortedAxes > 1 && SortedAxes == Axes),
-                "searchsorted takes a sorted vector, or sorted rows with as many axes as the values. Use flatten or "
-                "unsqueeze.");
-  return true;
-}
-
 /// The values come first, so that a split batch stays where it is. Counts in the parts of a split row add up.
 template <class D, class T, int N, int SortedAxes>
 struct Searchsorted {
-  static_assert(check_searchable<SortedAxes, N>());
   static constexpr std::string_view name = "searchsorted";
   static constexpr int last = SortedAxes - 1;
   bool right;
@@ -100,7 +91,8 @@ struct Searchsorted {
 };
 
 template <class S, class V>
-using SearchsortedFor = Searchsorted<typename V::Device, typename V::Dtype, V::axes, S::axes>;
+using SearchsortedFor =
+    Searchsorted<typename V::Device, typename V::Dtype, V::axes, (S::axes > 1 && V::axes > 1 ? V::axes : 1)>;
 
 }  // namespace detail
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include <tessera/ops/detail/axes.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {
@@ -18,15 +19,8 @@ struct KeepSide {
   }
 };
 
-template <int Axes>
-constexpr bool check_matrices() {
-  static_assert(Axes >= 2, "tril and triu work on the last two axes. Add one with unsqueeze.");
-  return true;
-}
-
 template <class S, bool Upper>
 struct Triangle {
-  static_assert(check_matrices<S::axes>());
   static constexpr std::string_view name = Upper ? "triu" : "tril";
   std::int64_t diagonal;
 
@@ -42,19 +36,22 @@ struct Triangle {
   void backward(const OpContext& context, const S& dy, S& dx) const { forward(context, dx, dy); }
 };
 
+template <class X, bool Upper>
+using TriangleFor = Triangle<Shard<typename X::Device, typename X::Dtype, FormatIf<X, X::axes >= 2, 2>>, Upper>;
+
 }  // namespace detail
 
 /// Each matrix in the last two axes of `x`, with zeros above `diagonal`. The main one is 0, and those above are
 /// positive.
 template <AnyTensor X>
-OpResult<detail::Triangle<ShardOf<X>, false>, X> tril(const X& x, std::int64_t diagonal = 0) {
-  return apply(detail::Triangle<ShardOf<X>, false>{diagonal}, x);
+OpResult<detail::TriangleFor<X, false>, X> tril(const X& x, std::int64_t diagonal = 0) {
+  return apply(detail::TriangleFor<X, false>{diagonal}, x);
 }
 
 /// Like `tril`, with zeros below `diagonal`.
 template <AnyTensor X>
-OpResult<detail::Triangle<ShardOf<X>, true>, X> triu(const X& x, std::int64_t diagonal = 0) {
-  return apply(detail::Triangle<ShardOf<X>, true>{diagonal}, x);
+OpResult<detail::TriangleFor<X, true>, X> triu(const X& x, std::int64_t diagonal = 0) {
+  return apply(detail::TriangleFor<X, true>{diagonal}, x);
 }
 
 }  // namespace tessera

@@ -34,6 +34,10 @@ constexpr AxisSet axes_or_all() {
   return sizeof...(Named) > 0 ? named : first_axes(Axes);
 }
 
+/// The format of `X` if `Fits`. Otherwise one with `Axes` axes, so that `apply` reports a wrong number of them.
+template <class X, bool Fits, int Axes>
+using FormatIf = std::conditional_t<Fits, typename X::Format, Contiguous<Axes>>;
+
 }  // namespace detail
 
 namespace kit {
