@@ -55,6 +55,7 @@
 #include <tessera/ops/layer_norm.hpp>
 #include <tessera/ops/lerp.hpp>
 #include <tessera/ops/linear.hpp>
+#include <tessera/ops/linear_cross_entropy.hpp>
 #include <tessera/ops/logsumexp.hpp>
 #include <tessera/ops/masked_fill.hpp>
 #include <tessera/ops/masked_select.hpp>
@@ -78,6 +79,7 @@
 #include <tessera/ops/reshape.hpp>
 #include <tessera/ops/roi_align.hpp>
 #include <tessera/ops/roll.hpp>
+#include <tessera/ops/rotary_embedding.hpp>
 #include <tessera/ops/scatter.hpp>
 #include <tessera/ops/searchsorted.hpp>
 #include <tessera/ops/slice.hpp>
@@ -90,6 +92,7 @@
 #include <tessera/ops/transpose.hpp>
 #include <tessera/ops/triangle.hpp>
 #include <tessera/ops/unary.hpp>
+#include <tessera/ops/update_cache.hpp>
 #include <tessera/ops/variance.hpp>
 #include <tessera/ops/where.hpp>
 #include <tessera/optim/adam.hpp>
