@@ -110,8 +110,8 @@ TEST_CASE("index_put_") {
   CHECK(check_double<X, Of<1, B>, Index, Index>(torch(), "index_put", put(false)));
   CHECK(check_double<Last, Of<2, B>, Index, Index>(torch(), "index_put_add", put(true)));
   const std::vector<Values> operands{sample({2, 4, 3}), integers({2, 5}, -2, 1), sample({5, 3}, 1)};
-  CHECK(sweep(detail::IndexPut<ShardOf<X>, 2>(true), operands));
-  CHECK(sweep(detail::IndexPut<ShardOf<Last>, 2>(false), operands));
+  CHECK(test::sweep(detail::IndexPut<ShardOf<X>, 2>(true), operands));
+  CHECK(test::sweep(detail::IndexPut<ShardOf<Last>, 2>(false), operands));
 
   CHECK(refuses("index_put_: index -5 is out of range for axis 1 of [2, 4, 3]", [](X& x, const auto& all) {
     index_put_(x, {zeros<Index>(all, {2}), from_values<Index>(all, {2}, {3, -5})}, 1);
