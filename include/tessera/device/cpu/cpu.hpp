@@ -12,6 +12,5 @@
 #include <tessera/device/cpu/random.hpp>
 #include <tessera/device/cpu/roi_align.hpp>
 #include <tessera/device/cpu/row_norm.hpp>
-#include <tessera/device/cpu/selection.hpp>
 #include <tessera/device/cpu/streaming.hpp>
 #include <tessera/device/cpu/truncated_normal.hpp>

@@ -18,6 +18,7 @@
 #include <tessera/device/cpu/loops/reduce_row.hpp>
 #include <tessera/device/cpu/loops/rows.hpp>
 #include <tessera/device/cpu/runtime.hpp>
+#include <tessera/device/cpu/selection.hpp>
 #include <tessera/device/device.hpp>
 #include <tessera/device/loops/view.hpp>
 #include <tessera/device/memory/storage.hpp>

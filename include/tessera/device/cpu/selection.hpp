@@ -9,8 +9,8 @@
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/shape.hpp>
-#include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/runtime.hpp>
+#include <tessera/device/family.hpp>
 #include <tessera/device/loops/lines.hpp>
 #include <tessera/device/loops/vector.hpp>
 #include <tessera/device/memory/storage.hpp>

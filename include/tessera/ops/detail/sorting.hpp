@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <utility>
 
-#include <tessera/device/cpu/selection.hpp>
 #include <tessera/device/selection.hpp>
 #include <tessera/ops/detail/indexing.hpp>
 #include <tessera/tensor/op.hpp>
