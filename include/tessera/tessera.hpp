@@ -127,6 +127,7 @@
 #include <tessera/tensor/random.hpp>
 #include <tessera/tensor/read.hpp>
 #include <tessera/tensor/recompute.hpp>
+#include <tessera/tensor/reuse.hpp>
 #include <tessera/tensor/tensor.hpp>
 #include <tessera/tensor/to_device.hpp>
 #include <tessera/tensor/to_global.hpp>

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -23,6 +24,20 @@
 
 namespace tessera::detail {
 
+/// A loader's next batch, on which the ranks can agree when they meet for a step anyway.
+class NextBatch {
+ public:
+  NextBatch() = default;
+  NextBatch(const NextBatch&) = delete;
+  NextBatch& operator=(const NextBatch&) = delete;
+  virtual ~NextBatch() = default;
+
+  /// A hash of what the ranks must agree on, which is not 0. Nothing unless the batch has been read without a fault.
+  [[nodiscard]] virtual std::optional<std::uint64_t> digest() = 0;
+
+  std::optional<std::uint64_t> agreed;  ///< The digest that all ranks have had.
+};
+
 /// A rank's door to the others: it owns the rank's meshes, and counts what passes to the transports.
 class TESSERA_VISIBLE Communicator {
  public:
@@ -31,6 +46,8 @@ class TESSERA_VISIBLE Communicator {
     for (int each = 0; each < ranks; ++each) all[static_cast<std::size_t>(each)] = each;
     mesh({ranks}, std::move(all));
   }
+
+  std::weak_ptr<NextBatch> next_batch;  ///< Of the loader that gave the last one.
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int ranks() const { return ranks_; }
@@ -109,15 +126,6 @@ class TESSERA_VISIBLE Communicator {
     run(group, call, Payload::all_gather(in, out, {count}));
   }
   ///@}
-
-  /// `start` on a device, where the caller keeps the memory until the request is awaited or dropped. On the host it is
-  /// `run`, and returns null.
-  [[nodiscard]] std::shared_ptr<Request> start_all_reduce(const Group& group, const Call& call,
-                                                          std::span<const Segment> segments) {
-    if (group.size() > 1 && travels_by_device(call)) return start(group, call, Payload::all_reduce(segments));
-    all_reduce(group, call, segments);
-    return nullptr;
-  }
 
   /// See `Transport::start_message`.
   std::shared_ptr<Request> start_message(const Group& pair, const Call& call, std::shared_ptr<Storage> input) {

@@ -38,7 +38,7 @@ class DropPath : public Module<D> {
 
   /// The same samples are dropped in any layout of `x`.
   template <AnyTensor X>
-  X operator()(const X& x) const {
+  OpResult<detail::DropPathFor<X>, X> operator()(const X& x) const {
     return drop_path(x, {.p = p_, .training = this->is_training()});
   }
 

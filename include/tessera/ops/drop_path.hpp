@@ -60,16 +60,18 @@ class DropPath {
   Gains gains_;
 };
 
+template <class X>
+using DropPathFor = DropPath<typename X::Device, typename X::Dtype, typename X::Format>;
+
 }  // namespace detail
 
 /// Stochastic depth: multiplies each sample of `x` [N, ...] by 0 with the chance `p`, and otherwise by 1 / (1 - p).
 /// When not training it returns `x` itself.
 template <AnyTensor X>
-X drop_path(const X& x, const DropoutOptions& options) {
+OpResult<detail::DropPathFor<X>, X> drop_path(const X& x, const DropoutOptions& options) {
   require(options.p >= 0 && options.p <= 1, "drop_path: p is ", options.p, ". Give a chance from 0 to 1");
-  if (!options.training || options.p == 0) return x;
-  using Op = detail::DropPath<typename X::Device, typename X::Dtype, typename X::Format>;
-  return apply(Op(kit::next_draw(x), options.p), x);
+  if (!options.training || options.p == 0) return OpResult<detail::DropPathFor<X>, X>(variable_of(x));
+  return apply(detail::DropPathFor<X>(kit::next_draw(x), options.p), x);
 }
 
 }  // namespace tessera
