@@ -13,7 +13,7 @@
 namespace tessera::detail {
 
 /// A class, because nvcc cannot substitute this type into that of an op's result.
-template <class X>
+template <AnyTensor X>
 struct WholeIndexOf {
   using Type = Tensor<typename X::Device, std::int64_t, Contiguous<1>, Replicated<sbp_of<X>.mesh_axes>>;
 };
