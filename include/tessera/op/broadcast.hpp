@@ -1,6 +1,6 @@
 #pragma once
 
-#include <string>
+#include <concepts>
 #include <string_view>
 #include <type_traits>
 
@@ -23,12 +23,14 @@ struct WidestFormat<F, G, Others...> : WidestFormat<std::conditional_t<(G::axes 
 /// \endcond
 
 /// The shape that `shapes` broadcast to, as in NumPy. The error for those that do not names `op`.
-template <int N, class... Shapes>
-Shape<N> broadcast_or_fail(std::string_view op, const Shapes&... shapes) {
-  const auto common = detail::broadcast_shape({Dims(shapes)...});
+template <int N, class First, class... Shapes>
+Shape<N> broadcast_or_fail(std::string_view op, const First& first, const Shapes&... shapes) {
+  if constexpr (std::same_as<First, Shape<N>> && (std::same_as<Shapes, First> && ...)) {
+    if (((shapes == first) && ...)) return first;
+  }
+  const auto common = detail::broadcast_shape({Dims(first), Dims(shapes)...});
   if (!common) {
-    const std::string all = text(text(" and ", shapes)...);
-    fail(op, ": shapes ", all.substr(5), " do not broadcast. From the last axis on, extents must be equal or 1");
+    fail(op, ": shapes ", first, text(" and ", shapes)..., " do not broadcast. From the last axis on, extents must be equal or 1");
   }
   return common->template as_shape<N>();
 }

@@ -44,6 +44,7 @@ concept KernelOperand = requires(X& operand) { operand.view().raw(); };
 }
 
 [[gnu::noinline]] inline Dims broadcast_strides(const Dims& shape, const Dims& strides, const Dims& to) {
+  if (shape == to) return strides;
   const int lead = to.size() - shape.size();
   require(lead >= 0, "a kernel's operand ", shape, " does not broadcast to ", to);
   Dims wider = Dims::filled(to.size(), 0);
