@@ -13,13 +13,13 @@
 namespace tessera::detail {
 
 /// A class, because nvcc cannot substitute this type into that of an op's result.
-template <class X>
+template <AnyTensor X>
 struct WholeIndexOf {
   using Type = Tensor<typename X::Device, std::int64_t, Contiguous<1>, Replicated<sbp_of<X>.mesh_axes>>;
 };
 
 /// Indices that the host has worked out from a tensor `X`, and that all of its ranks hold.
-template <class X>
+template <AnyTensor X>
 using WholeIndex = typename WholeIndexOf<X>::Type;
 
 /// The values that decide the shape of a result of `op`. Ranks outside the placement must know that too, so every rank
