@@ -22,7 +22,7 @@ PORTABLE = ["array", "autograd", "op", "tensor", "ops", "nn", "parallel", "optim
 CONFINED = {
     r"cuda|cublas|cudnn|nccl|thrust/|cub/|tessera/(device/cuda/|comm/nccl/|cuda\.|thrust\.)": r"device/cuda/|comm/nccl/|cuda\.|thrust\.",
     r"mpi\.h|tessera/(comm/mpi/|mpi\.)": r"comm/mpi/|mpi\.",
-    r"nlohmann/|tessera/io/": r"io/|models/gpt_pretrained\.",
+    r"nlohmann/|tessera/io/": r"io/|models/(\w+_pretrained|llama_config)\.",
     r"jpeglib|jerror|png\.h|zlib|tessera/data/": r"data/",
     r"webp/|tessera/data/webp\.": r"data/webp\.",
 }

@@ -9,12 +9,14 @@ import tempfile
 import time
 
 from harness import BEST, HERE, Harness, output_of
+from language_model_sections import LanguageModelSections
 from workers import summary
 
 LARGE_PHOTOS = pathlib.Path("/usr/share/backgrounds/mate/nature")
 GFLOP_AN_IMAGE = 24.3  # A ResNet-50 training step, by direct convolution.
 SECTIONS = ["training", "gpt", "loader", "dispatch", "construction", "checkpoints", "gemm", "all_reduce", "models", "operators",
             "fashion_mnist", "build_time"]
+SECTIONS += ["decoding", "lora"]
 
 
 def plain_write_seconds(path, megabytes):
@@ -29,7 +31,7 @@ def plain_write_seconds(path, megabytes):
     return time.perf_counter() - start
 
 
-class CpuBenchmarks(Harness):
+class CpuBenchmarks(LanguageModelSections, Harness):
     def gemm(self, *flags):
         lines = output_of(self.programs / "gemm", *flags).splitlines()[2:]
         return [{"product": f"{a} {b}", "ms": float(ms), "gflops": float(speed), "peak": float(peak)}

@@ -65,11 +65,19 @@ def training(rows):
     return f"{times}\n\nThe peak of these cores is {rows[0]['peak_gflops']:.0f} GFLOP/s.\n\n{memory}"
 
 
-def gpt(cases):
+def gpt(cases, names=PEERS):
     def memory(row):
         return " / ".join(f"{row[side]['peak_mb']:,}" for side in ["tessera", *PEERS] if side in row)
 
-    return beside_peers(cases, more={"Peak MB, in that order": memory})
+    return beside_peers(cases, more={"Peak MB, in that order": memory}, names=names)
+
+
+def decoding(cases):
+    more = {"llama.cpp, ms": lambda row: timed(row.get("llama.cpp")),
+            "Its ratio": lambda row: number(row["llama.cpp"]["ratio"]) if "llama.cpp" in row else "",
+            "Only reading, ms": lambda row: timed(row["reading"]),
+            "Share of bandwidth": lambda row: f"{row['reading']['ratio']:.0%}"}
+    return beside_peers(cases, "A token", more=more, names={"best": "`transformers`"})
 
 
 def gemm(rows):
@@ -91,6 +99,8 @@ def checkpoints(rows):
 TABLES = {
     "training": training,
     "gpt": gpt,
+    "decoding": decoding,
+    "lora": lambda cases: gpt(cases, {"best": "PyTorch with PEFT"}),
     "models": beside_peers,
     "operators": beside_peers,
     "loader": lambda cases: beside_peers(cases, names={"best": "PyTorch with timm"}),

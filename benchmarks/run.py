@@ -24,6 +24,8 @@ def parse_arguments():
     parser.add_argument("--batches", type=int, nargs="+", choices=range(1, 65), metavar="N", default=BATCHES, help="images a rank")
     parser.add_argument("--compile", action="store_true", help="also time ResNet-50 and the GPT under torch.compile")
     parser.add_argument("--photos", type=pathlib.Path, help="a folder of class folders, for the loader")
+    parser.add_argument("--language-model", type=pathlib.Path, help="SmolLM2-135M's folder; by default its sizes, with random weights")
+    parser.add_argument("--llama-bench", default="llama-bench", help="that program of llama.cpp's")
     parser.add_argument("--no-write", action="store_true", help="leave README.md and docs/ as they are")
     parser.add_argument("--build", type=pathlib.Path, required=True, help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -45,6 +47,8 @@ def command_of(section, args):
         words += ["--batches", *args.batches]
     if section in ["training", "gpt"]:
         words += ["--ranks", *args.ranks] * (args.ranks != [1, 2]) + ["--compile"] * args.compile
+    if section in ["decoding", "lora"] and args.language_model:
+        words.append("--language-model FOLDER")
     if section == "loader" and args.photos:
         words.append("--photos FOLDER")
     return " ".join(map(str, words))

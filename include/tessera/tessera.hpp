@@ -17,6 +17,7 @@
 #include <tessera/nn/init.hpp>
 #include <tessera/nn/layer_norm.hpp>
 #include <tessera/nn/linear.hpp>
+#include <tessera/nn/lora.hpp>
 #include <tessera/nn/map.hpp>
 #include <tessera/nn/module.hpp>
 #include <tessera/nn/skip_init.hpp>

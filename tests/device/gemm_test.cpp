@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include <tessera/device/cpu/gemm.hpp>
@@ -148,6 +149,19 @@ TEST_CASE("gemm takes sizes of zero; with no depth it gives the bias") {
 TEST_CASE("gemm of 16-bit types rounds only once") {
   check_product<Half>(9, 21, 3000, 0x1p-11);
   check_product<BFloat16>(9, 21, 3000, 0x1p-8);
+}
+
+TEST_CASE("gemm of a few rows matches plain loops, with sizes that fill no register and no run of columns") {
+  on_each_cpu_setup([] {
+    for (const std::int64_t m : {1, 2, 3, 4, 7}) {
+      for (const auto& [n, k] : {std::pair{1, 16}, {5, 37}, {67, 1100}}) {
+        check_product<float>(m, n, k, 2e-6);
+        check_product<double>(m, n, k, 1e-14);
+        check_product<Half>(m, n, k, 0x1p-11);
+        check_product<BFloat16>(m, n, k, 0x1p-8);
+      }
+    }
+  });
 }
 
 TEST_CASE("gemm stays accurate over a long sum of positive terms") {

@@ -23,6 +23,10 @@ namespace tessera::detail {
 /// Sees a module's own handle to a tensor, while `describe` names it.
 using HandleVisitor = FunctionRef<void(const std::string& name, const VariablePtr& handle)>;
 
+/// Sees a module, and what the names of its members start with, such as "layer1.0.".
+template <class D>
+using ModuleVisitor = FunctionRef<void(const std::string& prefix, const nn::Module<D>& module)>;
+
 }  // namespace tessera::detail
 
 namespace tessera::nn {
@@ -248,6 +252,7 @@ class Module : public detail::extent::ModuleExtent {
 
   /// \cond
   friend void for_each_handle(const Module& module, detail::HandleVisitor visit) { module.walk(visit); }
+  friend void for_each_module(const Module& module, detail::ModuleVisitor<D> visit) { module.walk_modules(visit); }
   /// \endcond
 
  protected:
@@ -262,6 +267,11 @@ class Module : public detail::extent::ModuleExtent {
   friend class Members<D>;
 
   void walk(detail::HandleVisitor visit) const { const Members<D> members(*this, &visit); }
+
+  void walk_modules(detail::ModuleVisitor<D> visit) const {
+    const Members<D> members(*this);
+    for (const auto& each : members.modules_) visit(each.prefix, *each.module);
+  }
 
   [[nodiscard]] virtual bool splits_state() const { return false; }
 

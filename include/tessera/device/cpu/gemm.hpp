@@ -5,6 +5,7 @@
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/device/cpu/compile_once.hpp>
+#include <tessera/device/cpu/gemm/few_rows.hpp>
 #include <tessera/device/cpu/gemm/multiply.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
 #include <tessera/device/cpu/gemm/widened.hpp>
@@ -35,6 +36,7 @@ struct Gemm<Cpu> {
 
 template <FloatDtype T, class Simd>
 void Gemm<Cpu>::run(const GemmShape& shape, const T* a, const T* b, const T* bias, T* c) {
+  if (tiled::FewRows<T>::suits(shape)) return tiled::FewRows<T>::multiply(shape, a, b, bias, c);
   const tiled::WideInput<T> wide_a(a, shape.m * shape.k);
   const tiled::WideInput<T> wide_b(b, shape.k * shape.n);
   const tiled::WideInput<T> wide_bias(bias, shape.n);
