@@ -19,20 +19,20 @@
 ///     epoch 1/2  [=========>          ]  49%  loss 0.412  2950 images/s  0:21 left
 class Progress {
  public:
-  /// `total_steps` counts the steps of all `epochs`.
-  explicit Progress(std::int64_t total_steps, std::int64_t epochs = 1, std::FILE* out = stdout)
-      : total_(std::max<std::int64_t>(total_steps, 1)), plain_lines_(10 * epochs), out_(out) {}
+  /// `total_steps` counts the steps of all `epochs`. The speed is in `unit` a second.
+  explicit Progress(std::int64_t total_steps, std::int64_t epochs = 1, std::FILE* out = stdout, const char* unit = "images")
+      : total_(std::max<std::int64_t>(total_steps, 1)), plain_lines_(10 * epochs), out_(out), unit_(unit) {}
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   /// Ends the line, so that an error message starts on its own.
   ~Progress() { end_line(); }
 
-  /// Call it after each step, with `step` counting from 1 across all epochs, and the images of that step.
-  void update(std::int64_t step, std::string_view label, double loss, std::int64_t images) {
+  /// Call it after each step, with `step` counting from 1 across all epochs, and the images or tokens of that step.
+  void update(std::int64_t step, std::string_view label, double loss, std::int64_t items) {
     const bool plain_line_due = step * plain_lines_ / total_ > step_ * plain_lines_ / total_;
     step_ = std::clamp<std::int64_t>(step, 0, total_);
     label_ = label;
-    images_ += images;
+    items_ += items;
     ++updates_;
     loss_ += (loss - loss_) / static_cast<double>(std::min<std::int64_t>(updates_, 20));
     seconds_ = std::chrono::duration<double>(Clock::now() - start_).count();
@@ -69,8 +69,8 @@ class Progress {
 
   [[nodiscard]] std::string figures() const {
     const double left = seconds_ / static_cast<double>(updates_) * static_cast<double>(total_ - step_);
-    return format("%3d%%  loss %.3f  %.0f images/s  ", static_cast<int>(100 * step_ / total_), loss_,
-                  static_cast<double>(images_) / std::max(seconds_, 1e-9)) +
+    return format("%3d%%  loss %.3f  %.0f %s/s  ", static_cast<int>(100 * step_ / total_), loss_,
+                  static_cast<double>(items_) / std::max(seconds_, 1e-9), unit_) +
            (step_ < total_ ? clock_text(left) + " left" : "took " + clock_text(seconds_));
   }
 
@@ -112,13 +112,14 @@ class Progress {
   std::int64_t total_;
   std::int64_t plain_lines_;
   std::FILE* out_;
+  const char* unit_;
   bool terminal_ = is_terminal(out_);
   Clock::time_point start_ = Clock::now();
 
   std::string label_;
   std::int64_t step_ = 0;
   std::int64_t updates_ = 0;
-  std::int64_t images_ = 0;
+  std::int64_t items_ = 0;
   double loss_ = 0;  ///< The mean of the first 20 steps, and from there a moving average.
   double seconds_ = 0;
 

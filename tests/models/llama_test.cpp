@@ -108,16 +108,22 @@ TEST_CASE("a pretrained Llama follows transformers and PEFT" * doctest::skip(std
 
 TEST_CASE("a block all-reduces twice for a token, and a cache continues in runs of any lengths") {
   on_ranks(2, [](World& world) {
-    const Model model = Model::from_pretrained(world.placement(), tiny / "qwen2");
-    Model::Cache whole = model.make_cache(2, 6), pieces = model.make_cache(2, 8);
-    const NoImplicitCommunication guard;
-    model.next_logits({{3}, {2, 7, 1}}, pieces);
-    model.next_logits({{1, 4, 1, 5}, {}}, pieces);
-    const Traffic before = world.traffic();
-    const auto logits = model.next_logits({{9}, {8}}, pieces);
-    expect(consists_of(world.traffic() - before, 5, Collective::all_reduce, 5 * 2 * 24 * 4));
+    const Path folder = tiny / "qwen2";
+    // [load]
+    using Llama = models::Llama<Device, float, nn::TensorParallel>;
+    const auto model = Llama::from_pretrained(world.placement(), folder);
+    // [load]
+    // [cache]
+    auto cache = model.make_cache(/*batch=*/2, /*capacity=*/8);
+    model.next_logits({{3}, {2, 7, 1}}, cache);
+    model.next_logits({{1, 4, 1, 5}, {}}, cache);
+    const auto logits = model.next_logits({{9}, {8}}, cache);
+    // [cache]
+    auto whole = model.make_cache(2, 6);
     expect(compare(values_of(logits), values_of(model.next_logits({{3, 1, 4, 1, 5, 9}, {2, 7, 1, 8}}, whole)), 1e-5));
-    expect(pieces.lengths() == std::vector<std::int64_t>{6, 4});
+    expect(cache.lengths() == std::vector<std::int64_t>{6, 4});
+    const Traffic sent = traffic_of(world, [&] { model.next_logits({{2}, {6}}, cache); });
+    expect(consists_of(sent, 5, Collective::all_reduce, 5 * 2 * 24 * 4));
   });
 }
 
