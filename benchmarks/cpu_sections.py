@@ -14,9 +14,8 @@ from workers import summary
 
 LARGE_PHOTOS = pathlib.Path("/usr/share/backgrounds/mate/nature")
 GFLOP_AN_IMAGE = 24.3  # A ResNet-50 training step, by direct convolution.
-SECTIONS = ["training", "gpt", "loader", "dispatch", "construction", "checkpoints", "gemm", "all_reduce", "models", "operators",
-            "fashion_mnist", "build_time"]
-SECTIONS += ["decoding", "lora"]
+SECTIONS = ["training", "gpt", "decoding", "lora", "loader", "dispatch", "construction", "checkpoints", "gemm", "all_reduce",
+            "models", "operators", "everyday", "fashion_mnist", "build_time"]
 
 
 def plain_write_seconds(path, megabytes):
@@ -81,6 +80,9 @@ class CpuBenchmarks(LanguageModelSections, Harness):
 
     def operators(self):
         return self.beside_pytorch("operators", "--rounds", "7")
+
+    def everyday(self):
+        return self.beside_pytorch("everyday")
 
     def dispatch(self):
         return self.beside_pytorch("dispatch")

@@ -103,6 +103,7 @@ TABLES = {
     "lora": lambda cases: gpt(cases, {"best": "PyTorch with PEFT"}),
     "models": beside_peers,
     "operators": beside_peers,
+    "everyday": beside_peers,
     "loader": lambda cases: beside_peers(cases, names={"best": "PyTorch with timm"}),
     "dispatch": lambda cases: beside_peers(cases, unit="µs", scale=1e3, names={"best": "PyTorch's DTensor"}),
     "construction": beside_peers,
