@@ -8,12 +8,14 @@
 #include <filesystem>
 #include <fstream>
 #include <string>
+#include <vector>
 
 #include <tessera/models/gpt_pretrained.hpp>
 #include <tessera/nn/skip_init.hpp>
 #include <tessera/optim/sgd.hpp>
 
 #include "io/folders.hpp"
+#include "models/language_checks.hpp"
 #include "support/op_checks.hpp"
 
 namespace tessera::test::models_gpt {
@@ -97,6 +99,56 @@ TEST_CASE("a pretrained GPT-2 gives the logits of transformers" *
   const double error = error_of(std::getenv("TESSERA_GPT2"), 2);
   MESSAGE("the largest error is ", error);
   CHECK(error < 1e-3);
+}
+
+TEST_CASE("a pretrained GPT-2 writes the tokens of transformers" *
+          doctest::skip(std::getenv("TESSERA_GPT2_TOKENS") == nullptr)) {
+  for (const int ranks : {1, 3}) {
+    double error = 0;
+    on_ranks(ranks, [&](World& world) {
+      const Path folder = std::getenv("TESSERA_GPT2_TOKENS");
+      auto model = nn::skip_init([&] { return Model(world.placement(), models::gpt2_options(folder)); });
+      models::load_gpt2(folder, model);
+      model.eval();
+      const double own = language::Expected(world.placement(), folder).check(model);
+      if (world.rank() == 0) error = own;
+    });
+    MESSAGE("on ", ranks, " ranks the largest error is ", error);
+    CHECK(error < 1e-3);
+  }
+}
+
+TEST_CASE("with its cache and adapters, GPT-2 writes what whole passes give, until its context is full") {
+  io_folders::in_folder(2, [](World& world, const Path& temporary) {
+    Model model(world.placement(), models::gpt2_options(tiny));
+    models::load_gpt2(tiny, model);
+    nn::add_lora(model, {.rank = 2, .alpha = 3, .dropout = 0.5}, {"query", "value", "mlp_input"});
+    for (auto& block : model.blocks)
+      for (auto* layer : {&block.query, &block.value, &block.mlp_input}) nn::init::normal_(*layer->lora_b);
+    const models::Sequences prompts{{3, 1, 4, 1, 5}, {9}}, written = models::generate(model, prompts);
+    expect(model.is_training() && written[0].size() == 4 && written[1].size() == 8);
+
+    model.eval();
+    std::vector<std::int64_t> texts, wanted;
+    for (std::size_t i = 0; i < 2; ++i) {
+      texts.insert(texts.end(), prompts[i].begin(), prompts[i].end());
+      texts.insert(texts.end(), written[i].begin(), written[i].end() - 1);
+    }
+    const auto tokens = from_values<Tokens>(world.placement(), {2, 8}, texts);
+    const Values logits = values_of(model(tokens));
+    for (auto row = logits.data.begin(); row != logits.data.end(); row += 11)
+      wanted.push_back(std::max_element(row, row + 11) - row);
+    expect(written == models::Sequences{{&wanted[4], &wanted[8]}, {wanted.begin() + 8, wanted.end()}});
+
+    const Path saved = language::kept_or(temporary) / "gpt2_lora";
+    models::save_gpt2_lora(saved, model);
+    language::save_logits(saved, model, tokens);
+    const io::Reader file(saved / "adapter_model.safetensors");
+    expect(file.size() == 8);
+    expect(file["base_model.model.transformer.h.1.attn.c_attn.lora_B.weight"].shape() == std::vector<std::int64_t>{36, 4});
+    nn::merge_lora(model);
+    expect(compare(values_of(model(tokens)), logits, 1e-4));
+  });
 }
 
 TEST_CASE("a tensor-parallel block all-reduces its activations twice in each direction, and moves nothing else") {

@@ -10,9 +10,10 @@
 #include <vector>
 
 #include <tessera/device/cpu/cpu.hpp>
+#include <tessera/models/key_value_cache.hpp>
 #include <tessera/nn/embedding.hpp>
 #include <tessera/nn/layer_norm.hpp>
-#include <tessera/nn/linear.hpp>
+#include <tessera/nn/lora_linear.hpp>
 #include <tessera/nn/transformer.hpp>
 #include <tessera/ops/arithmetic.hpp>
 #include <tessera/ops/attention.hpp>
@@ -94,8 +95,8 @@ template <DevicePolicy D, FloatDtype T, nn::Strategy S = nn::DataParallel>
 class GptBlock : public nn::ParallelModule<D, S> {
   using Batch = typename S::Batch;
   using Norm = nn::LayerNorm<D, T, typename S::Weight>;
-  using Column = nn::Linear<D, T, typename S::Column>;
-  using Row = nn::Linear<D, T, typename S::Row>;
+  using Column = nn::LoraLinear<D, T, typename S::Column>;
+  using Row = nn::LoraLinear<D, T, typename S::Row>;
 
   GptOptions options_;
 
@@ -147,6 +148,15 @@ class GptBlock : public nn::ParallelModule<D, S> {
     return mixed + dropout(to_global<Batch>(nn::gelu_mlp<GeluForm::tanh>(normed, mlp_input, mlp_output)), p);
   }
 
+  /// For tokens that continue a cache, without dropout.
+  Activations operator()(const Activations& x, CachePass<D, T, S>& pass) const {
+    const Activations input = attention_norm(x);
+    const auto q = query(input), k = key(input), v = value(input);
+    const auto attended = attention_output(pass.attend(q, k, v, options_.heads));
+    const auto [mixed, normed] = mlp_norm(x, to_global<Batch>(attended));
+    return mixed + to_global<Batch>(nn::gelu_mlp<GeluForm::tanh>(normed, mlp_input, mlp_output));
+  }
+
  private:
   [[nodiscard]] nn::LinearOptions whole_heads(int axis) const {
     const bool splits_heads = gpt_parts::is_used_in_parts(S::Column::value, Batch::value);
@@ -186,6 +196,9 @@ class Gpt : public nn::ParallelModule<D, S> {
                       typename decltype(cross_entropy(flatten<0, 1>(std::declval<Logits>()),
                                                       flatten(std::declval<Tokens>())))::Sbp>;
 
+  /// What `make_cache` gives.
+  using Cache = KeyValueCache<D, T, S>;
+
   Table token_embedding;                               ///< GPT-2's `wte`, on the first and the last stage.
   Table position_embedding;                            ///< `wpe`, on the first stage.
   std::vector<GptBlock<D, T, S>> blocks;               ///< `h`, dealt to the stages by cost.
@@ -213,6 +226,8 @@ class Gpt : public nn::ParallelModule<D, S> {
 
   /// Those that it was made with.
   [[nodiscard]] const GptOptions& options() const { return options_; }
+  /// Where it lies.
+  [[nodiscard]] const nn::StagesFor<S>& stages() const { return stages_; }
 
   /// For each position, the logits of the next token.
   template <GlobalTensor X>
@@ -232,6 +247,24 @@ class Gpt : public nn::ParallelModule<D, S> {
     return cross_entropy<Reduction::mean, Wide<T>>(logits, flatten(to_stage<Batch>(labels, stages_.last())));
   }
 
+  /// An empty cache for `batch` sequences of up to `capacity` tokens.
+  [[nodiscard]] Cache make_cache(std::int64_t batch, std::int64_t capacity) const {
+    Cache cache(batch, capacity);
+    for (const GptBlock<D, T, S>& block : blocks)
+      cache.add_layer(block.key.weight.placement(), options_.heads, options_.width / options_.heads);
+    return cache;
+  }
+
+  /// Reads `more` tokens of each sequence into `cache`, and gives the logits after its last, [batch, 1, vocabulary].
+  /// Those of a sequence that gets no token mean nothing. No gradients are recorded.
+  Logits next_logits(const Sequences& more, Cache& cache) const {
+    const NoGrad no_grad;
+    CachePass<D, T, S> pass(cache, more, options_.context);
+    Activations x = look_up(pass.tokens(stages_.first()), pass.positions(stages_.first()));
+    for (const GptBlock<D, T, S>& block : blocks) x = block(to_stage(x, block.key.weight.placement()), pass);
+    return linear(final_norm(pass.finish(x)), output_weight());
+  }
+
  private:
   /// Call it before the blocks. If the last stage must fetch parts from the first, neither then waits for the other.
   [[nodiscard]] typename Table::Weight output_weight() const {
@@ -239,14 +272,17 @@ class Gpt : public nn::ParallelModule<D, S> {
   }
 
   /// The positions lie as the tokens do, so both lookups have one layout, and a partial sum of them is reduced once.
+  [[nodiscard]] Activations look_up(const Tokens& tokens, const Tokens& positions) const {
+    const auto of_tokens = embedding(tokens, to_stage(token_embedding.weight, stages_.first()));
+    return to_global<Batch>(of_tokens + position_embedding(positions));
+  }
+
   [[nodiscard]] Activations embed(const Tokens& tokens) const {
     require(tokens.shape()[1] <= options_.context, "Gpt: the tokens ", tokens.shape(),
             " are longer than the context of ", options_.context, ". Keep the last ", options_.context,
             " of each sequence");
     const Tokens positions = apply(gpt_parts::Positions<D>{}, tokens);
-    const auto sum =
-        embedding(tokens, to_stage(token_embedding.weight, stages_.first())) + position_embedding(positions);
-    return dropout(to_global<Batch>(sum), {.p = options_.dropout, .training = this->is_training()});
+    return dropout(look_up(tokens, positions), {.p = options_.dropout, .training = this->is_training()});
   }
 
   [[nodiscard]] Activations features(const Tokens& tokens) const {

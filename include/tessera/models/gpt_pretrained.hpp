@@ -1,15 +1,19 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <nlohmann/json.hpp>
 #include <string>
+#include <vector>
 
 #include <tessera/io/load.hpp>
+#include <tessera/io/lora.hpp>
 #include <tessera/io/read_text.hpp>
 #include <tessera/io/rename.hpp>
 #include <tessera/models/gpt.hpp>
+#include <tessera/tensor/read.hpp>
 
 // GPT-2 from a folder in Hugging Face's format: config.json and model.safetensors. Link `tessera::io`.
 
@@ -55,6 +59,32 @@ inline io::Reader as_gpt(const io::Reader& file) {
   return renamed;
 }
 
+/// The adapters of the query, the key and the value become one of `c_attn`, whose rank is the sum of theirs.
+template <class Block>
+void add_joined_adapter(io::Adapters& adapters, const std::string& name, const Block& block, const Placement<1>& all) {
+  const std::array layers{&block.query, &block.key, &block.value};
+  const std::int64_t width = block.query.weight.shape()[0];
+  nn::LoraOptions joined{.rank = 0};
+  for (const auto* layer : layers) joined.rank += layer->adapter() ? layer->adapter()->rank : 0;
+  if (joined.rank == 0) return;
+  joined.alpha = static_cast<double>(joined.rank);
+  std::vector<double> a, b(static_cast<std::size_t>(3 * width * joined.rank));
+  for (std::int64_t third = 0; const auto* layer : layers) {
+    double* const corner = b.data() + third++ * width * joined.rank + std::ssize(a) / width;
+    if (!layer->adapter()) continue;
+    const auto [rank, alpha, dropout] = *layer->adapter();
+    for (std::int64_t i = 0; const double value : to_vector(to_global<Broadcast>(detach(*layer->lora_b), all))) {
+      corner[i / rank * joined.rank + i % rank] = value * alpha / static_cast<double>(rank);
+      ++i;
+    }
+    for (const double value : to_vector(to_global<Broadcast>(detach(*layer->lora_a), all))) a.push_back(value);
+    joined.dropout = dropout;
+  }
+  using Matrix = Tensor<Cpu, float, Contiguous<2>, Broadcast>;
+  adapters.add(name, from_values<Matrix>(all, {joined.rank, width}, a),
+               from_values<Matrix>(all, {3 * width, joined.rank}, b), joined);
+}
+
 }  // namespace gpt_parts
 /// \endcond
 
@@ -91,6 +121,25 @@ void load_gpt2(const std::filesystem::path& path, const Gpt<D, T, S>& model) {
   tensors.add("lm_head.weight", model.token_embedding.weight);  // Some files repeat it.
   io::load([&] { return gpt_parts::as_gpt(io::Reader(path)); }, tensors,
            {.skip = {"h.*.attn.bias", "h.*.attn.masked_bias"}});  // The causal mask.
+}
+
+/// `io::save_lora` under the names that GPT-2 has in `transformers`, so that PEFT loads the folder. For `io::load_lora`,
+/// save with `io::save_lora` itself.
+template <DevicePolicy D, FloatDtype T, nn::Strategy S>
+void save_gpt2_lora(const std::filesystem::path& folder, const Gpt<D, T, S>& model,
+                    const io::SaveLoraOptions& options = {}) {
+  io::Adapters adapters;
+  for (int i = 0; const GptBlock<D, T, S>& block : model.blocks) {
+    const std::string prefix = "transformer.h." + std::to_string(i++);
+    const auto add = [&](const char* name, const auto& layer) {
+      if (layer.adapter()) adapters.add(prefix + name, *layer.lora_a, *layer.lora_b, *layer.adapter());
+    };
+    gpt_parts::add_joined_adapter(adapters, prefix + ".attn.c_attn", block, model.stages().all());
+    add(".attn.c_proj", block.attention_output);
+    add(".mlp.c_fc", block.mlp_input);
+    add(".mlp.c_proj", block.mlp_output);
+  }
+  io::save_lora(folder, adapters, options);
 }
 
 }  // namespace tessera::models

@@ -137,4 +137,8 @@ class KeyValueCache {
   std::vector<Layer> layers_;
 };
 
+/// What a model's `next_logits` hands to its blocks.
+template <DevicePolicy D, FloatDtype T, nn::Strategy S>
+using CachePass = typename KeyValueCache<D, T, S>::Pass;
+
 }  // namespace tessera::models

@@ -85,7 +85,7 @@ class LlamaBlock : public nn::ParallelModule<D, S> {
 
   /// For tokens at `positions` that continue a cache.
   Activations operator()(const Activations& x, const Tokens& positions,
-                         typename KeyValueCache<D, T, S>::Pass& pass) const {
+                         CachePass<D, T, S>& pass) const {
     const Activations normed = input_layernorm(x);
     const auto query = rotary_embedding(q_proj(normed), positions, heads_, rotary_);
     const auto key = rotary_embedding(k_proj(normed), positions, key_heads_, rotary_);
@@ -101,10 +101,10 @@ class LlamaBlock : public nn::ParallelModule<D, S> {
                    .is_causal = true,
                    .window = index < o.layers_without_window ? std::nullopt : o.window},
         input_layernorm(placement, o.width, {.eps = o.eps}),
-        q_proj(placement, o.width, o.heads * o.depth, in_groups(o.query_key_value_bias, o.heads * o.depth)),
-        k_proj(placement, o.width, o.key_heads * o.depth, in_groups(o.query_key_value_bias, o.key_heads * o.depth)),
-        v_proj(placement, o.width, o.key_heads * o.depth, in_groups(o.query_key_value_bias, o.key_heads * o.depth)),
-        o_proj(placement, o.heads * o.depth, o.width, in_groups(o.attention_output_bias, o.heads * o.depth)),
+        q_proj(placement, o.width, o.heads * o.depth, in_groups(0, o.query_key_value_bias, o.heads * o.depth)),
+        k_proj(placement, o.width, o.key_heads * o.depth, in_groups(0, o.query_key_value_bias, o.key_heads * o.depth)),
+        v_proj(placement, o.width, o.key_heads * o.depth, in_groups(0, o.query_key_value_bias, o.key_heads * o.depth)),
+        o_proj(placement, o.heads * o.depth, o.width, in_groups(1, o.attention_output_bias, o.heads * o.depth)),
         post_attention_layernorm(placement, o.width, {.eps = o.eps}),
         gate_proj(placement, o.width, o.hidden, {.bias = o.mlp_bias}),
         up_proj(placement, o.width, o.hidden, {.bias = o.mlp_bias}),
@@ -117,10 +117,10 @@ class LlamaBlock : public nn::ParallelModule<D, S> {
     for (Row* layer : {&o_proj, &down_proj}) initialise(*layer);
   }
 
-  /// Where ranks compute with their own part of the `features`, each part is that of whole key heads.
-  [[nodiscard]] nn::LinearOptions in_groups(bool bias, std::int64_t features) const {
+  /// Where ranks compute with their own part of the `features` along `axis`, each part is that of whole key heads.
+  [[nodiscard]] nn::LinearOptions in_groups(int axis, bool bias, std::int64_t features) const {
     constexpr bool in_parts = kit::axes_splitting(KeyValueCache<D, T, S>::Entries::Sbp::value, axis_set(2)) != 0;
-    return {.bias = bias, .split_multiple = in_parts ? features / key_heads_ : 1};
+    return {.bias = bias, .split_multiple = in_parts ? features / key_heads_ : 1, .split_multiple_axis = axis};
   }
 
   [[nodiscard]] Activations after_attention(const Activations& x, const auto& attended) const {
@@ -152,7 +152,7 @@ class Llama : public nn::ParallelModule<D, S> {
   using Cache = KeyValueCache<D, T, S>;
 
   Table embed_tokens;                          ///< On the first stage, and if it is `tied` on the last too.
-  std::vector<Block> layers;                   ///< Dealt to the stages in order.
+  std::vector<Block> layers;                   ///< Dealt to the stages by cost.
   nn::RmsNorm<D, T, typename S::Weight> norm;  ///< On the last stage.
   std::optional<Table> lm_head;                ///< Has the output layer's weight, unless that is `tied`.
 
@@ -160,14 +160,14 @@ class Llama : public nn::ParallelModule<D, S> {
   Llama(const nn::StagesFor<S>& stages, const LlamaOptions& options)
       : options_(llama_parts::completed(options)),
         stages_(stages),
-        embed_tokens(options.tied ? shared_by_ends(stages) : stages.first(), options.vocabulary, options.width),
+        embed_tokens(options.tied ? stages.ends() : stages.first(), options.vocabulary, options.width),
         norm(stages.last(), options.width, {.eps = options.eps}) {
     nn::init::normal_(embed_tokens.weight, {.std = 0.02});
     if (!options.tied)
       nn::init::normal_(lm_head.emplace(stages.last(), options.vocabulary, options.width).weight, {.std = 0.02});
     layers.reserve(static_cast<std::size_t>(options.layers));
-    for (std::int64_t i = 0; i < options.layers; ++i)
-      layers.emplace_back(stages.of_block(i, options.layers), options_, i);
+    for (const auto& place : stages.balance(llama_parts::block_costs(options_)))
+      layers.emplace_back(place, options_, std::ssize(layers));
   }
 
   /// Reads a Hugging Face folder, and gives a model in evaluation mode. Each rank reads only its own part, and converts
@@ -197,7 +197,8 @@ class Llama : public nn::ParallelModule<D, S> {
   template <GlobalTensor X, GlobalTensor... Documents>
     requires(sizeof...(Documents) <= 1)
   Logits operator()(const X& tokens, const Documents&... documents) const {
-    return linear(features(tokens, documents...), output_weight());
+    const auto weight = output_weight();
+    return linear(features(tokens, documents...), weight);
   }
 
   /// The mean cross-entropy of `labels` [batch, tokens], which are the next tokens, or -100 for none. It is a scalar on
@@ -207,7 +208,8 @@ class Llama : public nn::ParallelModule<D, S> {
   auto loss(const X& tokens, const L& labels, const Documents&... documents) const {
     require(labels.shape() == tokens.shape(), "Llama::loss: the tokens are ", tokens.shape(), ", but the labels ",
             labels.shape(), ". Give one label for each token");
-    const auto logits = linear(flatten<0, 1>(features(tokens, documents...)), output_weight());
+    const auto weight = output_weight();
+    const auto logits = linear(flatten<0, 1>(features(tokens, documents...)), weight);
     return cross_entropy<Reduction::mean, Wide<T>>(logits, flatten(to_stage<Batch>(labels, stages_.last())));
   }
 
@@ -222,7 +224,7 @@ class Llama : public nn::ParallelModule<D, S> {
   /// Those of a sequence that gets no token mean nothing. No gradients are recorded.
   Logits next_logits(const Sequences& more, Cache& cache) const {
     const NoGrad no_grad;
-    typename Cache::Pass pass(cache, more, options_.context);
+    CachePass<D, T, S> pass(cache, more, options_.context);
     Activations x = embed(pass.tokens(stages_.first()));
     Tokens positions = pass.positions(stages_.first());
     for (const Block& block : layers) {
@@ -233,14 +235,7 @@ class Llama : public nn::ParallelModule<D, S> {
   }
 
  private:
-  static PlacementFor<Batch> shared_by_ends(const nn::StagesFor<S>& stages) {
-    constexpr MeshSbp column = S::Column::value;
-    require(stages.size() == 1 || kit::is_whole(column), "Llama: the first and the last of ", stages.size(),
-            " stages share the token embedding, so it cannot be ", column,
-            ". Give one stage, or a strategy whose Column is Broadcast, such as nn::Pipeline");
-    return stages.ends();
-  }
-
+  /// Call it before the blocks. If the last stage must fetch parts from the first, neither then waits for the other.
   [[nodiscard]] typename Table::Weight output_weight() const {
     return lm_head ? lm_head->weight : to_stage(embed_tokens.weight, stages_.last());
   }

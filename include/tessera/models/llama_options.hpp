@@ -1,8 +1,10 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include <tessera/core/error.hpp>
 #include <tessera/ops/rotary_embedding.hpp>
@@ -57,6 +59,14 @@ inline LlamaOptions completed(LlamaOptions options) {
   require(o.attention_dropout >= 0 && o.attention_dropout <= 1, "Llama: attention_dropout is ", o.attention_dropout,
           ". Give a chance from 0 to 1");
   return options;
+}
+
+/// The multiplications for each token, over the width. The output layer counts with the last block.
+inline std::vector<double> block_costs(const LlamaOptions& o) {
+  const std::int64_t block = 2 * (o.heads + o.key_heads) * o.depth + 3 * o.hidden;
+  std::vector<double> costs(static_cast<std::size_t>(o.layers), static_cast<double>(block));
+  costs.back() += static_cast<double>(o.vocabulary);
+  return costs;
 }
 
 }  // namespace llama_parts
