@@ -15,9 +15,8 @@
 #include <tessera/nn/lora_linear.hpp>
 #include <tessera/ops/arithmetic.hpp>
 #include <tessera/ops/attention.hpp>
-#include <tessera/ops/cross_entropy.hpp>
 #include <tessera/ops/gelu.hpp>
-#include <tessera/ops/reshape.hpp>
+#include <tessera/ops/linear_cross_entropy.hpp>
 #include <tessera/ops/rotary_embedding.hpp>
 #include <tessera/parallel/strategy.hpp>
 #include <tessera/tensor/recompute.hpp>
@@ -209,8 +208,8 @@ class Llama : public nn::ParallelModule<D, S> {
     require(labels.shape() == tokens.shape(), "Llama::loss: the tokens are ", tokens.shape(), ", but the labels ",
             labels.shape(), ". Give one label for each token");
     const auto weight = output_weight();
-    const auto logits = linear(flatten<0, 1>(features(tokens, documents...)), weight);
-    return cross_entropy<Reduction::mean, Wide<T>>(logits, flatten(to_stage<Batch>(labels, stages_.last())));
+    const Activations x = features(tokens, documents...);
+    return linear_cross_entropy(x, weight, to_stage<Batch>(labels, stages_.last()));
   }
 
   /// An empty cache for `batch` sequences of up to `capacity` tokens.

@@ -107,7 +107,7 @@ class Stages {
   /// The ranks of all stages, in order, as one row.
   [[nodiscard]] Placement<1> all() const {
     std::vector<int> ranks;
-    for (const Placement<N>& stage : stages_) ranks.insert(ranks.end(), stage.ranks().begin(), stage.ranks().end());
+    for (const Placement<N>& stage : *this) ranks.insert(ranks.end(), stage.ranks().begin(), stage.ranks().end());
     const detail::Dims shape{std::ssize(ranks)};
     return Placement<1>(detail::communicator_of(*mesh_of(first()), "all").mesh(shape, std::move(ranks)));
   }
