@@ -105,6 +105,7 @@ TABLES = {
     "operators": beside_peers,
     "everyday": beside_peers,
     "loader": lambda cases: beside_peers(cases, names={"best": "PyTorch with timm"}),
+    "tokenize": lambda cases: gpt(cases, {"best": "`tokenizers`"}),
     "dispatch": lambda cases: beside_peers(cases, unit="µs", scale=1e3, names={"best": "PyTorch's DTensor"}),
     "construction": beside_peers,
     "checkpoints": checkpoints,

@@ -47,10 +47,10 @@ def command_of(section, args):
         words += ["--batches", *args.batches]
     if section in ["training", "gpt"]:
         words += ["--ranks", *args.ranks] * (args.ranks != [1, 2]) + ["--compile"] * args.compile
-    if section in ["decoding", "lora"] and args.language_model:
-        words.append("--language-model FOLDER")
     if section == "loader" and args.photos:
         words.append("--photos FOLDER")
+    if section in ["decoding", "lora", "tokenize"] and args.language_model:
+        words.append("--language-model FOLDER")
     return " ".join(map(str, words))
 
 

@@ -5,7 +5,6 @@
 #include <limits>
 #include <string_view>
 
-#include <tessera/core/step_watch.hpp>
 #include <tessera/ops/detail/axes.hpp>
 #include <tessera/ops/roll.hpp>
 #include <tessera/tensor/op.hpp>
@@ -80,7 +79,6 @@ X slice(const X& x, std::int64_t start, std::int64_t stop = std::numeric_limits<
         std::int64_t step = 1) {
   constexpr int axis = kit::axis_of<Axis, X::axes>;
   using Op = detail::Slice<typename X::Device, typename X::Dtype, typename X::Format, axis>;
-  detail::note_number(static_cast<double>(start));
   const std::int64_t extent = x.shape()[axis];
   if (step >= 0) return apply(Op(extent, start, stop, step), x);
   return flip<axis>(apply(Op::reverse_of(extent, start, stop, step), x));

@@ -7,7 +7,6 @@
 #include <utility>
 
 #include <tessera/core/on_demand.hpp>
-#include <tessera/core/step_watch.hpp>
 #include <tessera/device/attention.hpp>
 #include <tessera/op/deferred_check.hpp>
 #include <tessera/ops/attention_masks.hpp>
@@ -154,7 +153,6 @@ OpResult<Plain, Xs...> apply_masked(Op op, const AttentionMasks<D, T>& masks, co
     const unsigned given =
         bits_of({!!masks.mask, !!masks.bias, !!masks.key_lengths, !!masks.documents, !!masks.query_offsets});
     op.set_given_masks(given);
-    note_number(given);
     Choice<plain + mask_count, 1> choice{{}, chosen.results};
     for (std::size_t i = 0; i < plain; ++i) choice.operands[i] = chosen.operands[i];
     for (std::size_t i = 0; i < mask_count; ++i)

@@ -37,14 +37,9 @@ struct HeadRows {
   T* data;
   std::int64_t heads, tokens, depth, sample_stride, head_stride, token_stride;
 
-  HeadRows(T* data, std::int64_t heads, std::int64_t tokens, std::int64_t depth, const Dims& strides)
-      : data(data),
-        heads(heads),
-        tokens(tokens),
-        depth(depth),
-        sample_stride(strides[0]),
-        head_stride(strides[1]),
-        token_stride(strides[2]) {}
+  static HeadRows of(T* data, std::int64_t heads, std::int64_t tokens, std::int64_t depth, const Dims& strides) {
+    return {data, heads, tokens, depth, strides[0], strides[1], strides[2]};
+  }
 
   [[nodiscard]] TESSERA_HOST_DEVICE std::int64_t sample(std::int64_t row) const { return row / tokens / heads; }
   [[nodiscard]] TESSERA_HOST_DEVICE std::int64_t head(std::int64_t row) const { return row / tokens % heads; }
@@ -109,12 +104,9 @@ class CudnnAttention {
     if (!suits() || !run({x_.query, x_.key, x_.value, y, log_sums})) return false;
     if (!may_blind()) return true;
     const KeySpans<Cuda> spans(shape_, masking_.limits);
-    Cuda::for_each(rows(),
-                   ClearBlindQueries<T>{{y, shape_.heads, shape_.queries, shape_.depth, shape_.result_strides()},
-                                        log_sums,
-                                        spans.of(0),
-                                        spans.stride(),
-                                        masking_.bias});
+    Cuda::for_each(rows(), ClearBlindQueries<T>{
+                               HeadRows<T>::of(y, shape_.heads, shape_.queries, shape_.depth, shape_.result_strides()),
+                               log_sums, spans.of(0), spans.stride(), masking_.bias});
     return true;
   }
 
@@ -127,7 +119,7 @@ class CudnnAttention {
     if (!run({x_.query, x_.key, x_.value, y, raised ? raised->data() : log_sums, dy, dx.query, dx.key, dx.value}))
       return false;
     const auto per_key = [&](T* data) {
-      return HeadRows<T>(data, shape_.key_heads(), shape_.keys, shape_.depth, shape_.key_strides());
+      return HeadRows<T>::of(data, shape_.key_heads(), shape_.keys, shape_.depth, shape_.key_strides());
     };
     if (masking_.limits.lengths != nullptr)
       Cuda::for_each(shape_.batch * shape_.key_heads() * shape_.keys,
