@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -15,7 +16,7 @@
 #include <tessera/nn/lora_linear.hpp>
 #include <tessera/ops/arithmetic.hpp>
 #include <tessera/ops/attention.hpp>
-#include <tessera/ops/gelu.hpp>
+#include <tessera/ops/fuse.hpp>
 #include <tessera/ops/linear_cross_entropy.hpp>
 #include <tessera/ops/rotary_embedding.hpp>
 #include <tessera/parallel/strategy.hpp>
@@ -25,6 +26,20 @@
 // they have in Hugging Face's `transformers`, so files of weights and of adapters need no renaming.
 
 namespace tessera::models {
+
+/// \cond
+namespace llama_parts {
+
+struct Gate {
+  static constexpr std::string_view name = "swiglu";
+  template <class T>
+  TESSERA_HOST_DEVICE T operator()(T gate, T x) const {
+    return silu(gate) * x;
+  }
+};
+
+}  // namespace llama_parts
+/// \endcond
 
 /// Causal self-attention, then a gated perceptron; each reads an RMS norm of `x` and adds to it.
 template <DevicePolicy D, FloatDtype T, nn::Strategy S = nn::DataParallel>
@@ -125,7 +140,7 @@ class LlamaBlock : public nn::ParallelModule<D, S> {
   [[nodiscard]] Activations after_attention(const Activations& x, const auto& attended) const {
     const auto [mixed, normed] = post_attention_layernorm(x, to_global<Batch>(o_proj(attended)));
     const auto gate = gate_proj(normed);
-    return mixed + to_global<Batch>(down_proj(silu(gate) * up_proj(normed)));
+    return mixed + to_global<Batch>(down_proj(fuse(llama_parts::Gate{}, gate, up_proj(normed))));
   }
 };
 
