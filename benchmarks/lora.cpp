@@ -1,5 +1,5 @@
-// Our side of the LoRA benchmark: one training step for each line on standard input. run.py takes turns between this and
-// language_model.py.
+// Our side of the LoRA benchmark: one training step for each line on standard input. run.py takes turns between this
+// and language_model.py.
 #include <CLI/CLI.hpp>
 #include <cstdint>
 #include <cstdio>
@@ -18,7 +18,8 @@ int main(int argc, char** argv) try {
   std::string folder, state, trace;
   CLI::App flags("Takes one timed step for each line on standard input.");
   flags.add_option("--model", folder, "A Hugging Face folder")->required();
-  flags.add_option("--state", state, "The folder of adapters and tokens that language_model.py has written")->required();
+  flags.add_option("--state", state, "The folder of adapters and tokens that language_model.py has written")
+      ->required();
   flags.add_option("--trace", trace, "Write a timeline to this file");
   CLI11_PARSE(flags, argc, argv);
   launch({.ranks = 1}, [&](World& world) {

@@ -46,7 +46,8 @@ void train(const World& world, const nn::StagesFor<S>& stages, const Settings& s
   const Parameters<Device> learned = settings.lora > 0 ? nn::lora_parameters(model) : model.parameters();
   // [lora]
   model.set_recompute(settings.recompute);
-  const data::TextBatchOptions rows{.max_length = std::min(settings.length, model.options().context), .pack = settings.pack};
+  const data::TextBatchOptions rows{.max_length = std::min(settings.length, model.options().context),
+                                    .pack = settings.pack};
   auto loader = data::text_loader<Tokens>(training, all, {.batch = settings.batch, .shuffle = true}, rows);
   const std::int64_t steps = settings.epochs * loader.size();
   optim::AdamW optimizer(learned, {.lr = settings.lr.value_or(settings.lora > 0 ? 3e-4 : 3e-5),
@@ -102,11 +103,13 @@ void train(const World& world, const nn::StagesFor<S>& stages, const Settings& s
 int main(int argc, char** argv) try {
   Settings settings;
   std::optional<int> ranks;
-  CLI::App flags("Fine-tunes a language model. A file has a text on each line, or is JSON Lines with the key \"text\".");
+  CLI::App flags(
+      "Fine-tunes a language model. A file has a text on each line, or is JSON Lines with the key \"text\".");
   flags.option_defaults()->always_capture_default();
   flags.add_option("--model", settings.model, "A Hugging Face folder")->required()->check(CLI::ExistingDirectory);
   flags.add_option("--train", settings.train, "The texts to learn")->required()->check(CLI::ExistingFile);
-  flags.add_option("--validation", settings.validation, "If left out, the last twentieth of them")->check(CLI::ExistingFile);
+  flags.add_option("--validation", settings.validation, "If left out, the last twentieth of them")
+      ->check(CLI::ExistingFile);
   flags.add_option("--out", settings.out, "The folder for the checkpoint and the result")->required();
   flags.add_option("--strategy", settings.strategy, "hybrid is tensor parallel within pairs of ranks")
       ->check(CLI::IsMember({"data", "zero1", "zero3", "tensor", "pipeline", "hybrid"}));
@@ -125,7 +128,8 @@ int main(int argc, char** argv) try {
   flags.add_flag("--recompute", settings.recompute, "Keep only each block's input for backward");
   add_device_flag(flags, argv, true);
   CLI11_PARSE(flags, argc, argv);
-  require(!exists(settings.out) || !equivalent(settings.out, settings.model), "--out is the --model. Give a new folder");
+  require(!exists(settings.out) || !equivalent(settings.out, settings.model),
+          "--out is the --model. Give a new folder");
 
   const Tokenizer tokenizer = Tokenizer::from_pretrained(settings.model);
   const data::TextDataset texts(settings.train, tokenizer);

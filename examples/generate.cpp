@@ -80,7 +80,8 @@ int main(int argc, char** argv) try {
       models::load_gpt2(settings.model, model);
       continue_prompt(world, model, settings);
     } else {
-      continue_prompt(world, models::Llama<Device, Real, nn::TensorParallel>::from_pretrained(all, settings.model), settings);
+      continue_prompt(world, models::Llama<Device, Real, nn::TensorParallel>::from_pretrained(all, settings.model),
+                      settings);
     }
   });
 } catch (const Error& error) {

@@ -20,7 +20,8 @@
 class Progress {
  public:
   /// `total_steps` counts the steps of all `epochs`. The speed is in `unit` a second.
-  explicit Progress(std::int64_t total_steps, std::int64_t epochs = 1, std::FILE* out = stdout, const char* unit = "images")
+  explicit Progress(std::int64_t total_steps, std::int64_t epochs = 1, std::FILE* out = stdout,
+                    const char* unit = "images")
       : total_(std::max<std::int64_t>(total_steps, 1)), plain_lines_(10 * epochs), out_(out), unit_(unit) {}
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;

@@ -145,7 +145,8 @@ TEST_CASE("with its cache and adapters, GPT-2 writes what whole passes give, unt
     language::save_logits(saved, model, tokens);
     const io::Reader file(saved / "adapter_model.safetensors");
     expect(file.size() == 8);
-    expect(file["base_model.model.transformer.h.1.attn.c_attn.lora_B.weight"].shape() == std::vector<std::int64_t>{36, 4});
+    expect(file["base_model.model.transformer.h.1.attn.c_attn.lora_B.weight"].shape() ==
+           std::vector<std::int64_t>{36, 4});
     nn::merge_lora(model);
     expect(compare(values_of(model(tokens)), logits, 1e-4));
   });

@@ -37,7 +37,8 @@ double train_adapters(Llama& model, const Path& folder, const Placement<1>& all)
   optim::AdamW optimizer(nn::lora_parameters(model), {.lr = item(io::read<Of<0, B>>(all, theirs["lr"]))});
   double largest = 0;
   for (const double loss : values_of(io::read<Of<1, B>>(all, theirs["losses"])).data) {
-    const auto ours = optimizer.minimize(model.stages(), 1, [&](int) { return model.loss(expected.tokens, expected.labels); });
+    const auto ours =
+        optimizer.minimize(model.stages(), 1, [&](int) { return model.loss(expected.tokens, expected.labels); });
     largest = detail::Combine<ReduceOp::max, double>{}(largest, std::abs(values_of(ours).data[0] - loss));
   }
   return largest;
@@ -195,7 +196,8 @@ TEST_CASE("adapters are saved, loaded and merged, and a load that fails changes 
 }
 
 TEST_CASE("Llama and generate refuse what they cannot do, by name") {
-  const auto refuses = [](const std::string& message, const Sequences& prompts, const models::GenerateOptions& options) {
+  const auto refuses = [](const std::string& message, const Sequences& prompts,
+                          const models::GenerateOptions& options) {
     return fails_with(message, 2, [&](World& world) {
       models::generate(Model::from_pretrained(world.placement(), tiny / "smollm2"), prompts, options);
     });

@@ -1,7 +1,7 @@
 #include <doctest/doctest.h>
 
-#include <vector>
 #include <string>
+#include <vector>
 
 #include <tessera/nn/deep_copy.hpp>
 #include <tessera/nn/lora.hpp>
@@ -34,7 +34,8 @@ struct Pair : nn::Module<Device> {
 TEST_CASE("a linear layer with an adapter has the right signatures and gradients, with dropout too") {
   using Op = detail::LowRankLinear<Device, double, 2, detail::BiasShard<Device, double>>;
   const std::vector operands{sample({3, 4}), sample({3, 4}, 1), sample({2, 4}, 2), sample({3, 2}, 3), sample({3}, 4)};
-  for (const double p : {0.0, 0.4}) CHECK(verdict_of([&] { testing::check_gradients(Op(1.5, p, {.seed = 3}), operands); }));
+  for (const double p : {0.0, 0.4})
+    CHECK(verdict_of([&] { testing::check_gradients(Op(1.5, p, {.seed = 3}), operands); }));
   CHECK(verdict_of([&] { testing::sweep(Op(1.5, 0.4, {.seed = 3}), operands, {.max_layouts = on_doubles ? 6 : 60}); }));
 }
 

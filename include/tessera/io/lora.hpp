@@ -106,7 +106,8 @@ class Adapters {
 /// dropout for all layers, which is the first's.
 inline void save_lora(const std::filesystem::path& folder, const Adapters& adapters,
                       const SaveLoraOptions& options = {}) {
-  require(!adapters.layers_.empty(), "save_lora: there are no adapters. Call nn::add_lora first, and save before "
+  require(!adapters.layers_.empty(),
+          "save_lora: there are no adapters. Call nn::add_lora first, and save before "
           "nn::merge_lora");
   const nn::LoraOptions& first = adapters.layers_[0].second;
   nlohmann::json config{{"peft_type", "LORA"}, {"r", first.rank}, {"lora_alpha", first.alpha}};
@@ -141,7 +142,8 @@ void load_lora(const std::filesystem::path& folder, nn::Module<D>& model) {
             each.layer->add_adapter(detail::peft_options(config, each, (*file)[a].shape()[0]));
         }
       } catch (const nlohmann::json::exception& error) {
-        detail::fail((folder / detail::peft_config).native(), " is not the configuration of an adapter: ", error.what());
+        detail::fail((folder / detail::peft_config).native(),
+                     " is not the configuration of an adapter: ", error.what());
       }
     });
     load(*file, detail::peft_factors(model));

@@ -123,8 +123,8 @@ void load_gpt2(const std::filesystem::path& path, const Gpt<D, T, S>& model) {
            {.skip = {"h.*.attn.bias", "h.*.attn.masked_bias"}});  // The causal mask.
 }
 
-/// `io::save_lora` under the names that GPT-2 has in `transformers`, so that PEFT loads the folder. For `io::load_lora`,
-/// save with `io::save_lora` itself.
+/// `io::save_lora` under the names that GPT-2 has in `transformers`, so that PEFT loads the folder. For
+/// `io::load_lora`, save with `io::save_lora` itself.
 template <DevicePolicy D, FloatDtype T, nn::Strategy S>
 void save_gpt2_lora(const std::filesystem::path& folder, const Gpt<D, T, S>& model,
                     const io::SaveLoraOptions& options = {}) {

@@ -104,7 +104,8 @@ class KeyValueCache {
       return multi_head_attention(query, keys, values, heads, options, {.query_offsets = offsets_});
     }
 
-    /// Counts the new tokens as read. Of `x` [batch, the longest run, width] it gives each run's last, [batch, 1, width].
+    /// Counts the new tokens as read. Of `x` [batch, the longest run, width] it gives each run's last, [batch, 1,
+    /// width].
     Activations finish(const Activations& x) {
       std::vector<std::int64_t> last;
       for (std::size_t i = 0; i < more_->size(); ++i) {

@@ -94,12 +94,12 @@ class LlamaBlock : public nn::ParallelModule<D, S> {
     const Activations normed = input_layernorm(x);
     const auto query = rotary_embedding(q_proj(normed), heads_, rotary_);
     const auto key = rotary_embedding(k_proj(normed), key_heads_, rotary_);
-    return after_attention(x, multi_head_attention(query, key, v_proj(normed), heads_, options, {.documents = documents}));
+    return after_attention(x,
+                           multi_head_attention(query, key, v_proj(normed), heads_, options, {.documents = documents}));
   }
 
   /// For tokens at `positions` that continue a cache.
-  Activations operator()(const Activations& x, const Tokens& positions,
-                         CachePass<D, T, S>& pass) const {
+  Activations operator()(const Activations& x, const Tokens& positions, CachePass<D, T, S>& pass) const {
     const Activations normed = input_layernorm(x);
     const auto query = rotary_embedding(q_proj(normed), positions, heads_, rotary_);
     const auto key = rotary_embedding(k_proj(normed), positions, key_heads_, rotary_);

@@ -113,13 +113,15 @@ inline nlohmann::json layer_types(const LlamaOptions& options) {
 }
 
 inline void take_window(Settings& config, const std::string& family, LlamaOptions& options) {
-  if (family != "llama") options.window = config.has("sliding_window") ? config.take<std::int64_t>("sliding_window") : 4096;
+  if (family != "llama")
+    options.window = config.has("sliding_window") ? config.take<std::int64_t>("sliding_window") : 4096;
   if (family == "qwen2") {
     options.layers_without_window = config.take<std::int64_t>("max_window_layers").value_or(28);
     if (!config.take<bool>("use_sliding_window").value_or(false)) options.window.reset();
   }
   const auto types = config.take<nlohmann::json>("layer_types");
-  if (types && family == "qwen2") options.layers_without_window = std::count(types->begin(), types->end(), "full_attention");
+  if (types && family == "qwen2")
+    options.layers_without_window = std::count(types->begin(), types->end(), "full_attention");
   require(!types || *types == layer_types(options), config.where(), ": layer_types is ", types.value_or(0).dump(),
           ", but Llama implements only full_attention in the first layers, and in the others the sliding_window");
   if (options.layers_without_window >= options.layers) options.window.reset();
@@ -137,23 +139,38 @@ inline nlohmann::json config_of(const LlamaOptions& given) {
   if ((o.window || was_mistral) && o.layers_without_window == 0 && !o.query_key_value_bias && !other_biases) {
     config.update({{"model_type", "mistral"}, {"architectures", {"MistralForCausalLM"}}, {"sliding_window", window}});
   } else if (!o.window && o.query_key_value_bias == o.attention_output_bias) {
-    config.update({{"model_type", "llama"}, {"architectures", {"LlamaForCausalLM"}},
-                   {"attention_bias", o.query_key_value_bias}, {"mlp_bias", o.mlp_bias}});
+    config.update({{"model_type", "llama"},
+                   {"architectures", {"LlamaForCausalLM"}},
+                   {"attention_bias", o.query_key_value_bias},
+                   {"mlp_bias", o.mlp_bias}});
   } else {
-    require(o.query_key_value_bias && !other_biases, "save_pretrained: no Llama, Mistral or Qwen 2 of transformers has ",
+    require(o.query_key_value_bias && !other_biases,
+            "save_pretrained: no Llama, Mistral or Qwen 2 of transformers has ",
             "these biases with this window. Save the weights with io::save");
-    config.update({{"model_type", "qwen2"}, {"architectures", {"Qwen2ForCausalLM"}}, {"sliding_window", window},
-                   {"use_sliding_window", o.window.has_value()}, {"max_window_layers", o.layers_without_window}});
+    config.update({{"model_type", "qwen2"},
+                   {"architectures", {"Qwen2ForCausalLM"}},
+                   {"sliding_window", window},
+                   {"use_sliding_window", o.window.has_value()},
+                   {"max_window_layers", o.layers_without_window}});
   }
   require(!o.rotary.interleaved, "save_pretrained: transformers has no interleaved rotary embeddings for this model. ",
           "Save the weights with io::save");
-  config.update({{"vocab_size", o.vocabulary}, {"max_position_embeddings", o.context}, {"hidden_size", o.width},
-                 {"intermediate_size", o.hidden}, {"num_hidden_layers", o.layers}, {"num_attention_heads", o.heads},
-                 {"num_key_value_heads", o.key_heads}, {"head_dim", o.depth}, {"rms_norm_eps", o.eps},
-                 {"hidden_act", "silu"}, {"rope_theta", o.rotary.theta}, {"tie_word_embeddings", o.tied},
+  config.update({{"vocab_size", o.vocabulary},
+                 {"max_position_embeddings", o.context},
+                 {"hidden_size", o.width},
+                 {"intermediate_size", o.hidden},
+                 {"num_hidden_layers", o.layers},
+                 {"num_attention_heads", o.heads},
+                 {"num_key_value_heads", o.key_heads},
+                 {"head_dim", o.depth},
+                 {"rms_norm_eps", o.eps},
+                 {"hidden_act", "silu"},
+                 {"rope_theta", o.rotary.theta},
+                 {"tie_word_embeddings", o.tied},
                  {"attention_dropout", o.attention_dropout}});
   if (const auto& scaling = o.rotary.scaling)
-    config["rope_scaling"] = {{"rope_type", "llama3"}, {"factor", scaling->factor},
+    config["rope_scaling"] = {{"rope_type", "llama3"},
+                              {"factor", scaling->factor},
                               {"low_freq_factor", scaling->low_freq_factor},
                               {"high_freq_factor", scaling->high_freq_factor},
                               {"original_max_position_embeddings", scaling->original_max_position_embeddings}};
@@ -185,30 +202,52 @@ inline LlamaOptions llama_options(const std::filesystem::path& folder) {
             ", but Llama is a language model. Use one whose name ends in ForCausalLM");
   const Count default_key_heads = llama || config.has("num_key_value_heads") ? 0 : mistral ? 8 : 32;
   const bool attention_bias = llama && config.take<bool>("attention_bias").value_or(false);
-  LlamaOptions options{
-      .vocabulary = config.need<Count>("vocab_size"),
-      .context = config.take<Count>("max_position_embeddings").value_or(llama ? 2048 : mistral ? 131072 : 32768),
-      .width = config.need<Count>("hidden_size"),
-      .hidden = config.need<Count>("intermediate_size"),
-      .layers = config.need<Count>("num_hidden_layers"),
-      .heads = config.need<Count>("num_attention_heads"),
-      .key_heads = config.take<Count>("num_key_value_heads").value_or(default_key_heads),
-      .depth = config.take<Count>("head_dim").value_or(0),
-      .eps = config.take<double>("rms_norm_eps").value_or(1e-6),
-      .rotary = llama_parts::take_rotary(config),
-      .query_key_value_bias = attention_bias || family == "qwen2",
-      .attention_output_bias = attention_bias,
-      .mlp_bias = llama && config.take<bool>("mlp_bias").value_or(false),
-      .tied = config.take<bool>("tie_word_embeddings").value_or(false),
-      .attention_dropout = config.take<double>("attention_dropout").value_or(0)};
+  LlamaOptions options{.vocabulary = config.need<Count>("vocab_size"),
+                       .context = config.take<Count>("max_position_embeddings")
+                                      .value_or(llama     ? 2048
+                                                : mistral ? 131072
+                                                          : 32768),
+                       .width = config.need<Count>("hidden_size"),
+                       .hidden = config.need<Count>("intermediate_size"),
+                       .layers = config.need<Count>("num_hidden_layers"),
+                       .heads = config.need<Count>("num_attention_heads"),
+                       .key_heads = config.take<Count>("num_key_value_heads").value_or(default_key_heads),
+                       .depth = config.take<Count>("head_dim").value_or(0),
+                       .eps = config.take<double>("rms_norm_eps").value_or(1e-6),
+                       .rotary = llama_parts::take_rotary(config),
+                       .query_key_value_bias = attention_bias || family == "qwen2",
+                       .attention_output_bias = attention_bias,
+                       .mlp_bias = llama && config.take<bool>("mlp_bias").value_or(false),
+                       .tied = config.take<bool>("tie_word_embeddings").value_or(false),
+                       .attention_dropout = config.take<double>("attention_dropout").value_or(0)};
   llama_parts::take_window(config, family, options);
   if (config.left().value("partial_rotary_factor", nlohmann::json()) == 1) config.take<double>("partial_rotary_factor");
   // Names, records of how the file was made, and defaults for training or for generating.
-  config.refuse_the_rest({"_*", "*_token_id", "*_version", "*dtype", "transformers.js_config", "unsloth_*",
-                          "is_llama_config", "use_cache", "initializer_range", "pretraining_tp", "return_dict",
-                          "output_*s", "id2label", "label2id", "tokenizer_class", "gradient_checkpointing",
-                          "attn_implementation", "max_length", "max_sequence_length", "do_sample", "temperature",
-                          "top_k", "top_p", "repetition_penalty", "chunk_size_feed_forward"});
+  config.refuse_the_rest({"_*",
+                          "*_token_id",
+                          "*_version",
+                          "*dtype",
+                          "transformers.js_config",
+                          "unsloth_*",
+                          "is_llama_config",
+                          "use_cache",
+                          "initializer_range",
+                          "pretraining_tp",
+                          "return_dict",
+                          "output_*s",
+                          "id2label",
+                          "label2id",
+                          "tokenizer_class",
+                          "gradient_checkpointing",
+                          "attn_implementation",
+                          "max_length",
+                          "max_sequence_length",
+                          "do_sample",
+                          "temperature",
+                          "top_k",
+                          "top_p",
+                          "repetition_penalty",
+                          "chunk_size_feed_forward"});
   nlohmann::json others = config.left();
   others["model_type"] = family;
   options.other_settings = others.dump();

@@ -33,7 +33,8 @@ auto Llama<D, T, S>::from_pretrained(const nn::StagesFor<S>& stages, const std::
 template <DevicePolicy D, FloatDtype T, nn::Strategy S>
 auto Llama<D, T, S>::save_pretrained(const std::filesystem::path& folder,
                                      std::optional<std::int64_t> max_shard_bytes) const {
-  require(nn::lora_parameters(*this).size() == 0, "save_pretrained: the model has adapters. Call nn::merge_lora first, ",
+  require(nn::lora_parameters(*this).size() == 0,
+          "save_pretrained: the model has adapters. Call nn::merge_lora first, ",
           "or save them alone with io::save_lora");
   nlohmann::json config = llama_parts::config_of(options_);
   config["dtype"] = config["torch_dtype"] = std::same_as<T, BFloat16> ? "bfloat16"

@@ -75,7 +75,9 @@ struct Sampler {
   [[nodiscard]] std::int64_t pick(std::span<const T> logits, std::int64_t first) const {
     std::int64_t winner = likeliest(logits);
     if (temperature == 0) return winner;
-    const auto logit = [&](std::int64_t token) { return static_cast<Wide<T>>(logits[static_cast<std::size_t>(token)]); };
+    const auto logit = [&](std::int64_t token) {
+      return static_cast<Wide<T>>(logits[static_cast<std::size_t>(token)]);
+    };
     std::vector<Candidate> candidates(logits.size());
     for (std::int64_t token = 0; Candidate & each : candidates) {
       each = {std::exp((double{logit(token)} - logit(winner)) / temperature), token};

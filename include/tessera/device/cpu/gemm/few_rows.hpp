@@ -154,7 +154,8 @@ class FewRows {
   template <int Bytes>
   [[gnu::always_inline]] static W total(const Vector<W, Bytes>& sums) {
     if constexpr (Bytes / sizeof(W) == 8) {
-      return total<16>(__builtin_shufflevector(sums, sums, 0, 1, 2, 3) + __builtin_shufflevector(sums, sums, 4, 5, 6, 7));
+      return total<16>(__builtin_shufflevector(sums, sums, 0, 1, 2, 3) +
+                       __builtin_shufflevector(sums, sums, 4, 5, 6, 7));
     } else if constexpr (Bytes / sizeof(W) == 4) {
       return (sums[0] + sums[2]) + (sums[1] + sums[3]);
     } else {
