@@ -39,15 +39,6 @@ class Adaptable {
   ~Adaptable() = default;
 };
 
-/// A matrix that shares `Axis` with a weight is split where the weight is along that axis.
-template <class S, int Axis>
-using SplitAlong = PolicyOf<encode([] {
-  MeshSbp weight = S::value;
-  for (int k = 0; k < weight.mesh_axes; ++k)
-    if (!weight[k].splits(Axis)) weight[k] = sbp::broadcast;
-  return weight;
-}())>;
-
 }  // namespace detail
 
 namespace nn {

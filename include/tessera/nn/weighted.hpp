@@ -13,15 +13,18 @@
 
 namespace tessera::detail {
 
-/// A vector with one element for each output is split where the outputs are.
-constexpr MeshSbp per_output(MeshSbp weight) {
+/// A tensor that shares `axis` with a weight, as a bias does the outputs, is split where the weight is along that axis.
+constexpr MeshSbp split_along(MeshSbp weight, int axis) {
   for (int k = 0; k < weight.mesh_axes; ++k)
-    if (!weight[k].splits(0)) weight[k] = sbp::broadcast;
+    if (!weight[k].splits(axis)) weight[k] = sbp::broadcast;
   return weight;
 }
 
+template <class S, int Axis>
+using SplitAlong = PolicyOf<encode(split_along(S::value, Axis))>;
+
 template <class S>
-using PerOutput = PolicyOf<encode(per_output(S::value))>;
+using PerOutput = SplitAlong<S, 0>;
 
 /// A layer's result type cannot depend on whether it has a bias, though a bias could tip the choice of signature.
 /// It is the type with one, so that a plan counts the bias too.

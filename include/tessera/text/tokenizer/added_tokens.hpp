@@ -82,10 +82,10 @@ class AddedTokens {
   std::array<bool, 256> starts_{};
   std::vector<AddedToken> nodes_ = std::vector<AddedToken>(1);  // A trie, with its root first.
   std::unordered_map<std::size_t, std::size_t> children_;
-  Pattern space_ = Pattern::regex("\\s");
+  TextPattern space_ = TextPattern::regex("\\s");
   // Unicode's word characters, among which are the joiners and the letters in circles and squares.
-  Pattern word_ = Pattern::regex(R"([\p{L}\p{Nl}\p{M}\d\p{Pc}\x{200C}\x{200D}\x{24B6}-\x{24E9})"
-                                 R"(\x{1F130}-\x{1F149}\x{1F150}-\x{1F169}\x{1F170}-\x{1F189}])");
+  TextPattern word_ = TextPattern::regex(R"([\p{L}\p{Nl}\p{M}\d\p{Pc}\x{200C}\x{200D}\x{24B6}-\x{24E9})"
+                                         R"(\x{1F130}-\x{1F149}\x{1F150}-\x{1F169}\x{1F170}-\x{1F189}])");
 };
 
 }  // namespace tessera::detail

@@ -75,7 +75,7 @@ class Decoder {
     } else if (type == "Metaspace") {
       const Metaspace metaspace(step);
       steps_.emplace_back(
-          [pattern = Pattern::literal(metaspace.replacement), drops = metaspace.scheme != "never"](
+          [pattern = TextPattern::literal(metaspace.replacement), drops = metaspace.scheme != "never"](
               const std::string& token, bool first) { return pattern.replaced(token, first && drops ? "" : " "); });
     } else {
       refuse_setting("the decoder " + type);

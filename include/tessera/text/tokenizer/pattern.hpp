@@ -21,21 +21,21 @@
 namespace tessera::detail {
 
 /// A string or a regular expression to look for in valid UTF-8, from any thread. No match is empty.
-class Pattern {
+class TextPattern {
  public:
-  static Pattern literal(std::string letters) {
+  static TextPattern literal(std::string letters) {
     require(!letters.empty(), "an empty pattern is not supported");
-    Pattern pattern;
+    TextPattern pattern;
     pattern.literal_ = std::move(letters);
     return pattern;
   }
 
   /// `source` is in Oniguruma's dialect.
-  static Pattern regex(std::string_view source) {
+  static TextPattern regex(std::string_view source) {
     const std::string ours = "(*LF)" + to_pcre2(source);
     int error = 0;
     std::size_t offset = 0;
-    Pattern pattern;
+    TextPattern pattern;
     pattern.code_.reset(
         pcre2_compile_8(bytes_of(ours), ours.size(), PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE, &error, &offset, nullptr),
         pcre2_code_free_8);

@@ -22,7 +22,7 @@ using PieceVisitor = FunctionRef<void(std::string_view piece, bool is_first)>;
 /// Cuts a piece at the matches of a pattern. `behavior` is Hugging Face's name for what becomes of a match.
 class Splitter {
  public:
-  Splitter(Pattern pattern, const std::string& behavior, bool invert = false)
+  Splitter(TextPattern pattern, const std::string& behavior, bool invert = false)
       : pattern_(std::move(pattern)),
         invert_(invert),
         removes_(behavior == "Removed"),
@@ -50,7 +50,7 @@ class Splitter {
   }
 
  private:
-  Pattern pattern_;
+  TextPattern pattern_;
   bool invert_;
   bool removes_;
   bool joins_alike_;
@@ -72,7 +72,7 @@ class PreTokenizer {
         steps_.emplace_back(
             Splitter(pattern_setting(step), string_setting(step, "behavior"), step.value("invert", false)));
       } else if (type == "Digits") {
-        steps_.emplace_back(Splitter(Pattern::regex(text("[\\p{N}", class_members(newest_digits), "]")),
+        steps_.emplace_back(Splitter(TextPattern::regex(text("[\\p{N}", class_members(newest_digits), "]")),
                                      step.value("individual_digits", false) ? "Isolated" : "Contiguous"));
       } else {
         refuse_setting("the pre-tokenizer " + type);
@@ -97,13 +97,13 @@ class PreTokenizer {
         piece.starts_with(' ') ? visit(piece, is_first) : visit(text(" ", piece), is_first);
       });
     constexpr std::string_view gpt2 = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
-    if (step.value("use_regex", true)) steps_.emplace_back(Splitter(Pattern::regex(gpt2), "Isolated"));
+    if (step.value("use_regex", true)) steps_.emplace_back(Splitter(TextPattern::regex(gpt2), "Isolated"));
   }
 
   void add_metaspace(const Settings& step) {
     const Metaspace metaspace(step);
     steps_.emplace_back(
-        [metaspace, space = Pattern::literal(" ")](std::string_view piece, bool is_first, PieceVisitor visit) {
+        [metaspace, space = TextPattern::literal(" ")](std::string_view piece, bool is_first, PieceVisitor visit) {
           const auto& [replacement, scheme] = metaspace;
           std::string spelled = space.replaced(piece, replacement);
           if ((scheme == "always" || (scheme == "first" && is_first)) && !spelled.starts_with(replacement))
@@ -111,7 +111,7 @@ class PreTokenizer {
           visit(spelled, is_first);
         });
     if (step.value("split", true))
-      steps_.emplace_back(Splitter(Pattern::literal(metaspace.replacement), "MergedWithNext"));
+      steps_.emplace_back(Splitter(TextPattern::literal(metaspace.replacement), "MergedWithNext"));
   }
 
   std::vector<std::function<void(std::string_view, bool, PieceVisitor)>> steps_;

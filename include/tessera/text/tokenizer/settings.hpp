@@ -34,10 +34,10 @@ inline TokenId token_id_of(const Settings& id) {
   return id.get<TokenId>();
 }
 
-inline Pattern pattern_setting(const Settings& step) {
+inline TextPattern pattern_setting(const Settings& step) {
   const Settings& pattern = step.at("pattern");
-  return pattern.contains("Regex") ? Pattern::regex(string_setting(pattern, "Regex"))
-                                   : Pattern::literal(string_setting(pattern, "String"));
+  return pattern.contains("Regex") ? TextPattern::regex(string_setting(pattern, "Regex"))
+                                   : TextPattern::literal(string_setting(pattern, "String"));
 }
 
 /// Calls `visit(type, step)` for a stage, or for each step of it if it is a `Sequence`, which has them under `list`.
