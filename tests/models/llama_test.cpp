@@ -8,12 +8,15 @@
 #include <filesystem>
 #include <fstream>
 #include <limits>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <tessera/io/lora.hpp>
 #include <tessera/models/generate.hpp>
 #include <tessera/models/llama_pretrained.hpp>
+#include <tessera/nn/deep_copy.hpp>
 #include <tessera/optim/adam.hpp>
 
 #include "io/folders.hpp"

@@ -7,6 +7,7 @@
 #include <tessera/nn/lora.hpp>
 #include <tessera/ops/arithmetic.hpp>
 #include <tessera/tensor/to_global.hpp>
+#include <tessera/testing.hpp>
 
 #include "support/op_checks.hpp"
 
