@@ -63,9 +63,11 @@ else()
   target_link_libraries(comm_attach PRIVATE doctest::doctest)
   add_under_mpirun(comm/attach comm_attach 3)
   target_sources(comm_attach PRIVATE messages.cpp)
+  set_target_properties(comm_attach PROPERTIES ENABLE_EXPORTS ON)
+  set(plain_mpirun ${mpirun})
+  string(REPLACE ";ob1;" ";ob1,monitoring;--mca;pml_monitoring_enable;1;" mpirun "${mpirun}")
   add_under_mpirun(comm/messages comm_attach 4 16 64)
-  set_tests_properties(comm/messages/mpirun/4 comm/messages/mpirun/16 comm/messages/mpirun/64
-                       PROPERTIES ENVIRONMENT OMPI_MCA_pml_monitoring_enable=1)
+  set(mpirun ${plain_mpirun})
   tessera_add_test(comm/attach/alone comm_attach --no-colors --no-skip --test-case=alone*)
   set_tests_properties(comm/attach/alone PROPERTIES FAIL_REGULAR_EXPRESSION "assertions: +0 " ENVIRONMENT
                        "OMPI_MCA_pml=ob1;OMPI_MCA_btl=self;OMPI_MCA_oob_tcp_if_include=lo")

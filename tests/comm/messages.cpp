@@ -6,7 +6,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <numeric>
+#include <limits>
 #include <vector>
 
 #include <tessera/mpi.hpp>
@@ -16,58 +16,26 @@
 
 namespace tessera::test::comm_messages {
 
-class MessageCounter {
- public:
-  MessageCounter() {
-    int level = 0;
-    int index = 0;
-    int peers = 0;
-    MPI_Comm world = MPI_COMM_WORLD;
-    MPI_T_init_thread(MPI_THREAD_FUNNELED, &level);
-    REQUIRE_MESSAGE(MPI_T_pvar_get_index("pml_monitoring_messages_count", MPI_T_PVAR_CLASS_SIZE, &index) == MPI_SUCCESS,
-                    "Run this under Open MPI with OMPI_MCA_pml_monitoring_enable=1");
-    MPI_T_pvar_session_create(&session_);
-    MPI_T_pvar_handle_alloc(session_, index, static_cast<void*>(&world), &handle_, &peers);
-    MPI_T_pvar_start(session_, handle_);
-    by_peer_.resize(static_cast<std::size_t>(peers));
-  }
-  MessageCounter(const MessageCounter&) = delete;
-  MessageCounter& operator=(const MessageCounter&) = delete;
-  ~MessageCounter() {
-    MPI_T_pvar_handle_free(session_, &handle_);
-    MPI_T_pvar_session_free(&session_);
-    MPI_T_finalize();
-  }
+std::int64_t messages_sent = 0;
 
-  /// The fewest of several runs: ranks that outnumber the cores may stall, and then swap headers.
-  double count(detail::FunctionRef<void()> call) {
-    std::size_t fewest = SIZE_MAX;
-    for (int run = 0; run < 3; ++run) {
-      const std::size_t before = total();
-      call();
-      fewest = std::min(fewest, total() - before);
-    }
-    return static_cast<double>(fewest);
+/// The fewest of several runs: ranks that outnumber the cores may stall, and then swap headers.
+double messages_of(detail::FunctionRef<void()> call) {
+  std::int64_t fewest = std::numeric_limits<std::int64_t>::max();
+  for (int run = 0; run < 3; ++run) {
+    const std::int64_t before = messages_sent;
+    call();
+    fewest = std::min(fewest, messages_sent - before);
   }
-
- private:
-  std::size_t total() {
-    MPI_T_pvar_read(session_, handle_, by_peer_.data());
-    return std::accumulate(by_peer_.begin(), by_peer_.end(), std::size_t{0});
-  }
-
-  MPI_T_pvar_session session_{};
-  MPI_T_pvar_handle handle_{};
-  std::vector<std::size_t> by_peer_;
-};
+  return static_cast<double>(fewest);
+}
 
 TEST_CASE("a small collective takes a rank at most 3 log2(n) messages, checks included") {
-  MessageCounter counter;
   launch({.threads = 1}, [&](World& world) {
+    REQUIRE_MESSAGE(messages_sent > 0, "Give Open MPI --mca pml ob1,monitoring --mca pml_monitoring_enable 1");
     const auto all = world.placement();
     const int n = world.size();
     const auto check = [&](const char* name, detail::FunctionRef<void()> call) {
-      const double messages = counter.count(call);
+      const double messages = messages_of(call);
       CAPTURE(name);
       CHECK(messages <= 3 * std::log2(n));
       // The cost model of docs/clusters.md.
@@ -96,3 +64,8 @@ TEST_CASE("a small collective takes a rank at most 3 log2(n) messages, checks in
 }
 
 }  // namespace tessera::test::comm_messages
+
+// The monitoring calls this for every message. Open MPI 4.1 does not show its own count while the program runs.
+extern "C" void mca_common_monitoring_record_pml(int /*to*/, std::size_t /*bytes*/, int /*tag*/) {
+  ++tessera::test::comm_messages::messages_sent;
+}

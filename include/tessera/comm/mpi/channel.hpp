@@ -10,10 +10,12 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include <tessera/comm/call.hpp>
@@ -27,6 +29,8 @@ inline std::size_t mpi_message_limit = std::size_t{1} << 26U;
 /// MPI cannot take back a message in flight, nor finalise one rank alone: a failure ends every process.
 [[noreturn]] inline void end_mpi_job(const std::string& message) {
   print_last_words(message);
+  // MPICH's launcher drops what it has not yet read of a process's output when the job is aborted.
+  std::this_thread::sleep_for(std::chrono::milliseconds(100));
   MPI_Abort(MPI_COMM_WORLD, EXIT_FAILURE);
   std::_Exit(EXIT_FAILURE);
 }
