@@ -62,10 +62,6 @@ bool is_about(std::int64_t bytes, std::int64_t elements) {
 /// What a rank sends in an all-reduce of floats.
 std::int64_t all_reduced(std::int64_t elements, int ranks) { return 2 * elements * bytes_each * (ranks - 1) / ranks; }
 
-std::int64_t numel(const TrainingRun& run, std::size_t axes) {
-  return run.model->parameters().filter([&](const auto& each) { return each.shape().size() == axes; }).numel();
-}
-
 TEST_CASE("every strategy gives one rank's loss curve, with dropout, clipping and recomputation") {
   const int steps = on_doubles ? 2 : 20;
   const auto curve = [&](const TrainingRun& run) {
@@ -148,7 +144,9 @@ TEST_CASE("a checkpoint from any strategy resumes under any other") {
       saved.step();
       io::Checkpoint{{"model", *saved.model}, {"optimizer", *saved.optimizer}}.save(folder / from);
       const Values unbroken = two_steps(saved);
-      for (const std::string& to : strategies_for(4)) {
+      std::vector<std::string> targets = strategies_for(4);
+      if (from == "zero3") targets.emplace_back("zero3 hybrid");
+      for (const std::string& to : targets) {
         const TrainingRun resumed = start(to, 1);
         io::Checkpoint{{"model", *resumed.model}, {"optimizer", *resumed.optimizer}}.load(folder / from);
         expect(compare(two_steps(resumed), unbroken, 1e-5));
@@ -212,32 +210,39 @@ TEST_CASE("ZeRO-1 keeps 1/n of the optimizer's state, and sends what data parall
   }));
 }
 
-TEST_CASE("ZeRO-3 keeps 1/n of everything and two whole layers, and moves no activation") {
+TEST_CASE("ZeRO-3 keeps 1/n of everything, and moves no activation") {
   CHECK_NOTHROW(on_ranks({2, 4}, [](World& world) {
-    // The largest layer alone and whole: its weight, its gradient and its kernels' scratch.
-    const std::int64_t width = wide.model.width;
-    const auto x =
-        nn::parameter(ones<Matrix<Split<0>, float>>(world.placement(), {wide.rows * wide.model.context, width}));
-    backward(sum(nn::Linear<Device, float>(world.placement(), width, 4 * width)(x)));
-    const std::int64_t one_layer = peak(world);
-
     const TrainingRun run = gpt_run("zero3", world, wide);
-    const std::int64_t count = run.model->parameters().numel(), n = world.size();
+    const std::int64_t count = run.model->parameters().numel(), n = world.size(), width = wide.model.width;
     expect(is_about(in_use(world), count / n));
     run.step();
     expect(is_about(in_use(world) / 3, count / n));
     const StepTraffic sent(world, run);
 
-    // One more weight's worth covers the activations and the parts of a gradient that arrive. The model has 12.
-    expect(peak(world) < 4 * count / n * bytes_each + one_layer + 4 * width * width * bytes_each);
-
-    // The tied weight is used twice, and the embeddings' backward needs no weight.
-    const std::int64_t tied = wide.model.vocabulary * width, places = wide.model.context * width;
-    const std::int64_t forward = count + tied, backward = numel(run, 2) - places;
+    // The tied weight is used twice. Backward needs no embedding, and finds the output layer's weight still there.
+    const std::int64_t block = 12 * width * width + 13 * width;
+    const std::int64_t forward = count + wide.model.vocabulary * width, backward = wide.model.layers * block;
     expect(sent.all.bytes(all_gather) == (forward + backward) * bytes_each * (n - 1) / n);
     expect(sent.all.bytes(reduce_scatter) == forward * bytes_each * (n - 1) / n);
     expect(sent.bytes() == sent.all.bytes(all_gather) + sent.all.bytes(reduce_scatter) + all_reduced(4, world.size()));
   }));
+}
+
+TEST_CASE("beyond its shards, ZeRO-3 takes the memory of a few blocks, however deep the model") {
+  for (const int layers : on_doubles ? std::vector{6} : std::vector{4, 12}) {
+    CHECK_NOTHROW(on_ranks(4, [&](World& world) {
+      RunSettings settings = wide;
+      settings.model.layers = layers;
+      settings.model.recompute = layers == 4;
+      const TrainingRun run = gpt_run("zero3", world, settings);
+      const std::int64_t shards = in_use(world), block = 12 * wide.model.width * wide.model.width * bytes_each;
+      run.step();
+      run.step();
+      // A block computes while the next one's weights and the last one's gradients travel. One more covers the
+      // activations, a layer's weight beside its gradient, and scratch.
+      expect(peak(world) < 4 * shards + 4 * block);
+    }));
+  }
 }
 
 TEST_CASE("tensor parallelism all-reduces two activations a block each way, and moves no weight matrix") {

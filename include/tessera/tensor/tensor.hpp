@@ -78,7 +78,7 @@ class Tensor : public detail::tag::OnDevice<D> {
   ///@}
   /// A slice or a gradient is a copy, so assigning to it would change nothing. Compilers quote the line, with its
   /// remedy.
-  void operator=(const Tensor&) && = delete;  // A slice or grad() is a copy. Use cat, where, copy_ or set_grad.
+  void operator=(const Tensor&) && = delete;  // A slice or grad() is a copy. Use copy_slice_, copy_ or set_grad.
   ~Tensor() = default;
 
   /// Never compiles; it is here to name the remedy.
@@ -177,6 +177,13 @@ concept AnyTensor = detail::is_tensor<std::remove_cv_t<X>>;
 /// A tensor with a placement.
 template <class X>
 concept GlobalTensor = AnyTensor<X> && GlobalSbp<typename X::Sbp>;
+
+/// \cond
+/// A function that returns the type of its operand, as `dropout` does, compiles for placeholders too. It never runs.
+template <class D, class T, class F, class S, class Step, class OtherStep>
+inline constexpr bool detail::converts_by_itself<Tensor<D, T, F, detail::Traced<S, Step>>,
+                                                 Tensor<D, T, F, detail::Traced<S, OtherStep>>> = true;
+/// \endcond
 
 /// A tensor whose SBP is `Local`.
 template <class X>
