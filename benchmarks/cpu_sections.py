@@ -15,7 +15,7 @@ from workers import summary
 LARGE_PHOTOS = pathlib.Path("/usr/share/backgrounds/mate/nature")
 GFLOP_AN_IMAGE = 24.3  # A ResNet-50 training step, by direct convolution.
 SECTIONS = ["training", "gpt", "loader", "tokenize", "dispatch", "construction", "checkpoints", "gemm", "all_reduce", "models", "operators",
-            "everyday", "fashion_mnist", "build_time"]
+            "everyday", "attention", "fashion_mnist", "build_time"]
 
 
 def plain_write_seconds(path, megabytes):
@@ -83,6 +83,20 @@ class CpuBenchmarks(Harness):
 
     def everyday(self):
         return self.beside_pytorch("everyday")
+
+    def attention(self):
+        def check(ours, theirs):
+            if not abs(ours[0] - theirs[0]) <= 0.01 * theirs[0] + 1e-6:
+                sys.exit(f"The mean square of our attention is {ours[0]}, and that of PyTorch's {theirs[0]}")
+
+        def row(case):
+            sides = {"tessera": ([[self.programs / "attention", case]], None)}
+            if self.torch:
+                sides["best"] = ([[self.args.python, HERE / "attention.py", case]], BEST)
+            return self.take_turns(sides, check)
+
+        names = {"masked": "A boolean mask", "padded": "Causal, with key lengths", "windows": "Swin's windows", "decode": "Decoding"}
+        return {name: row(case) for case, name in names.items()}
 
     def dispatch(self):
         return self.beside_pytorch("dispatch")

@@ -94,6 +94,7 @@ TABLES = {
     "models": beside_peers,
     "operators": beside_peers,
     "everyday": beside_peers,
+    "attention": gpt,
     "loader": lambda cases: beside_peers(cases, names={"best": "PyTorch with timm"}),
     "tokenize": lambda cases: gpt(cases, {"best": "`tokenizers`"}),
     "dispatch": lambda cases: beside_peers(cases, unit="µs", scale=1e3, names={"best": "PyTorch's DTensor"}),

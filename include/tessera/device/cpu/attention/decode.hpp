@@ -30,7 +30,7 @@ struct Stretch {
   static constexpr std::int64_t max_heads = 3;  ///< Their sums fill 12 of 16 registers.
 
   TokenRows<const T> tokens;
-  std::int64_t ahead;  ///< The bytes from these tokens to those that are read next.
+  std::int64_t ahead;  ///< From the first token to as many dense elements, which it fetches for the next stretch.
   std::int64_t count;
   std::int64_t depth;
   std::int64_t heads;
@@ -85,14 +85,15 @@ struct WalkStretch {
     using V = Vector<W, Bytes>;
     constexpr std::int64_t lanes = Bytes / sizeof(W);
     V first, second;
+    std::int64_t ahead = at.ahead;
     if constexpr (Mixes) {
       for (std::int64_t j = 0; j < at.depth; j += 4 * lanes) {
         V sums[Heads][4] = {};
         for (std::int64_t key = 0; key < at.count; ++key) {
 #pragma GCC unroll 2
-          for (int pair = 0; pair < 2; ++pair) {
+          for (int pair = 0; pair < 2; ++pair, ahead += 2 * lanes) {
             const T* from = at.tokens[key] + j + 2 * pair * lanes;
-            if (pair == 0 || !Narrow<T>) prefetch<2>(from, at.ahead);
+            if (pair == 0 || !Narrow<T>) prefetch<2>(at.tokens.first, ahead);
             load_pair(first, second, from);
 #pragma GCC unroll 3
             for (int head = 0; head < Heads; ++head) {
@@ -108,20 +109,22 @@ struct WalkStretch {
       }
     } else {
       for (std::int64_t key = 0; key < at.count; key += 4) {
-        const T* rows[4];
-#pragma GCC unroll 4
-        for (int i = 0; i < 4; ++i) rows[i] = at.tokens[std::min(key + i, at.count - 1)];
         V sums[Heads][4] = {};
-        for (std::int64_t j = 0; j < at.depth; j += 2 * lanes) {
-#pragma GCC unroll 4
-          for (int i = 0; i < 4; ++i) {
-            prefetch<2>(rows[i] + j, at.ahead);
-            load_pair(first, second, rows[i] + j);
+#pragma GCC unroll 2
+        for (int two = 0; two < 4; two += 2) {
+          const T* rows[2] = {at.tokens[std::min(key + two, at.count - 1)],
+                              at.tokens[std::min(key + two + 1, at.count - 1)]};
+          for (std::int64_t j = 0; j < at.depth; j += 2 * lanes) {
+#pragma GCC unroll 2
+            for (int i = 0; i < 2; ++i, ahead += 2 * lanes) {
+              if (i == 0 || !Narrow<T>) prefetch<2>(at.tokens.first, ahead);
+              load_pair(first, second, rows[i] + j);
 #pragma GCC unroll 3
-            for (int head = 0; head < Heads; ++head) {
-              V query;
-              load(query, at.per_head + head * at.depth + j), sums[head][i] += query * first;
-              load(query, at.per_head + head * at.depth + j + lanes), sums[head][i] += query * second;
+              for (int head = 0; head < Heads; ++head) {
+                V query;
+                load(query, at.per_head + head * at.depth + j), sums[head][two + i] += query * first;
+                load(query, at.per_head + head * at.depth + j + lanes), sums[head][two + i] += query * second;
+              }
             }
           }
         }
@@ -169,7 +172,7 @@ struct WalkStretch {
 template <class T>
 class Decoder {
   using W = Wide<T>;
-  static constexpr std::int64_t stretch_keys = 128;
+  static constexpr std::int64_t stretch_keys = 64;
   static constexpr W never = -std::numeric_limits<W>::infinity();
 
  public:
@@ -226,9 +229,6 @@ class Decoder {
     const auto tokens = [&](const T* data, std::int64_t head) {
       return Problem<T>::rows(data, problem_.of_key, sample, head).from(keys.begin);
     };
-    const auto distance = [](const T* from, const T* to) {
-      return reinterpret_cast<std::intptr_t>(to) - reinterpret_cast<std::intptr_t>(from);
-    };
     const Range all{index * shape_.heads + key_heads.begin * shape_.group,
                     index * shape_.heads + key_heads.end * shape_.group};
     std::fill_n(largest_.data() + all.begin, all.size(), never);
@@ -240,22 +240,20 @@ class Decoder {
     const std::int64_t turns = ceil_div(shape_.group, Stretch<T>::max_heads);
     for (std::int64_t shared = key_heads.begin; shared < key_heads.end; ++shared) {
       const TokenRows<const T> key = tokens(problem_.x.key, shared), value = tokens(problem_.x.value, shared);
-      const std::int64_t onward = shared + 1 < key_heads.end
-                                      ? problem_.of_key[1]
-                                      : stretch_keys * key.stride - (shared - key_heads.begin) * problem_.of_key[1];
-      const std::int64_t to_value = distance(key.first, value.first);
+      // Memory is fastest in order. So where heads lie side by side, each fetches a run of the next stretch of all.
+      const std::int64_t share = shape_.tokens_first ? shared * (stretch_keys - 1) * shape_.depth : 0;
+      const std::int64_t ahead = share + (keys.end < span.end ? stretch_keys * key.stride : 0);
       for (std::int64_t turn = 0; turn < turns; ++turn) {
         const Range heads = balanced_part({shared * shape_.group, (shared + 1) * shape_.group}, turns, turn);
         const std::int64_t at = index * shape_.heads + heads.begin;
-        run_streaming<WalkStretch<false>>(Stretch<T>{key, to_value, keys.size(), shape_.depth, heads.size(),
-                                                     query(sample, heads.begin), scores.data()});
+        run_streaming<WalkStretch<false>>(
+            Stretch<T>{key, ahead, keys.size(), shape_.depth, heads.size(), query(sample, heads.begin), scores.data()});
         apply_masks(sample, heads, keys, scores.data());
         run_streaming<WeighRows>(ScoreRows<W>{&shape_, heads.size(), keys, nullptr, 0, scores.data(),
                                               largest_.data() + at, totals_.data() + at},
                                  decays.data());
-        run_streaming<WalkStretch<true>>(Stretch<T>{value, onward * std::int64_t{sizeof(T)} - to_value, keys.size(),
-                                                    shape_.depth, heads.size(), sums_.data() + at * shape_.depth,
-                                                    scores.data()});
+        run_streaming<WalkStretch<true>>(Stretch<T>{value, ahead, keys.size(), shape_.depth, heads.size(),
+                                                    sums_.data() + at * shape_.depth, scores.data()});
       }
     }
   }
