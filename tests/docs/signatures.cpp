@@ -214,6 +214,13 @@ void layers() {
   ROW(add_rms_norm(tokens, tokens, gain).normalized);
   ROW(scaled_dot_product_attention(heads, heads, heads));
   ROW(multi_head_attention(tokens, tokens, tokens, 8));
+  ROW(multi_head_attention(tokens, 8));
+  ROW(rotary_embedding(tokens, indices, 8));
+  table.add(
+      "update_cache_(cache, tokens, offsets)",
+      cells_of(
+          detail::Inference<detail::UpdateCache<Cpu, float, 3>, Operand<3>, Operand<3>, Operand<1, std::int64_t>>{}));
+  ROW(linear_cross_entropy(x, weight, labels));
 }
 
 void vision() {

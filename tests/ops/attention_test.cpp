@@ -102,8 +102,10 @@ TEST_CASE("prompts of different lengths continue a cache, on more ranks than key
       const auto offsets = make_tensor<PerSample>(all, at);
       std::optional<Features> y;
       const Traffic traffic = traffic_of(world, [&] {
+        // [cache]
         update_cache_(cache, k, offsets);
         y = multi_head_attention(q, cache, cache, 4, {.is_causal = true}, {.query_offsets = offsets});
+        // [cache]
       });
       expect(traffic.calls() == 0 && detail::array_of(cache).data() == memory);
       expect(compare(values_of(*y), tokens(wanted, at, count), 1e-12));
