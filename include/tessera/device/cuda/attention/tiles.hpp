@@ -128,10 +128,10 @@ struct AttentionTiles {
       std::array<W, 2 * patch> whole;
       TESSERA_UNROLL
       for (int j = 0; j < patch; ++j) {
-        const W upper = sums[i][j], lower = sums[i + 1][j];
-        const W traded = block.shuffle_xor(odd != 0 ? upper : lower, 1);
-        whole[j] = odd != 0 ? traded : upper;
-        whole[patch + j] = odd != 0 ? lower : traded;
+        // Choosing before the trade would index the patch at run time, which puts it in local memory.
+        const W upper = block.shuffle_xor(sums[i][j], 1), lower = block.shuffle_xor(sums[i + 1][j], 1);
+        whole[j] = odd != 0 ? lower : sums[i][j];
+        whole[patch + j] = odd != 0 ? sums[i + 1][j] : upper;
       }
       const int token = row(block) + i + odd;
       if (token < count && first < depth) store_vector(to + token * stride + first, whole);
