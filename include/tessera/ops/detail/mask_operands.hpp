@@ -117,7 +117,7 @@ VariablePtr mask_operand(std::string_view op, const OptionalTensor<D, T, Least, 
   const VariablePtr dense = convert_variable(given.variable, {&elements_of<D, T>, given.row_major, from}, op);
   return record_unary(
       op, lazy_copy(*dense->array, layout_of<D, T, Contiguous<Axes>>(std::move(to))), *dense,
-      [back = dense->array->layout.gradient()](ArrayPtr gradient) { return lazy_copy(*gradient, back); });
+      [back = dense->array->layout.gradient()](const ArrayPtr& gradient) { return lazy_copy(*gradient, back); });
 }
 
 /// The SBP under which mask `index` goes with a result that has `batch` samples.
