@@ -72,14 +72,23 @@ def gpt(cases, names=PEERS):
     return beside_peers(cases, more={"Peak MB, in that order": memory}, names=names)
 
 
+def decoding(cases):
+    more = {"llama.cpp, ms": lambda row: timed(row.get("llama.cpp")),
+            "Its ratio": lambda row: number(row["llama.cpp"]["ratio"]) if "llama.cpp" in row else "",
+            "Only reading, ms": lambda row: timed(row["reading"]),
+            "Share of bandwidth": lambda row: f"{row['reading']['ratio']:.0%}"}
+    return beside_peers(cases, "A token", more=more, names={"best": "`transformers`"})
+
+
 def gemm(rows):
     return table(["Product", "ms", "GFLOP/s", "Share of peak"],
                  [[f"`{row['product']}`", number(row["ms"]), number(row["gflops"]), f"{row['gflops'] / row['peak']:.0%}"] for row in rows])
 
 
 def all_reduce(rows):
-    return table(["KB", "Tessera on threads, µs", "Tessera on MPI, µs", "`MPI_Allreduce`, µs"],
-                 [[f"{row['kb']:,.0f}", *(number(row[side]) for side in ["threads", "mpi", "bare"])] for row in rows])
+    return table(["KB", "Tessera on threads, µs", "Tessera on MPI, µs", "`MPI_Allreduce`, µs", "On MPI / bare"],
+                 [[f"{row['kb']:,.0f}", *(number(row[side]) for side in ["threads", "mpi", "bare"]),
+                   f"{row['mpi'] / row['bare']:.2f}"] for row in rows])
 
 
 def checkpoints(rows):
@@ -91,6 +100,8 @@ def checkpoints(rows):
 TABLES = {
     "training": training,
     "gpt": gpt,
+    "decoding": decoding,
+    "lora": lambda cases: gpt(cases, {"best": "PyTorch with PEFT"}),
     "models": beside_peers,
     "operators": beside_peers,
     "everyday": beside_peers,

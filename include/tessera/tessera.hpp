@@ -17,6 +17,7 @@
 #include <tessera/nn/init.hpp>
 #include <tessera/nn/layer_norm.hpp>
 #include <tessera/nn/linear.hpp>
+#include <tessera/nn/lora.hpp>
 #include <tessera/nn/map.hpp>
 #include <tessera/nn/module.hpp>
 #include <tessera/nn/skip_init.hpp>
@@ -114,6 +115,7 @@
 #include <tessera/tensor/random.hpp>
 #include <tessera/tensor/read.hpp>
 #include <tessera/tensor/recompute.hpp>
+#include <tessera/tensor/reuse.hpp>
 #include <tessera/tensor/tensor.hpp>
 #include <tessera/tensor/to_device.hpp>
 #include <tessera/tensor/to_global.hpp>

@@ -46,6 +46,7 @@ class CrossEntropy {
   static constexpr std::string_view name = "cross_entropy";
   static constexpr bool floating_only = true;
   static constexpr AxisSet reduces_across = R == Reduction::mean ? ~AxisSet{0} : class_axis;
+  static constexpr bool reduces_in_backward = false;
 
   explicit CrossEntropy(const CrossEntropyOptions& options) : options_(options) {
     check_smoothing(options.label_smoothing);
