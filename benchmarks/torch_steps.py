@@ -1,6 +1,12 @@
-"""How PyTorch's sides take a step: in which precision, and whether as a CUDA graph."""
+"""How PyTorch's sides take a step: in which precision, whether as a CUDA graph, and how it is timed."""
+
+import os
+import resource
+import sys
+import time
 
 import torch
+import torch.distributed as dist
 
 
 def add_flags(parser):
@@ -35,3 +41,24 @@ class Captured:
                 self.result = self.step()
         self.graph.replay()
         return self.result
+
+
+def serve(step, args):
+    """Takes a step for each line of input, and prints its milliseconds, its loss and the peak memory in MB."""
+    if args.capture:
+        step = Captured(step)
+    for _ in sys.stdin:
+        if args.ranks > 1:
+            dist.barrier()
+        start = time.perf_counter()
+        loss = step()
+        if args.ranks > 1:
+            dist.all_reduce(loss)
+        if args.device == "cuda":
+            torch.cuda.synchronize()
+        took = time.perf_counter() - start
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+        print(f"{took * 1e3:.3f} {loss.item() / args.ranks:.6f} {peak}", flush=True)
+    if args.ranks > 1:
+        dist.destroy_process_group()
+        os._exit(0)  # With gloo, PyTorch often aborts while the interpreter shuts down.

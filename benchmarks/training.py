@@ -2,9 +2,6 @@
 
 import argparse
 import os
-import resource
-import sys
-import time
 import warnings
 
 import torch
@@ -97,20 +94,4 @@ def step():
     return loss.detach().clone()
 
 
-if args.capture:
-    step = torch_steps.Captured(step)
-for _ in sys.stdin:
-    if args.ranks > 1:
-        dist.barrier()
-    start = time.perf_counter()
-    loss = step()
-    if args.ranks > 1:
-        dist.all_reduce(loss)
-    if on_gpu:
-        torch.cuda.synchronize()
-    took = time.perf_counter() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
-    print(f"{took * 1e3:.3f} {loss.item() / args.ranks:.6f} {peak}", flush=True)
-
-if args.ranks > 1:
-    dist.destroy_process_group()
+torch_steps.serve(step, args)

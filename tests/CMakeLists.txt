@@ -26,7 +26,8 @@ if(NOT TARGET tessera_webp)
 endif()
 
 # Kernels are tested as users build them. Elsewhere -Og compiles nearly as fast as -O0, and runs far faster.
-add_cpu_unit(tensors -Og ${op_sources} ${network_sources})
+add_cpu_unit(ops -Og ${op_sources})
+add_cpu_unit(networks -Og ${network_sources})
 add_cpu_unit(kernels -O2 ${kernel_sources})
 add_cpu_unit(without_mpi -O0 ${launch_sources})  # The other units may link MPI.
 add_cpu_unit(rest -Og ${sources})

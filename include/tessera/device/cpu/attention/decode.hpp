@@ -301,3 +301,7 @@ class Decoder {
 };
 
 }  // namespace tessera::detail::attention
+
+#ifdef __CUDACC__
+#pragma nv_diagnostic pop
+#endif
