@@ -22,6 +22,11 @@
 // read where they lie, once for all the heads that share them. Threads take stretches of keys, and the results are
 // merged in order, so they do not depend on the number of threads.
 
+#ifdef __CUDACC__  // nvcc hands `GCC unroll` to the host's compiler, but warns that it does not know it.
+#pragma nv_diagnostic push
+#pragma nv_diag_suppress 1675
+#endif
+
 namespace tessera::detail::attention {
 
 /// Some keys or values of one head, and up to `max_heads` of the query's heads that share it.
