@@ -22,7 +22,7 @@ PORTABLE = ["array", "autograd", "op", "tensor", "ops", "nn", "parallel", "optim
 CONFINED = {
     r"cuda|cublas|cudnn|nccl|thrust/|cub/|tessera/(device/cuda/|comm/nccl/|cuda\.|thrust\.)": r"device/cuda/|comm/nccl/|cuda\.|thrust\.",
     r"mpi\.h|tessera/(comm/mpi/|mpi\.)": r"comm/mpi/|mpi\.",
-    r"nlohmann/|tessera/io/": r"io/|text/|models/\w+_pretrained\.",
+    r"nlohmann/|tessera/io/": r"io/|text/|models/(\w+_pretrained|llama_config)\.",
     r"jpeglib|jerror|png\.h|zlib|tessera/data/(?!loader|dataset\.|random\.)": r"data/",
     r"tessera/data/": r"data/|text/",
     r"pcre2|utf8proc|tessera/text/": r"text/",

@@ -1,6 +1,6 @@
 # Plain -O2, as a user would build them: the kernels choose their instruction set at run time.
 file(GLOB examples CONFIGURE_DEPENDS *.cpp)
-set(jobs fashion_mnist classify finetune gpt)  # These need data, and run under mpirun too.
+set(jobs fashion_mnist classify finetune finetune_text generate gpt)  # These need data, and run under mpirun too.
 foreach(source IN LISTS examples)
   cmake_path(GET source STEM name)
   set(optimization -O2)
@@ -8,7 +8,7 @@ foreach(source IN LISTS examples)
     set(optimization -Og)  # Far quicker to build, and tessera::kernels does most of the work.
   endif()
   tessera_add_program(example_${name} "${source}" "${PROJECT_BINARY_DIR}/bin" ${optimization})
-  target_link_libraries(example_${name} PRIVATE tessera::data tessera::io CLI11::CLI11)
+  target_link_libraries(example_${name} PRIVATE tessera::data tessera::io tessera::text CLI11::CLI11)
   tessera_join(example_${name})
   if(MPI_CXX_FOUND AND name IN_LIST jobs)
     target_link_libraries(example_${name} PRIVATE tessera::mpi)
@@ -26,6 +26,8 @@ if(TESSERA_BUILD_TESTS)
                    $<TARGET_FILE:example_finetune> $<TARGET_FILE:example_classify>)
   tessera_add_test(examples/gpt "${TESSERA_PYTHON}" "${PROJECT_SOURCE_DIR}/tests/examples/gpt.py"
                    $<TARGET_FILE:example_gpt>)
+  tessera_add_test(examples/language "${TESSERA_PYTHON}" "${PROJECT_SOURCE_DIR}/tests/examples/language.py"
+                   $<TARGET_FILE:example_finetune_text> $<TARGET_FILE:example_generate> $<TARGET_FILE:sample_language>)
 endif()
 
 # The program of `base` once more, with `Real` as BFloat16. It is built only when asked for.
@@ -41,7 +43,7 @@ function(add_bfloat16_build base source group)
   target_compile_definitions(${base}_bfloat16 PRIVATE WITH_BFLOAT16)
   add_dependencies(${group} ${base}_bfloat16)
 endfunction()
-foreach(name fashion_mnist finetune gpt)
+foreach(name fashion_mnist finetune finetune_text generate gpt)
   add_bfloat16_build(example_${name} ${name}.cpp bfloat16_examples)
 endforeach()
 
@@ -74,7 +76,7 @@ if(TESSERA_BUILD_CUDA)
     target_compile_definitions(${target}_cuda PRIVATE WITH_CUDA $<TARGET_PROPERTY:${target},COMPILE_DEFINITIONS>)
     string(REGEX MATCH "^[a-z]+" kind ${target})
     add_dependencies(cuda_${kind}s ${target}_cuda)
-    if(target MATCHES "^example_(fashion_mnist|finetune|gpt)$")
+    if(target MATCHES "^example_(fashion_mnist|finetune|finetune_text|generate|gpt)$")
       add_bfloat16_build(${target}_cuda "${CMAKE_CURRENT_BINARY_DIR}/${target}_cuda.cu" bfloat16_examples)
     elseif(target MATCHES "^benchmark_(training|gpt)$")
       add_bfloat16_build(${target}_cuda "${CMAKE_CURRENT_BINARY_DIR}/${target}_cuda.cu" cuda_benchmarks)

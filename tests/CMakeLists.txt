@@ -26,7 +26,8 @@ if(NOT TARGET tessera_webp)
 endif()
 
 # Kernels are tested as users build them. Elsewhere -Og compiles nearly as fast as -O0, and runs far faster.
-add_cpu_unit(tensors -Og ${op_sources} ${network_sources})
+add_cpu_unit(ops -Og ${op_sources})
+add_cpu_unit(networks -Og ${network_sources})
 add_cpu_unit(kernels -O2 ${kernel_sources})
 add_cpu_unit(without_mpi -O0 ${launch_sources})  # The other units may link MPI.
 add_cpu_unit(rest -Og ${sources})
@@ -41,7 +42,7 @@ foreach(source IN LISTS samples)
   else()
     tessera_join(sample_${name})
   endif()
-  if(NOT name STREQUAL "evaluate")
+  if(NOT name MATCHES "^(evaluate|language)$")  # Scripts give these their input.
     tessera_add_test(samples/${name} sample_${name})
   endif()
 endforeach()
@@ -51,6 +52,7 @@ file(READ "${gpt_header}" gpt)
 string(REPLACE "\nnamespace tessera::models {" "\nnamespace mine::models {\nusing namespace tessera;" gpt "${gpt}")
 file(CONFIGURE OUTPUT copied/copied_gpt.hpp CONTENT "@gpt@" @ONLY)
 target_include_directories(sample_own_gpt PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/copied")
+target_link_libraries(sample_language PRIVATE tessera::io tessera::text)
 target_link_libraries(sample_evaluate PRIVATE tessera::data tessera::io)
 tessera_add_test(samples/evaluate "${TESSERA_PYTHON}" "${CMAKE_CURRENT_SOURCE_DIR}/samples/evaluate.py"
                  $<TARGET_FILE:sample_evaluate>)
