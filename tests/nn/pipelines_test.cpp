@@ -186,6 +186,7 @@ TEST_CASE("balanced stages make the dearest as cheap as it can be, and the GPT c
     const models::Gpt<Device, float> gpt(stages,
                                          {.vocabulary = 100, .context = 2, .width = 4, .layers = 7, .heads = 1});
     std::vector<int> ranks;
+    ranks.reserve(gpt.blocks.size());
     for (const auto& block : gpt.blocks) ranks.push_back(block.query.weight.placement().ranks()[0]);
     expect(ranks == std::vector{0, 0, 0, 1, 1, 1, 2});
   }));

@@ -84,7 +84,7 @@ class InterleavedSchedule final : public StageLinks, StandIns {
       if (!leaf->gradient) leaf->gradient = make_array(parameter->array->layout.gradient());
   }
 
-  [[nodiscard]] const MeshPtr& original(const MeshPtr& mesh) const override {
+  [[nodiscard]] MeshPtr original(const MeshPtr& mesh) const override {
     for (std::size_t chunk = 0; chunk < stand_ins_.size(); ++chunk)
       if (stand_ins_[chunk] == mesh) return shape().chunks[chunk];
     return mesh;

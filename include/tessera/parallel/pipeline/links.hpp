@@ -31,11 +31,11 @@ class TESSERA_VISIBLE StageLinks {
   virtual ~StageLinks() = default;
 
   /// The chunk that `mesh` stands in for, or else `mesh` itself.
-  [[nodiscard]] virtual const MeshPtr& original(const MeshPtr& mesh) const { return mesh; }
+  [[nodiscard]] virtual MeshPtr original(const MeshPtr& mesh) const { return mesh; }
 
   /// Takes a tensor to another mesh, differentiably: an activation to the next chunk, or a parameter to any.
   VariablePtr cross(const VariablePtr& x, const Layout& to) {
-    const MeshPtr& from = original(x->array->distribution().mesh);
+    const MeshPtr from = original(x->array->distribution().mesh);
     const int source = chunk_of(from);
     const int target = chunk_of(to.distribution.mesh);
     const bool is_parameter = x->frozen || (x->node && x->node->is_leaf());
