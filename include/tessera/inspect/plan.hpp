@@ -184,7 +184,7 @@ struct StepsBehind<Traced<S, Inference<Op, Xs...>>> {
     constexpr std::array<void (*)(PlanWriter&), arity> behind{&StepsBehind<typename Xs::Sbp>::backward...};
     for (std::size_t i = 0; i < arity; ++i)
       if (floating[i] && is_weight[i] && !SavesNoWeights<Op> &&
-          gathers_for_batch(Call::given[i], Call::choice.operands[i], Call::choice.operands[0]))
+          gathered_for_batch(Call::given[i], Call::choice.operands[i], Call::choice.operands[0]) != 0)
         out.follow(Op::name, i, Call::conversions[i]->forward);
     add_inside(out, !ReducesOnlyInForward<Op>, Collective::all_reduce);
     for (std::size_t i = arity; i-- > 0;)

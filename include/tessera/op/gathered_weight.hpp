@@ -9,6 +9,7 @@
 #include <tessera/array/redistribute.hpp>
 #include <tessera/autograd/variable.hpp>
 #include <tessera/core/process_wide.hpp>
+#include <tessera/sbp/conversion.hpp>
 
 // An op's share in ZeRO-3: it keeps its batch split and so gathers a split weight, and between forward and backward the
 // gathered copy has no memory. parallel/zero3/ lets the weights of a block travel together.
@@ -18,8 +19,7 @@ namespace tessera::detail {
 /// The mesh axes along which converting `operand` to `to` gathers a parameter for the sake of a split `batch`.
 inline AxisSet gathered_for_batch(const Variable& operand, const Distribution& to, const Distribution& batch) {
   if (!operand.holds_leaf() && !operand.frozen) return 0;
-  const AxisSet split = axes_splitting(operand.array->distribution().sbp, ~AxisSet{0});
-  return split & broadcast_axes(to.sbp) & axes_splitting(batch.sbp, axis_bit(0));
+  return gathered_for_batch(operand.array->distribution().sbp, to.sbp, batch.sbp);
 }
 
 /// A parameter's place in the bucket of its block.

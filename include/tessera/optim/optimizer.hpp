@@ -258,8 +258,8 @@ class Optimizer {
     for (const detail::Variable* each : split) all.push_back(each);
     detail::StepAgreement<> shared = agreement();
     const detail::Current<detail::RanksAlike> known(shared.alike);
-    if constexpr (D::asynchronous) shared.check_before_backward(writes_, loss, all);
     if constexpr (D::asynchronous) {
+      shared.check_before_backward(writes_, loss, all);
       detail::GradientOverlap overlap(loss);
       overlap.add(whole, &detail::own_layout);
       overlap.add(split, &detail::divided_layout);

@@ -16,10 +16,9 @@ constexpr Conversion conversion_between(const MeshSbp& from, const MeshSbp& to) 
   return {find_route(from, to), find_route(gradient_of(to), gradient_of(from))};
 }
 
-/// Whether converting a weight from `from` to `to` gathers it for the sake of a split `batch`. Backward then gathers it
-/// again.
-constexpr bool gathers_for_batch(const MeshSbp& from, const MeshSbp& to, const MeshSbp& batch) {
-  return (axes_splitting(from, ~AxisSet{0}) & broadcast_axes(to) & axes_splitting(batch, axis_bit(0))) != 0;
+/// The mesh axes along which converting a weight from `from` to `to` gathers it for the sake of a split `batch`.
+constexpr AxisSet gathered_for_batch(const MeshSbp& from, const MeshSbp& to, const MeshSbp& batch) {
+  return axes_splitting(from, ~AxisSet{0}) & broadcast_axes(to) & axes_splitting(batch, axis_bit(0));
 }
 
 /// By the codes of the two SBPs, so that a program holds each conversion once.
