@@ -3,10 +3,6 @@
 import argparse
 import json
 import os
-import resource
-import sys
-import time
-import warnings
 
 import torch
 import torch.distributed as dist
@@ -68,21 +64,6 @@ class Gpt(nn.Module):
         return F.cross_entropy(F.linear(x, self.token_embedding.weight).flatten(0, 1), labels.flatten())
 
 
-def multiply_with_onednn():
-    """Takes the linear layers' products from MKL, which is slow on some AMD cores, for as long as the result lives.
-    It replaces the kernels and not the layers, so that autograd, FSDP and DTensor work as before."""
-
-    def product(a, b, bias=None):
-        return torch.ops.mkldnn._linear_pointwise(a, b.t(), bias, "none", [], "")
-
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        library.impl("mm", product, "CPU")
-        library.impl("addmm", lambda bias, a, b: product(a, b, bias), "CPU")
-    return library
-
-
 def write_safetensors(path, tensors):
     """Under Tessera's names. PyTorch itself has no writer."""
     for name in [name for name in tensors if ".qkv." in name]:
@@ -99,7 +80,7 @@ def write_safetensors(path, tensors):
 
 
 torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // args.ranks))
-kernels = multiply_with_onednn() if args.onednn else None
+kernels = torch_steps.multiply_with_onednn() if args.onednn else None
 torch.manual_seed(0)
 model = Gpt()
 tokens, labels = torch.randint(VOCABULARY, (2, args.batch, CONTEXT))
@@ -146,21 +127,4 @@ def step():
     return loss.detach().clone()
 
 
-if args.capture:
-    step = torch_steps.Captured(step)
-for _ in sys.stdin:
-    if args.ranks > 1:
-        dist.barrier()
-    start = time.perf_counter()
-    loss = step()
-    if args.ranks > 1:
-        dist.all_reduce(loss)
-    if on_gpu:
-        torch.cuda.synchronize()
-    took = time.perf_counter() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
-    print(f"{took * 1e3:.3f} {loss.item() / args.ranks:.6f} {peak}", flush=True)
-
-if args.ranks > 1:
-    dist.destroy_process_group()
-    os._exit(0)  # With gloo, PyTorch often aborts while the interpreter shuts down.
+torch_steps.serve(step, args)
