@@ -69,6 +69,7 @@ void check_strategy(const World& world, const nn::StagesFor<S>& stages) {
 
 TEST_CASE("each family gives the logits, loss and tokens of transformers, also after it is saved") {
   for (const int ranks : {1, 3}) {
+    if (on_doubles && ranks > 1) continue;  // They are slow, and the next case has several ranks.
     in_folder(ranks, [](World& world, const Path& temporary) {
       for (const char* family : {"llama2", "llama3", "smollm2", "qwen2", "mistral"}) {
         const Expected expected(world.placement(), tiny / family);
