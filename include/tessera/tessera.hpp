@@ -14,16 +14,20 @@
 #include <tessera/nn/deep_copy.hpp>
 #include <tessera/nn/dropout.hpp>
 #include <tessera/nn/embedding.hpp>
+#include <tessera/nn/group_norm.hpp>
 #include <tessera/nn/init.hpp>
 #include <tessera/nn/layer_norm.hpp>
 #include <tessera/nn/linear.hpp>
 #include <tessera/nn/lora.hpp>
 #include <tessera/nn/map.hpp>
 #include <tessera/nn/module.hpp>
+#include <tessera/nn/multihead_attention.hpp>
+#include <tessera/nn/sequential.hpp>
 #include <tessera/nn/skip_init.hpp>
 #include <tessera/nn/transformer.hpp>
 #include <tessera/nn/trunc_normal.hpp>
 #include <tessera/ops/activations.hpp>
+#include <tessera/ops/adaptive_pooling.hpp>
 #include <tessera/ops/arithmetic.hpp>
 #include <tessera/ops/assign.hpp>
 #include <tessera/ops/attention.hpp>
@@ -41,6 +45,7 @@
 #include <tessera/ops/copy_slice.hpp>
 #include <tessera/ops/cross_entropy.hpp>
 #include <tessera/ops/cumulative.hpp>
+#include <tessera/ops/drop_path.hpp>
 #include <tessera/ops/dropout.hpp>
 #include <tessera/ops/einsum.hpp>
 #include <tessera/ops/elementary.hpp>
@@ -50,6 +55,8 @@
 #include <tessera/ops/fuse.hpp>
 #include <tessera/ops/gather.hpp>
 #include <tessera/ops/gelu.hpp>
+#include <tessera/ops/grid_sample.hpp>
+#include <tessera/ops/group_norm.hpp>
 #include <tessera/ops/index_put.hpp>
 #include <tessera/ops/index_select.hpp>
 #include <tessera/ops/interpolate.hpp>
@@ -61,6 +68,7 @@
 #include <tessera/ops/masked_fill.hpp>
 #include <tessera/ops/masked_select.hpp>
 #include <tessera/ops/matmul.hpp>
+#include <tessera/ops/mixup.hpp>
 #include <tessera/ops/mse_loss.hpp>
 #include <tessera/ops/multinomial.hpp>
 #include <tessera/ops/nll_loss.hpp>
@@ -98,6 +106,11 @@
 #include <tessera/ops/where.hpp>
 #include <tessera/optim/adam.hpp>
 #include <tessera/optim/clip.hpp>
+#include <tessera/optim/ema.hpp>
+#include <tessera/optim/lamb.hpp>
+#include <tessera/optim/muon.hpp>
+#include <tessera/optim/plateau.hpp>
+#include <tessera/optim/rmsprop.hpp>
 #include <tessera/optim/schedules.hpp>
 #include <tessera/optim/sgd.hpp>
 #include <tessera/parallel/pipeline/to_stage.hpp>

@@ -7,6 +7,7 @@
 #include <tessera/device/cpu/convolution.hpp>
 #include <tessera/device/cpu/fusion.hpp>
 #include <tessera/device/cpu/gemm.hpp>
+#include <tessera/device/cpu/group_norm.hpp>
 #include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/pooling.hpp>
 #include <tessera/device/cpu/random.hpp>
