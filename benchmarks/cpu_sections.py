@@ -14,7 +14,8 @@ from workers import summary
 
 LARGE_PHOTOS = pathlib.Path("/usr/share/backgrounds/mate/nature")
 GFLOP_AN_IMAGE = 24.3  # A ResNet-50 training step, by direct convolution.
-SECTIONS = ["training", "gpt", "loader", "tokenize", "dispatch", "construction", "checkpoints", "gemm", "all_reduce", "models", "operators",
+SECTIONS = ["training", "gpt", "loader", "tokenize", "dispatch", "construction", "checkpoints", "background_save",
+            "gemm", "all_reduce", "models", "operators",
             "everyday", "fashion_mnist", "build_time"]
 
 
@@ -114,6 +115,12 @@ class CpuBenchmarks(Harness):
                 plain = plain_write_seconds(f"{folder}/plain", int(megabytes))
             rows.append({"tensors": tensors, "mb": megabytes, "save": save, "load": load, "plain": plain, "extra_mb": extra})
         return rows
+
+    def background_save(self):
+        with tempfile.TemporaryDirectory(dir=self.args.build) as folder:
+            lines = output_of(self.programs / "background_save", "--file", f"{folder}/run.safetensors").splitlines()
+        return [{"layout": layout, **dict(zip(["mb", "copy", "stall", "save"], map(float, figures)))}
+                for layout, *figures in map(str.split, lines)]
 
     def all_reduce(self):
         if not (self.programs / "all_reduce").exists():

@@ -88,6 +88,12 @@ def checkpoints(rows):
                    f"{row['extra_mb']:.0f}"] for row in rows])
 
 
+def background_save(rows):
+    return table(["Weights", "Shard, MB", "Copying it, ms", "`save_async`, ms", "Stall over copy", "`save`, ms"],
+                 [[row["layout"], f"{row['mb']:,.0f}", f"{row['copy']:.1f}", f"{row['stall']:.1f}",
+                   f"{row['stall'] / row['copy']:.2f}", f"{row['save']:,.0f}"] for row in rows])
+
+
 TABLES = {
     "training": training,
     "gpt": gpt,
@@ -99,6 +105,7 @@ TABLES = {
     "dispatch": lambda cases: beside_peers(cases, unit="µs", scale=1e3, names={"best": "PyTorch's DTensor"}),
     "construction": beside_peers,
     "checkpoints": checkpoints,
+    "background_save": background_save,
     "gemm": gemm,
     "all_reduce": all_reduce,
     "fashion_mnist": lambda sides: table(["Side", "Seconds", "Test accuracy"],

@@ -116,6 +116,7 @@ class Job {
       if (signal_ == 0) validate();
       save();
     }
+    saving_.wait();
     if (progress_) progress_->finish();
     if (signal_ == 0) {
       io::save(settings_.out / "model.safetensors", model_);
@@ -214,7 +215,7 @@ class Job {
 
   void save() {
     if (log_) log_bytes_ = log_->sync();
-    checkpoint_.save(checkpoint_path_, {.metadata = recipe_});
+    saving_ = checkpoint_.save_async(checkpoint_path_, {.metadata = recipe_});
     saved_step_ = step();
     saved_at_ = std::chrono::steady_clock::now();
   }
@@ -249,6 +250,7 @@ class Job {
                              {"log_bytes", log_bytes_}};
   // [parts]
   int signal_ = 0;
+  io::PendingSave saving_;
   int saved_step_ = 0;
   std::chrono::steady_clock::time_point saved_at_ = std::chrono::steady_clock::now();
   io::Metadata recipe_;  // These three are rank 0's.

@@ -60,7 +60,8 @@ std::vector<NamedVariable> every_layout(World& world, const Dims& shape, std::si
 
 void check_every_layout(World& world, const Path& path, const Dims& shape, std::size_t keep_every = 1) {
   const std::vector<NamedVariable> list = every_layout(world, shape, keep_every);
-  detail::save_listed(detail::AllRanks("save"), path, list, {});
+  const detail::AllRanks all("save");
+  detail::SavePlan(all, path, list, {}).save();
   if (world.rank() == 0) {  // Without the reader, whose mistakes could mirror the writer's.
     Floats counting(static_cast<std::size_t>(shape.product()));
     std::iota(counting.begin(), counting.end(), 0);

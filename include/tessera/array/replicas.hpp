@@ -42,13 +42,16 @@ inline std::int64_t hash_of_shard(const Array& array) {
   return static_cast<std::int64_t>(hash);
 }
 
+/// Equal on ranks that round alike.
+inline std::uint64_t rounding_of_rank() {
+  return hash_combine(static_cast<std::uint64_t>(instruction_set().load()) << 32U, thread_count());
+}
+
 /// Fails on all of `ranks`, which include the holders of `parameters`, unless each parameter's replicas are equal.
 /// Ranks with different instruction sets or numbers of threads round differently, so theirs are not compared.
 template <class = OnDemand>
 void check_replicas(std::string_view op, const Mesh& ranks, std::span<const NamedArray> parameters) {
-  const std::uint64_t rounding =
-      hash_combine(static_cast<std::uint64_t>(instruction_set().load()) << 32U, thread_count());
-  List<std::int64_t> mine{static_cast<std::int64_t>(rounding)};
+  List<std::int64_t> mine{static_cast<std::int64_t>(rounding_of_rank())};
   for (const auto& [name, array] : parameters) mine.push_back(has_replicas(*array) ? hash_of_shard(*array) : 0);
   List<std::int64_t> all(mine.size() * ranks.group().size());
   communicator_of(ranks, op).all_gather(ranks.group(),

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <initializer_list>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -29,6 +30,7 @@ inline constexpr std::string_view checkpoint_value_prefix = "tessera.value.";
 class RunTransfer {
  public:
   RunTransfer(const AllRanks& all, std::vector<RunPart> parts) : all_(&all), parts_(std::move(parts)) {
+    LastSave::wait();
     parts_.push_back(random_run_part(all));
     all.run([&] {
       for (const RunPart& part : parts_) part.report(state_);
@@ -38,11 +40,12 @@ class RunTransfer {
     for (const TiedNames& each : tied_) names_[each.variable] = &each.names;
   }
 
-  void save(const std::filesystem::path& path, io::SaveOptions options) {
+  SavePlan plan_save(const std::filesystem::path& path, io::SaveOptions options) {
     // Rank 0 may hold none of a parameter, and then does not know whether it has state yet.
     std::vector<std::int64_t> present{0};
     for (const auto& [optimizer, tensor] : state_.optimizer_tensors) present.push_back(*tensor.array ? 1 : 0);
     all_->maximise(present);
+    std::set<const Variable*> optimizer_state;
     all_->run([&] {
       auto is_present = present.begin();
       for (const auto& [optimizer, tensor] : state_.optimizer_tensors) {
@@ -51,12 +54,13 @@ class RunTransfer {
         require(!names.empty(), "\"", optimizer, "\" trains a ", tensor.layout.distribution.shape,
                 " parameter that the checkpoint lacks. Add its module, or the tensor itself");
         state_.tensors.push_back({names[0], make_variable(*tensor.array ? *tensor.array : zero_array(tensor.layout))});
+        optimizer_state.insert(state_.tensors.back().variable.get());
       }
     });
     for (const auto& [name, value] : state_.values) options.metadata[text(checkpoint_value_prefix, name)] = value;
     record_groups(state_.groups, names_, options.metadata);
     options.metadata[checkpoint_version_key] = checkpoint_version;
-    save_listed(*all_, path, state_.tensors, std::move(options));
+    return SavePlan(*all_, path, state_.tensors, std::move(options), std::move(optimizer_state));
   }
 
   void load(const std::filesystem::path& path, const io::LoadOptions& options) {
@@ -75,14 +79,14 @@ class RunTransfer {
       }
       plan->check();
     });
-    plan->check_same_file(*all_);
+    plan->check_contents(*all_);
     try {
       all_->run([&] { assign(values); });
     } catch (const Error&) {
       assign(state_.values);
       throw;
     }
-    all_->run([&] { plan->read(); });
+    plan->read(*all_);
     for (ArrayPtr* array : unborn) *array = nullptr;
     for (const TiedNames& each : tied_)
       if (each.variable->node) each.variable->node->gradient = nullptr;
@@ -167,7 +171,13 @@ class Checkpoint {
   /// As `io::save`. Call it between steps: gradients are not saved. Numbers and strings are rank 0's.
   void save(const std::filesystem::path& path, const SaveOptions& options = {}) const {
     const detail::AllRanks all("Checkpoint::save");
-    detail::RunTransfer(all, parts_).save(path, options);
+    detail::RunTransfer(all, parts_).plan_save(path, options).save();
+  }
+
+  /// As `io::save_async`: it returns once this rank has copied its part, and training goes on while that is written.
+  PendingSave save_async(const std::filesystem::path& path, const SaveOptions& options = {}) const {
+    const detail::AllRanks all("Checkpoint::save_async");
+    return PendingSave(detail::RunTransfer(all, parts_).plan_save(path, options).save_in_background());
   }
 
   /// As `io::load`: on any number of ranks and in any layout, and all of it or nothing. It clears the gradients.
@@ -180,7 +190,11 @@ class Checkpoint {
   bool resume(const std::filesystem::path& path, const LoadOptions& options = {}) const {
     const detail::AllRanks all("Checkpoint::resume");
     bool found = false;
-    all.run([&] { found = exists(symlink_status(path)); });
+    detail::LastSave::wait();
+    all.run([&] {
+      detail::refresh_folders_above(path);
+      found = exists(symlink_status(path));
+    });
     require(all.agree_on(found ? 1 : 0), all.op(), ": some ranks see ", path.native(),
             " and others do not. Put it on a shared disk, or the same copy on every machine");
     if (found) detail::RunTransfer(all, parts_).load(path, options);

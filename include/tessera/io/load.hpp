@@ -19,6 +19,8 @@
 #include <tessera/io/rename.hpp>
 #include <tessera/io/tensors.hpp>
 #include <tessera/io/transfer/all_ranks.hpp>
+#include <tessera/io/transfer/background_save.hpp>
+#include <tessera/io/transfer/replica_parts.hpp>
 
 namespace tessera {
 namespace io {
@@ -124,8 +126,49 @@ class LoadPlan {
     require(missing_.empty() && extra_.empty() && unfit_.empty(), file_.path().native(),
             " does not match, so nothing was loaded:", missing_, extra_, unfit_,
             "\nLeave names out with .skip, or change the file's with .rename");
-    for (const Step& step : steps_) check_values(step);
-    for (const auto& [view, step] : ties_) compare(steps_[step], *view);
+  }
+
+  /// The checks that need the other ranks, or the values. Call it after `check`.
+  void check_contents(const AllRanks& all) {
+    check_same_file(all);
+    std::uint64_t hash = 0;
+    for (const Step& step : steps_) {
+      const Distribution& where = step.layout.distribution;
+      hash = hash_text(where.hash(hash), text(step.view->name, step.view->start, list_text(step.view->strides),
+                                              where.sbp, step.layout.elements->device, step.layout.elements->dtype,
+                                              *step.layout.order, where.shape));
+    }
+    for (const auto& [view, step] : ties_) hash = hash_text(hash, view->name);
+    divides_ = all.agree_on(hash);
+    all.run([&] {
+      for (const Step& step : steps_) check_values(step);
+      for (const auto& [view, step] : ties_) compare(steps_[step], *view);
+    });
+  }
+
+  void read(const AllRanks& all) const {
+    all.run([&] {
+      for (const Step& step : steps_) {
+        if (*step.array == nullptr) *step.array = make_array(step.layout);
+        read_stored_box(*step.view, **step.array, box_to_read(step));
+      }
+    });
+    for (const Step& step : steps_)
+      if (divides_ && step.layout.distribution.has_self()) parts_of(step).all_gather(all.op(), **step.array);
+  }
+
+ private:
+  struct Step {
+    const StoredView* view;
+    Layout layout;
+    ArrayPtr* array;
+  };
+
+  static ReplicaParts parts_of(const Step& step) { return {step.layout.distribution, *step.layout.order}; }
+
+  [[nodiscard]] Box box_to_read(const Step& step) const {
+    const Distribution& where = step.layout.distribution;
+    return divides_ && where.has_self() ? parts_of(step).own() : where.own_box();
   }
 
   /// Fails unless every rank has opened the same file, or an equal copy. Only copies are read to find out.
@@ -149,36 +192,22 @@ class LoadPlan {
             ". Put it on a shared disk, or the same copy on every machine");
   }
 
-  void read() const {
-    for (const Step& step : steps_) {
-      if (*step.array == nullptr) *step.array = make_array(step.layout);
-      read_stored_shard(*step.view, **step.array);
-    }
-  }
-
- private:
-  struct Step {
-    const StoredView* view;
-    Layout layout;
-    ArrayPtr* array;
-  };
-
   /// Fails unless this rank's part of a step's view fits its dtype here.
-  static void check_values(const Step& step) {
+  void check_values(const Step& step) const {
     const StoredDtype& wanted = stored_dtype_of(*step.layout.elements);
     if (!step.layout.distribution.has_self() || step.view->dtype->always_fits(wanted)) return;
     StoredPieces pieces(*step.view, wanted);
     const Dims order = step.view->order();
-    for_each_piece(step.layout.distribution.own_box(), order, [&](const Box& piece) { pieces.check(piece, order); });
+    for_each_piece(box_to_read(step), order, [&](const Box& piece) { pieces.check(piece, order); });
   }
 
   /// Reads this rank's part of a step's view and of `other`, which must be equal.
-  static void compare(const Step& step, const StoredView& other) {
+  void compare(const Step& step, const StoredView& other) const {
     if (!step.layout.distribution.has_self()) return;
     StoredPieces first(*step.view, stored_dtype_of(*step.layout.elements));
     StoredPieces second(other, stored_dtype_of(*step.layout.elements));
     const Dims order = step.view->order();
-    for_each_piece(step.layout.distribution.own_box(), order, [&](const Box& piece) {
+    for_each_piece(box_to_read(step), order, [&](const Box& piece) {
       const auto a = first.read(piece, order);
       const auto b = second.read(piece, order);
       require(std::equal(a.begin(), a.end(), b.begin()), "\"", step.view->name, "\" and \"", other.name,
@@ -192,6 +221,7 @@ class LoadPlan {
   std::vector<Step> steps_;
   // Another name's view, and the step that it must equal.
   std::vector<std::pair<const StoredView*, std::size_t>> ties_;
+  bool divides_ = false;  // Whether replicas divide the reading, as they can if all ranks load the same.
   std::string missing_;
   std::string extra_;
   std::string unfit_;
@@ -200,6 +230,7 @@ class LoadPlan {
 inline void load_listed(FunctionRef<io::Reader()> open, const std::vector<NamedVariable>& list,
                         const io::LoadOptions& options) {
   const AllRanks all("io::load");
+  LastSave::wait();
   std::optional<LoadPlan> plan;
   all.run([&] {
     check_listed(list);
@@ -207,8 +238,8 @@ inline void load_listed(FunctionRef<io::Reader()> open, const std::vector<NamedV
     plan->want(tied_names(list));
     plan->check();
   });
-  plan->check_same_file(all);
-  all.run([&] { plan->read(); });
+  plan->check_contents(all);
+  plan->read(all);
 }
 
 }  // namespace detail
@@ -216,7 +247,7 @@ inline void load_listed(FunctionRef<io::Reader()> open, const std::vector<NamedV
 namespace io {
 
 /// Fills a module's parameters and buffers, or other `Tensors`, from a file, converting dtype, format and layout. Every
-/// rank calls it, and reads only its own part. See `Reader` for what `path` may be.
+/// rank calls it, and reads only its own part, which replicas divide among them. See `Reader` for what `path` may be.
 ///
 /// If tensors are missing, extra or misshapen, one error on every rank lists them all, and nothing has changed. Nor has
 /// it after the error for a value that does not fit its dtype here.

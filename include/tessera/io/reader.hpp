@@ -72,6 +72,7 @@ class Reader {
   using Map = std::map<std::string, StoredTensor>;
 
   static std::filesystem::path located(const std::filesystem::path& path) {
+    detail::refresh_folders_above(path / "model.safetensors");
     std::error_code left_to_open;
     if (!is_directory(path, left_to_open)) return path;
     std::filesystem::path single = path / "model.safetensors";

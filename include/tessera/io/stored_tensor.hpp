@@ -87,7 +87,7 @@ X read_stored(const StoredView& view, const Distribution& where) {
   X x = uninitialised<X>("io::read", where);
   const std::string mismatch = stored_mismatch(view, array_of(x).layout);
   require(mismatch.empty(), "io::read: \"", view.name, "\" ", mismatch);
-  if (takes_values(array_of(x))) read_stored_shard(view, array_of(x));
+  if (takes_values(array_of(x))) read_stored_box(view, array_of(x), array_of(x).box);
   return x;
 }
 

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstddef>
+#include <cstdint>
 #include <cstdio>
 #include <filesystem>
 #include <string>
@@ -41,9 +42,42 @@ class Descriptor {
 
   [[nodiscard]] int number() const { return number_; }
 
+  ///@{
+  /// Errors call the file `name`.
+  void write(const std::filesystem::path& name, std::int64_t offset, const void* data, std::size_t bytes) const {
+    for (std::size_t done = 0; done < bytes;) {
+      const ssize_t count = ::pwrite(number_, static_cast<const std::byte*>(data) + done,
+                                     std::min(bytes - done, longest_call), offset + static_cast<off_t>(done));
+      if (count < 0 && errno == EINTR) continue;
+      check_file_call(count >= 0, name, "write it");
+      done += static_cast<std::size_t>(count);
+    }
+  }
+  void flush(const std::filesystem::path& name) const { check_file_call(::fsync(number_) == 0, name, "write it"); }
+  ///@}
+
+  /// A private file stays private. File systems without permissions refuse this, which is harmless.
+  void take_permissions_of(const std::filesystem::path& replaced) const {
+    if (struct stat old{}; ::stat(replaced.c_str(), &old) == 0) ::fchmod(number_, (old.st_mode & 0777U) | S_IWUSR);
+  }
+
  private:
   int number_;
 };
+
+inline void flush_folder(const std::filesystem::path& folder) {
+  const Descriptor opened(folder.empty() ? "." : folder, O_RDONLY, "open it");
+  check_file_call(::fsync(opened.number()) == 0 || errno == EINVAL, folder, "write it");  // Not all systems can.
+}
+
+/// NFS remembers that a name was absent until its folder is opened, so another machine's new file would stay unseen.
+inline void refresh_folders_above(const std::filesystem::path& path) {
+  const std::filesystem::path folder = path.parent_path();
+  if (folder == path) return;
+  refresh_folders_above(folder);
+  const int opened = ::open(folder.empty() ? "." : folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (opened >= 0) ::close(opened);
+}
 
 /// The next content of `path`. It is written to `path`.partial, and `commit` moves it into place in one step, so that
 /// after a crash or a power cut `path` holds all of the old content or all of the new. The partial file has a fixed
@@ -52,13 +86,11 @@ class ReplacementFile {
  public:
   explicit ReplacementFile(const std::filesystem::path& path)
       : path_(prepared(path)),
-        partial_(partial_of(path_)),
+        partial_(path_.native() + ".partial"),
         descriptor_(partial_, O_WRONLY | O_CREAT | O_NOFOLLOW, "create it") {
     require(lock(), path_.native(), ": another job is writing it. Give each job a path of its own");
     check_file_call(::ftruncate(descriptor_.number(), 0) == 0, partial_, "empty it");
-    // A private file stays private. File systems without permissions refuse this, which is harmless.
-    if (struct stat old{}; ::stat(path_.c_str(), &old) == 0)
-      ::fchmod(descriptor_.number(), (old.st_mode & 0777U) | S_IWUSR);
+    descriptor_.take_permissions_of(path_);
   }
   ReplacementFile(const ReplacementFile&) = delete;
   ReplacementFile& operator=(const ReplacementFile&) = delete;
@@ -66,39 +98,25 @@ class ReplacementFile {
     if (!committed_) ::unlink(partial_.c_str());
   }
 
-  static std::filesystem::path partial_of(const std::filesystem::path& path) { return path.native() + ".partial"; }
-
   /// Whether the new content is in place, which it can be although `commit` threw.
   [[nodiscard]] bool committed() const { return committed_; }
 
-  void write(const void* data, std::size_t bytes) {
-    for (std::size_t done = 0; done < bytes;) {
-      const ssize_t count = ::write(descriptor_.number(), static_cast<const std::byte*>(data) + done,
-                                    std::min(bytes - done, Descriptor::longest_call));
-      if (count < 0 && errno == EINTR) continue;
-      check_file_call(count >= 0, path_, "write it");
-      done += static_cast<std::size_t>(count);
-    }
-  }
+  /// Call it once.
+  void write(const void* data, std::size_t bytes) { descriptor_.write(path_, 0, data, bytes); }
 
   void commit() {
-    check_file_call(::fsync(descriptor_.number()) == 0, path_, "write it");
+    descriptor_.flush(path_);
     check_file_call(std::rename(partial_.c_str(), path_.c_str()) == 0, path_, "replace it");
     committed_ = true;
-    sync_folder(path_.parent_path());
+    flush_folder(path_.parent_path());
   }
 
  private:
-  static void sync_folder(const std::filesystem::path& folder) {
-    const Descriptor opened(folder.empty() ? "." : folder, O_RDONLY, "open it");
-    check_file_call(::fsync(opened.number()) == 0 || errno == EINVAL, folder, "write it");  // Not all systems can.
-  }
-
   static void make_folder(const std::filesystem::path& folder) {
     if (folder.empty() || ::access(folder.c_str(), F_OK) == 0) return;
     make_folder(folder.parent_path());
     check_file_call(::mkdir(folder.c_str(), 0777) == 0 || errno == EEXIST, folder, "create this folder");
-    sync_folder(folder.parent_path());
+    flush_folder(folder.parent_path());
   }
 
   static std::filesystem::path prepared(const std::filesystem::path& path) {
@@ -106,7 +124,7 @@ class ReplacementFile {
     require(path.has_filename() && (::stat(path.c_str(), &old) != 0 || S_ISREG(old.st_mode)), "\"", path.native(),
             "\" is not a regular file. Give the name of one, such as model.safetensors");
     make_folder(path.parent_path());
-    return path;
+    return absolute(path);  // The program may change its folder during a save.
   }
 
   /// False too if the last writer moved the file away between our opening and locking it.

@@ -117,7 +117,6 @@ class ShardFiles {
     for (const std::string& name : names) {
       if (used.contains(name) || !name.starts_with(stem() + '0') || !name.ends_with(ending)) continue;
       std::filesystem::remove(path_of(name), only_wastes_space);
-      std::filesystem::remove(ReplacementFile::partial_of(path_of(name)), only_wastes_space);
     }
     std::filesystem::remove(pending_, only_wastes_space);
   }

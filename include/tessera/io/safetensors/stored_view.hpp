@@ -139,13 +139,13 @@ inline std::string stored_mismatch(const StoredView& view, const Layout& layout)
   return {};
 }
 
-/// Fills this rank's shard of `array` from its part of `view`, which has no mismatch.
-inline void read_stored_shard(const StoredView& view, const Array& array) {
+/// Fills `box`, which lies in this rank's shard of `array`, from `view`, which has no mismatch.
+inline void read_stored_box(const StoredView& view, const Array& array, const Box& box) {
   array.mark_written();
   if (array.count() == 0) return;
   StoredPieces pieces(view, stored_dtype_of(array.elements()));
   const Dims order = view.order();
-  for_each_piece(array.box, order, [&](const Box& piece) {
+  for_each_piece(box, order, [&](const Box& piece) {
     stay_eager("reads a file");
     array.elements().upload(piece.shape, {array.data_at(piece), array.strides},
                             {pieces.read(piece, order).data(), dense_strides(piece.shape, order)});

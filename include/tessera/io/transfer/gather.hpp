@@ -33,9 +33,7 @@ class PieceGatherer {
     const bool travels = parts.size() > 1 || parts[0].rank != 0;
     if (!travels && rank_ != 0) return;
 
-    Dims order;
-    for (int axis = 0; axis < where.shape.size(); ++axis) order.push_back(axis);
-    for_each_piece(Box::whole(where.shape), order, [&](const Box& piece) {
+    for_each_piece(Box::whole(where.shape), row_major_order(where.shape.size()), [&](const Box& piece) {
       if (rank_ != 0) return send(array, parts, piece);
       assemble(array, parts, piece, travels);
       take(piece_);

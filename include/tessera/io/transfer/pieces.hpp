@@ -12,6 +12,12 @@ namespace tessera::detail {
 /// Tensors travel to and from files in pieces of at most this many elements, which bounds the memory on the way.
 inline constexpr std::int64_t piece_elements = std::int64_t{1} << 20;
 
+inline Dims row_major_order(int axes) {
+  Dims order;
+  for (int axis = 0; axis < axes; ++axis) order.push_back(axis);
+  return order;
+}
+
 /// Cuts `box` into pieces that follow one another when its axes lie in `order`, outermost first.
 inline void for_each_piece(const Box& box, const Dims& order, FunctionRef<void(const Box&)> visit, int level = 0) {
   const std::int64_t count = box.shape.product();
