@@ -3,6 +3,7 @@
 #include <doctest/doctest.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstddef>
 #include <stdexcept>
 #include <thread>
@@ -24,6 +25,7 @@ using Vector = Tensor<Cpu, double, Contiguous<1>, Local>;
 using Doubles = std::vector<double>;
 
 int longest_message = 0;
+int polls = 0;
 
 int process() {
   int rank = 0;
@@ -51,6 +53,9 @@ TEST_CASE("attach works on part of the processes, in the caller's buffers, apart
     CHECK(world.size() == 2);
     CHECK(world.rank() == (process() == 2 ? 0 : 1));
     CHECK(field == Doubles{2, 20});
+    // The process that stays outside has its own GPU and its own cores.
+    CHECK(detail::current<detail::RankContext>()->local_rank == process());
+    CHECK(world.threads() <= std::max(1, static_cast<int>(std::thread::hardware_concurrency() / 3)));
     CHECK_THROWS_WITH_AS((void)mpi::attach(part), Contains("inside another launch"), Error);
   }
   const int mine = process();
@@ -121,6 +126,21 @@ TEST_CASE("a rank that only computes still serves an asynchronous all-reduce") {
   });
 }
 
+TEST_CASE("a rank that waits for its device polls MPI now and then, although it has nothing under way") {
+  launch([](World&) {
+    polls = 0;
+    for (int looks = 0; polls < 3 && looks < 50'000; ++looks) {
+      for (int i = 0; i < 10; ++i) detail::current<detail::RankDevices>()->check_alive();
+      std::this_thread::sleep_for(std::chrono::microseconds(100));
+    }
+    CHECK(polls >= 3);
+  });
+}
+
+TEST_CASE("Slurm's list gives the tasks of each node") {
+  for (long node = 0; const long tasks : {4, 4, 3, 12, 0}) CHECK(detail::slurm_tasks_on(node++, "4(x2),3,12") == tasks);
+}
+
 TEST_CASE("ranks of a node share the cores that their affinity masks allow") {
   const auto share = [](const std::vector<detail::CpuBinding>& bindings) {
     return detail::share_of_cores(bindings[0], bindings);
@@ -141,6 +161,12 @@ TEST_CASE("ranks of a node share the cores that their affinity masks allow") {
 int MPI_Isend(const void* data, int count, MPI_Datatype type, int to, int tag, MPI_Comm comm, MPI_Request* request) {
   longest_message = std::max(longest_message, count);
   return PMPI_Isend(data, count, type, to, tag, comm, request);
+}
+
+// NOLINTNEXTLINE(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
+int MPI_Test(MPI_Request* request, int* done, MPI_Status* status) {
+  ++polls;
+  return PMPI_Test(request, done, status);
 }
 
 int main(int argc, char** argv) {

@@ -46,12 +46,17 @@ cudaError_t cudaGetDeviceCount(int* count) {
   return answer(__func__, count, driver().hardware.gpus);
 }
 
-cudaError_t cudaGetDevice(int* gpu) { return answer(__func__, gpu, caller.gpu); }
+// Every use of a rank's GPU asks, so it takes no lock.
+cudaError_t cudaGetDevice(int* gpu) {
+  *gpu = caller.gpu;
+  return cudaSuccess;
+}
 
 cudaError_t cudaSetDevice(int gpu) {
   return api(__func__, [&] {
     if (!is_gpu(gpu)) return cudaErrorInvalidDevice;
     caller.gpu = gpu;
+    driver().contexts.insert(gpu);
     return cudaSuccess;
   });
 }

@@ -30,6 +30,7 @@ struct Driver {
   Hardware hardware = default_hardware();
   std::map<int, Stream*> legacy_streams;
   std::set<cudaEvent_t> events;
+  std::set<int> contexts;
   std::size_t streams = 0;
 };
 

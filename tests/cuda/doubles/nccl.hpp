@@ -8,6 +8,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -31,6 +32,12 @@ enum class NcclFault : std::uint8_t {
 
 /// What befalls the calling thread's work from now on.
 void set_nccl_fault(NcclFault fault);
+
+/// What `ncclGetVersion` tells the calling thread.
+void set_nccl_version(int code);
+
+/// `ncclCommAbort` can wait for streams and peers. On the calling thread it calls `wait` first.
+void set_nccl_abort_wait(std::function<void()> wait);
 
 /// The communicators that are alive in the process.
 std::size_t nccl_communicators();

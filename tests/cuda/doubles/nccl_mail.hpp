@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <atomic>
-#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <map>
@@ -13,12 +12,14 @@
 #include <system_error>
 #include <utility>
 
+#include <tessera/comm/launcher.hpp>
+
 namespace doubles {
 
 /// Letters between the ranks of one communicator: in memory among threads, and in files under mpirun.
 class Mail {
  public:
-  static bool crosses_processes() { return std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr; }
+  static bool crosses_processes() { return tessera::detail::find_launcher().variable != nullptr; }
 
   static std::string new_address() {
     static std::atomic<int> count = 0;

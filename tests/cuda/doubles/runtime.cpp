@@ -2,6 +2,7 @@
 
 #include <cxxabi.h>
 
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -9,6 +10,7 @@
 #include <memory>
 #include <optional>
 #include <string_view>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -35,6 +37,14 @@ const std::string& kernel_name(const std::type_info& kernel) {
     name = std::string("kernel ") + (plain ? plain.get() : kernel.name());
   }
   return name;
+}
+
+void wait_for_room(cudaStream_t stream) {
+  for (;; std::this_thread::sleep_for(std::chrono::microseconds(200))) {
+    const std::scoped_lock lock(big_lock());
+    if (stream_of(stream).backlog.size() < driver().hardware.queue) return;
+    make_progress();
+  }
 }
 
 }  // namespace
@@ -94,6 +104,7 @@ cudaError_t enqueue(cudaStream_t stream, const std::string& name, std::function<
 
 cudaError_t launch(cudaStream_t stream, const std::type_info& kernel, const void* arguments, std::size_t bytes,
                    std::int64_t threads, void (*thread)(const void*, std::int64_t)) {
+  wait_for_room(stream);
   if (skips_kernel(arguments, bytes)) threads = 0;
   std::vector<std::uintptr_t> words(bytes / sizeof(std::uintptr_t) + 1);
   std::memcpy(words.data(), arguments, bytes);
@@ -144,9 +155,15 @@ Resources resources() {
   return alive;
 }
 
+std::set<int> contexts() {
+  const std::scoped_lock lock(big_lock());
+  return driver().contexts;
+}
+
 Machine::Machine(const Hardware& hardware) {
   const std::scoped_lock lock(big_lock());
   previous_ = std::exchange(driver().hardware, hardware);
+  driver().contexts.clear();
   caller.gpu = 0;
 }
 

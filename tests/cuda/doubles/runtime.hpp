@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <functional>
 #include <initializer_list>
+#include <set>
 #include <string>
 #include <typeinfo>
 
@@ -97,10 +98,14 @@ struct Resources {
 /// What is alive in the process.
 Resources resources();
 
+/// The GPUs that have got a context since the `Machine` was made, as `cudaSetDevice` gives them one.
+std::set<int> contexts();
+
 struct Hardware {
   int gpus = 8;
   std::size_t memory = std::size_t{16} << 30;  ///< Bytes on each GPU.
   int multiprocessors = 4;
+  std::size_t queue = 1024;  ///< A kernel's launch blocks while its stream has this much work waiting.
 };
 
 /// Sets the hardware for a scope. Outside any, the variable TESSERA_DOUBLE_GPUS may give the number of GPUs.
