@@ -44,6 +44,7 @@ struct Operation {
   std::map<int, std::string> told{};  ///< To each peer.
   std::map<int, std::string> heard{};
   std::map<int, std::string> data{};
+  int next_peer = 0;
   bool posted = false;
   int captured_as = 0;  ///< Its group's number among those that the communicator has had captured, from 1.
 };

@@ -74,20 +74,22 @@ bool advance(Operation& call) {
       communicator.mail.post(peer, subject_of(call, "-data", false), part_for(peer));
     if (call.kind < Kind::send) call.data[communicator.rank] = part_for(communicator.rank);
   }
-  bool complete = true;
-  for (const auto& [peer, words] : call.told) {
+  // Every runtime call of every rank polls, so a poll stops at the first peer that is not ready.
+  for (auto told = call.told.lower_bound(call.next_peer); told != call.told.end(); ++told) {
+    const auto& [peer, words] = *told;
+    call.next_peer = peer;
     if (!call.heard.contains(peer)) {
       const std::optional<std::string> theirs = communicator.mail.take(peer, subject_of(call, "-call", true));
-      if (theirs && !expect(*theirs == words, "NCCL ranks disagree: " + words + " meets " + *theirs)) return true;
-      if (theirs) call.heard[peer] = *theirs;
+      if (!theirs) return false;
+      if (!expect(*theirs == words, "NCCL ranks disagree: " + words + " meets " + *theirs)) return true;
+      call.heard[peer] = *theirs;
     }
-    if (call.heard.contains(peer) && !call.data.contains(peer))
-      if (auto letter = communicator.mail.take(peer, subject_of(call, "-data", true)))
-        call.data[peer] = std::move(*letter);
-    complete = complete && call.data.contains(peer);
+    std::optional<std::string> letter = communicator.mail.take(peer, subject_of(call, "-data", true));
+    if (!letter) return false;
+    call.data[peer] = std::move(*letter);
   }
-  if (complete) write_result(call);
-  return complete;
+  write_result(call);
+  return true;
 }
 
 void announce(Operation& call) {
