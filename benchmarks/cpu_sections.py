@@ -10,13 +10,14 @@ import time
 
 import tokenizing
 from harness import BEST, HERE, Harness, output_of
+from language_model_sections import LanguageModelSections
 from workers import summary
 
 LARGE_PHOTOS = pathlib.Path("/usr/share/backgrounds/mate/nature")
 GFLOP_AN_IMAGE = 24.3  # A ResNet-50 training step, by direct convolution.
-SECTIONS = ["training", "gpt", "loader", "tokenize", "dispatch", "construction", "checkpoints", "background_save",
-            "gemm", "all_reduce", "models", "operators",
-            "everyday", "fashion_mnist", "build_time"]
+SECTIONS = ["training", "gpt", "decoding", "lora", "loader", "tokenize", "dispatch", "construction", "checkpoints",
+            "background_save", "gemm", "all_reduce",
+            "models", "operators", "everyday", "fashion_mnist", "build_time"]
 
 
 def plain_write_seconds(path, megabytes):
@@ -31,7 +32,7 @@ def plain_write_seconds(path, megabytes):
     return time.perf_counter() - start
 
 
-class CpuBenchmarks(Harness):
+class CpuBenchmarks(LanguageModelSections, Harness):
     def gemm(self, *flags):
         lines = output_of(self.programs / "gemm", *flags).splitlines()[2:]
         return [{"product": f"{a} {b}", "ms": float(ms), "gflops": float(speed), "peak": float(peak)}
