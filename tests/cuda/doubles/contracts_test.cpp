@@ -56,17 +56,21 @@ doctest::String last_words_of(detail::FunctionRef<void()> job) {
 TEST_CASE("the job learns of a failure before an abort that waits for peers") {
   const doubles::Machine machine({.gpus = 2});
   for (const bool in_nccl : {true, false}) {
+    CAPTURE(in_nccl);
     std::atomic<bool> peer_knows = false;
     bool knew_in_time = false;
     const doctest::String message = message_of([&] {
       launch({.ranks = 2, .threads = 1, .timeout = 60}, [&](World& world) {
-        if (world.rank() == 1) doubles::set_nccl_fault(NcclFault::stall);
-        (void)comm::all_reduce_async(full<Vector>({4}, 1), world.placement());
+        const auto start = [&] { (void)comm::all_reduce_async(full<Vector>({4}, 1), world.placement()); };
         if (world.rank() == 0) {
-          (void)message_of(&Cuda::synchronize);
-          peer_knows = true;
+          peer_knows = message_of([&] {
+                         start();
+                         Cuda::synchronize();
+                       }) != "no error";
           return;
         }
+        doubles::set_nccl_fault(NcclFault::stall);
+        start();
         doubles::set_nccl_abort_wait([&] {
           for (int i = 0; i < 10000 && !peer_knows; ++i) nap();
           knew_in_time = peer_knows;
