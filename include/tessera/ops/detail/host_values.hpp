@@ -19,7 +19,7 @@ struct WholeIndexOf {
 };
 
 /// Indices that the host has worked out from a tensor `X`, and that all of its ranks hold.
-template <class X>
+template <AnyTensor X>
 using WholeIndex = typename WholeIndexOf<X>::Type;
 
 /// The values that decide the shape of a result of `op`. Ranks outside the placement must know that too, so every rank
