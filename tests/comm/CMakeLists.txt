@@ -65,6 +65,11 @@ else()
                      "-DCOMMAND=${mpirun};3;$<TARGET_FILE:${doubles_steps_program}>;--no-skip;--test-case=fault: a process*"
                      "-DMESSAGE=rank 2 calls all_reduce .max. .*, but rank . has gone on with the calls of its earlier steps"
                      -P "${CMAKE_CURRENT_SOURCE_DIR}/fault.cmake")
+    add_test(NAME doubles/cuda/comm_steps/mpirun/returns
+             COMMAND "${CMAKE_COMMAND}"
+                     "-DCOMMAND=${mpirun};2;$<TARGET_FILE:${doubles_steps_program}>;--no-skip;--test-case=fault: a rank returns before*"
+                     "-DMESSAGE=rank 1 returned while rank 0 has gone on .* as far as all_reduce .sum."
+                     -P "${CMAKE_CURRENT_SOURCE_DIR}/fault.cmake")
   endif()
 
   tessera_add_program(comm_attach attach.cpp "${CMAKE_CURRENT_BINARY_DIR}" -O0)

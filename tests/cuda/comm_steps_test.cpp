@@ -172,6 +172,18 @@ TEST_CASE("fault: a process that leaves the schedule alone ends the job" * docte
   launch({.threads = 1}, [](World& world) { leave_the_schedule(world, 1); });
 }
 
+TEST_CASE("fault: a rank returns before a repeated call, whose result the other reads" * doctest::skip()) {
+  const doubles::Machine machine({.gpus = 16});
+  launch({.threads = 1}, [](World& world) {
+    Training training(world);
+    const auto x = randn<Matrix<Split<0>>>(world.placement(), {4, 2});
+    for (int step = 0; step < 5 - world.rank(); ++step) {
+      CHECK(item(comm::all_reduce(ones<On<Cuda>>({1}), world.placement())) == 2);
+      training.step(x);
+    }
+  });
+}
+
 }  // namespace tessera::test::cuda_comm_steps
 
 #endif

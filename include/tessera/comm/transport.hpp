@@ -72,8 +72,8 @@ class Transport {
                                                  std::shared_ptr<Storage> input) = 0;
 
   /// This rank has made a call on its device without meeting the `group`, because they agreed on it in an earlier step.
-  /// If one of them comes to `run` with another call in its place, the job ends.
-  virtual void pass(const Group& group) = 0;
+  /// If one of them comes to `run` with another call in its place, or leaves without making it, the job ends.
+  virtual void pass(const Group& group, const Call& call) = 0;
 
   /// Throws if another rank has failed, and moves started operations along. Every op calls it, so that a rank which
   /// only computes ends promptly too.

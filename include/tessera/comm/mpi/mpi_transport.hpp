@@ -80,9 +80,9 @@ class MpiTransport final : public Transport {
     return task;
   }
 
-  void pass(const Group& group) override {
+  void pass(const Group& group, const Call& call) override {
     for (const int peer : group.ranks) ++channel_.passed(peer);
-    has_passed_ = true;
+    last_passed_.emplace(call, 0);
   }
 
   void check_alive() const override {
@@ -165,6 +165,7 @@ class MpiTransport final : public Transport {
     how.copy(envelope.header.origin.data(), envelope.header.origin.size() - 1);
     for (int peer = 0; peer < size(); ++peer) {
       const MpiChannel::Calls& calls = channel_.calls(peer);
+      envelope.passed = channel_.passed(peer);
       mailbox_.send(shutdown_messages_, peer, shutdown_letters_.emplace_back(envelope, calls.data(), sizeof(calls)));
     }
   }
@@ -185,12 +186,20 @@ class MpiTransport final : public Transport {
     return all;
   }
 
-  /// A rank that waits for a meeting where this one has gone on would wait for ever, and this one's device for it.
+  /// A rank that waits for a meeting where this one has gone on would wait for ever, and this one's device for it. So
+  /// would the device for a rank that has left.
   void end_job_if_left_behind() const {
-    for (int peer = 0; peer < size() && has_passed_; ++peer)
+    if (!last_passed_) return;
+    for (int peer = 0; peer < size(); ++peer) {
       if (const Letter* waiting = mailbox_.ahead(peer, Lane::blocking);
           waiting != nullptr && (*waiting)->passed < channel_.passed(peer))
         end_mpi_job(left_schedule_text(peer, (*waiting)->header.call(), rank()));
+      if (const std::vector<Letter>& shutdowns = mailbox_.shutdowns(peer);
+          !shutdowns.empty() && shutdowns.front()->passed < channel_.passed(peer))
+        end_mpi_job(departure_text(peer, shutdowns.front()->header.origin.data(),
+                                   text("rank ", rank(), " has gone on with the calls of its earlier steps, as far as ",
+                                        last_passed_->call())));
+    }
   }
 
   void forget_old_letters() {
@@ -282,7 +291,7 @@ class MpiTransport final : public Transport {
   std::set<std::vector<int>> introduced_;  // The large groups that have met before a call in the background.
   mutable std::vector<std::shared_ptr<Task>> background_;
   mutable Clock::time_point watched_;
-  bool has_passed_ = false;
+  std::optional<CallHeader> last_passed_;
   std::vector<std::shared_ptr<void>> kept_;
   std::uint64_t waits_ = 0;
   Seconds timeout_{};

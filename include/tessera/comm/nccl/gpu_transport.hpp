@@ -64,8 +64,8 @@ class GpuTransport final : public DeviceTransport {
       return request;
     }
     auto request = std::make_shared<GpuCollective>(call, group, std::move(payload));
-    check(channel, group, call, request->wire->payload());
-    request->end = launch(channel, group, call,
+    const bool met = check(channel, group, call, request->wire->payload());
+    request->end = launch(channel, group, call, met,
                           [&](cudaStream_t stream) { nccl_collective(channel.nccl, stream, group, *request->wire); });
     return request;
   }
@@ -95,11 +95,15 @@ class GpuTransport final : public DeviceTransport {
   };
 
   /// NCCL compares nothing, and corrupts memory or hangs if calls or counts differ. The counts of a conversion follow
-  /// from its call. Other pairwise ones may change on some ranks only, so they are compared every time.
-  void check(Channel& channel, const Group& group, const Call& call, const Payload& payload) {
+  /// from its call. Other pairwise ones may change on some ranks only, so they are compared every time. Says whether
+  /// the ranks have met.
+  bool check(Channel& channel, const Group& group, const Call& call, const Payload& payload) {
     const bool is_fixed = !payload.is_pairwise() || !call.from.is_local();
     const std::uint64_t hash = fingerprint(call);
-    if (is_fixed && channel.schedule.follows(hash)) return host_->pass(group);
+    if (is_fixed && channel.schedule.follows(hash)) {
+      host_->pass(group, call);
+      return false;
+    }
     Payload counts;
     counts.counts_only = true;
     for (std::size_t peer = 0; payload.is_pairwise() && peer < group.size(); ++peer) {
@@ -108,13 +112,14 @@ class GpuTransport final : public DeviceTransport {
     }
     host_->run(group, staged_call(call), counts);
     if (is_fixed) channel.schedule.agree_on(hash);
+    return true;
   }
 
   /// A thread that allocates, or loads a kernel, can wait for its GPU while it locks the process's other threads out of
   /// theirs. So no thread goes on until every kernel that its own waits for has been launched.
-  std::shared_ptr<const CudaEvent> launch(const Channel& channel, const Group& group, const Call& call,
+  std::shared_ptr<const CudaEvent> launch(const Channel& channel, const Group& group, const Call& call, bool met,
                                           FunctionRef<void(cudaStream_t)> enqueue) {
-    std::shared_ptr<const CudaEvent> end = stream_.launch(channel.nccl, group, call, enqueue);
+    std::shared_ptr<const CudaEvent> end = stream_.launch(channel.nccl, group, call, met || channel.threads, enqueue);
     if (CudaRecording* recording = cuda_runtime().recording()) {
       take_part(*recording, channel, group, call);
     } else if (channel.threads) {

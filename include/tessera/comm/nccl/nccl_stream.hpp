@@ -94,9 +94,10 @@ class NcclStream {
   }
 
   /// Queues the NCCL calls of `enqueue` as one group, after the rank's kernels so far. Returns the end of their work.
-  std::shared_ptr<const CudaEvent> launch(ncclComm_t communicator, const Group& group, const Call& call,
+  /// The ranks have `met` if all are known to make the call.
+  std::shared_ptr<const CudaEvent> launch(ncclComm_t communicator, const Group& group, const Call& call, bool met,
                                           FunctionRef<void(cudaStream_t)> enqueue) {
-    Work work{group, call};
+    Work work{group, call, nullptr, met};
     CudaRecording* recording = runtime_->recording();
     guarded([&] {
       watch();
@@ -171,6 +172,7 @@ class NcclStream {
     Group group;
     Call call;
     std::shared_ptr<const CudaEvent> end{};
+    bool met = true;
 
     friend std::string to_string(const Work& work) {
       return waiting_text(work.group.ranks[work.group.self], work.group.ranks, work.call);
@@ -196,9 +198,14 @@ class NcclStream {
   }
 
   [[nodiscard]] std::string stall_text(const Work& work, const char* function) const {
-    return text("time-out after ", timeout_, " s: ", work, ". Every rank has called it, but ", function,
-                " has not finished: a GPU or a link may have stalled. NCCL_DEBUG=INFO tells more. If the wait is meant "
-                "to be that long, raise launch's .timeout");
+    return text(
+        "time-out after ", timeout_, " s: ", work,
+        work.met
+            ? ". Every rank has called it, but "
+            : ". It repeats an earlier step's call, so the ranks have not met for it. Either one has not arrived, or ",
+        function,
+        " has not finished: a GPU or a link may have stalled. NCCL_DEBUG=INFO tells more. If the wait is meant "
+        "to be that long, raise launch's .timeout");
   }
 
   void check_deadline(Clock::time_point since, const Work& work, const char* function) const {

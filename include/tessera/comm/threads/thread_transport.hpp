@@ -173,7 +173,7 @@ class ThreadTransport final : public Transport {
   }
 
   /// Threads that share a device's driver meet after each of its collectives anyway, and compare their calls there.
-  void pass(const Group& /*group*/) override {}
+  void pass(const Group& /*group*/, const Call& /*call*/) override {}
 
   void check_alive() const override { job_->check_alive(); }
   void fail(const std::string& message) override { job_->fail(message); }
