@@ -48,6 +48,10 @@ void train(const World& world, const nn::StagesFor<S>& stages, const Settings& s
   model.set_recompute(settings.recompute);
   const data::TextBatchOptions rows{.max_length = std::min(settings.length, model.options().context),
                                     .pack = settings.pack};
+  long cut = 0;
+  for (std::int64_t i = 0; i < training.size(); ++i) cut += !rows.pack && training.length(i) > rows.max_length ? 1 : 0;
+  if (cut > 0 && world.rank() == 0)
+    std::printf("texts cut off after %ld tokens: %ld. --pack keeps all of them\n", long{*rows.max_length}, cut);
   auto loader = data::text_loader<Tokens>(training, all, {.batch = settings.batch, .shuffle = true}, rows);
   const std::int64_t steps = settings.epochs * loader.size();
   optim::AdamW optimizer(learned, {.lr = settings.lr.value_or(settings.lora > 0 ? 3e-4 : 3e-5),
@@ -65,6 +69,7 @@ void train(const World& world, const nn::StagesFor<S>& stages, const Settings& s
       total += loss * static_cast<double>(batch.targets);
       targets += static_cast<double>(batch.targets);
     }
+    require(targets > 0, "no validation row has two tokens. Give longer texts, or a greater --length");
     if (world.rank() == 0) std::printf("step %ld: validation loss %.4f\n", long{optimizer.steps()}, total / targets);
     model.train();
   };
@@ -130,6 +135,9 @@ int main(int argc, char** argv) try {
   CLI11_PARSE(flags, argc, argv);
   require(!exists(settings.out) || !equivalent(settings.out, settings.model),
           "--out is the --model. Give a new folder");
+  const bool has_model = exists(settings.out / "config.json") || exists(settings.out / "adapter_config.json");
+  require(!has_model || exists(settings.out / "checkpoint.safetensors"), settings.out.string(),
+          " holds a model, and no job to resume. Give a new folder as --out");
 
   const Tokenizer tokenizer = Tokenizer::from_pretrained(settings.model);
   const data::TextDataset texts(settings.train, tokenizer);

@@ -43,6 +43,12 @@ def run(*command, given=""):
     return done.stdout
 
 
+def refusal(*command):
+    done = subprocess.run(list(map(str, command)), capture_output=True, encoding="utf-8", check=False)
+    assert done.returncode == 1, done.stderr
+    return done.stdout + done.stderr
+
+
 def validation_losses(output):
     return [float(loss) for loss in re.findall(r"validation loss (\S+)", output)]
 
@@ -64,6 +70,11 @@ with tempfile.TemporaryDirectory() as temporary:
         assert run(GENERATE, "--model", root / "full", "--ranks", ranks, given="one,") == TEXT[4:] + "\n"
     prompt, more, text = run(SAMPLE, root / "full", 2, 4, given="one,").splitlines()
     assert prompt and len(more.split()) == 4 and text and TEXT[4:].startswith(text), (prompt, more, text)
+
+    (root / "full" / "checkpoint.safetensors").unlink()
+    assert "holds a model" in refusal(*job, "--out", root / "full")
+    short = refusal(*job, "--out", root / "short", "--length", 1)
+    assert "texts cut off after 1 tokens: 38" in short and "no validation row has two tokens" in short, short
 
     lora = [*job, "--lora", 2, "--pack", "--length", 16, "--micro-batches", 2]
     alone = validation_losses(run(*lora, "--out", root / "lora"))

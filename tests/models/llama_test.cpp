@@ -212,6 +212,9 @@ TEST_CASE("Llama and generate refuse what they cannot do, by name") {
   CHECK(refuses("the temperature is -1", {{1}}, {.temperature = -1}));
 
   const TemporaryFolder folder;
+  std::ofstream(folder.path / "pytorch_model.bin") << "PK";
+  CHECK(fails_with("only as pytorch_model.bin", 1,
+                   [&](World& world) { Model::from_pretrained(world.placement(), folder.path); }));
   const auto with = [&](const char* changes) {
     nlohmann::json config = nlohmann::json::parse(io::read_text(tiny / "smollm2" / "config.json"));
     config.merge_patch(nlohmann::json::parse(changes));
@@ -219,7 +222,7 @@ TEST_CASE("Llama and generate refuse what they cannot do, by name") {
     return models::llama_options(folder.path);
   };
   CHECK(with(R"({"rope_parameters": null, "rope_theta": 7, "rope_interleaved": false})").rotary.theta == 7);
-  CHECK(with(R"({"model_type": "mistral"})").window == 4096);
+  CHECK(with(R"({"model_type": "mistral", "num_beams": 1, "length_penalty": 1.0})").window == 4096);
   for (const auto& [changes, message] : std::vector<std::pair<const char*, std::string>>{
            {R"({"model_type": "gemma"})", R"(model_type is "gemma")"},
            {R"({"hidden_act": "gelu"})", R"(hidden_act is "gelu")"},

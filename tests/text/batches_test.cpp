@@ -77,6 +77,7 @@ TEST_CASE("a bad line is an error with its number") {
   CHECK_REFUSED("line 1: it is no JSON object", files.open("a.json", "[\n" + good + "]"));
   CHECK_REFUSED("line 3: encode: the text is not UTF-8 at byte 4", files.open("a.txt", good + "caf\xE9\n"));
   CHECK_REFUSED("is UTF-16", files.open("a.txt", "\xFF\xFEz"));
+  CHECK_REFUSED("is UTF-16", files.open("a.txt", std::string("a\0b\0", 4)));
   CHECK_REFUSED("has no text", files.open("a.txt", ""));
   CHECK_REFUSED("has no text", files.open("a.txt", "\n \n"));
   CHECK_REFUSED("cannot open", data::TextDataset(files.folder.path / "absent", files.tokenizer));

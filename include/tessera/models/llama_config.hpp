@@ -246,7 +246,13 @@ inline LlamaOptions llama_options(const std::filesystem::path& folder) {
                           "temperature",
                           "top_k",
                           "top_p",
-                          "repetition_penalty",
+                          "typical_p",
+                          "min_length",
+                          "*_penalty",
+                          "*no_repeat_ngram_size",
+                          "num_beam*",
+                          "num_return_sequences",
+                          "cache_implementation",
                           "chunk_size_feed_forward"});
   nlohmann::json others = config.left();
   others["model_type"] = family;

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include <tessera/io/load.hpp>
@@ -22,6 +23,12 @@ namespace tessera::models {
 /// \cond
 template <DevicePolicy D, FloatDtype T, nn::Strategy S>
 auto Llama<D, T, S>::from_pretrained(const nn::StagesFor<S>& stages, const std::filesystem::path& folder) {
+  const auto has = [&](const std::string& name) {
+    return exists(folder / name) || exists(folder / (name + ".index.json"));
+  };
+  require(has("model.safetensors") || !has("pytorch_model.bin"), "from_pretrained: ", folder.native(),
+          " has its weights only as pytorch_model.bin. To convert them, run ",
+          "AutoModelForCausalLM.from_pretrained(folder).save_pretrained(folder) in Python");
   Llama model = nn::skip_init([&] { return Llama(stages, llama_options(folder)); });
   io::Tensors tensors(model);
   if (!model.lm_head) tensors.add("lm_head.weight", model.embed_tokens.weight);  // Some files repeat it.

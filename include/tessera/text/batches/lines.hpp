@@ -22,7 +22,9 @@ class LineBlocks {
  public:
   explicit LineBlocks(const std::filesystem::path& path) : file_(path) {
     const std::string start = file_.read_text(0, std::min<std::int64_t>(file_.size(), 2));
-    require(start != "\xFF\xFE" && start != "\xFE\xFF", file_.name(), " is UTF-16. Save it as UTF-8");
+    // Without a byte-order mark, UTF-16 of Latin letters would pass for UTF-8 with zeros.
+    require(start != "\xFF\xFE" && start != "\xFE\xFF" && start.find('\0') == start.npos, file_.name(),
+            " is UTF-16, or no text. Save it as UTF-8");
     require(start != "\x1F\x8B", file_.name(), " is compressed. Unpack it with gunzip");
   }
 
