@@ -31,6 +31,8 @@ struct Clamp : Function {
 
   TESSERA_HOST_DEVICE Value operator()(Value x) const { return x < low ? low : (x > high ? high : x); }
   TESSERA_HOST_DEVICE Value gradient(Value dy, Value x) const { return x >= low && x <= high ? dy : Value{0}; }
+
+  void compare(const auto& note) const { note(low, high); }
 };
 
 template <class X>

@@ -123,6 +123,7 @@ struct Own {
 TEST_CASE("every number that reaches a kernel is compared, whichever op it belongs to") {
   launch({.ranks = 1}, [](World&) {
     const auto x = arange<Values>({8}) - 4;
+    const auto places = arange<Tensor<Cuda, std::int64_t, Contiguous<1>, Local>>({2});
     using Step = std::function<Values(const Values&, int)>;
     const auto image = [](const Values& v) { return unsqueeze<0>(unsqueeze<0>(unsqueeze<0>(v))); };
     const std::vector<Step> steps{
@@ -131,6 +132,8 @@ TEST_CASE("every number that reaches a kernel is compared, whichever op it belon
         [](const Values& v, int n) { return slice<0>(v, 0, n + 1, n); },
         [](const Values& v, int n) { return pad(v, {n, 9 - n}); },
         [](const Values& v, int n) { return roll<0>(v, n); },
+        [](const Values& v, int n) { return clamp(v, -1, n); },
+        [&](const Values& v, int n) { return index_add<0>(v, places, slice<0>(v, n, n + 2)); },
         [](const Values& v, int n) { return layer_norm(v, v, v, {.eps = 1.0 * n}); },
         [&](const Values& v, int n) {
           return flatten(conv2d(image(v), image(slice<0>(v, 0, 2)), {.stride = 8, .dilation = n}));

@@ -41,6 +41,8 @@ struct Destinations {
   [[nodiscard]] TESSERA_HOST_DEVICE std::int64_t target(std::int64_t outer, std::int64_t at, std::int64_t j) const {
     return (outer * (held.end - held.begin) + at - held.begin) * inner + j;
   }
+
+  void compare(const auto& note) const { note(index, length, inner, held); }
 };
 
 // A step handles `N` neighbouring elements, from offset `to` of the target and `from` of the source on.
