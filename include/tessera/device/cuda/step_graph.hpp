@@ -100,7 +100,7 @@ class StepGraph<Cuda> {
   /// The mode is relaxed, since the pools may grow meanwhile, and other threads are none of its business.
   StepGraph() : graph_(std::make_shared<CudaGraph>(runtime_->graph_memory())) {
     recording_->read_later = [this](const void* from, std::size_t bytes, Judge judge) {
-      keep_finding(from, bytes, std::move(judge));
+      keep_result(from, bytes, std::move(judge));
     };
     runtime_->begin_recording(*recording_);
     const cudaError_t status = cudaStreamBeginCapture(runtime_->stream(), cudaStreamCaptureModeRelaxed);
@@ -149,9 +149,9 @@ class StepGraph<Cuda> {
     for (const CudaRecording::Partner& partner : recording_->partners) partner.before_launch();
     graph_->launch(runtime_->stream());
     runtime_->when_done(runtime_->stream(), [staging, kept = recording_] {});
-    for (const std::shared_ptr<Findings>& findings : findings_) {
-      gpu_read_later(findings->data, findings->bytes, [findings](const void* copy) {
-        for (const auto& [offset, judge] : findings->judges) judge(static_cast<const std::byte*>(copy) + offset);
+    for (const std::shared_ptr<CheckResults>& results : check_results_) {
+      gpu_read_later(results->data, results->bytes, [results](const void* copy) {
+        for (const auto& [offset, judge] : results->judges) judge(static_cast<const std::byte*>(copy) + offset);
       });
     }
     if (!whole) return;
@@ -162,7 +162,7 @@ class StepGraph<Cuda> {
   using Judge = std::function<void(const void*)>;
 
   /// What the step's deferred checks have found, side by side, so that one copy brings it to the host.
-  struct Findings {
+  struct CheckResults {
     static constexpr std::size_t usual_room = 1 << 16;
 
     std::byte* data;
@@ -171,25 +171,26 @@ class StepGraph<Cuda> {
     std::vector<std::pair<std::size_t, Judge>> judges{};
   };
 
-  void keep_finding(const void* from, std::size_t bytes, Judge judge) {
-    if (findings_.empty() || findings_.back()->bytes + bytes > findings_.back()->room) {
-      const std::size_t room = std::max(bytes, Findings::usual_room);
+  void keep_result(const void* from, std::size_t bytes, Judge judge) {
+    if (check_results_.empty() || check_results_.back()->bytes + bytes > check_results_.back()->room) {
+      const std::size_t room = std::max(bytes, CheckResults::usual_room);
       blocks_.push_back(make_storage(&Cuda::allocator, room));
-      findings_.push_back(std::make_shared<Findings>(Findings{static_cast<std::byte*>(blocks_.back()->data()), room}));
+      check_results_.push_back(
+          std::make_shared<CheckResults>(CheckResults{static_cast<std::byte*>(blocks_.back()->data()), room}));
     }
-    Findings& findings = *findings_.back();
-    const DeviceCopy finding{findings.data + findings.bytes, from, bytes};
-    copy({&finding, 1});
-    findings.judges.emplace_back(findings.bytes, std::move(judge));
-    findings.bytes += round_bytes_up(bytes, CopyKernel::width);
+    CheckResults& results = *check_results_.back();
+    const DeviceCopy result{results.data + results.bytes, from, bytes};
+    copy({&result, 1});
+    results.judges.emplace_back(results.bytes, std::move(judge));
+    results.bytes += round_bytes_up(bytes, CopyKernel::width);
   }
 
   CudaRuntime* runtime_ = &cuda_runtime();  // Outlives the graph, if not this object.
   std::size_t in_use_ = runtime_->graph_memory()->use().in_use;
   std::shared_ptr<CudaGraph> graph_;
   std::shared_ptr<CudaRecording> recording_ = std::make_shared<CudaRecording>();
-  std::vector<std::shared_ptr<Findings>> findings_;
-  std::vector<std::shared_ptr<Storage>> blocks_;  // Those of the findings, until the recording has ended.
+  std::vector<std::shared_ptr<CheckResults>> check_results_;
+  std::vector<std::shared_ptr<Storage>> blocks_;  // Those of the results, until the recording has ended.
 };
 
 }  // namespace tessera::detail
