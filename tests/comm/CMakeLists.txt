@@ -12,16 +12,23 @@ endfunction()
 set(has_mpirun FALSE)
 if(MPI_CXX_FOUND AND MPIEXEC_EXECUTABLE)
   execute_process(COMMAND "${MPIEXEC_EXECUTABLE}" --version OUTPUT_VARIABLE version ERROR_QUIET)
-  string(REGEX MATCH "Open MPI|OpenRTE" has_mpirun "${version}")
+  string(REGEX MATCH "Open MPI|OpenRTE|HYDRA" has_mpirun "${version}")
 endif()
 
 if(NOT has_mpirun)
-  message(WARNING "The tests under mpirun are left out: they need Open MPI (Debian: libopenmpi-dev, openmpi-bin).")
+  message(WARNING "The tests under mpirun are left out: they need MPICH or Open MPI (Debian: libopenmpi-dev, openmpi-bin).")
 else()
   # On shared memory and loopback only. Ranks outnumber cores, so a waiting one must yield.
   set(mpirun "${MPIEXEC_EXECUTABLE}" --allow-run-as-root --oversubscribe --bind-to none --mca pml ob1
              --mca btl self,vader --mca oob_tcp_if_include lo --mca mpi_yield_when_idle 1
              --mca odls_base_sigkill_timeout 0 -n)
+  if(has_mpirun STREQUAL "HYDRA")  # MPICH's launcher.
+    set(mpirun "${MPIEXEC_EXECUTABLE}" -launcher fork -hosts localhost -genv UCX_TLS self,sm -n)
+  endif()
+
+  tessera_add_program(comm_resumes resumes.cpp "${CMAKE_CURRENT_BINARY_DIR}" -O0)  # For .ci/engines.
+  target_link_libraries(comm_resumes PRIVATE tessera::io tessera::mpi)
+  set_target_properties(comm_resumes PROPERTIES EXCLUDE_FROM_ALL ON)
 
   add_library(test_mpi OBJECT with_mpi.cpp)
   target_link_libraries(test_mpi PUBLIC tessera::mpi)
@@ -45,6 +52,7 @@ else()
   add_under_mpirun(tensor/conversion ${program_of_tensor/conversion} 2 3 4 6 8)
   add_under_mpirun(io/safetensors ${program_of_io/safetensors} 3 4)
   add_under_mpirun(io/checkpoint ${program_of_io/checkpoint} 2 3)
+  add_under_mpirun(io/background ${program_of_io/background} 3)
   add_under_mpirun(data/loader ${program_of_data/loader} 3)
   add_under_mpirun(nn/strategies ${program_of_nn/strategies} 4)
   add_under_mpirun(optim/micro_batches ${program_of_optim/micro_batches} 3)
@@ -66,7 +74,9 @@ else()
   set_target_properties(comm_attach PROPERTIES ENABLE_EXPORTS ON)
   set(plain_mpirun ${mpirun})
   string(REPLACE ";ob1;" ";ob1,monitoring;--mca;pml_monitoring_enable;1;" mpirun "${mpirun}")
-  add_under_mpirun(comm/messages comm_attach 4 16 64)
+  if(NOT has_mpirun STREQUAL "HYDRA")  # Only Open MPI counts them.
+    add_under_mpirun(comm/messages comm_attach 4 16 64)
+  endif()
   set(mpirun ${plain_mpirun})
   tessera_add_test(comm/attach/alone comm_attach --no-colors --no-skip --test-case=alone*)
   set_tests_properties(comm/attach/alone PROPERTIES FAIL_REGULAR_EXPRESSION "assertions: +0 " ENVIRONMENT
@@ -124,7 +134,7 @@ on_many(other_mode "deadlock: .*rank 1 waits among .* for ${sum}_async")
 
 # Threads die with their process, so only mpirun lives to name the rank.
 add_fault(comm/faults/threads/killed killed "killed")
-on_mpi(killed "rank 1 .*exited on signal 9")
+on_mpi(killed "rank 1 .*exited on signal 9|Killed .signal 9.")
 on_mpi(exits_between_launches "rank 1 exited while rank . waits .*for barrier in launch")
 on_mpi(never_launches "time-out after 1 s: some process has not reached MPI_Init")
 on_mpi(asks_for_threads "each would run a copy of the whole job. To make each a rank, leave .ranks out")
