@@ -144,6 +144,7 @@ class Job {
       if (signal_ == 0) validate();
       save();
     }
+    saving_.wait();
     if (progress_) progress_->finish();
     if (signal_ == 0) {
       result().save(settings_.out / "model.safetensors");
@@ -257,7 +258,7 @@ class Job {
 
   void save() {
     if (log_) log_bytes_ = log_->sync();
-    checkpoint_.save(checkpoint_path_, {.metadata = recipe_});
+    saving_ = checkpoint_.save_async(checkpoint_path_, {.metadata = recipe_});
     saved_step_ = step();
     saved_at_ = std::chrono::steady_clock::now();
   }
@@ -290,6 +291,7 @@ class Job {
   AnyOptimizer<Device> optimizer_;
   std::optional<optim::Ema<Classifier<Device, Real>>> average_;
   int signal_ = 0;
+  io::PendingSave saving_;
   int saved_step_ = 0;
   std::chrono::steady_clock::time_point saved_at_ = std::chrono::steady_clock::now();
   io::Metadata recipe_;  // These three are rank 0's.

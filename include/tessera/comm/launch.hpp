@@ -83,13 +83,18 @@ inline void refuse_exit_of_a_rank() {
 }
 
 /// A child that was forked inside `body` has no `launch` to return from, so it ends with `body`.
-inline void run_body(FunctionRef<void(World&)> body, World& world) {
+///
+/// An exception goes to `report` first, since the end of `world` can wait for ranks that do not know of it.
+inline void run_body(FunctionRef<void(World&)> body, World& world, FunctionRef<void()> report) {
   const OwningProcess process;
   int status = EXIT_SUCCESS;
   try {
     body(world);
   } catch (...) {
-    if (!process.was_forked()) throw;
+    if (!process.was_forked()) {
+      report();
+      throw;
+    }
     print_last_words(failure_message(*current<RankContext>()));
     status = EXIT_FAILURE;
   }
@@ -109,12 +114,13 @@ inline void run_body(FunctionRef<void(World&)> body, World& world) {
   const auto run_rank = [&](int rank) {
     const RankContext context{
         .rank = rank, .ranks = ranks, .local_rank = rank, .seed = options.seed, .timeout = options.timeout};
+    const auto report = [&] { job.fail(failure_message(context), std::current_exception()); };
     try {
       ThreadTransport transport(job);
       World world = make_world(transport, context, threads, spin);
-      run_body(body, world);
+      run_body(body, world, report);
     } catch (...) {
-      job.fail(failure_message(context), std::current_exception());
+      report();
     }
     job.finish(rank);
   };

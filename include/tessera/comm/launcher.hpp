@@ -31,6 +31,35 @@ inline Launcher find_mpi_launcher() {
   return alone ? Launcher{} : Launcher{"PMIX_RANK", 0};
 }
 
+/// A process among those that its launcher has started on one machine.
+struct LocalPosition {
+  long rank = -1;      ///< -1 if the launcher does not say.
+  long processes = 0;  ///< 0 if it does not say.
+};
+
+/// The tasks of `node` in a list of Slurm's, such as "4(x2),3".
+inline long slurm_tasks_on(long node, const char* list) {
+  for (char* end = nullptr; list != nullptr; list = *end == ',' ? end + 1 : nullptr) {
+    const long tasks = std::strtol(list, &end, 10);
+    node -= std::strncmp(end, "(x", 2) == 0 ? std::strtol(end + 2, &end, 10) : 1;
+    if (node < 0) return tasks;
+    if (*end == ')') ++end;
+  }
+  return 0;
+}
+
+/// Slurm comes last: under an `mpirun` in an allocation, its variables describe that launcher's daemons.
+inline LocalPosition find_local_position() {
+  if (const long processes = count_in_environment("OMPI_COMM_WORLD_LOCAL_SIZE"); processes > 0)
+    return {count_in_environment("OMPI_COMM_WORLD_LOCAL_RANK"), processes};
+  if (const long processes = count_in_environment("MPI_LOCALNRANKS"); processes > 0)
+    return {count_in_environment("MPI_LOCALRANKID"), processes};
+  const long tasks = count_in_environment("SLURM_STEP_NUM_TASKS");
+  if (tasks == 0 || tasks != find_mpi_launcher().processes || std::getenv("SLURM_LOCALID") == nullptr) return {};
+  return {count_in_environment("SLURM_LOCALID"),
+          slurm_tasks_on(count_in_environment("SLURM_NODEID"), std::getenv("SLURM_STEP_TASKS_PER_NODE"))};
+}
+
 /// Knows `torchrun` too, and the launchers that set its variables.
 inline Launcher find_launcher() {
   const Launcher mpi = find_mpi_launcher();

@@ -11,6 +11,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <thread>
 #include <tuple>
 #include <vector>
 
@@ -82,11 +83,17 @@ inline MpiRank join_job(MpiTransport& transport, const char* origin, const Launc
     require(bindings[rank].seed == bindings[0].seed, origin, ": .seed is ", bindings[0].seed, " on rank 0 and ",
             bindings[rank].seed, " on rank ", rank, ", so replicas would differ. Give every process the same seed");
 
-  const int cores = share_of_cores(own, bindings);
+  // After `attach` to a part of the job, only the launcher knows of the machine's other processes.
+  const LocalPosition launched = find_local_position();
+  const auto is_near = [&](const CpuBinding& binding) { return binding.node == own.node; };
+  int cores = share_of_cores(own, bindings);
+  if (launched.processes > std::count_if(bindings.begin(), bindings.end(), is_near))
+    cores = std::min(cores, static_cast<int>(std::thread::hardware_concurrency() / launched.processes));
   const int threads = options.threads.value_or(level == MPI_THREAD_SINGLE ? 1 : std::max(1, cores));
   transport.set_waiting(options.timeout, threads <= cores);
-  const auto local_rank = std::count_if(bindings.begin(), bindings.begin() + transport.rank(),
-                                        [&](const CpuBinding& binding) { return binding.node == own.node; });
+  const auto local_rank = launched.rank >= 0
+                              ? launched.rank
+                              : std::count_if(bindings.begin(), bindings.begin() + transport.rank(), is_near);
   const RankContext context{.rank = transport.rank(),
                             .ranks = transport.size(),
                             .local_rank = static_cast<int>(local_rank),
@@ -136,11 +143,12 @@ class MpiProcess {
 
     const MpiRank rank = join_job(transport, "launch", options);
     state().running = true;
+    const auto report = [&] { end_mpi_job(failure_message(rank.context)); };
     try {
       World world = make_world(transport, rank.context, rank.threads, rank.spin);
-      run_body(body, world);
+      run_body(body, world, report);
     } catch (...) {
-      end_mpi_job(failure_message(rank.context));
+      report();
     }
     state().running = false;
     transport.leave("returned");

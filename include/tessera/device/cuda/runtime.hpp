@@ -135,6 +135,12 @@ class TESSERA_VISIBLE CudaRuntime final : public DeviceRuntime {
     return rank_ == current<RankDevices>();
   }
 
+  /// The program or another library may have made another GPU the thread's.
+  void make_current() const {
+    if (int now = -1; cudaGetDevice(&now) != cudaSuccess || now != gpu_)
+      check_cuda(cudaSetDevice(gpu_), "cudaSetDevice");
+  }
+
   /// Uninitialised page-locked host memory. Keep it until the copies that use it are done.
   [[nodiscard]] std::shared_ptr<Storage> pinned(std::size_t bytes) {
     run_finished();
@@ -143,6 +149,7 @@ class TESSERA_VISIBLE CudaRuntime final : public DeviceRuntime {
 
   /// Later kernels go to `next`, after those started so far: the rank's kernels form one sequence.
   void switch_stream(cudaStream_t next) {
+    make_current();
     if (next != stream()) CudaEvent(stream()).block(next);
     stream_ = next;
   }
@@ -230,6 +237,7 @@ class TESSERA_VISIBLE CudaRuntime final : public DeviceRuntime {
 
   /// Waits for the compute stream, and throws the first error of a deferred check.
   void synchronize() override {
+    if (!process_.was_forked()) make_current();
     return_borrowed();
     wait_until([&] { return is_ready(cudaStreamQuery(stream()), "cudaStreamQuery"); });
     // An entry of another stream must not hide the checks behind it.
@@ -306,8 +314,10 @@ class TESSERA_VISIBLE CudaRuntime final : public DeviceRuntime {
 
 /// The calling rank's runtime, made on first use, on `gpu` if given. Outside `launch` the thread has one of its own.
 TESSERA_PROCESS_WIDE inline CudaRuntime& cuda_runtime(std::optional<int> gpu = std::nullopt) {
-  if (CudaRuntime* known = current<CudaRuntime>(); known != nullptr && known->serves_caller()) [[likely]]
+  if (CudaRuntime* known = current<CudaRuntime>(); known != nullptr && known->serves_caller()) [[likely]] {
+    known->make_current();
     return *known;
+  }
   auto made = std::make_unique<CudaRuntime>(gpu);
   if (RankDevices* rank = current<RankDevices>()) {
     rank->add(std::move(made));

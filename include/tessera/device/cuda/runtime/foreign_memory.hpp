@@ -6,6 +6,8 @@
 #include <functional>
 #include <memory>
 #include <string_view>
+#include <system_error>
+#include <thread>
 
 #include <tessera/core/error.hpp>
 #include <tessera/core/step_watch.hpp>
@@ -45,12 +47,22 @@ struct ForeignMemory<Cuda> {
     if (ours != theirs) CudaEvent(ours_first ? ours : theirs).block(ours_first ? theirs : ours);
   }
 
+  /// A thread that has never used CUDA seems to be on GPU 0, and switching back there would make a context. So where
+  /// the caller is on another GPU, a new thread waits.
   static void wait_for_gpu(int gpu) noexcept {
-    int before = gpu;
-    ignore_cuda(cudaGetDevice(&before));
-    ignore_cuda(cudaSetDevice(gpu));
-    ignore_cuda(cudaDeviceSynchronize());
-    ignore_cuda(cudaSetDevice(before));
+    const auto wait = [gpu] {
+      ignore_cuda(cudaSetDevice(gpu));
+      ignore_cuda(cudaDeviceSynchronize());
+    };
+    int callers = gpu;
+    ignore_cuda(cudaGetDevice(&callers));
+    if (callers == gpu) return wait();
+    try {
+      std::thread(wait).join();
+    } catch (const std::system_error&) {
+      wait();
+      ignore_cuda(cudaSetDevice(callers));
+    }
   }
 
   /// Only the rank's own thread may use its stream. A loan that ends elsewhere waits for the GPU, as `cudaFree` does.
