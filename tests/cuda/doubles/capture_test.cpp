@@ -227,4 +227,21 @@ TEST_CASE("ranks record together though only one of them meets a new case, and r
   }
 }
 
+TEST_CASE("a rank keeps its cached memory while another one prevents a recording") {
+  const doubles::Machine machine({.gpus = 2});
+  launch({.ranks = 2}, [](World& world) {
+    std::size_t at_start = 0;
+    const auto step = capture([&](const Values& x) {
+      at_start = Cuda::memory().reserved;
+      if (world.rank() == 1) from_values<Values>({1}, std::vector{1.0F});
+      zeros<Values>({1 << 19});
+      return comm::all_reduce(x, world.placement());
+    });
+    const auto x = ones<Values>({1});
+    for (int call = 0; call < 6; ++call) step(x);
+    CHECK(step.replays() == 0);
+    CHECK(at_start == Cuda::memory().reserved);
+  });
+}
+
 }  // namespace tessera::test::doubles_capture

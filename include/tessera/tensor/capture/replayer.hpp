@@ -99,7 +99,8 @@ class Replayer final : public AnyReplayer {
     std::unique_ptr<RecordedStep<D>> graph{};
     std::int64_t replays = 0;
     std::int64_t audit_at = 0;
-    std::string refusal{};  ///< Why it is not recorded again.
+    std::string refusal{};    ///< Why it is not recorded again.
+    bool found_room = false;  ///< For a recording that other ranks have not yet joined.
   };
 
   /// What all ranks have in common.
@@ -133,10 +134,12 @@ class Replayer final : public AnyReplayer {
     return nullptr;
   }
 
-  /// A step that fills the GPU is long enough to do without a graph.
+  /// A step that fills the GPU is long enough to do without a graph. Looking empties the pool's cache, so a rank that
+  /// waits for others to record looks only once.
   static bool has_room(Case& known) {
-    if (!StepGraph<D>::make_room(known.bytes)) known.refusal = "the GPU has too little free memory to record the step";
-    return known.refusal.empty();
+    known.found_room = known.found_room || StepGraph<D>::make_room(known.bytes);
+    if (!known.found_room) known.refusal = "the GPU has too little free memory to record the step";
+    return known.found_room;
   }
 
   /// Recording takes time, so it pauses for ever longer while graphs are lost before they have paid for it.
@@ -196,16 +199,18 @@ class Replayer final : public AnyReplayer {
     if (!why.empty()) return results;
 
     why = "its shapes, modes, options or outer tensors are new, on this rank or another";
+    const bool found_room = known != nullptr && known->found_room;
     if (known != nullptr) forget(*known);
     if (trace->communicates() && !compared) return results;
     if (Case* oldest = oldest_of(most_cases, false)) forget(*oldest);
-    cases_.push_back({std::move(key), std::move(trace), serial(), ++calls_, bytes});
+    cases_.push_back({std::move(key), std::move(trace), serial(), ++calls_, bytes}).found_room = found_room;
     return results;
   }
 
   Variables record(Case& known, ErasedStep step, std::span<const VariablePtr> arguments) {
     const bool audits = std::exchange(known.graph, nullptr) != nullptr;
     if (Case* oldest = oldest_of(most_graphs, true)) drop_graph(*oldest);
+    if (std::exchange(known.found_room, false)) StepGraph<D>::make_room(known.bytes);
     auto trace = std::make_unique<StepTrace<>>(D::name, with_all_ranks_);
     auto graph = std::make_unique<RecordedStep<D>>();
     Variables results;
