@@ -64,6 +64,13 @@ struct Guarded {
   }
 };
 
+struct Clamped {
+  template <class T>
+  TESSERA_HOST_DEVICE T operator()(T x) const {
+    return sqrt(relu(x)) + pow(maximum(x, 0), 0.5) + acos(clamp(x, -1, 1));
+  }
+};
+
 struct Smooth {
   template <class T>
   TESSERA_HOST_DEVICE T operator()(T a, T b) const {
@@ -101,6 +108,14 @@ TEST_CASE("a side that is not chosen, or another operand's infinite slope, makes
     backward_ones(fuse(Guarded{}, a, b));
     expect(compare(values_of(a.grad()), {{1, 3}, {-1, 0, 2.5}}));
     expect(compare(values_of(b.grad()), {{3}, {INFINITY, INFINITY, 0.25}}));
+  });
+}
+
+TEST_CASE("a clamp guards the gradient of a function that is infinitely steep at its bound") {
+  on_ranks(1, [](World& world) {
+    const auto x = leaf<Of<2, S0, float>>(world, {{1, 3}, {-4, -0.6, 4}});
+    backward_ones(fuse(Clamped{}, x));
+    expect(compare(values_of(x.grad()), {{1, 3}, {0, -1.25, 0.5}}, 1e-6));
   });
 }
 

@@ -94,6 +94,13 @@ struct Dual {
     return {function(value), {by<I>().through(function, value)...}};
   }
 
+  /// `result` of this alone, by a function that may be infinitely steep. It is flat wherever this is, so that
+  /// `sqrt(relu(x))` has no 0 times infinity in it.
+  [[nodiscard]] TESSERA_FORMULA Dual steeply(const Dual& result) const {
+    return {result.value,
+            {Slope<V, I>{math::where(by<I>().value == 0, V(0), result.template by<I>().value), by<I>().live}...}};
+  }
+
   TESSERA_FORMULA static Dual either(const Holds& first, const Dual& a, const Dual& b) {
     return {math::where(first.holds, a.value, b.value),
             {Slope<V, I>{math::where(first.holds, a.template by<I>().value, b.template by<I>().value),

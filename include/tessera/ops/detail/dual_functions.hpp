@@ -52,8 +52,8 @@ TESSERA_FORMULA T pow(const A& base, const B& exponent) {
   using V = decltype(T::value);
   const T a = base, b = exponent;
   const V y = math::pow(a.value, b.value);
-  return a.chain(y, math::where(b.value == 0, V(0), b.value * math::pow(a.value, b.value - 1)), b,
-                 math::where(a.value == 0 && b.value >= 0, V(0), y * math::log(a.value)));
+  const T by_base = a.steeply(a.chain(y, math::where(b.value == 0, V(0), b.value * math::pow(a.value, b.value - 1))));
+  return by_base.chain(y, 1, b, math::where(a.value == 0 && b.value >= 0, V(0), y * math::log(a.value)));
 }
 template <class A, class B, class T = Common<A, B>>
 TESSERA_FORMULA T atan2(const A& rise, const B& run) {
@@ -98,7 +98,7 @@ TESSERA_FORMULA T trunc(const T& x) {
 template <AnyDual T>
 TESSERA_FORMULA T sqrt(const T& x) {
   const auto y = math::sqrt(x.value);
-  return x.chain(y, 0.5F / y);
+  return x.steeply(x.chain(y, 0.5F / y));
 }
 template <AnyDual T>
 TESSERA_FORMULA T rsqrt(const T& x) {
@@ -165,10 +165,10 @@ TESSERA_FORMULA T elu(const T& x, double alpha = 1) {
   return x.through(math::Elu{{}, alpha});
 }
 
-#define TESSERA_THROUGH(function, Formula) \
-  template <AnyDual T>                     \
-  TESSERA_FORMULA T function(const T& x) { \
-    return x.through(math::Formula{});     \
+#define TESSERA_THROUGH(function, Formula)        \
+  template <AnyDual T>                            \
+  TESSERA_FORMULA T function(const T& x) {        \
+    return x.steeply(x.through(math::Formula{})); \
   }
 TESSERA_THROUGH(exp2, Exp2)
 TESSERA_THROUGH(expm1, Expm1)
