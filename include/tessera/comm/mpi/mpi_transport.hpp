@@ -87,7 +87,8 @@ class MpiTransport final : public Transport {
 
   void check_alive() const override {
     if (!background_.empty()) poll();
-    if (!has_passed_ || Clock::now() - watched_ < Seconds(0.01)) return;
+    // Even a send that has completed may wait in MPI's buffers for the next call.
+    if (Clock::now() - watched_ < Seconds(0.01)) return;
     watched_ = Clock::now();
     poll();
     end_job_if_left_behind();

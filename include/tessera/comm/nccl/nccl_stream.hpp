@@ -5,9 +5,11 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstddef>
 #include <deque>
 #include <exception>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <thread>
@@ -18,6 +20,7 @@
 #include <tessera/comm/call.hpp>
 #include <tessera/comm/nccl/status.hpp>
 #include <tessera/comm/transport.hpp>
+#include <tessera/comm/watchdog.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/rank_context.hpp>
 #include <tessera/device/cuda/runtime.hpp>
@@ -25,29 +28,36 @@
 
 namespace tessera::detail {
 
-/// Owns a rank's NCCL communicators. They end by abort: unlike `ncclCommDestroy`, that waits for no peer.
+/// Owns a rank's NCCL communicators. They end by abort: unlike `ncclCommDestroy`, that is no collective.
 class NcclCommunicators {
  public:
-  NcclCommunicators() = default;
+  explicit NcclCommunicators(double timeout) : patience_(std::max(timeout, 5.0)) {}
   NcclCommunicators(const NcclCommunicators&) = delete;
   NcclCommunicators& operator=(const NcclCommunicators&) = delete;
   ~NcclCommunicators() { abort(); }
 
-  /// In one group, since the end of one can wait for a kernel of another.
-  void abort() noexcept {
+  /// In one group, since the end of one can wait for a kernel of another. It can wait for streams and peers
+  /// too, and if that takes too long the process ends, with the `cause` of the abort as its last words.
+  void abort(const std::string& cause = "the rank has ended") noexcept {
     if (all.empty()) return;
+    const Watchdog watchdog =
+        deadline(patience_, text(cause, "\nncclCommAbort has not returned after ", patience_, " s"));
     std::ignore = ncclGroupStart();
     for (ncclComm_t each : std::exchange(all, {})) std::ignore = ncclCommAbort(each);
     std::ignore = ncclGroupEnd();
   }
 
   std::vector<ncclComm_t> all;
+
+ private:
+  double patience_;
 };
 
 /// The one stream on which a rank's collectives run, whatever their groups, and the watch over them.
 ///
-/// No NCCL call blocks, so every wait is a poll that can end. Any failure aborts the rank's communicators, which frees
-/// its GPU from the kernels that wait for peers, and ends the job.
+/// No NCCL call blocks, so every wait is a poll that can end. Any failure ends the job, and then aborts the rank's
+/// communicators, which frees its GPU from the kernels that wait for peers. But a CUDA call may block behind such a
+/// kernel, as a launch does when the queue is full, so a watchdog ends the process if the rank misses a time-out.
 class NcclStream {
  public:
   explicit NcclStream(Transport& host) : host_(&host) {}
@@ -71,6 +81,7 @@ class NcclStream {
   ncclComm_t connect(const Group& group, const Call& call, const ncclUniqueId& id) {
     ncclComm_t communicator = nullptr;
     guarded([&] {
+      check_nccl_version();
       ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
       config.blocking = 0;
       const ncclResult_t status = ncclCommInitRankConfig(&communicator, static_cast<int>(group.size()), id,
@@ -104,7 +115,9 @@ class NcclStream {
       settle(communicator, work, "ncclGroupEnd");
       work.end = std::make_shared<const CudaEvent>(stream_.get());
     });
-    return recording != nullptr ? work.end : in_flight_.emplace_back(std::move(work)).end;
+    if (recording != nullptr) return work.end;
+    const std::scoped_lock lock(mutex_);
+    return in_flight_.emplace_back(std::move(work)).end;
   }
 
   ///@{
@@ -115,6 +128,7 @@ class NcclStream {
       watch();
       auto end = std::make_shared<const CudaEvent>(runtime_->stream());
       end->block(stream_.get());
+      const std::scoped_lock lock(mutex_);
       in_flight_.push_back({group, call, std::move(end)});
     });
   }
@@ -132,15 +146,15 @@ class NcclStream {
     try {
       work();
     } catch (const std::exception& error) {
+      host_->fail(error.what());
       // An abort would wait for ever for the graphs that hold the communicators, so it follows a recording's end.
       if (CudaRecording* recording = runtime_->recording()) {
         recording->abandoned = true;
       } else {
         runtime_->release_graphs();
-        communicators_->abort();
-        in_flight_.clear();
+        forget(in_flight_.size());
+        communicators_->abort(error.what());
       }
-      host_->fail(error.what());
       throw;
     }
   }
@@ -150,12 +164,13 @@ class NcclStream {
 
   /// How often the work in flight is looked at.
   static constexpr std::chrono::milliseconds watch_interval{20};
+  /// The seconds past a time-out that the watchdog leaves to the rank, which can throw.
+  static constexpr double grace = 3;
 
   struct Work {
     Group group;
     Call call;
     std::shared_ptr<const CudaEvent> end{};
-    std::optional<Clock::time_point> overdue_since{};  ///< When it was first seen to be the oldest unfinished.
 
     friend std::string to_string(const Work& work) {
       return waiting_text(work.group.ranks[work.group.self], work.group.ranks, work.call);
@@ -180,11 +195,14 @@ class NcclStream {
     for (ncclComm_t each : communicators_->all) status_of(each, work, "NCCL");
   }
 
+  [[nodiscard]] std::string stall_text(const Work& work, const char* function) const {
+    return text("time-out after ", timeout_, " s: ", work, ". Every rank has called it, but ", function,
+                " has not finished: a GPU or a link may have stalled. NCCL_DEBUG=INFO tells more. If the wait is meant "
+                "to be that long, raise launch's .timeout");
+  }
+
   void check_deadline(Clock::time_point since, const Work& work, const char* function) const {
-    require(Clock::now() - since <= std::chrono::duration<double>(timeout_), "time-out after ", timeout_, " s: ", work,
-            ". Every rank has called it, but ", function,
-            " has not finished: a GPU or a link may have stalled. NCCL_DEBUG=INFO tells more. If the wait is meant to "
-            "be that long, raise launch's .timeout");
+    if (Clock::now() - since > std::chrono::duration<double>(timeout_)) fail(stall_text(work, function));
   }
 
   /// Waits until the last call has taken effect. That needs the peers' hosts, and no GPU.
@@ -207,23 +225,55 @@ class NcclStream {
     const Clock::time_point now = Clock::now();
     if (now - watched_ < watch_interval) return;
     watched_ = now;
-    while (in_flight_.size() > 1 && in_flight_.front().end->done()) in_flight_.pop_front();
+    while (in_flight_.size() > 1 && in_flight_.front().end->done()) forget(1);
     Work& oldest = in_flight_.front();
     const bool done = oldest.end->done();  // Asked first: a kernel that fails may end too.
     check_errors(oldest);
-    if (done) return in_flight_.pop_front();
-    if (!oldest.overdue_since) oldest.overdue_since = now;
-    check_deadline(*oldest.overdue_since, oldest, "NCCL");
+    if (done) return forget(1);
+    if (!overdue_since_) overdue_since_ = now;
+    check_deadline(*overdue_since_, oldest, "NCCL");
+  }
+
+  void forget(std::size_t oldest) {
+    overdue_since_.reset();
+    const std::scoped_lock lock(mutex_);
+    for (; oldest > 0; --oldest) in_flight_.pop_front();
+  }
+
+  /// On the watchdog's thread, which may not call NCCL or MPI beside the rank's.
+  void look_for_stall() {
+    const Watchdog own =
+        deadline(timeout_ + grace, text("time-out after ", timeout_, " s: GPU ", gpu_, " does not answer on rank ",
+                                        rank_, ". See nvidia-smi and dmesg"));
+    std::unique_lock lock(mutex_);
+    const std::deque<Work> queued = in_flight_;
+    lock.unlock();
+    if (queued.empty() || cudaSetDevice(gpu_) != cudaSuccess) return;
+    for (const Work& work : queued) {
+      if (cudaEventQuery(work.end->get()) != cudaErrorNotReady) continue;
+      if (suspect_.lock() != work.end) suspected_ = Clock::now();
+      suspect_ = work.end;
+      if (Clock::now() - suspected_ > std::chrono::duration<double>(timeout_ + grace))
+        end_process(stall_text(work, "NCCL"));
+      return;
+    }
   }
 
   Transport* host_;
   CudaRuntime* runtime_ = &cuda_runtime();
   double timeout_ = current<RankContext>()->timeout;
+  int rank_ = current<RankContext>()->rank;
+  int gpu_ = runtime_->gpu();
   int exceptions_ = std::uncaught_exceptions();
   Stream stream_{highest_priority()};  // Peers wait for its kernels, so they go first.
-  std::shared_ptr<NcclCommunicators> communicators_ = std::make_shared<NcclCommunicators>();
+  std::shared_ptr<NcclCommunicators> communicators_ = std::make_shared<NcclCommunicators>(timeout_);
   std::deque<Work> in_flight_;
+  std::mutex mutex_;  // Over the rank's changes of `in_flight_`, and the watchdog's reads.
   Clock::time_point watched_;
+  std::optional<Clock::time_point> overdue_since_;  // When the oldest work was first seen to be unfinished.
+  std::weak_ptr<const CudaEvent> suspect_;          // The same for the watchdog.
+  Clock::time_point suspected_;
+  Watchdog watchdog_{timeout_ / 4, [this] { look_for_stall(); }};
 };
 
 }  // namespace tessera::detail
