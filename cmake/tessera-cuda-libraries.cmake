@@ -60,6 +60,14 @@ if(NOT TARGET tessera_vendor::cudnn)
   set(tessera_cuda_missing "tessera::cuda needs cuDNN 9, which was not found. Add its folder to CMAKE_PREFIX_PATH.")
 elseif(NOT TARGET tessera_vendor::nccl)
   set(tessera_cuda_missing "tessera::cuda needs NCCL 2, which was not found. Add its folder to CMAKE_PREFIX_PATH.")
+else()
+  file(STRINGS "${NCCL_INCLUDE_DIR}/nccl.h" _tessera_nccl REGEX "define NCCL_M(AJ|IN)OR ")
+  string(REGEX MATCHALL "[0-9]+" _tessera_nccl "${_tessera_nccl}")
+  list(JOIN _tessera_nccl . _tessera_nccl)
+  if(_tessera_nccl VERSION_LESS 2.27)
+    set(tessera_cuda_missing
+        "tessera::cuda needs NCCL 2.27 or later, and ${NCCL_INCLUDE_DIR} has ${_tessera_nccl}. Set NCCL_INCLUDE_DIR and NCCL_LIBRARY.")
+  endif()
 endif()
 
 # CMake learnt in 3.25.2 that nvcc speaks C++20.
