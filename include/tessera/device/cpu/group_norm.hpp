@@ -39,8 +39,9 @@ struct GroupSlab {
       for (std::int64_t i = slabs.begin; i < slabs.end; ++i) {
         const Range groups{i * step, std::min((i + 1) * step, all.all_groups())};
         const std::int64_t planes = groups.size() * all.width;
-        body({groups, groups.begin * all.width, groups.begin * all.width * all.pixels,
-              rows ? ChannelShape{all.pixels, planes, 1} : ChannelShape{1, planes, all.pixels}, shared, past_caches});
+        // Named, since nvcc 13 crashes on this choice inside the braces below.
+        const ChannelShape shape = rows ? ChannelShape{all.pixels, planes, 1} : ChannelShape{1, planes, all.pixels};
+        body({groups, groups.begin * all.width, groups.begin * all.width * all.pixels, shape, shared, past_caches});
       }
       if (past_caches) finish_stores_past_caches();
     };
