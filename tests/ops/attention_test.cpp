@@ -128,7 +128,8 @@ TEST_CASE("a captured step follows the values of masks, positions and labels") {
     auto cache = make_tensor<Features>(all, sample({2, 5, 4}));
     const auto body = [&](const PerSample& offsets, const PerToken& numbers) {
       update_cache_(cache, rotary_embedding(x, numbers, 2), offsets);
-      const auto y = multi_head_attention(x, cache, cache, 2, {.is_causal = true}, {.bias = bias, .query_offsets = offsets});
+      const auto y =
+          multi_head_attention(x, cache, cache, 2, {.is_causal = true}, {.bias = bias, .query_offsets = offsets});
       backward(linear_cross_entropy(to_global<B>(y), table, numbers));
       const auto gradient = bias.grad();
       bias.zero_grad();

@@ -30,7 +30,8 @@ Shape<N> broadcast_or_fail(std::string_view op, const First& first, const Shapes
   }
   const auto common = detail::broadcast_shape({Dims(first), Dims(shapes)...});
   if (!common) {
-    fail(op, ": shapes ", first, text(" and ", shapes)..., " do not broadcast. From the last axis on, extents must be equal or 1");
+    fail(op, ": shapes ", first, text(" and ", shapes)...,
+         " do not broadcast. From the last axis on, extents must be equal or 1");
   }
   return common->template as_shape<N>();
 }
