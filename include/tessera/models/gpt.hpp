@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cmath>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -21,6 +22,7 @@
 #include <tessera/ops/cross_entropy.hpp>
 #include <tessera/ops/dropout.hpp>
 #include <tessera/ops/gelu.hpp>
+#include <tessera/ops/linear_cross_entropy.hpp>
 #include <tessera/ops/reshape.hpp>
 #include <tessera/parallel/strategy.hpp>
 #include <tessera/tensor/op.hpp>
@@ -245,14 +247,20 @@ class Gpt : public nn::ParallelModule<D, S> {
   }
 
   /// The mean cross-entropy of `labels` [batch, tokens], which are the next tokens, or -100 for none. Split logits are
-  /// never gathered, and the loss of a 16-bit model is `float`.
+  /// never gathered. The loss of a 16-bit model is `float`, and wider logits exist only a few at a time.
   template <GlobalTensor X, GlobalTensor L>
   Loss loss(const X& tokens, const L& labels) const {
     require(labels.shape() == tokens.shape(), "Gpt::loss: the tokens are ", tokens.shape(), ", but the labels ",
             labels.shape(), ". Give one label for each token");
     const auto weight = output_weight();
-    const auto logits = linear(flatten<0, 1>(features(to_stage<Batch>(tokens, stages_.first()))), weight);
-    return cross_entropy<Reduction::mean, Wide<T>>(logits, flatten(to_stage<Batch>(labels, stages_.last())));
+    const Activations x = features(to_stage<Batch>(tokens, stages_.first()));
+    const auto next = to_stage<Batch>(labels, stages_.last());
+    // Keeping 16-bit logits saves the product that would make them again in backward.
+    if constexpr (std::same_as<T, Wide<T>>) {
+      return linear_cross_entropy(x, weight, next);
+    } else {
+      return cross_entropy<Reduction::mean, Wide<T>>(linear(flatten<0, 1>(x), weight), flatten(next));
+    }
   }
 
   /// An empty cache for `batch` sequences of up to `capacity` tokens.
