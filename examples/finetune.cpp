@@ -31,7 +31,7 @@
 #include "photo_sets.hpp"
 #include "photos.hpp"
 #include "progress.hpp"
-#include "recipe.hpp"
+#include "photo_recipe.hpp"
 
 using namespace tessera;
 
@@ -60,7 +60,7 @@ io::Metadata recipe_of(const Settings& settings, const Subset& training) {
   const bool pretrained = !settings.weights.empty();
   return {{"classes", describe_classes(training.classes())},
           {"training photos", describe_photos(training, settings.photos.training)},
-          {"--weights", pretrained ? describe_weights(io::Reader(settings.weights)) : "none"},
+          {"--weights", pretrained ? describe_backbone(io::Reader(settings.weights)) : "none"},
           {"--model", pretrained ? "that of the weights" : settings.model},
           {"--batch", std::to_string(settings.batch)},
           {"--dtype", real_name},

@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include <tessera/io/checkpoint.hpp>
 #include <tessera/io/lora.hpp>
@@ -19,6 +20,7 @@
 #include "device.hpp"
 #include "folder_lock.hpp"
 #include "progress.hpp"
+#include "recipe.hpp"
 
 #ifdef WITH_MPI
 #include <tessera/mpi.hpp>  // Under mpirun, each process is a rank.
@@ -35,6 +37,16 @@ struct Settings {
   std::optional<double> lr;
   bool pack = false, recompute = false;
 };
+
+/// What must be the same for a run to go on. The loader knows its texts by itself.
+io::Metadata recipe_of(const Settings& settings) {
+  const auto in_first_block = [](std::string_view name) { return name.find("layers.0.") != std::string_view::npos; };
+  return {{"--model", describe_weights(io::Reader(settings.model), in_first_block)},
+          {"--lora", std::to_string(settings.lora)},
+          {"--batch", std::to_string(settings.batch)},
+          {"--length", std::to_string(settings.length)},
+          {"--pack", settings.pack ? "on" : "off"}};
+}
 
 template <nn::Strategy S>
 void train(const World& world, const nn::StagesFor<S>& stages, const Settings& settings,
@@ -76,6 +88,8 @@ void train(const World& world, const nn::StagesFor<S>& stages, const Settings& s
 
   const io::Checkpoint run{{"model", learned}, {"optimizer", optimizer}, {"loader", loader}};
   const std::filesystem::path checkpoint = settings.out / "checkpoint.safetensors";
+  const io::SaveOptions with_recipe{.metadata = recipe_of(settings)};
+  if (exists(checkpoint)) check_recipe(io::Reader(checkpoint), with_recipe.metadata);
   if (run.resume(checkpoint, {.skip = {"optimizer.groups.*"}}) && world.rank() == 0)  // --lr wins.
     std::printf("resuming after step %ld of %ld\n", long{optimizer.steps()}, long{steps});
   validate();
@@ -91,9 +105,9 @@ void train(const World& world, const nn::StagesFor<S>& stages, const Settings& s
       const double value = item(to_global<Broadcast>(loss, all));
       require(std::isfinite(value), "the loss is ", value, " at step ", optimizer.steps(), ". Give a lower --lr");
       if (world.rank() == 0) progress.update(optimizer.steps(), label, value, batch.targets);
-      if (optimizer.steps() % settings.save_every == 0) run.save(checkpoint);
+      if (optimizer.steps() % settings.save_every == 0) run.save(checkpoint, with_recipe);
     }
-    run.save(checkpoint);
+    run.save(checkpoint, with_recipe);
     progress.finish();
     validate();
   }

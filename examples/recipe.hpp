@@ -2,22 +2,14 @@
 
 #include <zlib.h>
 
-#include <algorithm>
 #include <array>
-#include <cstddef>
-#include <cstdint>
 #include <cstdio>
-#include <filesystem>
-#include <fstream>
 #include <string>
 #include <string_view>
-#include <system_error>
 #include <vector>
 
 #include <tessera/io/reader.hpp>
 #include <tessera/tessera.hpp>
-
-#include "photo_sets.hpp"
 
 // What a run is trained on, as texts in its checkpoint, so that no other run takes that checkpoint for its own.
 
@@ -42,37 +34,12 @@ class Checksum {
   uLong sum_ = 0;
 };
 
-inline std::string describe_classes(const std::vector<std::string>& classes) {
-  Checksum sum;
-  for (const std::string& name : classes) sum.add(name);
-  return std::to_string(classes.size()) + " names with " + sum.text();
-}
-
-/// By every photo's size and its name below `root`, and by the first bytes of a thousand. Moving or copying the folder
-/// changes nothing.
-inline std::string describe_photos(const Subset& photos, const std::filesystem::path& root) {
-  Checksum sum;
-  std::string start(std::size_t{1} << 16U, '\0');
-  for (std::int64_t i = 0; i < photos.size(); ++i) {
-    const std::filesystem::path path = photos.path(static_cast<std::size_t>(i));
-    std::error_code left_to_the_loader;
-    const std::uintmax_t bytes = file_size(path, left_to_the_loader);
-    sum.add(path.lexically_relative(root).native());
-    sum.add(std::to_string(bytes));
-    if (left_to_the_loader || i % (photos.size() / 1000 + 1) != 0) continue;
-    std::ifstream file(path, std::ios::binary);
-    file.read(start.data(), std::ssize(start));
-    sum.add({start.data(), static_cast<std::size_t>(file.gcount())});
-  }
-  return std::to_string(photos.size()) + " with " + sum.text();
-}
-
-/// By the values of a network's layers before its classifier, wherever the file is and however it is cut up.
-inline std::string describe_weights(const tessera::io::Reader& weights) {
+/// By the values of the tensors for whose names `counts` holds, wherever the file is and however it is cut up.
+inline std::string describe_weights(const tessera::io::Reader& weights, bool (*counts)(std::string_view name)) {
   using namespace tessera;
   Checksum sum;
   for (const auto& [name, stored] : weights) {
-    if (name.starts_with("fc.") || name.starts_with("head.") || name.starts_with("classifier.")) continue;
+    if (!counts(name)) continue;
     if (stored.shape().size() == 1) sum.add(to_vector(io::read<Tensor<Cpu, float, Contiguous<1>, Local>>(stored)));
     if (stored.shape().size() == 2) sum.add(to_vector(io::read<Tensor<Cpu, float, Contiguous<2>, Local>>(stored)));
     if (stored.shape().size() == 4) sum.add(to_vector(io::read<Tensor<Cpu, float, Contiguous<4>, Local>>(stored)));

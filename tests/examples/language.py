@@ -93,3 +93,8 @@ with tempfile.TemporaryDirectory() as temporary:
         process.kill()
     resumed = run(*lora, "--out", root / "killed", "--strategy", "tensor", "--ranks", 2)
     assert "resuming after step" in resumed and close(validation_losses(resumed)[-1:], whole[-1:]), (resumed, whole)
+
+    # Adapters mean nothing on other weights, so those are no way to go on.
+    write_model(root / "other")
+    other = [root / "other" if word == root / "model" else word for word in lora]
+    assert re.search("--model: .* then, .* now", refusal(*other, "--out", root / "killed"))
