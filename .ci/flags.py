@@ -12,7 +12,7 @@ THOROUGH = bool(os.environ.get("TESSERA_TEST_THOROUGH"))  # No shortcuts. `.ci/s
 MPI_FLAGS = subprocess.run(["mpicxx", "-show"], check=True, stdout=subprocess.PIPE, text=True).stdout.split()
 FLAGS = [
     "-std=c++20", "-Wall", "-Wextra", "-Werror", f"-I{ROOT}/include", f"-I{ROOT}/tests",
-    f'-DTESSERA_TEST_DIR="{ROOT}/tests"', "-DDOCTEST_CONFIG_SUPER_FAST_ASSERTS",
+    f'-DTESSERA_TEST_DIR="{ROOT}/tests"', "-DDOCTEST_CONFIG_SUPER_FAST_ASSERTS", "-isystem/usr/include/nifti", "-DWITH_NIFTI",
     *(f"-isystem{flag[2:]}" for flag in MPI_FLAGS if flag.startswith("-I")),
 ]
 

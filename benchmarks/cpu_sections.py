@@ -16,7 +16,7 @@ from workers import summary
 LARGE_PHOTOS = pathlib.Path("/usr/share/backgrounds/mate/nature")
 GFLOP_AN_IMAGE = 24.3  # A ResNet-50 training step, by direct convolution.
 SECTIONS = ["training", "gpt", "decoding", "lora", "loader", "tokenize", "dispatch", "construction", "checkpoints",
-            "background_save", "gemm", "all_reduce",
+            "background_save", "split_sample", "gemm", "all_reduce",
             "models", "operators", "everyday", "swin", "attention", "fashion_mnist", "build_time"]
 
 
@@ -151,6 +151,20 @@ class CpuBenchmarks(LanguageModelSections, Harness):
             lines = output_of(self.programs / "background_save", "--file", f"{folder}/run.safetensors").splitlines()
         return [{"layout": layout, **dict(zip(["mb", "copy", "stall", "save"], map(float, figures)))}
                 for layout, *figures in map(str.split, lines)]
+
+    def split_sample(self):
+        """One rank and two take turns. Four only show their memory."""
+        rows = []
+        for sample in ["volume", "sequence"]:
+            steps = {1: [], 2: [], 4: []}
+            for ranks in [1, 2] * self.args.rounds + [4]:
+                line = output_of(self.programs / "split_sample", sample, "--ranks", str(ranks))
+                steps[ranks].append(dict(zip(["ms", "loss", "mb"], map(float, line.split()))))
+                if abs(steps[ranks][-1]["loss"] - steps[1][0]["loss"]) > 1e-3:
+                    sys.exit(f"The second step on a {sample} has another loss on {ranks} ranks than on one: {steps}")
+            rows.append({"sample": sample, "mb": {ranks: each[0]["mb"] for ranks, each in steps.items()},
+                         "times": {ranks: summary([step["ms"] for step in steps[ranks]]) for ranks in [1, 2]}})
+        return rows
 
     def all_reduce(self):
         if not (self.programs / "all_reduce").exists():

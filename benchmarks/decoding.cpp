@@ -57,6 +57,7 @@ double read_seconds(std::int64_t bytes) {
 double token_seconds(const Model& model, std::int64_t context, std::int64_t tokens) {
   using Clock = std::chrono::steady_clock;
   std::vector<std::int64_t> prompt;
+  prompt.reserve(static_cast<std::size_t>(context));
   for (std::int64_t i = 0; i < context; ++i) prompt.push_back(i * 7919 % model.options().vocabulary);
   std::vector<Clock::time_point> times;
   const auto note_time = [&](std::size_t /*prompt*/, std::int64_t /*token*/) { times.push_back(Clock::now()); };

@@ -210,7 +210,7 @@ void activations_and_losses(const Table& table) {
 /// Six elementwise ops.
 struct Chain {
   template <class T>
-  T operator()(T x, T gate, T shift) const {
+  T operator()(const T& x, const T& gate, const T& shift) const {
     return tanh(x * sigmoid(gate) + shift) * x - gate;
   }
 };

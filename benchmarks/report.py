@@ -103,6 +103,16 @@ def background_save(rows):
                    f"{row['stall'] / row['copy']:.2f}", f"{row['save']:,.0f}"] for row in rows])
 
 
+def split_sample(rows):
+    def cells(sample, times, mb):
+        (alone, halved), (whole, _, quartered) = times.values(), mb.values()
+        return [sample.capitalize(), timed(alone), timed(halved), f"{halved['ms'] / alone['ms']:.2f}", f"{whole:,.0f}",
+                f"{quartered:,.0f}", f"{quartered / whole:.1%}"]
+
+    return table(["Sample", "1 rank, ms", "2 ranks, ms", "2 over 1", "1 rank, MB", "Each of 4, MB", "4 over 1"],
+                 [cells(**row) for row in rows])
+
+
 TABLES = {
     "training": training,
     "gpt": gpt,
@@ -119,6 +129,7 @@ TABLES = {
     "construction": beside_peers,
     "checkpoints": checkpoints,
     "background_save": background_save,
+    "split_sample": split_sample,
     "gemm": gemm,
     "all_reduce": all_reduce,
     "fashion_mnist": lambda sides: table(["Side", "Seconds", "Test accuracy"],

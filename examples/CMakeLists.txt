@@ -20,6 +20,25 @@ foreach(source IN LISTS examples)
     tessera_add_test(examples/${name} example_${name})
   endif()
 endforeach()
+
+# Debian's NIFTIConfig.cmake fails without tools that its development package does not bring.
+find_path(NIFTI_INCLUDE_DIR nifti2_io.h PATH_SUFFIXES nifti)
+find_library(NIFTI_LIBRARY nifti2)
+find_library(NIFTI_ZNZ_LIBRARY znz)
+if(NIFTI_INCLUDE_DIR AND NIFTI_LIBRARY AND NIFTI_ZNZ_LIBRARY)
+  add_library(example_nifti INTERFACE)
+  target_include_directories(example_nifti SYSTEM INTERFACE "${NIFTI_INCLUDE_DIR}")
+  target_link_libraries(example_nifti INTERFACE "${NIFTI_LIBRARY}" "${NIFTI_ZNZ_LIBRARY}")
+  target_compile_definitions(example_nifti INTERFACE WITH_NIFTI)
+  target_link_libraries(example_unet3d PRIVATE example_nifti)
+  if(TESSERA_BUILD_TESTS)
+    tessera_add_test(examples/unet3d/scans "${TESSERA_PYTHON}" "${PROJECT_SOURCE_DIR}/tests/examples/unet3d.py"
+                     $<TARGET_FILE:example_unet3d>)
+  endif()
+else()
+  message(WARNING "The example unet3d will not read scans: the NIfTI library was not found.")
+endif()
+
 if(TESSERA_BUILD_TESTS)
   set_tests_properties(examples/getting_started PROPERTIES PASS_REGULAR_EXPRESSION "^9[0-9][0-9] of 1000 right")
   tessera_add_test(examples/finetune "${TESSERA_PYTHON}" "${PROJECT_SOURCE_DIR}/tests/examples/finetune.py"

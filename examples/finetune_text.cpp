@@ -131,7 +131,7 @@ int main(int argc, char** argv) try {
       ->check(CLI::ExistingFile);
   flags.add_option("--out", settings.out, "The folder for the checkpoint and the result")->required();
   flags.add_option("--strategy", settings.strategy, "hybrid is tensor parallel within pairs of ranks")
-      ->check(CLI::IsMember({"data", "zero1", "zero3", "tensor", "pipeline", "hybrid"}));
+      ->check(CLI::IsMember({"data", "zero1", "zero3", "tensor", "pipeline", "hybrid", "context"}));
   const auto add_count = [&](const std::string& name, auto& value, const std::string& help) {
     flags.add_option(name, value, help)->check(CLI::Range(name == "--lora" ? 0 : 1, 1'000'000'000).description(""));
   };
@@ -169,6 +169,7 @@ int main(int argc, char** argv) try {
     const auto run = [&]<class S>(S, const auto& stages) { train<S>(world, stages, settings, training, validation); };
     if (settings.strategy == "zero3") return run(nn::Zero3{}, world.placement());
     if (settings.strategy == "tensor") return run(nn::TensorParallel{}, world.placement());
+    if (settings.strategy == "context") return run(nn::ContextParallel{}, world.placement());
     if (settings.strategy == "hybrid") return run(nn::Hybrid<>{}, nn::Hybrid<>::place(world));
     run(nn::DataParallel{}, nn::Pipeline::place(world, settings.strategy == "pipeline" ? world.size() : 1));
   });

@@ -1,24 +1,40 @@
 #pragma once
 
+#include <concepts>
+#include <cstdint>
+#include <type_traits>
 #include <vector>
 
 #include <tessera/tessera.hpp>
 
 #include "device.hpp"
 
-/// A small 3-D U-Net that sorts the voxels of grey volumes into three classes.
+/// A small 3-D U-Net that sorts the voxels of volumes into classes. It takes them split by sample or along the depth.
 namespace unet3d {
 
 using namespace tessera;
 
-using Volumes = Tensor<Device, float, ChannelsLast<5>, Split<0>>;
+/// [batch, channels, depth, height, width].
+template <class S>
+using VolumesIn = Tensor<Device, float, ChannelsLast<5>, S>;
+/// [batch, depth, height, width], for volumes that lie as `S`.
+template <class S>
+using LabelsIn =
+    Tensor<Device, std::int64_t, Contiguous<4>, std::conditional_t<std::same_as<S, Split<2>>, Split<1>, S>>;
+using Volumes = VolumesIn<Split<0>>;
+
+template <class S>
+struct Batch {
+  VolumesIn<S> volumes;
+  LabelsIn<S> labels;
+};
 
 /// A convolution, batch norm and a ReLU.
 struct Layer : nn::Module<Device> {
   nn::Conv3d<Device, float> conv;
   nn::SyncBatchNorm<Device, float> norm;
 
-  Layer(const Placement<1>& all, int in, int out)
+  Layer(const Placement<1>& all, std::int64_t in, std::int64_t out)
       : conv(all, in, out, 3, {.padding = 1, .bias = false}), norm(all, out) {}
 
   void describe(nn::Members<Device>& members) const override {
@@ -26,7 +42,10 @@ struct Layer : nn::Module<Device> {
     members.child("norm", norm);
   }
 
-  Volumes operator()(const Volumes& x) const { return norm.relu(conv(x)); }
+  template <AnyTensor X>
+  X operator()(const X& x) const {
+    return norm.relu(conv(x));
+  }
 };
 
 struct UNet : nn::Module<Device> {
@@ -35,11 +54,11 @@ struct UNet : nn::Module<Device> {
   std::vector<Layer> up;
   nn::Conv3d<Device, float> classifier;
 
-  explicit UNet(const Placement<1>& all)
-      : down{{all, 1, 8}, {all, 8, 16}, {all, 16, 32}},
+  explicit UNet(const Placement<1>& all, std::int64_t channels = 1, std::int64_t classes = 3)
+      : down{{all, channels, 8}, {all, 8, 16}, {all, 16, 32}},
         widen{{all, 32, 16, 2, {.stride = 2}}, {all, 16, 8, 2, {.stride = 2}}},
         up{{all, 32, 16}, {all, 16, 8}},
-        classifier(all, 8, 3, 1) {}
+        classifier(all, 8, classes, 1) {}
 
   void describe(nn::Members<Device>& members) const override {
     members.child("down", down);
@@ -48,11 +67,13 @@ struct UNet : nn::Module<Device> {
     members.child("classifier", classifier);
   }
 
-  Volumes operator()(const Volumes& x) const {
-    const Volumes full = down[0](x);
-    const Volumes half = down[1](max_pool3d(full));
-    const Volumes quarter = down[2](max_pool3d(half));
-    const Volumes merged = up[0](cat<1>(half, widen[0](quarter)));
+  /// The extents of `x` are multiples of 4.
+  template <AnyTensor X>
+  X operator()(const X& x) const {
+    const X full = down[0](x);
+    const X half = down[1](max_pool3d(full));
+    const X quarter = down[2](max_pool3d(half));
+    const X merged = up[0](cat<1>(half, widen[0](quarter)));
     return classifier(up[1](cat<1>(full, widen[1](merged))));
   }
 };

@@ -6,6 +6,7 @@
 #include <tessera/op/deferred_check.hpp>
 #include <tessera/op/function.hpp>
 #include <tessera/op/gemm.hpp>
+#include <tessera/op/halo.hpp>
 #include <tessera/op/kernels.hpp>
 #include <tessera/ops/detail/axes.hpp>
 #include <tessera/ops/elementwise.hpp>

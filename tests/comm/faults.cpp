@@ -90,7 +90,7 @@ int main(int argc, char** argv) try {
   if (fault == "other_seed") launch({.seed = is_second ? 7U : 0U}, [](World&) {});
   if (fault == "never_launches" && is_second) hang();
   if (fault == "never_launches") launch({.timeout = 1}, [](World&) {});
-  const int ranks = test::under_mpirun() ? detail::find_launcher().processes : 3;
+  const int ranks = test::under_mpirun() ? static_cast<int>(detail::find_launcher().processes) : 3;
   test::on_ranks(ranks, [](World&) {});
   if (fault == "exits_between_launches" && is_second) return EXIT_SUCCESS;
   test::on_ranks(ranks, [&](World& world) { run(fault, world); }, {.timeout = fault == "never_arrives" ? 1.5 : 1800});

@@ -37,6 +37,7 @@ unsigned communicating_axes() {
   if constexpr (requires { Op::reduces_across; }) axes |= Op::reduces_across;
   if constexpr (requires { Op::gathers_across; }) axes |= Op::gathers_across;
   if constexpr (requires { Op::exchanges_across; }) axes |= Op::exchanges_across;
+  axes |= detail::halo_axes_of<Op>();
   if constexpr (requires { &Op::operand_boundary; }) axes |= axis_set(Op::shifted_axis);
   return axes;
 }

@@ -79,7 +79,7 @@ with tempfile.TemporaryDirectory() as temporary:
     lora = [*job, "--lora", 2, "--pack", "--length", 16, "--micro-batches", 2]
     alone = validation_losses(run(*lora, "--out", root / "lora"))
     assert len(alone) == 2 and alone[1] < alone[0] - 0.3, alone
-    for strategy, ranks in {"data": 3, "zero1": 2, "zero3": 2, "tensor": 3, "pipeline": 2, "hybrid": 4}.items():
+    for strategy, ranks in {"data": 3, "zero1": 2, "zero3": 2, "tensor": 3, "pipeline": 2, "hybrid": 4, "context": 3}.items():
         losses = validation_losses(run(*lora, "--out", root / strategy, "--strategy", strategy, "--ranks", ranks))
         assert close(losses, alone), (strategy, losses, alone)
     write = [GENERATE, "--model", root / "model", "--prompt", "one", "--tokens", 8]

@@ -78,10 +78,10 @@ TEST_CASE("atan2 and logaddexp") {
   CHECK(test::sweep(detail::FusedFor<detail::Atan2, Rows, Row>{}, torch().operands("atan2")));
   CHECK(test::sweep(detail::FusedFor<detail::LogAddExp, Rows, Row>{}, torch().operands("logaddexp")));
   on_ranks(1, [](World& world) {
-    const auto a = leaf<Rows>(world, {{1, 3}, {-INFINITY, INFINITY, 0}});
-    const auto y = logaddexp(a, make_tensor<Row>(world.placement(), {{3}, {-INFINITY, INFINITY, 0}}));
+    const auto a = leaf<Rows>(world, {{1, 3}, {-HUGE_VAL, HUGE_VAL, 0}});
+    const auto y = logaddexp(a, make_tensor<Row>(world.placement(), {{3}, {-HUGE_VAL, HUGE_VAL, 0}}));
     backward_ones(y);
-    expect(compare(values_of(y), {{1, 3}, {-INFINITY, INFINITY, std::log(2.0)}}, 1e-15));
+    expect(compare(values_of(y), {{1, 3}, {-HUGE_VAL, HUGE_VAL, std::log(2.0)}}, 1e-15));
     expect(values_of(a.grad()).data[2] == 0.5);
   });
 }

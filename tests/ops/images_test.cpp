@@ -56,9 +56,9 @@ TEST_CASE("group norm keeps its digits far from zero, and a NaN in its group") {
     };
     const Values want{{2, 2, 1, 2}, {nan, nan, -1, 1, 0, 0, 1, -1}};
     const Values far{want.shape, {nan, 1, 1e15, 1e15 + 1, 0.1, 0.1, 3, 2}};
-    expect(compare(norm.operator()<Planar>(far), want, 1e-12));
-    expect(compare(norm.operator()<Packed>(far), want, 1e-12));
-    expect(compare(norm.operator()<Half16>({want.shape, {infinity, 1, 2000, 2001, 7, 7, 6e4, -6e4}}), want));
+    expect(compare(norm.template operator()<Planar>(far), want, 1e-12));
+    expect(compare(norm.template operator()<Packed>(far), want, 1e-12));
+    expect(compare(norm.template operator()<Half16>({want.shape, {infinity, 1, 2000, 2001, 7, 7, 6e4, -6e4}}), want));
   });
 }
 
@@ -68,9 +68,9 @@ TEST_CASE("group norm sends three numbers a group if the pixels are split, and o
       const auto x = leaf<X>(world, sample({2, 6, 4, 4}));
       return traffic_of(world, [&] { backward_ones(group_norm(x, 2)); });
     };
-    expect(run.operator()<Planar>().calls() == 0);
-    expect(run.operator()<Of<4, S1>>().calls() == 0);
-    const Traffic pixels = run.operator()<Of<4, S2>>();
+    expect(run.template operator()<Planar>().calls() == 0);
+    expect(run.template operator()<Of<4, S1>>().calls() == 0);
+    const Traffic pixels = run.template operator()<Of<4, S2>>();
     expect(pixels.calls() == 2 && pixels.bytes() == 4 * (3 + 2) * 8);
   });
 }

@@ -84,7 +84,7 @@ TEST_CASE("cross_entropy with soft labels") {
       torch(), "soft_grid", [](auto x, auto y, auto w) { return cross_entropy(x, y, w, {.label_smoothing = 0.2}); }));
   CHECK(test::sweep(detail::FusedFor<detail::SoftLabelTerm, Batch, Batch>{}, torch().operands("soft")));
   on_ranks(2, [&](World& world) {
-    const auto masked = leaf<Batch>(world, {{1, 3}, {0, -INFINITY, 0}});
+    const auto masked = leaf<Batch>(world, {{1, 3}, {0, -HUGE_VAL, 0}});
     const auto loss = plain(masked, make_tensor<Batch>(world.placement(), {{1, 3}, {1, 0, 0}}));
     backward(loss);
     expect(compare(values_of(loss), {{}, {std::log(2.0)}}, 1e-15));

@@ -161,6 +161,17 @@ constexpr std::int64_t ceil_div(std::int64_t a, std::int64_t b) { return (a + b 
   }
 }
 
+/// A half-open range of indices.
+struct Range {
+  std::int64_t begin = 0;  ///< The first.
+  std::int64_t end = 0;    ///< The one after the last.
+
+  /// How many there are.
+  [[nodiscard]] constexpr std::int64_t size() const { return end - begin; }
+  /// Compares both ends.
+  friend constexpr bool operator==(const Range&, const Range&) = default;
+};
+
 }  // namespace kit
 
 namespace detail {
@@ -172,15 +183,6 @@ constexpr std::int64_t dot(const Dims& a, const Dims& b) {
 }
 
 constexpr std::int64_t round_up(std::int64_t a, std::int64_t multiple) { return ceil_div(a, multiple) * multiple; }
-
-/// A half-open range of indices.
-struct Range {
-  std::int64_t begin = 0;
-  std::int64_t end = 0;
-
-  [[nodiscard]] constexpr std::int64_t size() const { return end - begin; }
-  friend constexpr bool operator==(const Range&, const Range&) = default;
-};
 
 /// Part `index` of `whole` cut into `parts`, the larger ones first: 10 over 4 is 3, 3, 2, 2.
 constexpr Range balanced_part(Range whole, std::int64_t parts, std::int64_t index) {

@@ -37,7 +37,15 @@ struct AttentionShape {
   std::int64_t window = 0;  ///< Unless it is 0, a query sees only keys less than this far from its own position.
   /// Whether the operands are thirds of [batch, tokens, 3, heads, depth], as are their gradients.
   bool packed = false;
+  /// If the tokens are runs of longer sequences: where they start there, and those lengths. Causality, the window,
+  /// `KeyLimits` and dropout's rows then count in the whole sequences.
+  struct {
+    std::int64_t first_query = 0, first_key = 0, queries = 0, keys = 0;
+  } within{};
 
+  [[nodiscard]] bool is_shifted() const { return within.first_query != 0 || within.first_key != 0; }
+  [[nodiscard]] std::int64_t all_queries() const { return within.queries > 0 ? within.queries : queries; }
+  [[nodiscard]] std::int64_t all_keys() const { return within.keys > 0 ? within.keys : keys; }
   [[nodiscard]] std::int64_t key_heads() const { return heads / group; }
 
   // Along batch, heads, tokens and depth. The value lies as the key does, and each gradient as its tensor.
@@ -94,9 +102,6 @@ struct PerScore {
 };
 
 /// What confines each query to a run of the keys. Any may be null, and no value takes a kernel out of bounds.
-///
-/// All are positions among the keys at hand. So for one stretch of a longer sequence, subtract where that starts from
-/// the lengths and the offsets: they may be negative.
 struct KeyLimits {
   const std::int64_t* lengths = nullptr;    ///< [batch]: the keys that count.
   const std::int64_t* documents = nullptr;  ///< [batch, keys]: a query stays in its run of equal numbers.

@@ -26,6 +26,8 @@ struct FindKeySpans {
   std::int64_t keys;
   std::int64_t window;
   bool causal;
+  std::int64_t first_query;
+  Range held;  ///< The keys at hand, among all `keys`.
   KeySpan* spans;
 
   TESSERA_HOST_DEVICE static std::int64_t within(std::int64_t value, std::int64_t low, std::int64_t high) {
@@ -38,7 +40,7 @@ struct FindKeySpans {
     const std::int64_t offset = limits.offsets != nullptr ? within(limits.offsets[sample], -far, far) : 0;
     std::int64_t low = 0, high = limits.documents != nullptr ? 0 : keys;
     for (std::int64_t query = first; query < within(first + run, 0, queries); ++query) {
-      const std::int64_t position = offset + query, own = within(position, 0, keys - 1);
+      const std::int64_t position = offset + first_query + query, own = within(position, 0, keys - 1);
       if (own >= high) {
         const std::int64_t* documents = limits.documents + sample * keys;
         for (low = own; low > 0 && documents[low - 1] == documents[own];) --low;
@@ -46,13 +48,17 @@ struct FindKeySpans {
       }
       const std::int64_t reach = window > 0 && window < far ? window : 4 * far;
       const std::int64_t end = within(position + (causal ? 1 : reach), 0, high);
-      spans[sample * queries + query] = {static_cast<std::int32_t>(within(position - reach + 1, low, keys)),
-                                         static_cast<std::int32_t>(end < length ? end : length)};
+      spans[sample * queries + query] = {at_hand(within(position - reach + 1, low, keys)),
+                                         at_hand(end < length ? end : length)};
     }
   }
 
  private:
   static constexpr std::int64_t far = std::int64_t{1} << 40;
+
+  [[nodiscard]] TESSERA_HOST_DEVICE std::int32_t at_hand(std::int64_t key) const {
+    return static_cast<std::int32_t>(within(key, held.begin, held.end) - held.begin);
+  }
 };
 
 /// The span of each query, in the memory of device `D`. Samples share them unless a tensor of `limits` is set.
@@ -61,8 +67,10 @@ class KeySpans {
  public:
   KeySpans(const AttentionShape& shape, const KeyLimits& limits)
       : stride_(limits.any() ? shape.queries : 0), spans_((shape.batch - 1) * stride_ + shape.queries) {
+    const Range held{shape.within.first_key, shape.within.first_key + shape.keys};
     D::for_each((limits.any() ? shape.batch : 1) * ceil_div(shape.queries, FindKeySpans::run),
-                FindKeySpans{limits, shape.queries, shape.keys, shape.window, shape.causal, spans_.data()});
+                FindKeySpans{limits, shape.queries, shape.all_keys(), shape.window, shape.causal,
+                             shape.within.first_query, held, spans_.data()});
   }
 
   [[nodiscard]] const KeySpan* of(std::int64_t sample) const { return spans_.data() + sample * stride_; }

@@ -202,13 +202,14 @@ struct StepsBehind<Traced<S, Inference<Op, Xs...>>> {
   static constexpr void add_inside(PlanWriter& out, [[maybe_unused]] bool reduces,
                                    [[maybe_unused]] Collective gathers_by) {
     const MeshSbp first = Call::choice.operands[0];
-    [[maybe_unused]] const auto add_if_split = [&](AxisSet axes, Collective kind) {
+    const auto add_if_split = [&](AxisSet axes, Collective kind) {
       if (axes_splitting(first, axes) != 0) out.add({Op::name, PlanStep::inside, first, S::value, kind});
     };
     if constexpr (requires { Op::reduces_across; })
       add_if_split(reduces ? Op::reduces_across : 0, Collective::all_reduce);
     if constexpr (requires { Op::gathers_across; }) add_if_split(reduces ? Op::gathers_across : 0, gathers_by);
     if constexpr (requires { Op::exchanges_across; }) add_if_split(Op::exchanges_across, Collective::exchange);
+    add_if_split(halo_axes_of<Op>(), Collective::exchange);
     if constexpr (requires { &Op::operand_boundary; }) add_if_split(axis_bit(Op::shifted_axis), Collective::exchange);
   }
 };

@@ -63,9 +63,9 @@ inline GptOptions checked_gpt_options(const GptOptions& options) {
   return options;
 }
 
-/// Whether ranks compute with their own part of a `weight`, which they do where the `batch` is not split.
-constexpr bool is_used_in_parts(const MeshSbp& weight, const MeshSbp& batch) {
-  return (kit::axes_splitting(weight, ~kit::AxisSet{0}) & kit::broadcast_axes(batch)) != 0;
+/// Whether ranks compute with their own part of a `weight`, which they do where the `samples` are not split.
+constexpr bool is_used_in_parts(const MeshSbp& weight, const MeshSbp& samples) {
+  return (kit::axes_splitting(weight, ~kit::AxisSet{0}) & kit::broadcast_axes(samples)) != 0;
 }
 
 /// The multiplications for each token, over the width. The output layer counts with the last block.
@@ -100,6 +100,7 @@ class GptBlock : public nn::ParallelModule<D, S> {
   using Norm = nn::LayerNorm<D, T, typename S::Weight>;
   using Column = nn::LoraLinear<D, T, typename S::Column>;
   using Row = nn::LoraLinear<D, T, typename S::Row>;
+  using Cached = typename KeyValueCache<D, T, S>::Activations;
 
   GptOptions options_;
 
@@ -153,17 +154,17 @@ class GptBlock : public nn::ParallelModule<D, S> {
   }
 
   /// For tokens that continue a cache, without dropout.
-  Activations operator()(const Activations& x, CachePass<D, T, S>& pass) const {
-    const Activations input = attention_norm(x);
+  Cached operator()(const Cached& x, CachePass<D, T, S>& pass) const {
+    const Cached input = attention_norm(x);
     const auto q = query(input), k = key(input), v = value(input);
     const auto attended = attention_output(pass.attend(q, k, v, options_.heads));
-    const auto [mixed, normed] = mlp_norm(x, to_global<Batch>(attended));
-    return mixed + to_global<Batch>(nn::gelu_mlp<GeluForm::tanh>(normed, mlp_input, mlp_output));
+    const auto [mixed, normed] = mlp_norm(x, to_global<nn::SamplesOf<S>>(attended));
+    return mixed + to_global<nn::SamplesOf<S>>(nn::gelu_mlp<GeluForm::tanh>(normed, mlp_input, mlp_output));
   }
 
  private:
   [[nodiscard]] nn::LinearOptions whole_heads(int axis) const {
-    const bool splits_heads = gpt_parts::is_used_in_parts(S::Column::value, Batch::value);
+    const bool splits_heads = gpt_parts::is_used_in_parts(S::Column::value, nn::SamplesOf<S>::value);
     return {.split_multiple = splits_heads ? options_.width / options_.heads : 1, .split_multiple_axis = axis};
   }
 
@@ -175,12 +176,13 @@ class GptBlock : public nn::ParallelModule<D, S> {
   [[nodiscard]] auto forward(const AnyTensor auto& x) const {
     const double p = this->is_training() ? options_.dropout : 0;
     const auto [mixed, normed] = mlp_norm(x, dropout(to_global<Batch>(attend(attention_norm(reuse(x)), p)), p));
-    return reuse(mixed) + dropout(to_global<Batch>(nn::gelu_mlp<GeluForm::tanh>(normed, mlp_input, mlp_output)), p);
+    const auto branch = nn::gelu_mlp<GeluForm::tanh>(nn::for_columns<S>(normed), mlp_input, mlp_output);
+    return reuse(mixed) + dropout(to_global<Batch>(branch), p);
   }
 
   [[nodiscard]] auto attend(const AnyTensor auto& x, double p) const {
-    return attention_output(
-        nn::self_attention(x, query, key, value, options_.heads, {.dropout_p = p, .is_causal = true}));
+    return attention_output(nn::self_attention(nn::for_columns<S>(x), query, key, value, options_.heads,
+                                               {.dropout_p = p, .is_causal = true}));
   }
 };
 
@@ -200,11 +202,12 @@ class Gpt : public nn::ParallelModule<D, S> {
   /// [batch, tokens, width].
   using Activations = typename GptBlock<D, T, S>::Activations;
   /// [batch, tokens, vocabulary], on the last stage. Under tensor parallelism the vocabulary is split.
-  using Logits = decltype(linear(std::declval<Activations>(), std::declval<typename Table::Weight>()));
+  using Logits =
+      decltype(linear(nn::for_columns<S>(std::declval<Activations>()), std::declval<typename Table::Weight>()));
   /// A scalar on the last stage. Read it with `item(to_global<Broadcast>(loss, all))`.
-  using Loss = Tensor<D, Wide<T>, Contiguous<0>,
-                      typename decltype(cross_entropy(flatten<0, 1>(std::declval<Logits>()),
-                                                      flatten(std::declval<Tokens>())))::Sbp>;
+  using Loss = decltype(linear_cross_entropy(nn::for_columns<S>(std::declval<Activations>()),
+                                             std::declval<typename Table::Weight>(),
+                                             nn::for_columns<S>(std::declval<Tokens>())));
 
   /// What `make_cache` gives.
   using Cache = KeyValueCache<D, T, S>;
@@ -243,7 +246,7 @@ class Gpt : public nn::ParallelModule<D, S> {
   template <GlobalTensor X>
   Logits operator()(const X& tokens) const {
     const auto weight = output_weight();
-    return linear(features(to_stage<Batch>(tokens, stages_.first())), weight);
+    return linear(nn::for_columns<S>(features(to_stage<Batch>(tokens, stages_.first()))), weight);
   }
 
   /// The mean cross-entropy of `labels` [batch, tokens], which are the next tokens, or -100 for none. Split logits are
@@ -253,10 +256,10 @@ class Gpt : public nn::ParallelModule<D, S> {
     require(labels.shape() == tokens.shape(), "Gpt::loss: the tokens are ", tokens.shape(), ", but the labels ",
             labels.shape(), ". Give one label for each token");
     const auto weight = output_weight();
-    const Activations x = features(to_stage<Batch>(tokens, stages_.first()));
-    const auto next = to_stage<Batch>(labels, stages_.last());
-    // Keeping 16-bit logits saves the product that would make them again in backward.
-    if constexpr (std::same_as<T, Wide<T>>) {
+    const auto x = nn::for_columns<S>(features(to_stage<Batch>(tokens, stages_.first())));
+    const auto next = nn::for_columns<S>(to_stage<Batch>(labels, stages_.last()));
+    // Keeping 16-bit logits saves the product that would make them again in backward. Split tokens do not flatten.
+    if constexpr (std::same_as<T, Wide<T>> || kit::axes_splitting(decltype(x)::Sbp::value, axis_set(1)) != 0) {
       return linear_cross_entropy(x, weight, next);
     } else {
       return cross_entropy<Reduction::mean, Wide<T>>(linear(flatten<0, 1>(x), weight), flatten(next));
@@ -273,10 +276,10 @@ class Gpt : public nn::ParallelModule<D, S> {
 
   /// Reads `more` tokens of each sequence into `cache`, and gives the logits after its last, [batch, 1, vocabulary].
   /// Those of a sequence that gets no token mean nothing. No gradients are recorded.
-  Logits next_logits(const Sequences& more, Cache& cache) const {
+  auto next_logits(const Sequences& more, Cache& cache) const {
     const NoGrad no_grad;
     CachePass<D, T, S> pass(cache, more, options_.context);
-    Activations x = look_up(pass.tokens(stages_.first()), pass.positions(stages_.first()));
+    auto x = look_up(pass.tokens(stages_.first()), pass.positions(stages_.first()));
     for (const GptBlock<D, T, S>& block : blocks) x = block(to_stage(x, block.key.weight.placement()), pass);
     return linear(final_norm(pass.finish(x)), output_weight());
   }
@@ -288,9 +291,10 @@ class Gpt : public nn::ParallelModule<D, S> {
   }
 
   /// The positions lie as the tokens do, so both lookups have one layout, and a partial sum of them is reduced once.
-  [[nodiscard]] Activations look_up(const Tokens& tokens, const Tokens& positions) const {
-    const auto of_tokens = embedding(tokens, to_stage(token_embedding.weight, stages_.first()));
-    return to_global<Batch>(of_tokens + position_embedding(positions));
+  template <class X>
+  [[nodiscard]] WithSbp<Activations, typename X::Sbp> look_up(const X& tokens, const X& positions) const {
+    const auto of_tokens = embedding(nn::for_columns<S>(tokens), to_stage(token_embedding.weight, stages_.first()));
+    return to_global<typename X::Sbp>(of_tokens + position_embedding(nn::for_columns<S>(positions)));
   }
 
   [[nodiscard]] Activations embed(const Tokens& tokens) const {

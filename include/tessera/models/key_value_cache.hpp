@@ -23,12 +23,12 @@ using Sequences = std::vector<std::vector<std::int64_t>>;
 /// model's `make_cache` makes one, and its `next_logits` fills it. Each rank holds those of its own samples and heads.
 template <DevicePolicy D, FloatDtype T, nn::Strategy S>
 class KeyValueCache {
-  using Batch = typename S::Batch;
-  using Activations = Tensor<D, T, Contiguous<3>, Batch>;
-  using Tokens = Tensor<D, std::int64_t, Contiguous<2>, Batch>;
+  using Batch = nn::SamplesOf<S>;
   using Offsets = Tensor<D, std::int64_t, Contiguous<1>, Batch>;
 
  public:
+  using Activations = Tensor<D, T, Contiguous<3>, Batch>;        ///< Of a pass, which never splits its tokens.
+  using Tokens = Tensor<D, std::int64_t, Contiguous<2>, Batch>;  ///< Likewise.
   /// Keys or values, [batch, tokens, heads * depth], as a `Column` layer gives them.
   using Entries =
       decltype(linear(std::declval<Activations>(), std::declval<Tensor<D, T, Contiguous<2>, typename S::Column>>()));

@@ -33,7 +33,7 @@ namespace llama_parts {
 struct Gate {
   static constexpr std::string_view name = "swiglu";
   template <class T>
-  TESSERA_HOST_DEVICE T operator()(T gate, T x) const {
+  TESSERA_HOST_DEVICE T operator()(const T& gate, const T& x) const {
     return silu(gate) * x;
   }
 };
@@ -48,6 +48,7 @@ class LlamaBlock : public nn::ParallelModule<D, S> {
   using Norm = nn::RmsNorm<D, T, typename S::Weight>;
   using Column = nn::LoraLinear<D, T, typename S::Column>;
   using Row = nn::LoraLinear<D, T, typename S::Row>;
+  using Cache = KeyValueCache<D, T, S>;
 
   std::int64_t heads_;
   std::int64_t key_heads_;
@@ -91,7 +92,7 @@ class LlamaBlock : public nn::ParallelModule<D, S> {
   Activations operator()(const Activations& x, const std::optional<Tokens>& documents = std::nullopt) const {
     AttentionOptions options = attention_;
     if (!this->is_training()) options.dropout_p = 0;
-    const Activations normed = input_layernorm(x);
+    const auto normed = nn::for_columns<S>(input_layernorm(x));
     const auto query = rotary_embedding(q_proj(normed), heads_, rotary_);
     const auto key = rotary_embedding(k_proj(normed), key_heads_, rotary_);
     return after_attention(x,
@@ -99,8 +100,9 @@ class LlamaBlock : public nn::ParallelModule<D, S> {
   }
 
   /// For tokens at `positions` that continue a cache.
-  Activations operator()(const Activations& x, const Tokens& positions, CachePass<D, T, S>& pass) const {
-    const Activations normed = input_layernorm(x);
+  typename Cache::Activations operator()(const typename Cache::Activations& x, const typename Cache::Tokens& positions,
+                                         CachePass<D, T, S>& pass) const {
+    const auto normed = input_layernorm(x);
     const auto query = rotary_embedding(q_proj(normed), positions, heads_, rotary_);
     const auto key = rotary_embedding(k_proj(normed), positions, key_heads_, rotary_);
     return after_attention(x, pass.attend(query, key, v_proj(normed), heads_, {.window = attention_.window}));
@@ -133,14 +135,16 @@ class LlamaBlock : public nn::ParallelModule<D, S> {
 
   /// Where ranks compute with their own part of the `features` along `axis`, each part is that of whole key heads.
   [[nodiscard]] nn::LinearOptions in_groups(int axis, bool bias, std::int64_t features) const {
-    constexpr bool in_parts = kit::axes_splitting(KeyValueCache<D, T, S>::Entries::Sbp::value, axis_set(2)) != 0;
+    constexpr bool in_parts = kit::axes_splitting(Cache::Entries::Sbp::value, axis_set(2)) != 0;
     return {.bias = bias, .split_multiple = in_parts ? features / key_heads_ : 1, .split_multiple_axis = axis};
   }
 
-  [[nodiscard]] Activations after_attention(const Activations& x, const auto& attended) const {
-    const auto [mixed, normed] = post_attention_layernorm(x, to_global<Batch>(o_proj(attended)));
-    const auto gate = gate_proj(normed);
-    return mixed + to_global<Batch>(down_proj(fuse(llama_parts::Gate{}, gate, up_proj(normed))));
+  template <class X>
+  [[nodiscard]] X after_attention(const X& x, const auto& attended) const {
+    const auto [mixed, normed] = post_attention_layernorm(x, to_global<typename X::Sbp>(o_proj(attended)));
+    const auto input = nn::for_columns<S>(normed);
+    const auto gate = gate_proj(input);
+    return mixed + to_global<typename X::Sbp>(down_proj(fuse(llama_parts::Gate{}, gate, up_proj(input))));
   }
 };
 
@@ -161,7 +165,8 @@ class Llama : public nn::ParallelModule<D, S> {
   /// [batch, tokens, width].
   using Activations = typename Block::Activations;
   /// [batch, tokens, vocabulary], on the last stage. Under tensor parallelism the vocabulary is split.
-  using Logits = decltype(linear(std::declval<Activations>(), std::declval<typename Table::Weight>()));
+  using Logits =
+      decltype(linear(nn::for_columns<S>(std::declval<Activations>()), std::declval<typename Table::Weight>()));
   /// What `make_cache` gives.
   using Cache = KeyValueCache<D, T, S>;
 
@@ -212,7 +217,7 @@ class Llama : public nn::ParallelModule<D, S> {
     requires(sizeof...(Documents) <= 1)
   Logits operator()(const X& tokens, const Documents&... documents) const {
     const auto weight = output_weight();
-    return linear(features(tokens, documents...), weight);
+    return linear(nn::for_columns<S>(features(tokens, documents...)), weight);
   }
 
   /// The mean cross-entropy of `labels` [batch, tokens], which are the next tokens, or -100 for none. It is a scalar on
@@ -223,8 +228,8 @@ class Llama : public nn::ParallelModule<D, S> {
     require(labels.shape() == tokens.shape(), "Llama::loss: the tokens are ", tokens.shape(), ", but the labels ",
             labels.shape(), ". Give one label for each token");
     const auto weight = output_weight();
-    const Activations x = features(tokens, documents...);
-    return linear_cross_entropy(x, weight, to_stage<Batch>(labels, stages_.last()));
+    const auto x = nn::for_columns<S>(features(tokens, documents...));
+    return linear_cross_entropy(x, weight, nn::for_columns<S>(to_stage<Batch>(labels, stages_.last())));
   }
 
   /// An empty cache for `batch` sequences of up to `capacity` tokens.
@@ -236,11 +241,11 @@ class Llama : public nn::ParallelModule<D, S> {
 
   /// Reads `more` tokens of each sequence into `cache`, and gives the logits after its last, [batch, 1, vocabulary].
   /// Those of a sequence that gets no token mean nothing. No gradients are recorded.
-  Logits next_logits(const Sequences& more, Cache& cache) const {
+  auto next_logits(const Sequences& more, Cache& cache) const {
     const NoGrad no_grad;
     CachePass<D, T, S> pass(cache, more, options_.context);
-    Activations x = embed(pass.tokens(stages_.first()));
-    Tokens positions = pass.positions(stages_.first());
+    auto x = embed(pass.tokens(stages_.first()));
+    auto positions = pass.positions(stages_.first());
     for (const Block& block : layers) {
       if (block.placement() != positions.placement()) positions = pass.positions(block.placement());
       x = block(to_stage(x, block.placement()), positions, pass);
@@ -254,8 +259,10 @@ class Llama : public nn::ParallelModule<D, S> {
     return lm_head ? lm_head->weight : to_stage(embed_tokens.weight, stages_.last());
   }
 
-  [[nodiscard]] Activations embed(const Tokens& tokens) const {
-    return to_global<Batch>(embedding(tokens, to_stage(embed_tokens.weight, stages_.first())));
+  template <class X>
+  [[nodiscard]] WithSbp<Activations, typename X::Sbp> embed(const X& tokens) const {
+    const auto table = to_stage(embed_tokens.weight, stages_.first());
+    return to_global<typename X::Sbp>(embedding(nn::for_columns<S>(tokens), table));
   }
 
   template <class X, class... Documents>

@@ -174,7 +174,7 @@ bool has_adapter(const Layer& layer) {
 
 template <class D, class T, class S>
 const nn::Linear<D, T, S>& without_adapter(const nn::Linear<D, T, S>& layer) {
-  return layer;
+  return layer;  // NOLINT(bugprone-return-const-ref-from-parameter): it is only passed on.
 }
 
 }  // namespace detail

@@ -107,13 +107,33 @@ inline void align_along(int k, std::string_view op, std::int64_t groups, std::sp
   });
 }
 
+/// For an op that fetches what it needs along the axis that mesh axis `k` splits. Each operand keeps its boundaries and
+/// the result is balanced, unless an earlier operand has the same extent there: then they take those of that one.
+inline void align_equal_extents(int k, std::span<Layout> operands, Distribution& result) {
+  for (std::size_t i = 1; i <= operands.size(); ++i) {
+    Distribution& each = i < operands.size() ? operands[i].distribution : result;
+    if (!each.sbp[k].is_split()) continue;
+    const int axis = each.sbp[k].axis;
+    for (const Layout& earlier : operands.first(i)) {
+      const Distribution& leader = earlier.distribution;
+      const AxisSbp split = leader.sbp[k];
+      if (!split.is_split() || leader.shape[split.axis] != each.shape[axis]) continue;
+      if (!leader.balanced(split.axis) || !each.balanced(axis))
+        each.set_boundaries(axis, leader.boundaries(split.axis));
+      break;
+    }
+  }
+}
+
 /// Settles the boundaries of the layouts that the `given` operands will be converted to, and of the result. Those
 /// of further results follow the operands' in `operands`.
-inline void align(std::string_view op, const BoundaryRule& rule, std::span<const VariablePtr> given,
+inline void align(std::string_view op, const BoundaryRule& rule, AxisSet halo_axes, std::span<const VariablePtr> given,
                   std::span<Layout> operands, Distribution& result) {
   for (int k = 0; k < result.sbp.mesh_axes; ++k) {
     const bool ruled = result.sbp[k].splits(rule.axis);
-    if (ruled && rule.shifts()) {
+    if (result.sbp[k].is_split() && contains(halo_axes, result.sbp[k].axis)) {
+      align_equal_extents(k, operands, result);
+    } else if (ruled && rule.shifts()) {
       align_shifted(rule, operands, result);
     } else {
       align_along(k, op, ruled ? rule.groups : 0, given, operands, result);

@@ -53,6 +53,7 @@ struct OpInfo {
   bool saves_weights;
   bool reshapes;
   bool overwrites;
+  AxisSet halo_axes;
   LinearOperands linear;
   const Elements* result_elements;
   const Dims* result_order;
@@ -190,7 +191,7 @@ class OpCall {
       if (result.mesh) further.distribution.descend_from(result);
       layouts.push_back(further);
     }
-    align(name_, rule, operands_, layouts, result);
+    align(name_, rule, info.halo_axes, operands_, layouts, result);
     for (std::size_t r = sbps.further.size(); r > 0; --r, layouts.pop_back()) {
       sbps.further[r - 1].distribution = layouts.back().distribution;
       note_summand(static_cast<int>(r), layouts.back().distribution);

@@ -167,6 +167,15 @@ concept Overwrites = Op::overwrites;
 template <class Op>
 concept SavesNoWeights = !Op::saves_weights;
 
+template <class Op>
+constexpr AxisSet halo_axes_of() {
+  if constexpr (requires { Op::halo_axes; }) {
+    return Op::halo_axes;
+  } else {
+    return 0;
+  }
+}
+
 /// An op with the shard types of its `forward`. Nothing from here on depends on SBP types. Bit i of `Updated`
 /// says that `forward` writes operand i.
 template <class Op, class Y, unsigned Updated, class... Xs>
@@ -266,6 +275,7 @@ struct TypedOp {
                                !SavesNoWeights<Op>,
                                Reshapes<Op>,
                                Overwrites<Op>,
+                               halo_axes_of<Op>(),
                                LinearOperands::of(Op::signatures()),
                                &elements_of<typename First::Device, typename First::Dtype>,
                                &order_of<typename First::Format>,

@@ -36,30 +36,27 @@ class AdaptiveAvgPool {
   static constexpr std::string_view name =
       N == 1 ? "adaptive_avg_pool1d" : (N == 2 ? "adaptive_avg_pool2d" : "adaptive_avg_pool3d");
   static constexpr bool floating_only = true;
+  static constexpr AxisSet halo_axes = spatial_axes(N + 2);
 
   explicit AdaptiveAvgPool(const PerAxis<N>& size) : size_(size) {}
 
-  static constexpr Signatures<1> signatures() { return linear_signatures(2); }
+  static constexpr Signatures<1> signatures() { return linear_signatures(N + 2); }
 
   [[nodiscard]] Shape<N + 2> shape(const Shape<N + 2>& x) const { return adaptive_shape<N>(name, x, size_); }
 
   void forward(const OpContext& /*context*/, X& y, const X& x) {
-    for (int axis = 0; axis < N; ++axis) {
-      Taps<Wide<T>>& taps = resampling_.taps[static_cast<std::size_t>(axis)];
-      for (std::int64_t output = 0; output < size_[axis]; ++output) {
-        const Range window = adaptive_window(output, size_[axis], x.shape()[axis + 2]);
-        for (std::int64_t i = window.begin; i < window.end; ++i) taps.add(i, 1 / static_cast<Wide<T>>(window.size()));
-        taps.end_output();
-      }
-    }
-    resampling_.forward(y, x);
+    const Shape<N + 2> inputs = x.global_shape();
+    resampling_.forward(name, y, x, [&](Taps<Wide<T>>& taps, int axis, std::int64_t output) {
+      const Range window = adaptive_window(output, size_[axis - 2], inputs[axis]);
+      for (std::int64_t i = window.begin; i < window.end; ++i) taps.add(i, 1 / static_cast<Wide<T>>(window.size()));
+    });
   }
 
   void backward(const OpContext& /*context*/, const X& dy, X& dx) const { resampling_.backward(dy, dx); }
 
  private:
   PerAxis<N> size_;
-  Resampling<D, T, N> resampling_{2};
+  Resampling<X, N> resampling_;
 };
 
 template <class D, class T, int N, class F>
@@ -71,10 +68,11 @@ class AdaptiveMaxPool {
   static constexpr std::string_view name =
       N == 1 ? "adaptive_max_pool1d" : (N == 2 ? "adaptive_max_pool2d" : "adaptive_max_pool3d");
   static constexpr bool floating_only = true;
+  static constexpr AxisSet halo_axes = spatial_axes(N + 2);
 
   explicit AdaptiveMaxPool(const PerAxis<N>& size) : size_(size) {}
 
-  static constexpr Signatures<1> signatures() { return elementwise_signatures<1>({2}); }
+  static constexpr Signatures<1> signatures() { return elementwise_signatures<1>({N + 2}); }
 
   [[nodiscard]] Shape<N + 2> shape(const Shape<N + 2>& x) const { return adaptive_shape<N>(name, x, size_); }
 
@@ -82,21 +80,30 @@ class AdaptiveMaxPool {
     const bool channels_last = F::order[1] != 1;
     windows_.inner = channels_last ? x.shape()[1] : 1;
     windows_.outer = x.shape()[0] * (channels_last ? 1 : x.shape()[1]);
-    for (int axis = 0; axis < N; ++axis) {
-      windows_.inputs[static_cast<std::size_t>(3 - N + axis)] = x.shape()[axis + 2];
-      windows_.outputs[static_cast<std::size_t>(3 - N + axis)] = size_[axis];
+    const Shape<N + 2> inputs = x.global_shape();
+    halo_ = Halo(name, y, x, halo_axes, [&](int axis, Range outputs) {
+      return Range{adaptive_window(outputs.begin, size_[axis - 2], inputs[axis]).begin,
+                   adaptive_window(outputs.end - 1, size_[axis - 2], inputs[axis]).end};
+    });
+    for (int axis = 2; axis < N + 2; ++axis) {
+      const std::size_t slot = window_slot(axis, N + 2);
+      windows_.inputs.set(slot, halo_.range(axis).begin, halo_.range(axis).size(), inputs[axis]);
+      windows_.outputs.set(slot, y.offset()[axis], y.shape()[axis], size_[axis - 2]);
     }
     winners_ = Winners::empty(y.shape());
-    if (y.size() > 0) adaptive_max<D>(windows_, x.data(), y.data(), winners_.data());
+    if (y.size() > 0) adaptive_max<D>(windows_, halo_.around(x).data(), y.data(), winners_.data());
   }
 
   void backward(const OpContext& /*context*/, const X& dy, X& dx) const {
-    if (dx.size() > 0) adaptive_max_gradient<D>(windows_, dy.data(), winners_.data(), dx.data());
+    halo_.backward(dx, [&](X& dwindow) {
+      if (dwindow.size() > 0) adaptive_max_gradient<D>(windows_, dy.data(), winners_.data(), dwindow.data());
+    });
   }
 
  private:
   PerAxis<N> size_;
   AdaptiveWindows windows_;
+  Halo halo_;
   Winners winners_;
 };
 

@@ -10,6 +10,7 @@
 #include <tessera/device/attention.hpp>
 #include <tessera/ops/attention_masks.hpp>
 #include <tessera/ops/detail/mask_operands.hpp>
+#include <tessera/ops/detail/ring_attention.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {
@@ -29,12 +30,12 @@ struct AttentionOptions {
 namespace detail {
 
 /// What the ops of attention share. Its operands are [batch, heads, tokens, depth], or if `Merged`
-/// [batch, tokens, heads * depth]. The batch may be split, and so may the heads, between those of the key.
+/// [batch, tokens, heads * depth]. The batch and the tokens may be split, and so may the heads, between those of the
+/// key.
 template <class D, class T, bool Merged>
 class AttentionBase {
  protected:
   static constexpr int axes = Merged ? 3 : 4;
-  static constexpr int token_axis = Merged ? 1 : 2;
   using X = Shard<D, T, Contiguous<axes>>;
   using Masks = MaskShards<D, T>;
 
@@ -42,6 +43,8 @@ class AttentionBase {
   static constexpr std::string_view name = Merged ? "multi_head_attention" : "scaled_dot_product_attention";
   static constexpr bool floating_only = true;
   static constexpr int grouped_axis = Merged ? 2 : 1;
+  static constexpr int token_axis = Merged ? 1 : 2;
+  static constexpr AxisSet halo_axes = axis_bit(token_axis);
 
   /// `heads` counts only if `Merged`. `local` picks the stream of random numbers.
   AttentionBase(std::int64_t heads, const AttentionOptions& options, bool local, bool packed = false)
@@ -96,7 +99,7 @@ class AttentionBase {
     if constexpr (sizeof...(masks) > 0) {
       int index = 0;
       masks_ = {(contains(given_, index++) ? masks : Shards())...};
-      masks_.check_values(name, y.shape()[token_axis], keys);
+      masks_.check_values(name, y.global_shape()[token_axis], keys);
     }
   }
 
@@ -107,6 +110,26 @@ class AttentionBase {
         Attention<D>::template forward<T>(shape_, x, masks_.masking(y.offset()[0]), y.data(), context.needs_gradient());
     // A lazy copy, so that the caller may still change the result in place.
     if (context.needs_gradient()) y_ = X(lazy_copy(*array_ptr_of(y), array_ptr_of(y)->layout));
+  }
+
+  /// Does nothing and returns false, unless the tokens are split among several ranks that have something to compute.
+  bool attend_in_ring(const OpContext& context, X& y, const X& key, const AttentionOperands<const T>& x) {
+    const Array& result = *array_ptr_of(y);
+    check_reduction_allowed(name, result.distribution().sbp, halo_axes);
+    Shape<axes> share = y.shape();
+    share[token_axis] = y.global_shape()[token_axis];
+    const std::int64_t keys = key.global_shape()[token_axis];
+    if (context.ranks_splitting(halo_axes) == 1 || Dims(share).product() == 0 || keys == 0) return false;
+    measure(y, keys);
+    ring_.emplace(name, shape_, result, *array_ptr_of(key), token_axis).forward(x, masks_, y.data());
+    if (context.needs_gradient()) y_ = X(lazy_copy(result, result.layout));
+    return true;
+  }
+
+  /// The same for backward. Gradients that are null are not wanted.
+  bool attend_back_in_ring(const X& dy, const AttentionOperands<T>& dx, typename Masks::Bias& dbias) const {
+    if (ring_) ring_->backward(masks_, {y_.data(), dy.data(), dx, data_or_null<T>(dbias)}, static_cast<bool>(dbias));
+    return ring_.has_value();
   }
 
   void attend_backward(const X& dy, const AttentionOperands<const T>& x, const AttentionOperands<T>& dx,
@@ -142,6 +165,7 @@ class AttentionBase {
   AttentionShape shape_;
   AttentionStatistics statistics_;
   Masks masks_;
+  std::optional<RingAttention<D, T>> ring_;
   X y_;
 };
 
@@ -157,7 +181,10 @@ class DotProductAttention : public AttentionBase<D, T, Merged> {
 
   static constexpr Signatures<3 + sizeof...(Masks)> signatures() {
     constexpr AxisSbp batch = sbp::split(0), heads = sbp::split(Base::grouped_axis);
-    return with_masks<sizeof...(Masks)>(Signatures<3>{{{batch, batch, batch}, batch}, {{heads, heads, heads}, heads}});
+    constexpr AxisSbp tokens = sbp::split(Base::token_axis);
+    const Signatures<3> list{
+        {{batch, batch, batch}, batch}, {{heads, heads, heads}, heads}, {{tokens, tokens, tokens}, tokens}};
+    return with_masks<sizeof...(Masks)>(list, Base::token_axis);
   }
 
   Sizes shape(const Sizes& query, const Sizes& key, const Sizes& value, const Shape<Masks::axes>&... masks) {
@@ -165,19 +192,22 @@ class DotProductAttention : public AttentionBase<D, T, Merged> {
   }
 
   void forward(const OpContext& context, X& y, const X& query, const X& key, const X& value, const Masks&... masks) {
+    this->keep_masks(y, key.global_shape()[Base::token_axis], masks...);
+    if (this->attend_in_ring(context, y, key, {query.data(), key.data(), value.data()})) return;
     query_ = query;
     key_ = key;
     value_ = value;
-    this->keep_masks(y, key.shape()[Base::token_axis], masks...);
     if (is_empty()) return zero(y);
     this->attend(context, y, key.shape()[Base::token_axis], operands());
   }
 
   void backward(const OpContext& /*context*/, const X& dy, X& dquery, X& dkey, X& dvalue, Masks&... dmasks) const {
+    auto dbias = Base::bias_among(dmasks...);
+    if (this->attend_back_in_ring(dy, {data_or_null<T>(dquery), data_or_null<T>(dkey), data_or_null<T>(dvalue)}, dbias))
+      return;
     X for_query = dquery ? dquery : X::empty(query_.shape());
     X for_key = dkey ? dkey : X::empty(key_.shape());
     X for_value = dvalue ? dvalue : X::empty(key_.shape());
-    auto dbias = Base::bias_among(dmasks...);
     if (is_empty()) {
       for (X* gradient : std::array{&for_query, &for_key, &for_value}) zero(*gradient);
       if (dbias) zero(dbias);
@@ -207,7 +237,7 @@ class JoinedAttention : public AttentionBase<D, T, Merged> {
       : Base(heads, options, local, true) {}
 
   static constexpr Signatures<1 + sizeof...(Masks)> signatures() {
-    return with_masks<sizeof...(Masks)>(Signatures<1>{{{sbp::split(0)}, sbp::split(0)}});
+    return with_masks<sizeof...(Masks)>(elementwise_signatures<1>({2}), Base::token_axis);
   }
 
   Shape<3> shape(const Shape<3>& joined, const Shape<Masks::axes>&... masks) {
@@ -218,14 +248,17 @@ class JoinedAttention : public AttentionBase<D, T, Merged> {
   }
 
   void forward(const OpContext& context, X& y, const X& joined, const Masks&... masks) {
+    width_ = y.shape()[2];
+    this->keep_masks(y, y.global_shape()[1], masks...);
+    if (this->attend_in_ring(context, y, joined, thirds(joined.data()))) return;
     joined_ = joined;
-    this->keep_masks(y, y.shape()[1], masks...);
     if (y.size() > 0) this->attend(context, y, y.shape()[1], thirds(joined.data()));
   }
 
   void backward(const OpContext& /*context*/, const X& dy, X& djoined, Masks&... dmasks) const {
-    X gradient = djoined ? djoined : X::empty(joined_.shape());
     auto dbias = Base::bias_among(dmasks...);
+    if (this->attend_back_in_ring(dy, thirds(data_or_null<T>(djoined)), dbias)) return;
+    X gradient = djoined ? djoined : X::empty(joined_.shape());
     if (dy.size() > 0) {
       this->attend_backward(dy, thirds(joined_.data()), thirds(gradient.data()), data_or_null<T>(dbias));
     } else if (dbias) {
@@ -236,9 +269,10 @@ class JoinedAttention : public AttentionBase<D, T, Merged> {
  private:
   template <class E>
   [[nodiscard]] AttentionOperands<E> thirds(E* first) const {
-    return AttentionOperands<E>::thirds(first, joined_.shape()[2] / 3);
+    return AttentionOperands<E>::thirds(first, width_);
   }
 
+  std::int64_t width_ = 0;
   X joined_;
 };
 
@@ -257,7 +291,8 @@ inline constexpr bool any_local = (LocalTensor<Xs> || ...);
 ///@{
 /// `softmax(scale * query key' + bias) value` for each head of `query` [batch, heads, queries, depth], and `key` and
 /// `value` [batch, key heads, keys, depth]. If the key has fewer heads, equal runs of the query's share one each. The
-/// scores are never stored whole, so memory grows with the tokens, not their square.
+/// scores are never stored whole, so memory grows with the tokens, not their square. The batch, the heads and the
+/// tokens may be split.
 template <AnyTensor Q, AnyTensor K, AnyTensor V>
 OpResult<detail::AttentionFor<Q, false>, Q, K, V> scaled_dot_product_attention(const Q& query, const K& key,
                                                                                const V& value,
@@ -278,7 +313,7 @@ OpResult<detail::AttentionFor<Q, false>, Q, K, V> scaled_dot_product_attention(c
 ///@{
 /// The same for operands as linear layers give them, [batch, tokens, heads * depth], with no transposes. `heads` are
 /// the query's, and a narrower key and value have fewer. A split of the last axis keeps each head of the key on one
-/// rank with those of the query that share it; any other split is moved.
+/// rank with those of the query that share it.
 template <AnyTensor Q, AnyTensor K, AnyTensor V>
 OpResult<detail::AttentionFor<Q, true>, Q, K, V> multi_head_attention(const Q& query, const K& key, const V& value,
                                                                       std::int64_t heads,
@@ -298,7 +333,7 @@ OpResult<detail::AttentionFor<Q, true>, Q, K, V> multi_head_attention(const Q& q
 
 ///@{
 /// The same for the result of one linear layer, [batch, tokens, 3 * heads * depth], whose thirds are the query, the key
-/// and the value. They are read where they lie. Only the batch stays split.
+/// and the value. They are read where they lie. The batch and the tokens stay split.
 template <AnyTensor X>
 OpResult<detail::JoinedAttentionFor<X>, X> multi_head_attention(const X& qkv, std::int64_t heads,
                                                                 const AttentionOptions& options = {}) {

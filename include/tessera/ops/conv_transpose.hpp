@@ -8,6 +8,7 @@
 
 #include <tessera/device/convolution.hpp>
 #include <tessera/ops/detail/bias.hpp>
+#include <tessera/ops/detail/overlap.hpp>
 #include <tessera/ops/detail/window.hpp>
 #include <tessera/tensor/op.hpp>
 
@@ -36,13 +37,15 @@ class ConvTranspose {
   static constexpr std::string_view name =
       N == 1 ? "conv_transpose1d" : (N == 2 ? "conv_transpose2d" : "conv_transpose3d");
   static constexpr bool floating_only = true;
+  static constexpr AxisSet halo_axes = spatial_axes(N + 2);
 
   explicit ConvTranspose(const ConvTransposeOptions<N>& options) : options_(options) {}
 
   static constexpr Signatures<2 + sizeof...(Bias)> signatures() {
     using sbp::split, sbp::broadcast, sbp::partial_sum;
-    return first_operands<2 + sizeof...(Bias)>(Signatures<3>{{{split(0), broadcast, broadcast}, split(0)},
-                                                             {{partial_sum, broadcast, broadcast}, partial_sum}});
+    const Signatures<3> list{{{split(0), broadcast, broadcast}, split(0)},
+                             {{partial_sum, broadcast, broadcast}, partial_sum}};
+    return first_operands<2 + sizeof...(Bias)>(with_split_space(list, N + 2));
   }
 
   [[nodiscard]] Shape<N + 2> shape(const Shape<N + 2>& x, const Shape<N + 2>& weight,
@@ -64,10 +67,13 @@ class ConvTranspose {
               y.shape()[1],
               x.shape()[1],
               options_.groups,
-              window(x.shape(), weight.shape()),
+              window(x.global_shape(), weight.shape()),
               std::same_as<F, ChannelsLast<N + 2>>,
               has_replicas(array_ptr_of(y)->distribution())};
-    Kernels::template backward_input<T>(shape_, x.data(), weight.data(), y.data());
+    fetch_halo(y, x);
+    X cover = is_covered_exactly(y) ? y : X::empty(cover_.as_shape<N + 2>());
+    Kernels::template backward_input<T>(shape_, halo_.around(x).data(), weight.data(), cover.data());
+    if (!is_covered_exactly(y)) pad_or_crop(y, cover, shift_);
     if (context.is_first_summand())
       (map_elements(Combine<ReduceOp::sum, Wide<T>>{}, y, y, bias.view().unsqueeze(first_axes(N + 2) & ~axis_set(1))),
        ...);
@@ -76,13 +82,47 @@ class ConvTranspose {
   }
 
   void backward([[maybe_unused]] const OpContext& context, const X& dy, X& dx, X& dweight, Bias&... dbias) const {
-    if (dweight) Kernels::template backward_weight<T>(shape_, x_.data(), dy.data(), dweight.data());
+    X cover = is_covered_exactly(dy) ? dy : X::empty(cover_.as_shape<N + 2>());
+    if (!is_covered_exactly(dy)) pad_or_crop(cover, dy, negated(shift_));
+    if (dweight) Kernels::template backward_weight<T>(shape_, halo_.around(x_).data(), cover.data(), dweight.data());
     (bias_gradient<1>(context, dy, dbias), ...);
-    if (dx) Kernels::template forward<T>(shape_, dy.data(), weight_.data(), nullptr, dx.data());
+    if (!dx) return;
+    halo_.backward(dx, [&](X& dwindow) {
+      Kernels::template forward<T>(shape_, cover.data(), weight_.data(), nullptr, dwindow.data());
+    });
   }
 
  private:
-  static std::size_t slot(int axis) { return Window{}.size() - static_cast<std::size_t>(N - axis); }
+  static std::size_t slot(int axis) { return window_slot(axis + 2, N + 2); }
+
+  /// Along a split axis a rank takes all pixels that reach its part of the result. Their taps cover another stretch,
+  /// which it computes whole.
+  void fetch_halo(const X& y, const X& x) {
+    halo_ = Halo(name, y, x, halo_axes, [&](int axis, Range outputs) {
+      const WindowAxis& w = shape_.window[slot(axis - 2)];
+      const std::int64_t earliest = outputs.begin + w.padding - (w.kernel - 1) * w.dilation;
+      return Range{ceil_div(std::max<std::int64_t>(earliest, 0), w.stride),
+                   std::min((outputs.end - 1 + w.padding) / w.stride + 1, w.output)};
+    });
+    cover_ = y.shape();
+    for (int axis = 2; axis < N + 2; ++axis) {
+      if (!halo_.cuts(axis)) continue;
+      const Range pixels = halo_.range(axis);
+      if (pixels.size() == 0) {
+        shape_.batch = cover_[0] = 0;
+        continue;
+      }
+      WindowAxis& w = shape_.window[slot(axis - 2)];
+      const Range covered = inputs_of(w, pixels);
+      w = {covered.size(), pixels.size(), w.kernel, w.stride, 0, w.dilation};
+      cover_[axis] = covered.size();
+      shift_[axis] = covered.begin - y.offset()[axis];
+    }
+  }
+
+  [[nodiscard]] bool is_covered_exactly(const X& y) const {
+    return cover_ == Dims(y.shape()) && shift_ == Dims::filled(N + 2, 0);
+  }
 
   /// Of the convolution, whose input is our result.
   [[nodiscard]] Window window(const Shape<N + 2>& x, const Shape<N + 2>& weight) const {
@@ -105,6 +145,9 @@ class ConvTranspose {
 
   ConvTransposeOptions<N> options_;
   ConvolutionShape shape_;
+  Halo halo_;
+  Dims cover_;
+  Dims shift_ = Dims::filled(N + 2, 0);  // Of the cover within the shard of the result.
   X x_;
   X weight_;
 };

@@ -3,6 +3,7 @@
 #include <array>
 #include <concepts>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 #include <tessera/device/convolution.hpp>
@@ -54,15 +55,17 @@ class Conv {
   static constexpr std::string_view name = N == 1 ? "conv1d" : (N == 2 ? "conv2d" : "conv3d");
   static constexpr bool floating_only = true;
   static constexpr unsigned added_gradients = adds ? axis_set(0) : 0;
+  static constexpr AxisSet halo_axes = spatial_axes(N + 2);
 
   explicit Conv(const ConvOptions<N>& options)
       : sliding_{options.stride, options.padding, options.dilation}, groups_(options.groups) {}
 
   static constexpr Signatures<2 + sizeof...(Bias)> signatures() {
     using sbp::split, sbp::broadcast, sbp::partial_sum;
-    return first_operands<2 + sizeof...(Bias)>(Signatures<3>{{{split(0), broadcast, broadcast}, split(0)},
-                                                             {{broadcast, split(0), split(0)}, split(1)},
-                                                             {{partial_sum, broadcast, broadcast}, partial_sum}});
+    const Signatures<3> list{{{split(0), broadcast, broadcast}, split(0)},
+                             {{broadcast, split(0), split(0)}, split(1)},
+                             {{partial_sum, broadcast, broadcast}, partial_sum}};
+    return first_operands<2 + sizeof...(Bias)>(with_split_space(list, N + 2));
   }
 
   [[nodiscard]] Shape<N + 2> shape(const Shape<N + 2>& x, const Shape<N + 2>& weight,
@@ -78,15 +81,20 @@ class Conv {
   void forward(const OpContext& context, X& y, const X& x, const X& weight, const Bias&... bias) {
     cuts_groups_ = groups_ > 1 && weight.shape() != weight.global_shape();
     const X filters = cuts_groups_ ? padded_to_whole(weight, 0) : weight;
-    shape_ = {x.shape()[0],
+    const Window whole = window(x.global_shape(), weight.shape());
+    halo_ = Halo(name, y, x, halo_axes,
+                 [&](int axis, Range outputs) { return inputs_of(whole[window_slot(axis, N + 2)], outputs); });
+    const std::optional<Window> own = window_within(whole, halo_, array_ptr_of(y)->box);
+    shape_ = {own ? x.shape()[0] : 0,
               x.shape()[1],
               filters.shape()[0],
               groups_,
-              window(x.shape(), weight.shape()),
+              own.value_or(whole),
               std::same_as<F, ChannelsLast<N + 2>>,
               has_replicas(array_ptr_of(y)->distribution())};
     const auto convolve = [&](X& out, const Bias&... offsets) {
-      Kernels::template forward<T>(shape_, x.data(), filters.data(), bias_to_add<T>(context, offsets...), out.data());
+      Kernels::template forward<T>(shape_, halo_.around(x).data(), filters.data(), bias_to_add<T>(context, offsets...),
+                                   out.data());
     };
     if (cuts_groups_) {
       keep_part_of_whole(y, 1, [&](X& whole) { convolve(whole, padded_to_whole(bias, 0)...); });
@@ -100,26 +108,32 @@ class Conv {
   void backward([[maybe_unused]] const OpContext& context, const X& dy, X& dx, X& dweight, Bias&... dbias) const {
     const X upstream = cuts_groups_ ? padded_to_whole(dy, 1) : dy;
     const auto weight_gradient = [&](X& out) {
-      Kernels::template backward_weight<T>(shape_, upstream.data(), x_.data(), out.data());
+      Kernels::template backward_weight<T>(shape_, upstream.data(), halo_.around(x_).data(), out.data());
     };
     if (dweight && cuts_groups_) keep_part_of_whole(dweight, 0, weight_gradient);
     if (dweight && !cuts_groups_) weight_gradient(dweight);
     (bias_gradient<1>(context, dy, dbias), ...);
-    if (dx) Kernels::template backward_input<T>(shape_, upstream.data(), filters_.data(), dx.data());
+    if (dx) input_gradient(upstream, dx);
     if constexpr (adds) {
       if (const Array* sum = context.gradient_sum(0)) add_input_gradient(upstream, *sum);
     }
   }
 
  private:
+  void input_gradient(const X& dy, X& dx) const {
+    halo_.backward(dx, [&](X& dwindow) {
+      Kernels::template backward_input<T>(shape_, dy.data(), filters_.data(), dwindow.data());
+    });
+  }
+
   /// `sum` is of `T`, or `float` for a 16-bit one.
   void add_input_gradient(const X& dy, const Array& sum) const {
     const bool same_dtype = sum.elements().dtype == dtype_id<T>;
-    if (same_dtype &&
+    if (same_dtype && !halo_.cuts() &&
         Kernels::template add_input_gradient<T>(shape_, dy.data(), filters_.data(), static_cast<T*>(sum.data())))
       return;
-    const Scratch<D, T> term(sum.count());
-    Kernels::template backward_input<T>(shape_, dy.data(), filters_.data(), term.data());
+    X term = X::empty(sum.box.shape.as_shape<N + 2>());
+    input_gradient(dy, term);
     const Elements& elements = elements_of<D, T>;
     if (!same_dtype) return elements.add_to_wide(sum.data(), term.data(), sum.count());
     const std::array<const void*, 2> terms{sum.data(), term.data()};
@@ -138,6 +152,7 @@ class Conv {
   /// zeros for the other ranks' filters.
   bool cuts_groups_ = false;
   ConvolutionShape shape_;
+  Halo halo_;
   X x_;
   X filters_;
 };

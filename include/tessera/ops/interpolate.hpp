@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstddef>
 #include <cstdint>
 #include <string_view>
 
@@ -58,6 +57,7 @@ class Interpolate {
  public:
   static constexpr std::string_view name = "interpolate";
   static constexpr bool floating_only = true;
+  static constexpr AxisSet halo_axes = spatial_axes(F::axes);
 
   explicit Interpolate(const InterpolateOptions<spatial>& options) : options_(options) {
     require((options.size == 0) != (options.scale_factor == 0), "interpolate: size is ", options.size,
@@ -66,7 +66,7 @@ class Interpolate {
             "interpolate: align_corners has no meaning for nearest. Leave it out, or use InterpolateMode::linear");
   }
 
-  static constexpr Signatures<1> signatures() { return linear_signatures(2); }
+  static constexpr Signatures<1> signatures() { return linear_signatures(F::axes); }
 
   [[nodiscard]] Shape<F::axes> shape(const Shape<F::axes>& x) const {
     Shape<F::axes> y = x;
@@ -81,9 +81,10 @@ class Interpolate {
   }
 
   void forward(const OpContext& /*context*/, X& y, const X& x) {
-    for (int axis = 0; axis < spatial; ++axis)
-      resampling_.taps[static_cast<std::size_t>(axis)] = taps(axis, x.shape()[axis + 2], y.shape()[axis + 2]);
-    resampling_.forward(y, x);
+    const Shape<F::axes> inputs = x.global_shape(), outputs = y.global_shape();
+    resampling_.forward(name, y, x, [&](Taps<Wide<T>>& along, int axis, std::int64_t output) {
+      add_taps(along, axis - 2, output, inputs[axis], outputs[axis]);
+    });
   }
 
   void backward(const OpContext& /*context*/, const X& dy, X& dx) const { resampling_.backward(dy, dx); }
@@ -91,27 +92,22 @@ class Interpolate {
  private:
   [[nodiscard]] bool scaled() const { return options_.size == 0; }
 
-  [[nodiscard]] Taps<Wide<T>> taps(int axis, std::int64_t inputs, std::int64_t outputs) const {
+  /// Those of output `i`.
+  void add_taps(Taps<Wide<T>>& along, int axis, std::int64_t i, std::int64_t inputs, std::int64_t outputs) const {
     const auto ratio = [](std::int64_t a, std::int64_t b) { return static_cast<double>(a) / static_cast<double>(b); };
     const double step = scaled() ? 1 / options_.scale_factor[axis] : ratio(inputs, outputs);
-    Taps<Wide<T>> along;
-    for (std::int64_t i = 0; i < outputs; ++i) {
-      if (options_.mode == InterpolateMode::nearest) {
-        // In float, as in PyTorch: rounding decides between two inputs where an output falls on their border.
-        const bool fits_float = std::max(inputs, outputs) <= 1 << 23;
-        const auto input = static_cast<std::int64_t>(fits_float ? static_cast<float>(i) * static_cast<float>(step)
-                                                                : static_cast<double>(i) * step);
-        along.add(inputs == outputs ? i : std::min(input, inputs - 1), 1);
-      } else {
-        const bool cubic = options_.mode == InterpolateMode::bicubic;
-        const double position = options_.align_corners || (inputs == outputs && !cubic)
-                                    ? (i == 0 ? 0 : static_cast<double>(i) * ratio(inputs - 1, outputs - 1))
-                                    : (static_cast<double>(i) + 0.5) * step - 0.5;
-        cubic ? add_cubic(along, position, inputs) : along.add_between(position, inputs);
-      }
-      along.end_output();
+    if (options_.mode == InterpolateMode::nearest) {
+      // In float, as in PyTorch: rounding decides between two inputs where an output falls on their border.
+      const bool fits_float = std::max(inputs, outputs) <= 1 << 23;
+      const auto input = static_cast<std::int64_t>(fits_float ? static_cast<float>(i) * static_cast<float>(step)
+                                                              : static_cast<double>(i) * step);
+      return along.add(inputs == outputs ? i : std::min(input, inputs - 1), 1);
     }
-    return along;
+    const bool cubic = options_.mode == InterpolateMode::bicubic;
+    const double position = options_.align_corners || (inputs == outputs && !cubic)
+                                ? (i == 0 ? 0 : static_cast<double>(i) * ratio(inputs - 1, outputs - 1))
+                                : (static_cast<double>(i) + 0.5) * step - 0.5;
+    cubic ? add_cubic(along, position, inputs) : along.add_between(position, inputs);
   }
 
   /// Taps past an end read that end.
@@ -123,7 +119,7 @@ class Interpolate {
   }
 
   InterpolateOptions<spatial> options_;
-  Resampling<D, T, spatial> resampling_{2};
+  Resampling<X, spatial> resampling_;
 };
 
 template <class X>

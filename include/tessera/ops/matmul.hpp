@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <string_view>
 #include <type_traits>
 
@@ -71,7 +72,7 @@ struct GeneralMatmul : MatmulContraction<D, T, Na, Nb> {
 
   [[nodiscard]] auto shape(const Dims& a, const Dims& b) const {
     require(a[Na - 1] == b[Nb > 1 ? Nb - 2 : 0], "matmul: inner sizes differ: ", a, " x ", b);
-    for (int back = 3; back <= Na && back <= Nb; ++back)
+    for (int back = 3; back <= std::min(Na, Nb); ++back)
       require(a[Na - back] == b[Nb - back] || a[Na - back] == 1 || b[Nb - back] == 1, "matmul: batch sizes differ: ", a,
               " x ", b, ". Counted from the matrices, they must be equal or 1");
     return MatmulContraction<D, T, Na, Nb>::shape(a.as_shape<Na>(), b.as_shape<Nb>());

@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <string_view>
 
+#include <tessera/ops/detail/overlap.hpp>
 #include <tessera/ops/detail/resample.hpp>
 #include <tessera/tensor/op.hpp>
 
@@ -34,6 +35,7 @@ class Pad {
 
  public:
   static constexpr std::string_view name = "pad";
+  static constexpr AxisSet halo_axes = first_axes(F::axes) & ~first_axes(std::max(first_axis, 0));
 
   Pad(const std::array<std::int64_t, Count>& amounts, const PadOptions& options)
       : amounts_(amounts), mode_(options.mode), value_(scalar_as<T>(name, options.value)) {
@@ -43,7 +45,7 @@ class Pad {
             " axes are too many to reflect or replicate. Pad at most 3 at a time");
   }
 
-  static constexpr Signatures<1> signatures() { return linear_signatures(first_axis); }
+  static constexpr Signatures<1> signatures() { return linear_signatures(F::axes); }
 
   [[nodiscard]] Shape<F::axes> shape(const Shape<F::axes>& x) const {
     Shape<F::axes> y = x;
@@ -63,25 +65,28 @@ class Pad {
   }
 
   void forward(const OpContext& context, X& y, const X& x) {
-    if (mode_ == PadMode::constant) {
-      map_elements(Constant<Wide<T>>{context.is_first_summand() ? value_ : Wide<T>{}}, y);
-      return copy_into(common(y, x.shape(), 1), common(x, x.shape(), -1));
+    const Shape<F::axes> whole = x.global_shape();
+    if (mode_ != PadMode::constant) {
+      Dims periods = Dims::filled(F::axes, 0);
+      for (int axis = first_axis; axis < F::axes; ++axis)
+        periods[axis] = mode_ == PadMode::circular ? kept(whole[axis], axis) : 0;
+      const auto add_tap = [&](Taps<TapWeight<T>>& taps, int axis, std::int64_t output) {
+        taps.add(source(output - before(axis), whole[axis] - 1), 1);
+      };
+      return resampling_.forward(name, y, x, add_tap, periods);
     }
-    for (int axis = first_axis; axis < F::axes; ++axis) {
-      Taps<TapWeight<T>>& taps = resampling_.taps[static_cast<std::size_t>(axis - first_axis)];
-      const std::int64_t last = x.shape()[axis] - 1;
-      for (std::int64_t i = -before(axis); i <= last + after(axis); ++i) {
-        taps.add(source(i, last, kept(last + 1, axis)), 1);
-        taps.end_output();
-      }
-    }
-    resampling_.forward(y, x);
+    halo_ = Halo(name, y, x, halo_axes, [&](int axis, Range outputs) {
+      return Range{std::max<std::int64_t>(outputs.begin - before(axis), 0),
+                   std::min(outputs.end - before(axis), whole[axis])};
+    });
+    map_elements(Constant<Wide<T>>{context.is_first_summand() ? value_ : Wide<T>{}}, y);
+    const X window = halo_.around(x);
+    copy_overlap(*array_ptr_of(y), *array_ptr_of(window), corner_in(y));
   }
 
   void backward(const OpContext& /*context*/, const X& dy, X& dx) const {
     if (mode_ != PadMode::constant) return resampling_.backward(dy, dx);
-    zero(dx);
-    copy_into(common(dx, dx.shape(), -1), common(dy, dx.shape(), 1));
+    halo_.backward(dx, [&](X& dwindow) { pad_or_crop(dwindow, dy, negated(corner_in(dy))); });
   }
 
  private:
@@ -92,9 +97,9 @@ class Pad {
     return amounts_[2 * static_cast<std::size_t>(F::axes - 1 - axis) + 1];
   }
 
-  /// The index that `i` reads, along an axis that ends at `last`. A circle closes around the `period` that is kept.
-  [[nodiscard]] std::int64_t source(std::int64_t i, std::int64_t last, std::int64_t period) const {
-    if (mode_ == PadMode::circular) return i < 0 ? i + period : (i > last ? i - period : i);
+  /// The index that `i` reads, along an axis that ends at `last`. `Resampling` closes a circle.
+  [[nodiscard]] std::int64_t source(std::int64_t i, std::int64_t last) const {
+    if (mode_ == PadMode::circular) return i;
     return mode_ == PadMode::reflect ? last - std::abs(last - std::abs(i)) : std::clamp<std::int64_t>(i, 0, last);
   }
 
@@ -103,20 +108,19 @@ class Pad {
     return extent + std::min<std::int64_t>(before(axis), 0) + std::min<std::int64_t>(after(axis), 0);
   }
 
-  /// The elements that an operand of shape `x` and its result have in common: within the result for a `side` of 1, and
-  /// within the operand for -1.
-  template <class S>
-  auto common(S& shard, const Shape<F::axes>& x, int side) const {
-    auto window = shard.view();
+  /// Where the window of the operand starts within the shard `y`.
+  [[nodiscard]] Dims corner_in(const X& y) const {
+    Dims corner = Dims::filled(F::axes, 0);
     for (int axis = first_axis; axis < F::axes; ++axis)
-      window = window.narrow(axis, std::max<std::int64_t>(side * before(axis), 0), kept(x[axis], axis));
-    return window;
+      corner[axis] = halo_.range(axis).begin + before(axis) - y.offset()[axis];
+    return corner;
   }
 
   std::array<std::int64_t, Count> amounts_;
   PadMode mode_;
   Wide<T> value_;
-  Resampling<D, T, std::min(padded, most_resampled)> resampling_{first_axis};
+  Halo halo_;
+  Resampling<X, std::min({padded, most_resampled, F::axes})> resampling_;
 };
 
 template <class X, std::size_t Count>

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <concepts>
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <string_view>
+#include <utility>
 
 #include <tessera/device/pooling.hpp>
 #include <tessera/ops/detail/window.hpp>
@@ -41,10 +44,9 @@ class Pool {
  public:
   using X = Shard<D, T, F>;
   static constexpr bool floating_only = true;
+  static constexpr AxisSet halo_axes = spatial_axes(N + 2);
 
-  static constexpr Signatures<1> signatures() {
-    return {{{sbp::split(0)}, sbp::split(0)}, {{sbp::split(1)}, sbp::split(1)}};
-  }
+  static constexpr Signatures<1> signatures() { return elementwise_signatures<1>({N + 2}); }
 
   [[nodiscard]] Shape<N + 2> shape(const Shape<N + 2>& x) const {
     const Window window = sliding_.over(name_, x, kernel_);
@@ -67,17 +69,31 @@ class Pool {
                  options.ceil_mode},
         count_include_pad_(count_include_pad) {}
 
-  [[nodiscard]] PoolingShape problem(const X& x) const {
-    const Window window = sliding_.over(name_, x.shape(), kernel_);
-    if (std::same_as<F, Contiguous<N + 2>>) return {x.shape()[0] * x.shape()[1], 1, window, count_include_pad_};
-    return {x.shape()[0], x.shape()[1], window, count_include_pad_};
+  /// Fetches the halo, and gives the pixels that `y` is made from. Padding that counts is zeros among them.
+  X begin(const X& y, const X& x) {
+    const Window whole = sliding_.over(name_, x.global_shape(), kernel_);
+    halo_ = Halo(name_, y, x, halo_axes, [&](int axis, Range outputs) {
+      const WindowAxis& w = whole[window_slot(axis, N + 2)];
+      const std::int64_t zeros = count_include_pad_ ? w.padding : 0;
+      const Range taps = inputs_of(w, outputs);
+      return Range{std::max(taps.begin, -zeros), std::min(taps.end, w.input + zeros)};
+    });
+    const std::optional<Window> own = window_within(whole, halo_, array_ptr_of(y)->box);
+    problem_ = {own ? x.shape()[0] : 0, x.shape()[1], own.value_or(whole), count_include_pad_};
+    if (std::same_as<F, Contiguous<N + 2>>) problem_.batch *= std::exchange(problem_.channels, 1);
+    return halo_.around(x);
   }
+
+  [[nodiscard]] const PoolingShape& problem() const { return problem_; }
+  [[nodiscard]] const Halo& halo() const { return halo_; }
 
  private:
   std::string_view name_;
   PerAxis<N> kernel_;
   Sliding<N> sliding_;
   bool count_include_pad_;
+  PoolingShape problem_;
+  Halo halo_;
 };
 
 template <class D, class T, int N, class F = ChannelsLast<N + 2>>
@@ -92,11 +108,14 @@ class MaxPool : public Pool<D, T, N, F> {
 
   void forward(const OpContext& context, X& y, const X& x) {
     if (context.needs_gradient()) taps_ = Taps::empty(y.shape());
-    Pooling<D>::template max_forward<T>(this->problem(x), x.data(), y.data(), data_or_null<std::int32_t>(taps_));
+    const X window = this->begin(y, x);
+    Pooling<D>::template max_forward<T>(this->problem(), window.data(), y.data(), data_or_null<std::int32_t>(taps_));
   }
 
   void backward(const OpContext& /*context*/, const X& dy, X& dx) const {
-    Pooling<D>::template max_backward<T>(this->problem(dx), dy.data(), taps_.data(), dx.data());
+    this->halo().backward(dx, [&](X& dwindow) {
+      Pooling<D>::template max_backward<T>(this->problem(), dy.data(), taps_.data(), dwindow.data());
+    });
   }
 
  private:
@@ -116,12 +135,14 @@ class AvgPool : public Pool<D, T, N, F> {
     return Pool<D, T, N, F>::signatures().add({sbp::partial_sum}, sbp::partial_sum);
   }
 
-  void forward(const OpContext& /*context*/, X& y, const X& x) const {
-    Pooling<D>::template average_forward<T>(this->problem(x), x.data(), y.data());
+  void forward(const OpContext& /*context*/, X& y, const X& x) {
+    const X window = this->begin(y, x);
+    Pooling<D>::template average_forward<T>(this->problem(), window.data(), y.data());
   }
 
   void backward(const OpContext& /*context*/, const X& dy, X& dx) const {
-    Pooling<D>::template average_backward<T>(this->problem(dx), dy.data(), dx.data());
+    this->halo().backward(
+        dx, [&](X& dwindow) { Pooling<D>::template average_backward<T>(this->problem(), dy.data(), dwindow.data()); });
   }
 };
 
@@ -140,7 +161,7 @@ PoolResult<Op, N, X> pool(const X& x, const Options& options) {
 template <class X>
 struct Spatial {
   static_assert(X::axes >= 3, "Global pooling needs [N, C] and at least one spatial axis. Use unsqueeze<-1>(x) first.");
-  using Axes = ReducedAxes<typename X::Format, first_axes(X::axes) & ~first_axes(2), false>;
+  using Axes = ReducedAxes<typename X::Format, spatial_axes(X::axes), false>;
   using Mean = Sum<typename X::Device, typename X::Dtype, Axes, true>;
   using Max = Extremum<ReduceOp::max, typename X::Device, typename X::Dtype, Axes>;
 };

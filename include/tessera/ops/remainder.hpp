@@ -63,7 +63,7 @@ TESSERA_HOST_DEVICE bool overshot([[maybe_unused]] T rest, [[maybe_unused]] T b)
 }
 
 template <class Self>
-struct WholeDivision : Function {
+struct WholeDivision : Function {  // NOLINT(bugprone-crtp-constructor-accessibility): its heirs stay aggregates.
   static void check_right(std::integral auto divisor) {
     require(divisor != 0, Self::name, ": integer division by zero. Use cast<float>(x) first to get NaN or infinities");
   }

@@ -153,7 +153,7 @@ class Muon : public Optimizer<D, detail::MuonRule<D>> {
   }
 
  private:
-  static const Parameters<D>& checked(const Parameters<D>& parameters) {
+  static Parameters<D> checked(const Parameters<D>& parameters) {
     for (const NamedTensor<D>& each : parameters)
       require(each.shape().size() >= 2, "Muon: the parameter \"", each.name(), "\" is ", kit::list_text(each.shape()),
               ", which is no matrix. Leave it out with parameters().filter, and give it to an AdamW");

@@ -14,6 +14,7 @@
 #include <tessera/parallel/pipeline/stages.hpp>
 #include <tessera/parallel/pipeline/to_stage.hpp>
 #include <tessera/sbp/sbp.hpp>
+#include <tessera/tensor/to_global.hpp>
 
 namespace tessera::detail {
 
@@ -32,9 +33,16 @@ Stages<N - 1> slices_of(const Placement<N>& mesh) {
 template <class Outer, class Inner, class InnerBatch>
 struct MatrixOnMesh {
   static constexpr AxisSbp inner = Inner::value[0];
-  static constexpr bool clash = Outer::value[0] == inner && inner.is_split() && !InnerBatch::value[0].is_split();
+  static constexpr bool clash = Outer::value[0] == inner && inner.is_split() && !InnerBatch::value[0].splits(0);
   using Type = Nd<std::conditional_t<clash, Split<inner.axis == 0 ? 1 : 0>, Outer>, Inner>;
 };
+
+/// `batch` with its tokens whole along the mesh axes `along`.
+constexpr MeshSbp with_whole_tokens(MeshSbp batch, AxisSet along) {
+  for (int k = 0; k < batch.mesh_axes; ++k)
+    if (contains(along, k) && batch[k].splits(1)) batch[k] = sbp::broadcast;
+  return batch;
+}
 
 }  // namespace tessera::detail
 
@@ -56,6 +64,23 @@ concept Strategy = GlobalSbp<typename S::Batch> && GlobalSbp<typename S::Column>
 /// The stages that a model with strategy `S` lies on.
 template <Strategy S>
 using StagesFor = Stages<S::Batch::value.mesh_axes>;
+
+/// `S::Batch` without a split of the tokens.
+template <Strategy S>
+using SamplesOf = detail::PolicyOf<detail::encode(detail::with_whole_tokens(S::Batch::value, ~0U))>;
+
+/// `x` [batch, tokens, ...] as the `Column` layers of strategy `S` read it: with all tokens wherever those layers are
+/// split. Only `SequenceParallel` has anything to gather.
+template <Strategy S, AnyTensor X>
+auto for_columns(const X& x) {
+  constexpr MeshSbp given = X::Sbp::value;
+  constexpr MeshSbp wanted = detail::with_whole_tokens(given, kit::axes_splitting(S::Column::value, ~0U));
+  if constexpr (wanted == given) {
+    return x;
+  } else {
+    return to_global<detail::PolicyOf<detail::encode(wanted)>>(x);
+  }
+}
 
 /// The base of a model that takes a strategy. It tells optimizers of `S::split_state`, which no layout shows.
 template <DevicePolicy D, Strategy S>
@@ -98,6 +123,17 @@ struct TensorParallel : DataParallel {
   using Batch = Broadcast;  ///< Whole on every rank.
   using Column = Split<0>;  ///< By outputs.
   using Row = Split<1>;     ///< By inputs, so the pair ends in a partial sum.
+};
+
+/// Tensor parallelism in which the norms and residuals between the pairs of layers are split along the tokens. It sends
+/// as many bytes, and holds fewer activations.
+struct SequenceParallel : TensorParallel {
+  using Batch = Split<1>;  ///< By token.
+};
+
+/// Each rank has the whole model and a part of every sequence. Keys and values pass from rank to rank.
+struct ContextParallel : DataParallel {
+  using Batch = Split<1>;  ///< By token.
 };
 
 /// Each stage has some of the blocks. A stage of several ranks is data parallel.

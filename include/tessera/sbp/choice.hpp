@@ -50,7 +50,7 @@ constexpr bool is_allowed(const Signature<Arity, Results>& signature, const std:
 /// be gathered. Then comes the cost, which counts the reduction still owed by a partial result; then the conversions.
 template <std::size_t Arity, std::size_t Results>
 constexpr std::array<int, 3> penalty(const Signature<Arity, Results>& signature,
-                                     const std::array<AxisSbp, Arity>& given) {
+                                     const std::array<AxisSbp, Arity>& given, AxisSet kept) {
   int cost = 0;
   int conversions = 0;
   for (std::size_t i = 0; i < Arity; ++i) {
@@ -59,7 +59,7 @@ constexpr std::array<int, 3> penalty(const Signature<Arity, Results>& signature,
   }
   for (std::size_t r = 0; r < Results; ++r)
     if (cost > 0 && result_of(signature, r).is_partial()) cost += 2;
-  const bool moves_batch = given[0].splits(0) && !signature.operands[0].splits(0);
+  const bool moves_batch = given[0].is_split() && contains(kept, given[0].axis) && signature.operands[0] != given[0];
   return {moves_batch ? 1 : 0, cost, conversions};
 }
 
@@ -68,9 +68,10 @@ template <std::size_t Arity, std::size_t Results>
 constexpr Signature<Arity, Results> choose(const Signatures<Arity, Results>& signatures,
                                            const std::array<AxisSbp, Arity>& given) {
   Signature<Arity, Results> best;
+  const AxisSet kept = signatures.kept_split();
   for (const Signature<Arity, Results>* each = signatures.end(); each != signatures.begin();) {
     --each;
-    if (is_allowed(*each, given) && penalty(*each, given) <= penalty(best, given)) best = *each;
+    if (is_allowed(*each, given) && penalty(*each, given, kept) <= penalty(best, given, kept)) best = *each;
   }
   return best;
 }

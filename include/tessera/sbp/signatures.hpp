@@ -44,6 +44,15 @@ class Signatures {
     return *this;
   }
 
+  /// A first operand that is split along one of these `axes` stays so, even if moving it would look cheaper than
+  /// gathering a weight. By default that holds for axis 0, the batch.
+  constexpr Signatures& keep_split(unsigned axes) {
+    kept_ = axes;
+    return *this;
+  }
+  /// Those axes.
+  [[nodiscard]] constexpr unsigned kept_split() const { return kept_; }
+
   ///@{
   /// In the order that they were added.
   [[nodiscard]] constexpr const Entry* begin() const { return list_.data(); }
@@ -53,6 +62,7 @@ class Signatures {
  private:
   std::array<Entry, 2 * max_axes> list_{};
   std::size_t size_ = 0;
+  unsigned kept_ = 1;
 };
 
 /// The signatures of an op that works element by element on operands with `axes` axes each. Axes line up from the
@@ -87,7 +97,7 @@ constexpr Signatures<Arity> first_operands(const Signatures<Full>& full) {
     for (std::size_t i = 0; i < Arity; ++i) operands[i] = signature.operands[i];
     signatures.add(operands, signature.result);
   }
-  return signatures;
+  return signatures.keep_split(full.kept_split());
 }
 
 }  // namespace kit

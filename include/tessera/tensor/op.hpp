@@ -49,6 +49,10 @@ namespace tessera {
 /// `reduces_in_backward` is false. An op that needs whole heads or the like names the
 /// result's `grouped_axis`, and says how many `groups(extent)` it has.
 ///
+/// An op that reads around each element along axes that may be split names them as `halo_axes`, and fetches what it
+/// needs with a `kit::Halo`. Along those the extents need not match. A result that is as long as an operand has that
+/// operand's boundaries, and any other is balanced.
+///
 /// With `static constexpr bool floating_only = true`, a call whose result would not be floating-point is refused.
 ///
 /// With `static constexpr bool reshapes = true`, the result's shard is the operand's elements in the same order. It

@@ -138,7 +138,7 @@ TEST_CASE("every number that reaches a kernel is compared, whichever op it belon
         [&](const Values& v, int n) {
           return flatten(conv2d(image(v), image(slice<0>(v, 0, 2)), {.stride = 8, .dilation = n}));
         },
-        [](const Values& v, int n) { return apply(Own<Affine>{{{true, 1.0F * n}, 0, {}, {0, 0}}}, v); },
+        [](const Values& v, int n) { return apply(Own<Affine>{{{true, static_cast<float>(n)}, 0, {}, {0, 0}}}, v); },
         [](const Values& v, int n) { return apply(Own<Affine>{{{}, static_cast<char>(n), {}, {0, 0}}}, v); },
         [](const Values& v, int n) { return apply(Own<Affine>{{{}, 0, {}, {0, 1.0 * n}}}, v); }};
     for (const Step& body : steps) {

@@ -125,9 +125,9 @@ TEST_CASE("a rank keeps its GPU when other code changes the thread's") {
   const doubles::Machine machine({.gpus = 3});
   CHECK(doubles::violations_of([] {
           on_ranks(2, [](World& world) {
-            const Vector x = full<Vector>({4}, 1);
+            const auto x = full<Vector>({4}, 1);
             CHECK(cudaSetDevice(2) == cudaSuccess);
-            const Vector large = full<Vector>({1 << 22}, 1);
+            const auto large = full<Vector>({1 << 22}, 1);
             CHECK(cudaSetDevice(2) == cudaSuccess);
             CHECK(to_vector(comm::all_reduce(x, world.placement())) == Floats(4, 2));
             CHECK(cudaSetDevice(2) == cudaSuccess);

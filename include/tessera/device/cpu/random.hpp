@@ -78,7 +78,7 @@ struct RandomMaps<Cpu> {
             (as_lanes(high >> 16U) * 0x1p24F + as_lanes((high & 0xffffU) << 8U | low >> 24U) + 0.5F) * 0x1p-40F;
         // The cosine of the turns is the sine of this, which lies within a quarter turn of 0.
         const L x = (abs(as_lanes(low & 0xffffffU) * 0x1p-24F - 0.5F) - 0.25F) * 6.28318531F;
-        const L sine = x * series(x * x, -1.F / 39916800, 1.F / 362880, -1.F / 5040, 1.F / 120, -1.F / 6, 1.F);
+        const L sine = x * series(x * x, -1 / 39916800.F, 1.F / 362880, -1.F / 5040, 1.F / 120, -1.F / 6, 1.F);
         store(values + i, (sqrt(-2 * log(radius)) * sine).raw);
       }
     }

@@ -87,7 +87,7 @@ struct Attention<Cuda> {
   template <class T, class... Others>
   static AttentionWork<T> work_for(const AttentionShape& shape, const AttentionOperands<const T>& x,
                                    const AttentionMasking<T>& masking, Spans& spans, const Others*... others) {
-    if (masking.limits.any() || shape.window > 0) spans.emplace(shape, masking.limits);
+    if (masking.limits.any() || shape.window > 0 || shape.is_shifted()) spans.emplace(shape, masking.limits);
     const auto strides = [](const Dims& all) { return typename AttentionWork<T>::Strides{all[0], all[1], all[2]}; };
     constexpr int width = vector_width<T>;
     return {{shape.depth, shape.depth % width == 0 && vector_aligned<width>(x.query, x.key, x.value, others...)},
@@ -110,7 +110,9 @@ struct Attention<Cuda> {
             static_cast<float>(shape.dropout.p),
             shape.dropout.draw,
             shape.dropout.first,
-            shape.dropout.batch_stride};
+            shape.dropout.batch_stride,
+            shape.all_queries() * shape.all_keys(),
+            shape.all_keys()};
   }
 };
 

@@ -24,27 +24,45 @@ TESSERA_HOST_DEVICE inline Range adaptive_window(std::int64_t index, std::int64_
   return {index * extent / parts, ((index + 1) * extent + parts - 1) / parts};
 }
 
+/// A block of the pixels of an image.
+struct ImagePart {
+  std::array<std::int64_t, 3> first{};
+  std::array<std::int64_t, 3> extents{1, 1, 1};
+  std::array<std::int64_t, 3> whole{1, 1, 1};
+
+  void set(std::size_t axis, std::int64_t begin, std::int64_t extent, std::int64_t of_whole) {
+    first[axis] = begin, extents[axis] = extent, whole[axis] = of_whole;
+  }
+
+  TESSERA_HOST_DEVICE std::int64_t operator[](std::size_t axis) const { return extents[axis]; }
+
+  /// What `index` along `axis` touches of the `other`.
+  [[nodiscard]] TESSERA_HOST_DEVICE Range touches(std::size_t axis, std::int64_t index, const ImagePart& other) const {
+    const Range all = adaptive_window(first[axis] + index, whole[axis], other.whole[axis]);
+    const std::int64_t begin = all.begin - other.first[axis], end = all.end - other.first[axis];
+    return {begin < 0 ? 0 : begin, end > other[axis] ? other[axis] : end};
+  }
+};
+
 /// From dense [outer, inputs..., inner] to [outer, outputs..., inner].
 struct AdaptiveWindows {
-  using Extents = std::array<std::int64_t, 3>;
   using Window = std::array<Range, 3>;
 
   std::int64_t outer = 0;
   std::int64_t inner = 0;
-  Extents inputs{1, 1, 1};
-  Extents outputs{1, 1, 1};
+  ImagePart inputs{};
+  ImagePart outputs{};
 
-  TESSERA_HOST_DEVICE static std::int64_t pixels(const Extents& of) { return of[0] * of[1] * of[2]; }
+  TESSERA_HOST_DEVICE static std::int64_t pixels(const ImagePart& of) { return of[0] * of[1] * of[2]; }
 
-  /// What `pixel` of an image of `own` extents touches in one of the `other`.
-  TESSERA_HOST_DEVICE static Window window(std::int64_t pixel, const Extents& own, const Extents& other) {
-    return {adaptive_window(pixel / own[2] / own[1], own[0], other[0]),
-            adaptive_window(pixel / own[2] % own[1], own[1], other[1]),
-            adaptive_window(pixel % own[2], own[2], other[2])};
+  /// What `pixel` of `own` touches of the `other`.
+  TESSERA_HOST_DEVICE static Window window(std::int64_t pixel, const ImagePart& own, const ImagePart& other) {
+    return {own.touches(0, pixel / own[2] / own[1], other), own.touches(1, pixel / own[2] % own[1], other),
+            own.touches(2, pixel % own[2], other)};
   }
 
   template <class Visit>
-  TESSERA_HOST_DEVICE static void for_each_in(const Window& window, const Extents& image, const Visit& visit) {
+  TESSERA_HOST_DEVICE static void for_each_in(const Window& window, const ImagePart& image, const Visit& visit) {
     for (std::int64_t d = window[0].begin; d < window[0].end; ++d)
       for (std::int64_t h = window[1].begin; h < window[1].end; ++h)
         for (std::int64_t w = window[2].begin; w < window[2].end; ++w) visit((d * image[1] + h) * image[2] + w);
@@ -67,6 +85,7 @@ struct LargestOfWindow {
     const auto window = AdaptiveWindows::window(call / inner % outputs, windows.outputs, windows.inputs);
     AdaptiveWindows::for_each_in(window, windows.inputs, [&](std::int64_t pixel) {
       const Wide<T> value = widen(image[pixel * inner]);
+      // NOLINTNEXTLINE(misc-redundant-expression): a test for NaN.
       if (winner >= 0 && !(value > best) && value == value) return;
       best = value;
       winner = pixel;
@@ -96,7 +115,7 @@ struct LargestOfRow : LargestOfWindow<T> {
     });
     W* best = values.data() + length;
     for (std::int64_t i = 0, output = call * all.outputs[2] * inner; i < all.outputs[2]; ++i, output += inner) {
-      const Range columns = adaptive_window(i, all.outputs[2], all.inputs[2]);
+      const Range columns = all.outputs.touches(2, i, all.inputs);
       std::fill_n(best, inner, -std::numeric_limits<W>::infinity());
       std::fill_n(this->winners + output, inner, std::numeric_limits<std::int32_t>::max());
       for (std::int64_t w = columns.begin; w < columns.end; ++w)
@@ -119,6 +138,7 @@ struct LargestOfRow : LargestOfWindow<T> {
         const W value = widen(values[i]), old = best[i];
         const std::int32_t own = static_cast<std::int32_t>(pixel) + (Columns ? starts[i] : 0), other = winners[i];
         const std::int32_t ties = Columns ? std::int32_t{value == old} & std::int32_t{own < other} : 0;
+        // NOLINTNEXTLINE(misc-redundant-expression): a test for NaN.
         const std::int32_t wins = -(std::int32_t{value > old} | std::int32_t{value != value} | ties);
         using Bits = std::conditional_t<sizeof(W) == 8, std::int64_t, std::int32_t>;
         kept[lane] = std::bit_cast<W>((std::bit_cast<Bits>(value) & wins) | (std::bit_cast<Bits>(old) & ~wins));

@@ -35,8 +35,8 @@ class Contraction {
     for (Subscripts each : {Out, In...}) {
       for (; each != 0; each >>= 8U) {
         const char letter = letter_at(each, 0);
-        if (seen[static_cast<std::size_t>(letter)] || ((count_of(In, letter) > 1) || ...) || room == 0) continue;
-        seen[static_cast<std::size_t>(letter)] = true, --room;
+        if (seen[static_cast<unsigned char>(letter)] || ((count_of(In, letter) > 1) || ...) || room == 0) continue;
+        seen[static_cast<unsigned char>(letter)] = true, --room;
         list.add({split_at(In, letter, sbp::broadcast)...}, split_at(Out, letter, sbp::partial_sum));
       }
     }
@@ -56,7 +56,7 @@ class Contraction {
       for (int axis = 0; axis < given[i].size(); ++axis) {
         const char letter = letter_at(operands[i], axis);
         const std::int64_t own = given[i][axis], on_diagonal = given[i][axis_with(operands[i], letter)];
-        std::int64_t& extent = extents[static_cast<std::size_t>(letter)];
+        std::int64_t& extent = extents[static_cast<unsigned char>(letter)];
         if (own != on_diagonal || (own != extent && own != 1 && extent != 1))
           fail("einsum: ", letter < 'A' ? std::string("an axis of ...") : std::string(1, letter), " is both ",
                own != on_diagonal ? on_diagonal : extent, " and ", own, " in ",
@@ -67,7 +67,7 @@ class Contraction {
     }
     Dims result;
     for (Subscripts rest = Out; rest != 0; rest >>= 8U)
-      result.push_back(extents[static_cast<std::size_t>(letter_at(rest, 0))]);
+      result.push_back(extents[static_cast<unsigned char>(letter_at(rest, 0))]);
     return result.as_shape<length_of(Out)>();
   }
 

@@ -107,15 +107,17 @@ class Contractor {
     return all;
   }
 
-  [[nodiscard]] Dims shape(Dims list) const {
-    for (int i = 0; i < list.size(); ++i) list[i] = extents_[list[i]];
-    return list;
+  [[nodiscard]] Dims shape(const Dims& list) const {
+    Dims extents;
+    for (const std::int64_t each : list) extents.push_back(extents_[each]);
+    return extents;
   }
 
   template <class Cell>
-  [[nodiscard]] static View<Cell*> view(const Factor& of, Dims list) {
-    for (int i = 0; i < list.size(); ++i) list[i] = of.strides[list[i]];
-    return {of.first, list};
+  [[nodiscard]] static View<Cell*> view(const Factor& of, const Dims& list) {
+    Dims strides;
+    for (const std::int64_t each : list) strides.push_back(of.strides[each]);
+    return {of.first, strides};
   }
 
   /// Row-major in the order of `list`, in new `memory` if that is given.

@@ -57,6 +57,7 @@ struct Dual {
   template <class N>
     requires std::is_arithmetic_v<N>
   TESSERA_FORMULA Dual(N constant) : value(static_cast<V>(constant)), slopes{} {}
+  // NOLINTNEXTLINE(modernize-pass-by-value): a register passed by value would depend on the instruction set.
   TESSERA_FORMULA Dual(const V& given, const Slopes& all) : value(given), slopes(all) {}
 
   template <std::size_t Operand>

@@ -75,27 +75,34 @@ struct MaskShards {
       });
   }
 
+  [[nodiscard]] KeyLimits limits() const {
+    using Index = std::int64_t;
+    return {data_or_null<Index>(lengths), data_or_null<Index>(documents), data_or_null<Index>(offsets)};
+  }
+
   /// For a result whose shard starts at `first_sample`, and is not empty.
   [[nodiscard]] AttentionMasking<T> masking(std::int64_t first_sample) const {
-    using Index = std::int64_t;
-    AttentionMasking<T> all{
-        {data_or_null<Index>(lengths), data_or_null<Index>(documents), data_or_null<Index>(offsets)}};
+    AttentionMasking<T> all{limits()};
     if (mask) all.mask = PerScore<bool>::of(mask.data(), mask.shape(), first_sample - mask.offset()[0]);
     if (bias) all.bias = PerScore<T>::of(bias.data(), bias.shape(), first_sample - bias.offset()[0]);
     return all;
   }
 };
 
+/// How mask `index` lies beside a result that is split along `axis`, unless it broadcasts there.
+constexpr AxisSbp mask_split(std::size_t index, int axis, int token_axis) {
+  if (axis == 0) return sbp::split(0);
+  return index < 2 ? sbp::split(axis == token_axis ? 2 : 1) : sbp::broadcast;
+}
+
 /// The signatures of an op whose last operands are masks, if it has any. They hold for masks that do not broadcast.
 template <std::size_t Masks, std::size_t Arity>
-constexpr Signatures<Arity + Masks> with_masks(const Signatures<Arity>& plain) {
+constexpr Signatures<Arity + Masks> with_masks(const Signatures<Arity>& plain, int token_axis) {
   Signatures<Arity + Masks> list;
   for (const Signature<Arity>& signature : plain) {
     std::array<AxisSbp, Arity + Masks> operands{};
-    for (std::size_t i = 0; i < Arity + Masks; ++i) {
-      const AxisSbp by_heads = i < Arity + 2 ? sbp::split(1) : sbp::broadcast;
-      operands[i] = i < Arity ? signature.operands[i] : (signature.result.splits(0) ? sbp::split(0) : by_heads);
-    }
+    for (std::size_t i = 0; i < Arity + Masks; ++i)
+      operands[i] = i < Arity ? signature.operands[i] : mask_split(i - Arity, signature.result.axis, token_axis);
     list.add(operands, signature.result);
   }
   return list;
@@ -122,17 +129,18 @@ VariablePtr mask_operand(std::string_view op, const OptionalTensor<D, T, Least, 
 
 /// The SBP under which mask `index` goes with a result that has `batch` samples.
 template <class = OnDemand>
-MeshSbp mask_sbp(std::string_view op, std::size_t index, const Distribution& mask, MeshSbp result, std::int64_t batch) {
+MeshSbp mask_sbp(std::string_view op, std::size_t index, const Distribution& mask, MeshSbp result, std::int64_t batch,
+                 int token_axis) {
   const bool fits = result.is_local() ? is_whole(mask.sbp) : mask.sbp.mesh_axes == result.mesh_axes;
   require(fits, op, ": ", mask_names[index], " is ", mask.sbp, ", but the result is ", result,
           result.is_local() ? ". Make it Local or Broadcast" : ". Use to_global<Sbp>(x, query.placement())");
   if (result.is_local()) return mask.sbp;
   for (int k = 0; k < result.mesh_axes; ++k) {
-    if (result[k].splits(0)) {
-      if (mask.shape[0] != batch) result[k] = sbp::broadcast;
-    } else if (result[k].is_split()) {
-      result[k] = index < 2 && mask.shape[1] != 1 ? sbp::split(1) : sbp::broadcast;
-    }
+    if (!result[k].is_split()) continue;
+    const AxisSbp split = mask_split(index, result[k].axis, token_axis);
+    const bool broadcasts =
+        split.is_split() && (split.axis == 0 ? mask.shape[0] != batch : mask.shape[split.axis] == 1);
+    result[k] = broadcasts ? sbp::broadcast : split;
   }
   return result;
 }
@@ -157,8 +165,8 @@ OpResult<Plain, Xs...> apply_masked(Op op, const AttentionMasks<D, T>& masks, co
     for (std::size_t i = 0; i < plain; ++i) choice.operands[i] = chosen.operands[i];
     for (std::size_t i = 0; i < mask_count; ++i)
       if (contains(given, static_cast<int>(i)))
-        choice.operands[plain + i] =
-            mask_sbp(Op::name, i, all[plain + i]->array->distribution(), chosen.results[0], all[0]->array->shape()[0]);
+        choice.operands[plain + i] = mask_sbp(Op::name, i, all[plain + i]->array->distribution(), chosen.results[0],
+                                              all[0]->array->shape()[0], Op::token_axis);
     return OpResult<Plain, Xs...>(Typed<Op>::run(op, all, choice, {}, false));
   } else {
     __builtin_unreachable();

@@ -8,6 +8,7 @@
 
 #include <tessera/array/array.hpp>
 #include <tessera/array/distribution.hpp>
+#include <tessera/array/piece.hpp>
 #include <tessera/array/redistribute.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/list.hpp>
@@ -17,28 +18,6 @@
 // For ops that put blocks of one tensor at other places of another, as `roll` does. Only what changes rank is sent.
 
 namespace tessera::detail {
-
-/// A block of the source, and the offset at which it lands in the target. Both are global.
-struct Piece {
-  Box from;
-  Dims to;
-  AxisSet reversed = 0;
-
-  [[nodiscard]] Box landing() const { return {to, from.shape}; }
-  [[nodiscard]] Piece inverse() const { return {landing(), from.offset, reversed}; }
-
-  /// The part of it that starts within `source`.
-  [[nodiscard]] std::optional<Piece> taken_from(const Box& source) const {
-    const std::optional<Box> part = intersect(from, source);
-    if (!part) return std::nullopt;
-    Piece cut{*part, to, reversed};
-    for (int axis = 0; axis < to.size(); ++axis) {
-      const std::int64_t skipped = part->offset[axis] - from.offset[axis];
-      cut.to[axis] += contains(reversed, axis) ? from.shape[axis] - skipped - part->shape[axis] : skipped;
-    }
-    return cut;
-  }
-};
 
 /// The pieces of one call, which must not overlap in the target. It moves them along `axes` only: along the others,
 /// source and target are cut alike.

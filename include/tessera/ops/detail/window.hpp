@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -13,6 +14,8 @@
 #include <tessera/core/format.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/loops/window.hpp>
+#include <tessera/op/halo.hpp>
+#include <tessera/sbp/signatures.hpp>
 
 namespace tessera {
 
@@ -101,6 +104,40 @@ struct Sliding {
     return shape.as_shape<N + 2>();
   }
 };
+
+/// The axes of an [N, C, ...] tensor after its channels.
+constexpr AxisSet spatial_axes(int axes) { return first_axes(axes) & ~first_axes(2); }
+
+/// With a signature for each spatial axis, in which the first operand and the result are split and the rest are whole.
+template <std::size_t Arity>
+constexpr Signatures<Arity> with_split_space(Signatures<Arity> list, int axes) {
+  for (int axis = 2; axis < axes; ++axis) list.add({sbp::split(axis)}, sbp::split(axis));
+  return list.keep_split(axis_bit(0) | spatial_axes(axes));
+}
+
+/// The place in a `Window` of `axis` of a tensor with `axes` axes.
+constexpr std::size_t window_slot(int axis, int axes) {
+  return Window{}.size() - static_cast<std::size_t>(axes - axis);
+}
+
+/// From the first tap of the first of `outputs` to the last tap of the last, padding included.
+constexpr Range inputs_of(const WindowAxis& w, Range outputs) {
+  return {outputs.begin * w.stride - w.padding,
+          (outputs.end - 1) * w.stride - w.padding + (w.kernel - 1) * w.dilation + 1};
+}
+
+/// How the kernel slides over the window of `halo` to give the shard `y`. Nothing if that has no pixels.
+[[gnu::noinline]] inline std::optional<Window> window_within(Window whole, const Halo& halo, const Box& y) {
+  for (int axis = 2; axis < y.shape.size(); ++axis) {
+    if (!halo.cuts(axis)) continue;
+    if (y.shape[axis] == 0) return std::nullopt;
+    WindowAxis& w = whole[window_slot(axis, y.shape.size())];
+    w.padding += halo.range(axis).begin - y.offset[axis] * w.stride;
+    w.input = halo.range(axis).size();
+    w.output = y.shape[axis];
+  }
+  return whole;
+}
 
 /// Whether several ranks hold the same part of a result, or of its gradient.
 inline bool has_replicas(const Distribution& result) {

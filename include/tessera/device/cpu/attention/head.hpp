@@ -180,8 +180,8 @@ class Head {
                        static_cast<W>(shape_.scale)});
     std::fill_n(sums_.data(), count * shape_.depth, W{});
     keys_left_ = {aligned(spans_[first].begin), spans_[first + count - 1].end};
-    const std::int64_t position =
-        shape_.dropout.first + sample_ * shape_.dropout.batch_stride + (head_ * shape_.queries + first) * shape_.keys;
+    const std::int64_t position = shape_.dropout.first + sample_ * shape_.dropout.batch_stride +
+                                  (head_ * shape_.all_queries() + first) * shape_.all_keys();
     return {&shape_, count, {}, spans_ + first, position, scores_.data(), largest, totals};
   }
 

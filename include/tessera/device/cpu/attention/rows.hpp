@@ -85,7 +85,7 @@ struct RowSteps {
   /// Sets `gains`, which is indexed as the row is.
   [[gnu::always_inline]] static void draw(T* gains, const ScoreRows<T>& rows, std::int64_t row, Range seen) {
     draw_gains(gains + seen.begin, rows.shape->dropout,
-               rows.position + row * rows.shape->keys + rows.keys.begin + seen.begin, seen.size());
+               rows.position + row * rows.shape->all_keys() + rows.keys.begin + seen.begin, seen.size());
   }
 
   [[gnu::always_inline]] static void multiply(T* row, const T* gains, Range seen) {

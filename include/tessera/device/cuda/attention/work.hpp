@@ -66,7 +66,7 @@ struct AttentionWork : AttentionTiles<T> {
   W gain;
   float dropout_p;
   RandomDraw draw;
-  std::int64_t first_position, sample_positions;
+  std::int64_t first_position, sample_positions, head_positions, query_positions;
 
   TESSERA_HOST_DEVICE static int tiles_of(std::int64_t count) { return static_cast<int>((count + tile - 1) / tile); }
 
@@ -152,8 +152,8 @@ struct AttentionWork : AttentionTiles<T> {
   /// What dropout multiplies a weight by.
   [[nodiscard]] TESSERA_DEVICE W kept(const Corner& own, int q, int k) const {
     if (dropout_p == 0) return 1;
-    const std::int64_t row = std::int64_t{own.head} * queries + own.query + q;
-    const std::int64_t position = first_position + own.sample * sample_positions + row * keys + own.key + k;
+    const std::int64_t row = own.head * head_positions + (own.query + q) * query_positions;
+    const std::int64_t position = first_position + own.sample * sample_positions + row + own.key + k;
     return draw.template uniform<float>(position) >= dropout_p ? gain : W{0};
   }
 

@@ -41,14 +41,14 @@ struct MemberReader {
 
   template <class Member>
     requires(!std::same_as<Member, Owner>)
-  operator Member() const {  // NOLINT(google-explicit-constructor)
-    std::array<std::byte, sizeof(Member)> bytes{};
+  operator Member() const {                         // NOLINT(google-explicit-constructor)
+    std::array<std::byte, sizeof(Member)> bytes{};  // NOLINT(bugprone-sizeof-expression): it may be a pointer.
     const std::size_t start = round_bytes_up(*end, alignof(Member));
-    if (start + sizeof(Member) <= sizeof(Owner))
-      std::memcpy(bytes.data(), reinterpret_cast<const std::byte*>(object) + start, sizeof(Member));
+    if (start + bytes.size() <= sizeof(Owner))
+      std::memcpy(bytes.data(), reinterpret_cast<const std::byte*>(object) + start, bytes.size());
     const auto member = std::bit_cast<Member>(bytes);
     const std::size_t used = note_argument(*watch, member);
-    *end = start + sizeof(Member);
+    *end = start + bytes.size();
     if constexpr (std::is_base_of_v<Member, Owner>) {
       struct Derived : Member {
         char next;
@@ -99,7 +99,7 @@ std::size_t note_argument(StepWatch& watch, const T& value) {
     }
     watch.stay_eager("has a kernel whose members capture cannot read. Make it a struct of public numbers and pointers");
   }
-  return sizeof(T);
+  return sizeof(T);  // NOLINT(bugprone-sizeof-expression): it may be a pointer.
 }
 
 /// Tells the captured step that is running, if any, what goes into a launch.
