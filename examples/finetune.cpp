@@ -28,10 +28,10 @@
 #include "csv_log.hpp"
 #include "device.hpp"
 #include "folder_lock.hpp"
+#include "photo_recipe.hpp"
 #include "photo_sets.hpp"
 #include "photos.hpp"
 #include "progress.hpp"
-#include "photo_recipe.hpp"
 
 using namespace tessera;
 

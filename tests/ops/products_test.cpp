@@ -93,7 +93,7 @@ TEST_CASE("conv2d") {
   static_assert(Same<decltype(conv2d(a_last<4, S0>, an<4, B>, an<1, B>)), LastOf<4, S0>>);
   static_assert(Same<decltype(conv2d(an<4, S0>, a_last<4, S0>)), Of<4, S0>>);
   static_assert(Same<decltype(conv2d(an<4, B>, an<4, S0>, an<1, S0>)), Of<4, S1>>);
-  static_assert(Same<decltype(conv2d(an<4, S2>, an<4, B>)), Of<4, S0>>);
+  static_assert(Same<decltype(conv2d(an<4, S2>, an<4, B>)), Of<4, S2>>);
   static_assert(Same<decltype(conv2d(an<4, P>, an<4, B>, an<1, B>)), Of<4, P>>);
   static_assert(Same<decltype(conv2d(an<4, Local>, an<4, B>)), Of<4, Local>>);
   check_convolution("conv", {.padding = 1});
@@ -121,7 +121,7 @@ TEST_CASE("conv2d refuses shapes and options that do not fit") {
 
 TEST_CASE("max_pool2d") {
   static_assert(Same<decltype(max_pool2d(a_last<4, S1>)), LastOf<4, S1>>);
-  static_assert(Same<decltype(max_pool2d(an<4, S2>)), Of<4, S0>>);
+  static_assert(Same<decltype(max_pool2d(an<4, S2>)), Of<4, S2>>);
   static_assert(Same<decltype(max_pool2d(an<4, P>)), Of<4, B>>);
   using Op = detail::MaxPool<Device, double, 2>;
   using Options = MaxPoolOptions<2>;

@@ -22,10 +22,10 @@ constexpr InterpolateMode linear = InterpolateMode::linear;
 
 static_assert(Same<decltype(interpolate(a_last<5, S0>, {})), Volume>);
 static_assert(Same<decltype(interpolate(an<4, P>, {})), Of<4, P>>);
-static_assert(Same<decltype(interpolate(an<4, S2>, {})), Of<4, S0>>);
+static_assert(Same<decltype(interpolate(an<4, S2>, {})), Of<4, S2>>);
 static_assert(Same<decltype(pad(a_last<4, S2>, {1, 1})), LastOf<4, S2>>);
 static_assert(Same<decltype(pad(an<4, P>, {1, 1})), Of<4, P>>);
-static_assert(Same<decltype(pad(an<1, S0, bool>, {1, 1})), Of<1, B, bool>>);
+static_assert(Same<decltype(pad(an<1, S0, bool>, {1, 1})), Of<1, S0, bool>>);
 
 template <class X>
 Verdict check_resize(const char* name, const InterpolateOptions<X::axes - 2>& options) {

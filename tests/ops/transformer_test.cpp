@@ -9,6 +9,7 @@
 #include <tessera/nn/linear.hpp>
 #include <tessera/ops/arithmetic.hpp>
 #include <tessera/ops/attention.hpp>
+#include <tessera/ops/dropout.hpp>
 #include <tessera/ops/gelu.hpp>
 #include <tessera/ops/matmul.hpp>
 #include <tessera/ops/transpose.hpp>
@@ -108,7 +109,7 @@ TEST_CASE("attention") {
   static_assert(Same<decltype(multi_head_attention(an<3, S0>, an<3, B>, an<3, S2>, 3)), Of<3, S0>>);
   static_assert(Same<decltype(multi_head_attention(an<3, P>, an<3, B>, an<3, B>, 3)), Of<3, B>>);
   static_assert(Same<decltype(scaled_dot_product_attention(an<4, S1>, an<4, S1>, an<4, B>)), Of<4, S1>>);
-  static_assert(Same<decltype(scaled_dot_product_attention(an<4, S2>, an<4, S2>, an<4, S2>)), Of<4, S0>>);
+  static_assert(Same<decltype(scaled_dot_product_attention(an<4, S2>, an<4, S2>, an<4, S2>)), Of<4, S2>>);
   CHECK(check_dtypes<Features, Features, Features>(torch(), "attention", [](auto q, auto k, auto v) {
     return multi_head_attention(q, k, v, 3, {.is_causal = true});
   }));

@@ -80,16 +80,16 @@ class HaloExchange {
     const Buffers arrived = exchange(dwindow, true);
     if (!is_own_shard()) {
       if (kept_.empty() || kept_[0].from.shape != own_.shape) elements().zero(dx.data(), dx.count());
-      for (std::size_t i = 0; i < kept_.size(); ++i)
-        if (i == 0) {
-          copy(kept_[i], in_shard(dx, kept_[i]), at(dwindow, kept_[i].to));
-        } else {
-          add(kept_[i], in_shard(dx, kept_[i]), at(dwindow, kept_[i].to));
-        }
+      if (!kept_.empty()) copy(kept_[0], in_shard(dx, kept_[0]), at(dwindow, kept_[0].to));
+      for (std::size_t i = 1; i < kept_.size(); ++i) {  // The window has wrapped around.
+        const std::shared_ptr<Storage> term = buffer(kept_[i].from.shape.product());
+        copy(kept_[i], dense(term->data(), kept_[i].from.shape), at(dwindow, kept_[i].to));
+        add(dx, kept_[i], term->data());
+      }
     }
     for (std::size_t i = 0; i < arrived.size(); ++i)
       for_each_in(arrived[i], neighbours_[i].given,
-                  [&](const Piece& piece, const View<void*>& packed) { add(piece, in_shard(dx, piece), packed); });
+                  [&](const Piece& piece, const View<void*>& packed) { add(dx, piece, packed.first); });
   }
 
  private:
@@ -160,11 +160,13 @@ class HaloExchange {
     for (const Neighbour& neighbour : neighbours_) {
       const List<Piece>& leaving = back ? neighbour.taken : neighbour.given;
       const std::int64_t expected = count(back ? neighbour.given : neighbour.taken);
-      for_each_in(sent.push_back(buffer(count(leaving))), leaving, [&](const Piece& piece, const View<void*>& packed) {
-        copy(piece, packed, back ? at(source, piece.to) : in_shard(source, piece));
-      });
-      transfers[neighbour.peer] = {sent.back()->data(), count(leaving), arrived.push_back(buffer(expected))->data(),
-                                   expected};
+      const auto read = [&](const Piece& piece) { return back ? at(source, piece.to) : in_shard(source, piece); };
+      const bool is_packed = leaving.size() == 1 && source.is_dense(leaving[0].from);
+      if (!is_packed)
+        for_each_in(sent.push_back(buffer(count(leaving))), leaving,
+                    [&](const Piece& piece, const View<void*>& packed) { copy(piece, packed, read(piece)); });
+      transfers[neighbour.peer] = {is_packed ? read(leaving[0]).first : sent.back()->data(), count(leaving),
+                                   arrived.push_back(buffer(expected))->data(), expected};
     }
     Call call = call_;
     call.layout = hash_combine(call.layout, back ? 1 : 0);
@@ -200,14 +202,15 @@ class HaloExchange {
     elements().copy(piece.from.shape, to, {from.first, from.strides});
   }
 
-  /// Devices add only flat arrays.
-  void add(const Piece& piece, const View<void*>& to, const View<void*>& from) const {
+  /// Devices add only flat arrays, so `term` is packed.
+  void add(const Array& shard, const Piece& piece, const void* term) const {
     const std::int64_t size = piece.from.shape.product();
-    const std::shared_ptr<Storage> sum = buffer(size), term = buffer(size);
-    copy(piece, dense(sum->data(), piece.from.shape), to);
-    copy(piece, dense(term->data(), piece.from.shape), from);
-    elements().combine(ReduceOp::sum, sum->data(), std::array<const void*, 2>{sum->data(), term->data()}, size);
-    copy(piece, to, dense(sum->data(), piece.from.shape));
+    const View<void*> place = in_shard(shard, piece);
+    const std::shared_ptr<Storage> spare = shard.is_dense(piece.from) ? nullptr : buffer(size);
+    const View<void*> sum = spare ? dense(spare->data(), piece.from.shape) : place;
+    if (spare) copy(piece, sum, place);
+    elements().combine(ReduceOp::sum, sum.first, std::array<const void*, 2>{sum.first, term}, size);
+    if (spare) copy(piece, place, sum);
   }
 
   void clear(const Array& window, int axis, Range range) const {
