@@ -1,9 +1,12 @@
 // Ops that keep a split along a spatial axis, and the halos that they exchange.
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <string_view>
+#include <vector>
 
 #include <tessera/inspect/plan.hpp>
 #include <tessera/op/halo.hpp>
@@ -73,25 +76,25 @@ TEST_CASE("an op of your own keeps a split with a Halo") {
   });
 }
 
-/// `op` on one image of `shape`, split in each way, against one rank. The other operands are whole.
-template <class Op>
-Verdict agrees_when_split(const Op& op, const std::vector<Values>& operands) {
-  return verdict_of([&] {
-    const Computation computation = detail::checks::below_types(op);
-    Trial whole = detail::checks::trial_of(computation, operands);
-    const Outcome wanted = run_trials(computation, Grid::of({1}), {whole})[0];
-    const AxisSbp first = sbp::split(2), last = sbp::split(operands[0].shape.size() - 1);
-    for (const MeshSbp& split : {MeshSbp{{last}, 1}, MeshSbp{{first, last}, 2}}) {
-      Trial trial = whole;
-      for (auto& operand : trial.operands) operand.type.sbp = {{}, split.mesh_axes};
-      trial.operands[0].type.sbp = split;
-      Trial ragged = trial;
-      ragged.operands[0].ragged = true;
-      for (const Outcome& got :
-           run_trials(computation, split.mesh_axes == 1 ? Grid::of({3}) : Grid::of({2, 2}), {trial, ragged}))
-        for (std::size_t i = 0; i < wanted.size(); ++i) expect(compare(*got[i], *wanted[i], 1e-11));
-    }
-  });
+/// With the first operand split along its last axis, and into tiles, against one rank. The other operands are whole.
+void compare_splits(const Computation& computation, const std::vector<Values>& operands) {
+  const Trial whole = detail::checks::trial_of(computation, operands);
+  const Outcome wanted = run_trials(computation, Grid::of({1}), {whole})[0];
+  const AxisSbp first = sbp::split(2), last = sbp::split(operands[0].shape.size() - 1);
+  for (const MeshSbp& split : {MeshSbp{{last}, 1}, MeshSbp{{first, last}, 2}}) {
+    Trial trial = whole;
+    for (auto& operand : trial.operands) operand.type.sbp = {{}, split.mesh_axes};
+    trial.operands[0].type.sbp = split;
+    Trial ragged = trial;
+    ragged.operands[0].ragged = true;
+    const Grid grid = split.mesh_axes == 1 ? Grid::of({3}) : Grid::of({2, 2});
+    for (const Outcome& got : run_trials(computation, grid, {trial, ragged}))
+      for (std::size_t i = 0; i < wanted.size(); ++i) expect(compare(*got[i], *wanted[i], 1e-11));
+  }
+}
+
+Verdict agrees_when_split(const auto& op, const std::vector<Values>& operands) {
+  return verdict_of([&] { compare_splits(detail::checks::below_types(op), operands); });
 }
 
 TEST_CASE("any kernel, stride, dilation and padding gives the one-device result, on thin and empty shards too") {
