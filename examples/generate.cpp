@@ -73,6 +73,7 @@ int main(int argc, char** argv) try {
   const auto config = nlohmann::json::parse(io::read_text(settings.model / "config.json"), nullptr, false);
   launch({.ranks = ranks}, [&](World& world) {
     require(!prompt->empty() || ranks || world.size() == 1, "only one process gets standard input. Give --prompt");
+    use_tensor_cores();
     const auto all = world.placement();
     if (config.contains("model_type") && config["model_type"] == "gpt2") {
       using Gpt = models::Gpt<Device, Real, nn::TensorParallel>;

@@ -18,12 +18,10 @@ class NiftiFile {
  public:
   explicit NiftiFile(const std::filesystem::path& path) : name_(path.string()) {
     tessera::require(is_regular_file(path), name_, " is missing. Restore it, or take it off the list of scans");
-    nifti_image* header = nullptr;
-    std::string mode = "rb";
-    file_.reset(nifti_image_open(name_.c_str(), mode.data(), &header));
-    header_.reset(header);
-    tessera::require(file_ != nullptr, name_, " is no NIfTI file, or is cut off in its header. Copy it again");
-    tessera::require(extent(5) * extent(6) * extent(7) == 1, name_, " has ", header->ndim,
+    header_.reset(nifti_image_read(name_.c_str(), 0));
+    tessera::require(header_ != nullptr, name_,
+                     " is no NIfTI file, or is cut off in its header. Give a whole .nii or .nii.gz");
+    tessera::require(extent(5) * extent(6) * extent(7) == 1, name_, " has ", header_->ndim,
                      " axes. Give three, or four if the last counts channels");
   }
 
@@ -31,7 +29,7 @@ class NiftiFile {
   [[nodiscard]] tessera::Shape<4> shape() const { return {extent(4), extent(3), extent(2), extent(1)}; }
 
   /// The slices from `begin` up to `end` of every channel, with the file's scaling applied.
-  std::vector<float> read(std::int64_t begin, std::int64_t end) {
+  [[nodiscard]] std::vector<float> read(std::int64_t begin, std::int64_t end) const {
     switch (header_->datatype) {
       case DT_UINT8: return read_as<std::uint8_t>(begin, end);
       case DT_INT8: return read_as<std::int8_t>(begin, end);
@@ -59,7 +57,9 @@ class NiftiFile {
 
   // The library's own readers would turn NaN into 0, and some pass over a file that is cut off.
   template <class Stored>
-  std::vector<float> read_as(std::int64_t begin, std::int64_t end) {
+  [[nodiscard]] std::vector<float> read_as(std::int64_t begin, std::int64_t end) const {
+    std::unique_ptr<znzptr, Close> file(znzopen(header_->iname, "rb", nifti_is_gzfile(header_->iname)));
+    check_whole(file != nullptr);
     const bool scaled = header_->scl_slope != 0;
     const double slope = scaled ? header_->scl_slope : 1, intercept = scaled ? header_->scl_inter : 0;
     std::vector<Stored> slice(static_cast<std::size_t>(extent(1) * extent(2)));
@@ -67,16 +67,19 @@ class NiftiFile {
     std::vector<float> values;
     for (std::int64_t channel = 0; channel < extent(4); ++channel) {
       const std::int64_t skipped = (channel * extent(3) + begin) * static_cast<std::int64_t>(bytes);
-      check_whole(znzseek(file_.get(), header_->iname_offset + skipped, SEEK_SET) >= 0);
+      check_whole(znzseek(file.get(), header_->iname_offset + skipped, SEEK_SET) >= 0);
       for (std::int64_t z = begin; z < end; ++z) {
-        check_whole(znzread(slice.data(), 1, bytes, file_.get()) == bytes);
+        check_whole(znzread(slice.data(), 1, bytes, file.get()) == bytes);
         if (sizeof(Stored) > 1 && header_->byteorder != nifti_short_order())
           nifti_swap_Nbytes(std::ssize(slice), sizeof(Stored), slice.data());
         for (const Stored each : slice)
           values.push_back(static_cast<float>(static_cast<double>(each) * slope + intercept));
       }
     }
-    if (end == extent(3)) check_whole(znzread(slice.data(), 1, 1, file_.get()) <= 1);  // It reaches gzip's checksum.
+    if (end < extent(3)) return values;
+    check_whole(znzread(slice.data(), 1, 1, file.get()) <= 1);  // It reaches gzip's checksum.
+    znzFile last = file.release();
+    check_whole(znzclose(last) == 0);
     return values;
   }
 
@@ -84,5 +87,4 @@ class NiftiFile {
 
   std::string name_;
   std::unique_ptr<nifti_image, Close> header_;
-  std::unique_ptr<znzptr, Close> file_;
 };

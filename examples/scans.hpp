@@ -1,10 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <nlohmann/json.hpp>
-#include <utility>
+#include <string>
 #include <vector>
 
 #include <tessera/io/read_text.hpp>
@@ -25,6 +27,9 @@ class Scans {
     try {
       const auto json = nlohmann::json::parse(io::read_text(index));
       classes_ = std::ssize(json.at("labels"));
+      for (std::int64_t i = 0; i < classes_; ++i)
+        require(json.at("labels").contains(std::to_string(i)), index.string(), " has no label ", i,
+                ". Number the classes from 0, without gaps");
       const auto path = [&](const nlohmann::json& name) {
         return (folder / name.get<std::string>()).lexically_normal();
       };
@@ -55,9 +60,11 @@ class Scans {
   /// Slab `part` of `parts` of a scan, and no more of it.
   [[nodiscard]] Batch<Local> read(std::size_t scan, int part = 0, int parts = 1) const {
     const auto& [image_path, label_path] = files_[scan];
-    NiftiFile image(image_path);
+    const NiftiFile image(image_path);
     const Shape<4> whole = image.shape();
-    const std::int64_t begin = whole[1] * part / parts, end = whole[1] * (part + 1) / parts;
+    // The thicker slabs come first, as in a balanced split.
+    const auto start = [&](std::int64_t slab) { return whole[1] / parts * slab + std::min(slab, whole[1] % parts); };
+    const std::int64_t begin = start(part), end = start(part + 1);
     const std::vector<float> voxels = image.read(begin, end), labels = NiftiFile(label_path).read(begin, end);
     for (const float each : voxels)
       require(std::isfinite(each), image_path.string(), " has a voxel of ", each, ". Replace those with numbers");

@@ -103,15 +103,15 @@ struct SmallBuckets {
 };
 
 /// Threads also wait until all have launched each collective or graph, which processes need not.
-std::int64_t meetings_in(const World& world, bool is_graph, detail::FunctionRef<void()> step) {
+std::int64_t handshakes_in(const World& world, bool is_graph, detail::FunctionRef<void()> step) {
   const detail::Communicator& communicator = *detail::current<detail::Communicator>();
-  const std::int64_t before = communicator.meetings();
+  const std::int64_t before = communicator.handshakes();
   const Traffic earlier = world.traffic();
   step();
   const Traffic used = world.traffic() - earlier;
   const std::int64_t collectives = used.calls() - used.calls(Collective::metadata);
   CHECK(collectives >= 3);
-  return communicator.meetings() - before - (under_mpirun() ? 0 : (is_graph ? 1 : collectives));
+  return communicator.handshakes() - before - (under_mpirun() ? 0 : (is_graph ? 1 : collectives));
 }
 
 TEST_CASE_FIXTURE(SmallBuckets, "the hosts meet once in a steady data-parallel step, with its loader") {
@@ -124,12 +124,12 @@ TEST_CASE_FIXTURE(SmallBuckets, "the hosts meet once in a steady data-parallel s
       auto batch = batches.begin();
       for (std::int64_t step = 0; step < 3; ++step) {
         CHECK(eventually([&] { return *samples.begun >= (step + 2) * 2 * ranks; }));  // So the next batch is ready.
-        const std::int64_t meetings = meetings_in(world, false, [&] {
+        const std::int64_t handshakes = handshakes_in(world, false, [&] {
           const auto& [x, labels] = *batch;
           training.step(x);
           ++batch;
         });
-        CHECK((meetings == 1) == (step == 2));
+        CHECK((handshakes == 1) == (step == 2));
       }
     });
   }
@@ -143,7 +143,7 @@ TEST_CASE_FIXTURE(SmallBuckets, "and once in the replay of a captured step") {
     const auto x = randn<Matrix<Split<0>>>(world.placement(), {4, 2});
     for (int i = 0; i < 5; ++i) step(x);
     const std::int64_t replays = step.replays();
-    CHECK(meetings_in(world, true, [&] { step(x); }) == 1);
+    CHECK(handshakes_in(world, true, [&] { step(x); }) == 1);
     CHECK(step.replays() == replays + 1);
   });
 }

@@ -315,8 +315,8 @@ A signature is a layout of the operands in which an op runs on each rank's shard
 
 - Every op also runs with all operands `B`, which gives `B`.
 - "Axes" are those of the tensor operands in the call shown. Other numbers of axes follow the same pattern.
-- † The op itself communicates in this layout: a few values a row or channel, or for `cat`, `roll` and `flip` the parts that
-  change rank.
+- † The op itself communicates in this layout: a few values a row or channel; for `cat`, `roll` and `flip` the parts that
+  change rank; or [halos, or attention's keys](large-samples.md).
 - Without its bias, an op has the same signatures less that operand.
 )";
 

@@ -71,10 +71,10 @@ with tempfile.TemporaryDirectory() as temporary:
     for output in [split, run("--data", root, "--patch", 12, "--steps", 40)]:
         assert len(numbers("loss", output)) == 4 and numbers("volumes:", output)[0] > 0.9, output
 
-    for name in ["scan_0.nii.gz", "scan_3.nii"]:
+    for name, missing in [("scan_0.nii.gz", 100), ("scan_0.nii.gz", 3), ("scan_3.nii", 1)]:
         path = root / "imagesTr" / name
         whole = path.read_bytes()
-        path.write_bytes(whole[:-100])
+        path.write_bytes(whole[:-missing])
         assert f"{path} is cut off" in run("--data", root, "--split", "depth", "--ranks", 3, status=1)
         path.write_bytes(whole)
     labels = root / "labelsTr" / "scan_1.nii.gz"

@@ -96,6 +96,16 @@ TEST_CASE("saving: on a shared disk each rank writes its share, and without one 
   }
 }
 
+TEST_CASE("loading: a reader from before a background save has been waited for is refused") {
+  in_folder(2, [](World& world, const Path& folder) {
+    const auto x = ones<Matrix<Split<0>>>(world.placement(), {2, 2});
+    io::save(folder / "x", {{"x", x}});
+    io::save_async(folder / "x", {{"x", x}});
+    check_refused([&] { io::load(io::Reader(folder / "x"), {{"x", x}}); }, {"wait()"});
+    io::load(io::Reader(folder / "x"), {{"x", x}});
+  });
+}
+
 TEST_CASE("loading: replicas divide the reading, unless the ranks load different things") {
   in_folder(3, [](World& world, const Path& folder) {
     Model model(world);

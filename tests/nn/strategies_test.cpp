@@ -326,28 +326,35 @@ TEST_CASE("a stage holds one micro-batch more than there are stages after it, an
 
 // [model]
 template <nn::Strategy S>
-struct Mlp : nn::ParallelModule<Device, S> {
-  using X = Tensor<Device, double, Contiguous<2>, typename S::Batch>;
-  std::vector<nn::Linear<Device, double, typename S::Column>> up;
-  std::vector<nn::Linear<Device, double, typename S::Row>> down;
+struct Block : nn::ParallelModule<Device, S> {
+  nn::Linear<Device, double, typename S::Column> up;
+  nn::Linear<Device, double, typename S::Row> down;
 
-  Mlp(const nn::StagesFor<S>& stages, int blocks, int width) {
-    for (int i = 0; i < blocks; ++i) {
-      up.emplace_back(stages.of_block(i, blocks), width, 4 * width);
-      down.emplace_back(stages.of_block(i, blocks), 4 * width, width);
-    }
-  }
+  Block(const PlacementFor<typename S::Batch>& placement, std::int64_t width)
+      : up(placement, width, 4 * width), down(placement, 4 * width, width) {}
 
   void describe(nn::Members<Device>& members) const override {
     members.child("up", up);
     members.child("down", down);
   }
+};
+
+template <nn::Strategy S>
+struct Mlp : nn::ParallelModule<Device, S> {
+  using X = Tensor<Device, double, Contiguous<2>, typename S::Batch>;
+  std::vector<Block<S>> blocks;
+
+  Mlp(const nn::StagesFor<S>& stages, int count, int width) {
+    for (int i = 0; i < count; ++i) blocks.emplace_back(stages.of_block(i, count), width);
+  }
+
+  void describe(nn::Members<Device>& members) const override { members.child("blocks", blocks); }
 
   X operator()(const GlobalTensor auto& input) const {
-    X x = to_stage<typename S::Batch>(input, up[0].weight.placement());
-    for (std::size_t i = 0; i < up.size(); ++i) {
-      x = to_stage(x, up[i].weight.placement());
-      x = x + to_global<typename S::Batch>(down[i](tanh(up[i](x))));
+    X x = to_stage<typename S::Batch>(input, blocks[0].up.weight.placement());
+    for (const Block<S>& block : blocks) {
+      x = to_stage(x, block.up.weight.placement());
+      x = x + to_global<typename S::Batch>(block.down(tanh(block.up(x))));
     }
     return x;
   }
@@ -358,13 +365,12 @@ template <nn::Strategy S>
 Values train_mlp(const World& world, const nn::StagesFor<S>& stages, bool freeze_first = false) {
   rewind_draws();
   Mlp<S> model(stages, 2, 3);
-  if (freeze_first) model.up[0].freeze();
-  if (freeze_first) model.down[0].freeze();
+  if (freeze_first) model.blocks[0].freeze();
   optim::Sgd optimizer(model.parameters(), {.lr = 0.1, .momentum = 0.9});
   expect(optimizer.options().split_state == S::split_state);
   const auto loss_of = [&](int) { return mean(square(model(randn<Matrix<Broadcast>>(world.placement(), {5, 3})))); };
   for (int step = 0; step < 3; ++step) optimizer.minimize(stages, 3, loss_of);
-  return values_of(model.up[1].weight);
+  return values_of(model.blocks[1].up.weight);
 }
 
 TEST_CASE("a model of one's own takes the strategies, and they combine") {

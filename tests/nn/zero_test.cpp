@@ -216,6 +216,17 @@ TEST_CASE("under ZeRO-3, backward refuses a weight that has changed since forwar
   }));
 }
 
+TEST_CASE("a rank that gathers another block of the same shape is caught before it computes") {
+  CHECK(fails_with("ranks disagree", 2, [](World& world) {
+    Blocks model(world.placement(), 4, 4);
+    const optim::Sgd optimizer(model.parameters(), {.lr = 0.01});
+    const NoGrad unrecorded;
+    const auto hidden = model.blocks[0](ones<Rows>(world.placement(), {3, 4}));
+    if (world.rank() == 0) fill_(model.blocks[1].down.weight, 1);
+    values_of(model.blocks[1](hidden));
+  }));
+}
+
 #ifdef TESSERA_TEST_DOUBLES
 TEST_CASE("a block's kernels run while the next block's weights have yet to arrive") {
   CHECK_NOTHROW(on_ranks(2, [](World& world) {

@@ -17,6 +17,7 @@
 #include <tessera/ops/interpolate.hpp>
 #include <tessera/ops/pad.hpp>
 #include <tessera/ops/pooling.hpp>
+#include <tessera/tensor/to_global.hpp>
 
 #include "support/op_checks.hpp"
 
@@ -155,6 +156,15 @@ TEST_CASE("a rank sends its neighbours their halos and no more, forward and back
              conv_transpose2d(avg_pool2d(x, {{2, 1}}), pair, {.stride = {2, 1}, .padding = {0, 1}, .dilation = {1, 2}});
     };
     expect(sent(skip).calls() == 0);
+  });
+}
+
+TEST_CASE("uneven shards stay uneven, so a skip connection moves only edges") {
+  on_ranks(3, [](World& world) {
+    const auto own = zeros<LastOf<4, Local>>({1, 1, world.rank() == 0 ? 281 : 40, 2});
+    const auto x = to_global<S2>(own, world.placement());
+    const auto skip = [&] { return x + interpolate(max_pool2d(x), {.size = {361, 2}}); };
+    expect(traffic_of(world, [&] { skip(); }).bytes() <= 4 * 2 * 8);
   });
 }
 

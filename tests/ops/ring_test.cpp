@@ -27,7 +27,7 @@ struct Case {
 };
 
 /// The result and all gradients, for 4 heads that share 2 of the key.
-template <class S, class T, int N>
+template <class S, class T, class KeySbp = S, int N>
 std::vector<Values> outcome(const Placement<N>& mesh, const Case& given) {
   using Whole = std::conditional_t<N == 1, B, Nd<B, B>>;
   using Operand = Of<3, S, T>;
@@ -36,8 +36,8 @@ std::vector<Values> outcome(const Placement<N>& mesh, const Case& given) {
     return y;
   };
   const auto q = trained(make_tensor<Operand>(mesh, sample({2, given.queries, 32}, 1)));
-  const auto k = trained(make_tensor<Operand>(mesh, sample({2, given.keys, 16}, 2)));
-  const auto v = trained(make_tensor<Operand>(mesh, sample({2, given.keys, 16}, 3)));
+  const auto k = trained(make_tensor<Of<3, KeySbp, T>>(mesh, sample({2, given.keys, 16}, 2)));
+  const auto v = trained(make_tensor<Of<3, KeySbp, T>>(mesh, sample({2, given.keys, 16}, 3)));
   AttentionMasksFor<Operand> masks;
   std::optional<Of<4, Whole, T>> bias;
   if (given.terms) {
@@ -70,6 +70,8 @@ Verdict agrees_with_one_rank(const Case& given, double tolerance = 1e-12) {
     for (const int ranks : {2, 3, 4})
       if (ranks == 3 || !Device::asynchronous)
         on_ranks(ranks, [&](World& world) { check(outcome<S1, T>(world.placement(), given)); });
+    if constexpr (Same<T, double>)
+      on_ranks(3, [&](World& world) { check(outcome<S1, T, B>(world.placement(), given)); });
     if constexpr (Same<T, double> && !Device::asynchronous) {
       on_ranks(4, [&](World& world) { check(outcome<Nd<S1, S2>, T>(world.mesh(2, 2), given)); });
       on_ranks(4, [&](World& world) { check(outcome<Nd<S0, S1>, T>(world.mesh(2, 2), given)); });
@@ -121,6 +123,8 @@ TEST_CASE("keys and values go once round the ring, and no rank holds them all") 
     const auto x = zeros<Text>(world.placement(), {1, ranks * tokens, width});
     const Traffic sent = traffic_of(world, [&] { multi_head_attention(x, x, x, 32); });
     expect(consists_of(sent, ranks - 1, Collective::exchange, (ranks - 1) * 2 * shard));
+    const auto whole = zeros<Of<3, B>>(world.placement(), {1, 2, width});
+    expect(traffic_of(world, [&] { multi_head_attention(x, whole, whole, 32); }).calls() == 0);
     expect(memory_of(world).peak < 2 * ranks * shard * 3 / 4);
   });
 }

@@ -53,7 +53,7 @@ class TESSERA_VISIBLE Communicator {
   [[nodiscard]] int ranks() const { return ranks_; }
   [[nodiscard]] const Traffic& traffic() const { return traffic_; }
   /// How often this rank's host has waited for other ranks.
-  [[nodiscard]] std::int64_t meetings() const { return transport_->meetings; }
+  [[nodiscard]] std::int64_t handshakes() const { return transport_->handshakes; }
   [[nodiscard]] const MeshPtr& world() const { return meshes_[0]; }
   [[nodiscard]] bool owns(const Mesh& mesh) const { return mesh.owner() == id_; }
 

@@ -10,7 +10,7 @@ namespace tessera::detail {
 /// The calls that the ranks of one group have agreed on, by their place in a step.
 ///
 /// It learns only from calls on which the whole group has met, so all its ranks hold the same. They therefore all go on
-/// without a meeting or all come to one, unless they make different calls.
+/// without a handshake or all come to one, unless they make different calls.
 class StepSchedule {
  public:
   /// Steps with different keys, such as those of two optimizers, each have their own calls.

@@ -71,8 +71,9 @@ class Transport {
   virtual std::shared_ptr<Request> start_message(const Group& pair, const Call& call,
                                                  std::shared_ptr<Storage> input) = 0;
 
-  /// This rank has made a call on its device without meeting the `group`, because they agreed on it in an earlier step.
-  /// If one of them comes to `run` with another call in its place, or leaves without making it, the job ends.
+  /// This rank has made a call on its device without a handshake with the `group`, because they agreed on it in an
+  /// earlier step. If one of them comes to `run` with another call in its place, or leaves without making it, the job
+  /// ends.
   virtual void pass(const Group& group, const Call& call) = 0;
 
   /// Throws if another rank has failed, and moves started operations along. Every op calls it, so that a rank which
@@ -85,7 +86,7 @@ class Transport {
   /// Owns `resource` until every rank has left the launch.
   virtual void keep_to_the_end(std::shared_ptr<void> resource) = 0;
 
-  std::int64_t meetings = 0;  ///< The calls of `run` so far, in each of which the host has waited for other ranks.
+  std::int64_t handshakes = 0;  ///< The calls of `run` so far, in each of which the host has waited for other ranks.
 };
 
 /// How one rank's tensors travel if the host cannot address them. It is a `Transport` whose work is queued on the

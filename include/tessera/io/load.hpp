@@ -257,7 +257,13 @@ inline void load(const std::filesystem::path& path, const Tensors& tensors, cons
 
 /// The same from a reader, whose tensors may have been rearranged.
 inline void load(const Reader& file, const Tensors& tensors, const LoadOptions& options = {}) {
-  detail::load_listed([&] { return file; }, list_of(tensors), options);
+  const bool may_be_old = detail::LastSave::replaces(file.path());
+  const auto open = [&] {
+    require(!may_be_old, file.path().native(), " was opened while save_async may have been replacing it. Call that ",
+            "save's wait() before you make the Reader, or pass the path");
+    return file;
+  };
+  detail::load_listed(open, list_of(tensors), options);
 }
 
 /// The same from the reader that `open()` gives. If that throws on one rank, all ranks get the error.

@@ -87,7 +87,7 @@ class SavePlan {
   /// The replicas of the tensors in `equal` are taken to be so. Those of parameters are checked.
   SavePlan(const AllRanks& all, const std::filesystem::path& path, const std::vector<NamedVariable>& list,
            io::SaveOptions options, std::set<const Variable*> equal = {})
-      : all_(&all), equal_(std::move(equal)) {
+      : all_(&all), path_(path), equal_(std::move(equal)) {
     refuse_in_captured_step("save");
     LastSave::wait();
     options.metadata.emplace("format", "pt");  // Hugging Face's loaders ask for it.
@@ -112,7 +112,7 @@ class SavePlan {
     }
     auto save = std::make_shared<BackgroundSave>(all_->op(), *staging_, std::move(destination_), std::move(copies),
                                                  shared_ ? all_->communicator().ranks() : 1);
-    LastSave::set(save);
+    LastSave::set(save, path_);
     return save;
   }
 
@@ -210,6 +210,7 @@ class SavePlan {
   }
 
   const AllRanks* all_;
+  std::filesystem::path path_;
   std::set<const Variable*> equal_;
   std::vector<std::vector<NamedVariable>> files_;
   std::vector<std::int64_t> starts_;

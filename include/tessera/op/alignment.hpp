@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -107,22 +108,26 @@ inline void align_along(int k, std::string_view op, std::int64_t groups, std::sp
   });
 }
 
-/// For an op that fetches what it needs along the axis that mesh axis `k` splits. Each operand keeps its boundaries and
-/// the result is balanced, unless an earlier operand has the same extent there: then they take those of that one.
-inline void align_equal_extents(int k, std::span<Layout> operands, Distribution& result) {
-  for (std::size_t i = 1; i <= operands.size(); ++i) {
-    Distribution& each = i < operands.size() ? operands[i].distribution : result;
-    if (!each.sbp[k].is_split()) continue;
-    const int axis = each.sbp[k].axis;
+/// For an op that fetches what it needs along the axis that mesh axis `k` splits. Operands keep their boundaries, and
+/// the result has those of the first, to scale. But each takes those of an earlier operand of the same extent.
+inline void align_loosely(int k, std::span<Layout> operands, Distribution& result) {
+  const auto follow = [k](Distribution& each, const Distribution& leader) {
+    const int axis = each.sbp[k].axis, led = leader.sbp[k].axis;
+    if (leader.balanced(led) && each.balanced(axis)) return;
+    Boundaries cuts = leader.boundaries(led);
+    const double scale = static_cast<double>(each.shape[axis]) / static_cast<double>(leader.shape[led]);
+    for (std::int64_t& cut : cuts) cut = cut > 0 ? std::llround(static_cast<double>(cut) * scale) : 0;
+    each.set_boundaries(axis, std::move(cuts));
+  };
+  for (std::size_t i = 1; i < operands.size(); ++i) {
+    Distribution& each = operands[i].distribution;
     for (const Layout& earlier : operands.first(i)) {
       const Distribution& leader = earlier.distribution;
-      const AxisSbp split = leader.sbp[k];
-      if (!split.is_split() || leader.shape[split.axis] != each.shape[axis]) continue;
-      if (!leader.balanced(split.axis) || !each.balanced(axis))
-        each.set_boundaries(axis, leader.boundaries(split.axis));
-      break;
+      if (!each.sbp[k].is_split() || !leader.sbp[k].is_split()) continue;
+      if (leader.shape[leader.sbp[k].axis] == each.shape[each.sbp[k].axis]) follow(each, leader);
     }
   }
+  if (operands[0].distribution.sbp[k].is_split()) follow(result, operands[0].distribution);
 }
 
 /// Settles the boundaries of the layouts that the `given` operands will be converted to, and of the result. Those
@@ -132,7 +137,7 @@ inline void align(std::string_view op, const BoundaryRule& rule, AxisSet halo_ax
   for (int k = 0; k < result.sbp.mesh_axes; ++k) {
     const bool ruled = result.sbp[k].splits(rule.axis);
     if (result.sbp[k].is_split() && contains(halo_axes, result.sbp[k].axis)) {
-      align_equal_extents(k, operands, result);
+      align_loosely(k, operands, result);
     } else if (ruled && rule.shifts()) {
       align_shifted(rule, operands, result);
     } else {

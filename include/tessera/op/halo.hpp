@@ -69,7 +69,7 @@ class Halo {
     const detail::Distribution& where = x.distribution();
     window_ = x.box;
     if (axes_splitting(where.sbp, axes) == 0) return;
-    detail::check_reduction_allowed(op, where.sbp, axes);
+    detail::check_reduction_allowed(op, where.sbp, axes, "fetching halos");
     for (int axis = 0; axis < where.shape.size(); ++axis) {
       if (!contains(axes, axis) || where.splitting(axis) == 0) continue;
       require(axis < result.shape.size() && result.splitting(axis) == where.splitting(axis), op, ": a Halo along axis ",

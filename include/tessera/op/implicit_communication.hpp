@@ -13,7 +13,7 @@ namespace tessera {
 
 /// What a `NoImplicitCommunication` lets through.
 struct NoImplicitCommunicationOptions {
-  /// Let ops reduce across a split inside, as batch norm, softmax, max and a mean loss do.
+  /// Let ops reduce across a split inside, as batch norm, softmax, max and a mean loss do, or fetch halos across it.
   bool allow_reductions = false;
 };
 
@@ -34,13 +34,13 @@ inline void refuse_conversion(std::string_view op, std::size_t operand, const Di
 }
 
 /// Throws if it communicates.
-inline void refuse_reduction(std::string_view op, MeshSbp operand, AxisSet axes) {
+inline void refuse_reduction(std::string_view op, MeshSbp operand, AxisSet axes, std::string_view doing) {
   const AxisSet along = axes_splitting(operand, axes);
   if (along == 0) return;
   const MeshSbp given = operand;
   for (int k = 0; k < operand.mesh_axes; ++k)
     if (contains(along, k)) operand[k] = sbp::broadcast;
-  fail(op, ": reducing across ", given, " communicates, which NoImplicitCommunication forbids. Write to_global<",
+  fail(op, ": ", doing, " across ", given, " communicates, which NoImplicitCommunication forbids. Write to_global<",
        operand, ">(x) first, or give the guard {.allow_reductions = true}");
 }
 
@@ -56,9 +56,10 @@ inline void check_conversion_allowed(std::string_view op, std::size_t operand, c
     guard->check_conversion(op, operand, from, to, shifted);
 }
 
-inline void check_reduction_allowed(std::string_view op, const MeshSbp& operand, AxisSet axes) {
+inline void check_reduction_allowed(std::string_view op, const MeshSbp& operand, AxisSet axes,
+                                    std::string_view doing = "reducing") {
   const CommunicationGuard* guard = current<CommunicationGuard>();
-  if (guard != nullptr && guard->check_reduction != nullptr) guard->check_reduction(op, operand, axes);
+  if (guard != nullptr && guard->check_reduction != nullptr) guard->check_reduction(op, operand, axes, doing);
 }
 
 }  // namespace detail

@@ -106,16 +106,23 @@ class AttentionBase {
   /// No size is 0.
   void attend(const OpContext& context, X& y, std::int64_t keys, const AttentionOperands<const T>& x) {
     measure(y, keys);
+    if (const std::int64_t first = y.offset()[token_axis]; y.shape()[token_axis] < shape_.queries) {
+      shape_.within = {first, 0, shape_.queries, keys};
+      shape_.queries = y.shape()[token_axis];
+      shape_.dropout.first += first * keys;
+    }
     statistics_ =
         Attention<D>::template forward<T>(shape_, x, masks_.masking(y.offset()[0]), y.data(), context.needs_gradient());
     // A lazy copy, so that the caller may still change the result in place.
     if (context.needs_gradient()) y_ = X(lazy_copy(*array_ptr_of(y), array_ptr_of(y)->layout));
   }
 
-  /// Does nothing and returns false, unless the tokens are split among several ranks that have something to compute.
+  /// Does nothing and returns false, unless the keys are split among several ranks that have something to compute.
   bool attend_in_ring(const OpContext& context, X& y, const X& key, const AttentionOperands<const T>& x) {
     const Array& result = *array_ptr_of(y);
-    check_reduction_allowed(name, result.distribution().sbp, halo_axes);
+    const MeshSbp& of_key = array_ptr_of(key)->distribution().sbp;
+    if (axes_splitting(of_key, halo_axes) == 0) return false;
+    check_reduction_allowed(name, of_key, halo_axes, "passing keys");
     Shape<axes> share = y.shape();
     share[token_axis] = y.global_shape()[token_axis];
     const std::int64_t keys = key.global_shape()[token_axis];
@@ -182,8 +189,10 @@ class DotProductAttention : public AttentionBase<D, T, Merged> {
   static constexpr Signatures<3 + sizeof...(Masks)> signatures() {
     constexpr AxisSbp batch = sbp::split(0), heads = sbp::split(Base::grouped_axis);
     constexpr AxisSbp tokens = sbp::split(Base::token_axis);
-    const Signatures<3> list{
-        {{batch, batch, batch}, batch}, {{heads, heads, heads}, heads}, {{tokens, tokens, tokens}, tokens}};
+    const Signatures<3> list{{{batch, batch, batch}, batch},
+                             {{heads, heads, heads}, heads},
+                             {{tokens, tokens, tokens}, tokens},
+                             {{tokens, sbp::broadcast, sbp::broadcast}, tokens}};
     return with_masks<sizeof...(Masks)>(list, Base::token_axis);
   }
 

@@ -11,7 +11,7 @@
 #include <tessera/autograd/backward_order.hpp>
 #include <tessera/autograd/variable.hpp>
 #include <tessera/comm/communicator.hpp>
-#include <tessera/comm/step_meeting.hpp>
+#include <tessera/comm/step_handshake.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/on_demand.hpp>
 #include <tessera/core/process_wide.hpp>
@@ -74,7 +74,7 @@ class StepAgreement {
   /// Values are compared only if some rank has written more often.
   void check(std::int64_t earlier_writes) { meet(earlier_writes, nullptr, {}); }
 
-  /// `check` before the backward from `loss`, so that gradients can start on their way without further meetings. The
+  /// `check` before the backward from `loss`, so that gradients can start on their way without further handshakes. The
   /// stages of a pipeline cannot meet there.
   void check_before_backward(std::int64_t earlier_writes, const Node* loss, Trainable parameters) {
     if (!has_one_mesh_) return;
@@ -136,7 +136,7 @@ class StepAgreement {
     const BackwardOrder order(loss);
     const auto written = static_cast<std::uint64_t>(writes() - earlier_writes);
     const auto [same_options, same_writes, same_gradients] =
-        meet_for_step<3>(*ranks_, op_, key_, {hash_of_options(), written, hash_of_gradients(order, parameters)});
+        step_handshake<3>(*ranks_, op_, key_, {hash_of_options(), written, hash_of_gradients(order, parameters)});
     if (!same_options) report_options();
     if (!same_writes) check_replicas(op_, *ranks_, replicated_);
     alike.holds = same_gradients;

@@ -174,7 +174,7 @@ template <AnyTensor X, DlpackTensor M>
           ". Leave .copy out");
 
   const std::shared_ptr<detail::Storage> borrowed(
-      new detail::Storage(first),
+      new detail::Storage(first, layout.elements->bytes(shape.product())),
       [owner, end_loan = detail::ForeignMemory<D>::borrow(options.stream)](const detail::Storage* storage) {
         end_loan();
         delete storage;

@@ -23,7 +23,7 @@ X from_blob(typename X::Dtype* data, const Shape<X::axes>& shape) {
   if (shape.numel() > 0) detail::ForeignMemory<typename X::Device>::check("from_blob", data);
   return X(detail::make_variable(detail::make_array(
       detail::layout_of<typename X::Device, typename X::Dtype, typename X::Format>({shape, nullptr, Local::value}),
-      std::make_shared<detail::Storage>(data))));
+      std::make_shared<detail::Storage>(data, static_cast<std::size_t>(shape.numel()) * sizeof(*data)))));
 }
 
 }  // namespace tessera

@@ -50,8 +50,8 @@ namespace tessera {
 /// result's `grouped_axis`, and says how many `groups(extent)` it has.
 ///
 /// An op that reads around each element along axes that may be split names them as `halo_axes`, and fetches what it
-/// needs with a `kit::Halo`. Along those the extents need not match. A result that is as long as an operand has that
-/// operand's boundaries, and any other is balanced.
+/// needs with a `kit::Halo`. Along those the extents need not match. The result is balanced if the first operand is,
+/// and otherwise has its boundaries, to scale.
 ///
 /// With `static constexpr bool floating_only = true`, a call whose result would not be floating-point is refused.
 ///

@@ -2,9 +2,11 @@
 
 #include <doctest/doctest.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -108,6 +110,12 @@ class Closed {
   float gain_;
 };
 
+struct Lookup {
+  std::span<const float> table;
+
+  TESSERA_HOST_DEVICE float operator()(float x) const { return x + table[0]; }
+};
+
 template <class Kernel>
 struct Own {
   static constexpr std::string_view name = "own";
@@ -126,7 +134,14 @@ TEST_CASE("every number that reaches a kernel is compared, whichever op it belon
     const auto places = arange<Tensor<Cuda, std::int64_t, Contiguous<1>, Local>>({2});
     using Step = std::function<Values(const Values&, int)>;
     const auto image = [](const Values& v) { return unsqueeze<0>(unsqueeze<0>(unsqueeze<0>(v))); };
+    auto owned = arange<Values>({8});
+    float* const memory = static_cast<float*>(detail::array_of(owned).data());
+    const auto borrowed = from_blob<Values>(memory, {8});
     const std::vector<Step> steps{
+        [](const Values& v, int n) { return std::array{v * 2, v * 3}[n % 2] * 2; },
+        [](const Values& v, int n) { return Values(std::array{v * 2, v * 3}[n % 2]); },
+        [&](const Values& v, int n) { return v + slice<0>(borrowed, n, n + 1); },
+        [&](const Values& v, int n) { return apply(Own<Lookup>{{{memory + n, 1}}}, v + owned); },
         [](const Values& v, int n) { return leaky_relu(v, n); },
         [](const Values& v, int n) { return slice<0>(v, n, n + 2); },
         [](const Values& v, int n) { return slice<0>(v, 0, n + 1, n); },
@@ -154,6 +169,35 @@ TEST_CASE("every number that reaches a kernel is compared, whichever op it belon
     for (int call = 0; call < 4; ++call) closed(x);
     CHECK(closed.why_eager().c_str() == doctest::Contains("public numbers and pointers"));
   });
+}
+
+TEST_CASE("which argument goes where is compared, and one tensor may be given twice") {
+  launch({.ranks = 1}, [](World&) {
+    const auto a = arange<Values>({4}), b = ones<Values>({4});
+    for (const int change : {0, 1}) {
+      int n = 0;
+      const auto body = [&](const Values& x, const Values& y) { return n % 2 == 0 ? x - y * 2 : y - x * 2; };
+      const auto step = capture(body);
+      for (int call = 0; call < 8; ++call, n += change) {
+        const Values& second = call < 4 ? a : b;
+        CHECK(to_vector(step(a, second)) == to_vector(body(a, second)));
+      }
+      CHECK(step.replays() == (change == 0 ? 4 : 2));
+    }
+  });
+}
+
+TEST_CASE("wrong replays are reported even if their graph has been dropped since") {
+  const auto job = [](World&) {
+    int gain = 1;
+    const auto step = capture([&](const Values& x) { return x * gain; });
+    for (int call = 0; call < 12; ++call) {
+      if (call == 8) gain = 2;
+      if (call == 10) Cuda::empty_cache();
+      step(ones<Values>({4}));
+    }
+  };
+  CHECK_THROWS_WITH(launch({.ranks = 1}, job), doctest::Contains("replays were wrong"));
 }
 
 TEST_CASE("a step that fits the GPU only as it is, is run") {

@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include <tessera/comm/mpi/meeting.hpp>
+#include <tessera/comm/mpi/handshake.hpp>
 #include <tessera/comm/transport.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/memory/storage.hpp>
@@ -20,7 +20,7 @@ namespace tessera::detail {
 /// What moves the data of a call once its ranks have met.
 class MpiWork {
  public:
-  explicit MpiWork(MpiMeeting& meeting) : meeting_(&meeting) {}
+  explicit MpiWork(MpiHandshake& handshake) : handshake_(&handshake) {}
   MpiWork(const MpiWork&) = delete;
   MpiWork& operator=(const MpiWork&) = delete;
   virtual ~MpiWork() = default;
@@ -32,10 +32,10 @@ class MpiWork {
   [[nodiscard]] virtual const void* flat_input() const { return nullptr; }
 
  protected:
-  [[nodiscard]] MpiMeeting& meeting() const { return *meeting_; }
-  [[nodiscard]] std::size_t size() const { return meeting_->size(); }
-  [[nodiscard]] std::size_t self() const { return meeting_->self(); }
-  [[nodiscard]] const Elements& elements() const { return meeting_->elements(); }
+  [[nodiscard]] MpiHandshake& handshake() const { return *handshake_; }
+  [[nodiscard]] std::size_t size() const { return handshake_->size(); }
+  [[nodiscard]] std::size_t self() const { return handshake_->self(); }
+  [[nodiscard]] const Elements& elements() const { return handshake_->elements(); }
   /// Ranks begin with different peers.
   [[nodiscard]] std::size_t peer_at(std::size_t distance) const { return (self() + distance) % size(); }
 
@@ -46,25 +46,25 @@ class MpiWork {
   }
 
  private:
-  MpiMeeting* meeting_;
+  MpiHandshake* handshake_;
 };
 
 /// Any pattern without a reduction.
 class MpiExchange final : public MpiWork {
  public:
-  MpiExchange(MpiMeeting& meeting, const Payload& payload) : MpiWork(meeting), payload_(&payload) {}
+  MpiExchange(MpiHandshake& handshake, const Payload& payload) : MpiWork(handshake), payload_(&payload) {}
 
   bool step() override {
     if (payload_->counts_only) return false;
     for (std::size_t distance = 1; distance < size(); ++distance) {
       const std::size_t peer = peer_at(distance);
       const Transfer each = payload_->between(elements(), self(), peer);
-      if (!meeting().encloses(each.receive_count)) {
-        meeting().receive(peer, each.receive, each.receive_count);
+      if (!handshake().encloses(each.receive_count)) {
+        handshake().receive(peer, each.receive, each.receive_count);
       } else if (each.receive_count > 0) {
-        std::memcpy(each.receive, meeting().enclosed(peer), elements().bytes(each.receive_count));
+        std::memcpy(each.receive, handshake().enclosed(peer), elements().bytes(each.receive_count));
       }
-      if (!meeting().encloses(each.send_count)) meeting().send(peer, each.send, each.send_count);
+      if (!handshake().encloses(each.send_count)) handshake().send(peer, each.send, each.send_count);
     }
     payload_->copy_own_part(elements(), self());
     return false;
@@ -77,12 +77,12 @@ class MpiExchange final : public MpiWork {
 /// A receive, which learns the shape from the sender's header.
 class MpiReceive final : public MpiWork {
  public:
-  MpiReceive(MpiMeeting& meeting, Buffer& buffer) : MpiWork(meeting), buffer_(&buffer) {}
+  MpiReceive(MpiHandshake& handshake, Buffer& buffer) : MpiWork(handshake), buffer_(&buffer) {}
 
   bool step() override {
-    const Dims shape = meeting().call_of(0).shape;
+    const Dims shape = handshake().call_of(0).shape;
     *buffer_ = {shape, make_storage(elements().allocator, elements().bytes(shape.product()))};
-    meeting().receive(0, buffer_->storage->data(), shape.product());
+    handshake().receive(0, buffer_->storage->data(), shape.product());
     return false;
   }
 
@@ -93,8 +93,8 @@ class MpiReceive final : public MpiWork {
 /// Piece by piece, each rank collects its part from all ranks and combines it.
 class MpiReduceScatter final : public MpiWork {
  public:
-  MpiReduceScatter(MpiMeeting& meeting, ReduceOp op, const Payload& payload)
-      : MpiWork(meeting), op_(op), payload_(&payload), terms_(size()), width_(piece_of(self(), 0)) {
+  MpiReduceScatter(MpiHandshake& handshake, ReduceOp op, const Payload& payload)
+      : MpiWork(handshake), op_(op), payload_(&payload), terms_(size()), width_(piece_of(self(), 0)) {
     if (!is_enclosed(self())) landing_.emplace(elements().allocator(), elements().bytes(width_) * (size() - 1));
   }
 
@@ -106,14 +106,14 @@ class MpiReduceScatter final : public MpiWork {
     for (std::size_t distance = 1; distance < size(); ++distance) {
       const std::size_t peer = peer_at(distance);
       if (is_enclosed(self())) {
-        terms_[peer] = meeting().enclosed(peer);
+        terms_[peer] = handshake().enclosed(peer);
       } else {
         void* term = elements().advance(landing_->data(), width_ * static_cast<std::int64_t>(distance - 1));
         terms_[peer] = term;
-        meeting().receive(peer, term, piece_of(self(), done_));
+        handshake().receive(peer, term, piece_of(self(), done_));
       }
       if (is_enclosed(peer) || piece_of(peer, done_) == 0) continue;
-      meeting().send(peer, input_for(peer), piece_of(peer, done_));
+      handshake().send(peer, input_for(peer), piece_of(peer, done_));
       more = true;
     }
     done_ += share_limit();
@@ -121,7 +121,7 @@ class MpiReduceScatter final : public MpiWork {
   }
 
  private:
-  [[nodiscard]] bool is_enclosed(std::size_t part) const { return meeting().encloses(payload_->parts.size(part)); }
+  [[nodiscard]] bool is_enclosed(std::size_t part) const { return handshake().encloses(payload_->parts.size(part)); }
   [[nodiscard]] std::int64_t piece_of(std::size_t part, std::int64_t begin) const {
     return std::clamp<std::int64_t>(payload_->parts.size(part) - begin, 0, share_limit());
   }
@@ -140,8 +140,8 @@ class MpiReduceScatter final : public MpiWork {
 /// Piece by piece, each rank collects one share from all ranks, combines it and hands it back.
 class MpiAllReduce final : public MpiWork {
  public:
-  MpiAllReduce(MpiMeeting& meeting, ReduceOp op, const Payload& payload)
-      : MpiWork(meeting), op_(op), terms_(size()), is_enclosed_(meeting.encloses(payload.total())) {
+  MpiAllReduce(MpiHandshake& handshake, ReduceOp op, const Payload& payload)
+      : MpiWork(handshake), op_(op), terms_(size()), is_enclosed_(handshake.encloses(payload.total())) {
     std::int64_t packed_count = 0;
     for (const Segment& segment : payload.segments) {
       if (payload.segments.size() == 1 || elements().bytes(segment.count) > small_bytes) {
@@ -200,14 +200,14 @@ class MpiAllReduce final : public MpiWork {
     for (std::size_t distance = 1; distance < size(); ++distance) {
       const std::size_t peer = peer_at(distance);
       if (is_enclosed_) {
-        terms_[peer] = meeting().enclosed(peer);
+        terms_[peer] = handshake().enclosed(peer);
         continue;
       }
       const Range theirs = share_of(piece, peer);
       void* term = elements().advance(landing_->data(), largest_share_ * static_cast<std::int64_t>(peer));
       terms_[peer] = term;
-      meeting().receive(peer, term, own.size());
-      meeting().send(peer, elements().advance(piece.in, theirs.begin), theirs.size());
+      handshake().receive(peer, term, own.size());
+      handshake().send(peer, elements().advance(piece.in, theirs.begin), theirs.size());
     }
   }
 
@@ -218,8 +218,8 @@ class MpiAllReduce final : public MpiWork {
     for (std::size_t distance = 1; distance < size() && !is_short(piece); ++distance) {
       const std::size_t peer = peer_at(distance);
       const Range theirs = share_of(piece, peer);
-      meeting().receive(peer, elements().advance(piece.out, theirs.begin), theirs.size());
-      meeting().send(peer, result, own.size());
+      handshake().receive(peer, elements().advance(piece.out, theirs.begin), theirs.size());
+      handshake().send(peer, result, own.size());
     }
   }
 

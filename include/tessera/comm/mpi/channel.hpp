@@ -98,7 +98,7 @@ class MpiChannel {
 
   [[nodiscard]] const Calls& calls(int peer) const { return calls_[static_cast<std::size_t>(peer)]; }
 
-  /// How many calls with `peer` this rank has made without a meeting. See `Transport::pass`.
+  /// How many calls with `peer` this rank has made without a handshake. See `Transport::pass`.
   std::uint64_t& passed(int peer) { return passed_[static_cast<std::size_t>(peer)]; }
 
   /// The sum of this rank's entries in all ranks' lists. Collective.

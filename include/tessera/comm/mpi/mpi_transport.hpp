@@ -18,8 +18,8 @@
 
 #include <tessera/comm/mpi/channel.hpp>
 #include <tessera/comm/mpi/groups.hpp>
+#include <tessera/comm/mpi/handshake.hpp>
 #include <tessera/comm/mpi/mailbox.hpp>
-#include <tessera/comm/mpi/meeting.hpp>
 #include <tessera/comm/mpi/operation.hpp>
 #include <tessera/comm/mpi/probes.hpp>
 #include <tessera/comm/transport.hpp>
@@ -53,11 +53,11 @@ class MpiTransport final : public Transport {
 
   void run(const Group& group, const Call& call, const Payload& payload) override {
     check_device(call);
-    if (++meetings % 64 == 0) forget_old_letters();
+    if (++handshakes % 64 == 0) forget_old_letters();
     MpiOperation operation =
         guarded([&] { return MpiOperation(mailbox_, groups_, Lane::blocking, group, call, payload); });
     await(operation);
-    require(operation.meeting().mismatch().empty(), operation.meeting().mismatch());
+    require(operation.handshake().mismatch().empty(), operation.handshake().mismatch());
   }
 
   /// A user's all-reduce may pass blocking calls, so it cannot wait here for its group to get communicators.
@@ -186,7 +186,7 @@ class MpiTransport final : public Transport {
     return all;
   }
 
-  /// A rank that waits for a meeting where this one has gone on would wait for ever, and this one's device for it. So
+  /// A rank that waits for a handshake where this one has gone on would wait for ever, and this one's device for it. So
   /// would the device for a rank that has left.
   void end_job_if_left_behind() const {
     if (!last_passed_) return;
@@ -220,61 +220,61 @@ class MpiTransport final : public Transport {
 
   bool advance_background() const {
     bool moved = false;
-    std::vector<const MpiMeeting*> unmet;
+    std::vector<const MpiHandshake*> unmet;
     for (const auto& task : background_) {
-      const MpiMeeting& meeting = task->operation->meeting();
-      const auto holds_it_up = [&](const MpiMeeting* older) { return meeting.queues_behind(*older); };
-      if (!meeting.met() && std::any_of(unmet.begin(), unmet.end(), holds_it_up)) continue;
+      const MpiHandshake& handshake = task->operation->handshake();
+      const auto holds_it_up = [&](const MpiHandshake* older) { return handshake.queues_behind(*older); };
+      if (!handshake.met() && std::any_of(unmet.begin(), unmet.end(), holds_it_up)) continue;
       moved = guarded([&] { return task->operation->advance(); }) || moved;
-      if (!meeting.met()) unmet.push_back(&meeting);
+      if (!handshake.met()) unmet.push_back(&handshake);
     }
     forget_finished();
     return moved;
   }
 
-  /// The oldest call that `meeting` queues behind, or else itself.
-  MpiMeeting& first_in_line(MpiMeeting& meeting) const {
+  /// The oldest call that `handshake` queues behind, or else itself.
+  MpiHandshake& first_in_line(MpiHandshake& handshake) const {
     for (const auto& task : background_)
-      if (MpiMeeting& older = task->operation->meeting();
-          !meeting.met() && !older.met() && meeting.queues_behind(older))
+      if (MpiHandshake& older = task->operation->handshake();
+          !handshake.met() && !older.met() && handshake.queues_behind(older))
         return older;
-    return meeting;
+    return handshake;
   }
 
   void await(MpiOperation& operation) {
     const std::uint64_t wait = ++waits_;
-    const MpiMeeting& meeting = operation.meeting();
+    const MpiHandshake& handshake = operation.handshake();
     Clock::time_point since = Clock::now();  // Of the wait for ranks, or for the next of their data.
     Clock::time_point moved = since;
     for (bool first = true;; first = false) {
-      const bool may_advance = &first_in_line(operation.meeting()) == &meeting;
+      const bool may_advance = &first_in_line(operation.handshake()) == &handshake;
       const bool advanced = may_advance && guarded([&] { return operation.advance(); });
       if (operation.done()) return;
       const bool others_advanced = guarded([&] { return mailbox_.poll(); }) || advance_background();
       const Clock::time_point now = Clock::now();
       if (advanced || others_advanced) moved = now;
-      if (advanced && meeting.met()) since = now;
+      if (advanced && handshake.met()) since = now;
       const bool suspicious = now - since > std::min(Seconds(0.5), timeout_ / 2);
       // A rank that never waits long still empties its queue of probes.
       if (suspicious || (first && wait % 64 == 0)) look_for_faults(operation, wait, now - since, suspicious);
-      if (!advanced && !others_advanced) pause(now - moved, meeting.met());
+      if (!advanced && !others_advanced) pause(now - moved, handshake.met());
     }
   }
 
   void look_for_faults(MpiOperation& operation, std::uint64_t wait, Seconds waited, bool suspicious) {
-    MpiMeeting& meeting = first_in_line(operation.meeting());
+    MpiHandshake& handshake = first_in_line(operation.handshake());
     if (waited > timeout_ && !operation.done())
-      end_mpi_job(timeout_text(timeout_.count(), to_string(meeting), meeting.missing(), meeting.met()));
-    if (meeting.met()) return;
-    if (suspicious) guarded([&] { meeting.show_headers(); });
+      end_mpi_job(timeout_text(timeout_.count(), to_string(handshake), handshake.missing(), handshake.met()));
+    if (handshake.met()) return;
+    if (suspicious) guarded([&] { handshake.show_headers(); });
     if (suspicious) end_job_if_left_behind();
-    if (!meeting.missing().empty()) probes_.poll(meeting, wait, suspicious);
+    if (!handshake.missing().empty()) probes_.poll(handshake, wait, suspicious);
   }
 
   /// Between two polls, after nothing has moved for `quiet`. MPI carries data only while it is polled, so a transfer
   /// is left alone only when it has stalled. Sleeping lengthens a wait by a few percent at most.
   void pause(Seconds quiet, bool transferring) const {
-    for (const auto& task : background_) transferring = transferring || task->operation->meeting().met();
+    for (const auto& task : background_) transferring = transferring || task->operation->handshake().met();
     if (quiet > Seconds(transferring ? 1 : (spin_ ? 2e-3 : 2e-4))) {
       std::this_thread::sleep_for(std::min<Seconds>(quiet / 32, Seconds(2e-3)));
     } else if (!spin_ || quiet > Seconds(1e-4)) {

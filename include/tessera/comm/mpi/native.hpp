@@ -23,8 +23,8 @@ namespace tessera::detail {
 /// keep one order on every rank.
 class MpiNative final : public MpiWork {
  public:
-  MpiNative(MpiMeeting& meeting, MpiGroups& groups, MPI_Comm comm, const Call& call, const Payload& payload)
-      : MpiWork(meeting),
+  MpiNative(MpiHandshake& handshake, MpiGroups& groups, MPI_Comm comm, const Call& call, const Payload& payload)
+      : MpiWork(handshake),
         groups_(&groups),
         comm_(comm),
         op_(call.op),
@@ -62,7 +62,7 @@ class MpiNative final : public MpiWork {
   };
 
   [[nodiscard]] const Elements& wire() const { return widens_ ? *elements().wide : elements(); }
-  [[nodiscard]] MPI_Request* request() const { return meeting().messages().add(MpiMessages::any_peer); }
+  [[nodiscard]] MPI_Request* request() const { return handshake().messages().add(MpiMessages::any_peer); }
   [[nodiscard]] std::int64_t whole() const { return payload_->parts.begin(size()); }
 
   [[nodiscard]] Counts counts_of(const Parts& parts, std::size_t unit) const {

@@ -9,7 +9,7 @@
 
 #include <tessera/comm/call.hpp>
 #include <tessera/comm/mpi/channel.hpp>
-#include <tessera/comm/mpi/meeting.hpp>
+#include <tessera/comm/mpi/handshake.hpp>
 
 namespace tessera::detail {
 
@@ -23,13 +23,13 @@ class DeadlockProbes {
   explicit DeadlockProbes(MpiChannel& channel)
       : channel_(&channel), sending_(channel), sent_(static_cast<std::size_t>(channel.size())) {}
 
-  /// Call it now and then while `meeting` is this rank's wait number `wait`. Probes go out only if `suspicious`.
-  void poll(const MpiMeeting& meeting, std::uint64_t wait, bool suspicious) {
-    const int missing = meeting.missing().front();
+  /// Call it now and then while `handshake` is this rank's wait number `wait`. Probes go out only if `suspicious`.
+  void poll(const MpiHandshake& handshake, std::uint64_t wait, bool suspicious) {
+    const int missing = handshake.missing().front();
     if (suspicious && (wait != probed_wait_ || missing != probed_rank_)) {
       probed_wait_ = wait;
       probed_rank_ = missing;
-      pass_on({.home = channel_->rank(), .wait = wait}, "", meeting, missing);
+      pass_on({.home = channel_->rank(), .wait = wait}, "", handshake, missing);
     }
     for (MPI_Status status; arrived(status);) {
       const std::string bytes = take(status);
@@ -40,7 +40,7 @@ class DeadlockProbes {
       if (probe.home == channel_->rank() && probe.wait == wait)
         end_mpi_job(text("deadlock: ", trail, same_calls_remedy));
       if (probe.home != channel_->rank() && probe.hops < channel_->size())
-        pass_on(probe, trail + "; ", meeting, missing);
+        pass_on(probe, trail + "; ", handshake, missing);
     }
     sending_.test();
     if (sending_.done()) buffers_.clear();
@@ -63,11 +63,11 @@ class DeadlockProbes {
     std::uint64_t call = 0;
   };
 
-  void pass_on(Probe probe, const std::string& trail, const MpiMeeting& meeting, int to) {
+  void pass_on(Probe probe, const std::string& trail, const MpiHandshake& handshake, int to) {
     ++probe.hops;
-    probe.lane = counterpart(meeting.lane());
-    probe.call = meeting.number_with(to);
-    std::string& bytes = buffers_.emplace_back(text(std::string(sizeof(probe), ' '), trail, meeting));
+    probe.lane = counterpart(handshake.lane());
+    probe.call = handshake.number_with(to);
+    std::string& bytes = buffers_.emplace_back(text(std::string(sizeof(probe), ' '), trail, handshake));
     std::memcpy(bytes.data(), &probe, sizeof(probe));
     sending_.send(to, MpiChannel::probe_tag, bytes.data(), bytes.size());
     ++sent_[static_cast<std::size_t>(to)];

@@ -48,8 +48,8 @@ struct GpuCollective final : Request {
 ///
 /// Before a collective the ranks meet on the host's transport, which waits for no GPU. So ranks that disagree or stay
 /// away get the same errors as on the CPU, and NCCL sees only matching calls, in one order across all groups. A call
-/// that repeats the one agreed for its place in an earlier step needs no meeting. A rank that makes another call there
-/// comes to a meeting alone, so it sends nothing, and the host's transport reports it.
+/// that repeats the one agreed for its place in an earlier step needs no handshake. A rank that makes another call
+/// there comes to a handshake alone, so it sends nothing, and the host's transport reports it.
 class GpuTransport final : public DeviceTransport {
  public:
   explicit GpuTransport(Transport& host) : host_(&host), stream_(host) {}

@@ -139,7 +139,7 @@ class ThreadTransport final : public Transport {
   /// Ranks that disagree all throw, and none touches a buffer.
   void run(const Group& group, const Call& call, const Payload& payload) override {
     check_alive();
-    ++meetings;
+    ++handshakes;
     Rendezvous& place = place_of(group);
     place.slots[group.self].call = &call;
     place.slots[group.self].payload = &payload;

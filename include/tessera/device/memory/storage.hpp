@@ -62,7 +62,7 @@ class Storage {
   /// From the allocator that `source` gives, such as a device's `allocator`.
   [[gnu::noinline]] Storage(AllocatorSource source, std::size_t bytes) : Storage(source(), bytes) {}
   /// Borrows memory that the caller keeps alive.
-  explicit Storage(void* data) : data_(data) {}
+  explicit Storage(void* data, std::size_t bytes = 0) : data_(data), bytes_(bytes) {}
   Storage(const Storage&) = delete;
   Storage& operator=(const Storage&) = delete;
   [[gnu::noinline]] ~Storage() {

@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <cstdint>
 #include <cstdlib>
+#include <filesystem>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -167,13 +168,21 @@ class BackgroundSave {
 /// Holds a rank's last background save, so that it ends before the rank does, whether or not the program waits for it.
 class TESSERA_VISIBLE LastSave final : public DeviceRuntime {
  public:
-  static void set(std::shared_ptr<BackgroundSave> save) {
+  static void set(std::shared_ptr<BackgroundSave> save, const std::filesystem::path& path) {
     [[maybe_unused]] static const int at_exit = std::atexit([] {
       if (LastSave* last = current<LastSave>(); last != nullptr && failure_of([&] { last->synchronize(); }))
         std::_Exit(EXIT_FAILURE);
     });
     if (current<LastSave>() == nullptr) current<RankDevices>()->add(std::make_unique<LastSave>());
     current<LastSave>()->save_ = std::move(save);
+    current<LastSave>()->path_ = absolute(path);
+  }
+
+  /// Whether a save that has not been waited for may replace that file.
+  static bool replaces(const std::filesystem::path& file) {
+    const LastSave* last = current<LastSave>();
+    std::error_code either_is_missing;
+    return last != nullptr && !last->save_->is_reported() && equivalent(last->path_, file, either_is_missing);
   }
 
   /// Every save and load starts with it, on all ranks.
@@ -191,6 +200,7 @@ class TESSERA_VISIBLE LastSave final : public DeviceRuntime {
 
  private:
   std::shared_ptr<BackgroundSave> save_;
+  std::filesystem::path path_;
   Current<LastSave> current_{*this};
 };
 

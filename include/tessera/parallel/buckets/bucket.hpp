@@ -45,9 +45,9 @@ class Bucket {
   [[nodiscard]] const BucketKind& kind() const { return kind_; }
 
   /// `finish` returns the array under `to`, in the memory of `into` if there is one.
-  void add(ArrayPtr from, Layout to, ArrayPtr into) {
+  void add(ArrayPtr from, Layout to, ArrayPtr into, std::size_t place) {
     call_.shape[0] += from->shape().product();
-    call_.layout = hash_combine(call_.layout, from->shape().product());
+    call_.layout = hash_combine(hash_combine(call_.layout, from->shape().product()), static_cast<std::int64_t>(place));
     Member& member = members_.push_back({std::move(from), std::move(to), std::move(into)});
     if (kind_.collective == Collective::all_reduce) return;
     cut(member);

@@ -23,6 +23,7 @@ struct BucketItem {
   Layout to;
   bool keeps_width = false;  ///< See `Call::keeps_width`.
   ArrayPtr into{};           ///< Has the layout `to` and takes the result, if it is not null.
+  std::size_t place = 0;     ///< Tells arrays of one size apart, where ranks compare their calls.
 };
 
 /// A bucket is closed once it has this many bytes, except that ZeRO-3's is a block of the model.
@@ -112,7 +113,7 @@ class BucketedConversions {
           Filled& filled = bucket_for({step.collective, &mesh, step.along, item.to.elements,
                                        item.keeps_width && step.collective != Collective::all_gather});
           filled.items.push_back(i);
-          filled.bucket.add(std::move(item.array), std::move(step.to), is_last ? item.into : nullptr);
+          filled.bucket.add(std::move(item.array), std::move(step.to), is_last ? item.into : nullptr, item.place);
         }
       }
     }

@@ -17,6 +17,9 @@ namespace tessera::detail {
 template <class = OnDemand>
 class WeightBlock {
  public:
+  /// It is block `index` of its mesh.
+  explicit WeightBlock(std::size_t index) : index_(index) {}
+
   /// Returns its index.
   std::size_t add(ArrayPtr shard) {
     members_.push_back({std::move(shard)});
@@ -47,7 +50,7 @@ class WeightBlock {
       if (!(all || each.is_used) || (axes_splitting(sbp, ~AxisSet{0}) & along) != along) continue;
       for (int k = 0; k < sbp.mesh_axes; ++k)
         if (contains(along, k)) sbp[k] = sbp::broadcast;
-      items.push_back({each.shard, each.shard->layout.with_sbp(sbp)});
+      items.push_back({each.shard, each.shard->layout.with_sbp(sbp), false, nullptr, index_ << 16U | i});
       coming_.push_back(i);
       each.is_offered = true;
       each.version = each.shard->storage->version();
@@ -93,6 +96,7 @@ class WeightBlock {
 
   static std::uint64_t watch_id() { return current<StepWatch>() != nullptr ? current<StepWatch>()->id() : 0; }
 
+  std::size_t index_;
   List<Member> members_;
   AxisSet along_ = 0;
   std::uint64_t watch_ = 0;

@@ -22,7 +22,7 @@ class BlockGradients {
     bool repeats = false;  // As in a loop over time steps, whose gradients must not pile up.
     for (const NodePtr& each : collected_for_) repeats = repeats || each == leaf;
     if (repeats) send();
-    collected_.push_back(std::move(gradient));
+    collected_.push_back(std::move(gradient)).place = block;
     collected_for_.push_back(leaf);
   }
 

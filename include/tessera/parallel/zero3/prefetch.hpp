@@ -33,7 +33,7 @@ class WeightPrefetcher final : public LateGradients {
 
   /// Lets ops get `parameter` from `block`, which is a known one or the next.
   static void add(const Self& self, std::size_t block, Variable& parameter) {
-    if (block == self->blocks_.size()) self->blocks_.push_back({});
+    if (block == self->blocks_.size()) self->blocks_.push_back({WeightBlock<>(block)});
     const std::size_t member = self->blocks_[block].weights.add(parameter.array);
     parameter.bucket = std::shared_ptr<BucketedWeight>(new Place(self, block, member));
   }

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include <tessera/comm/communicator.hpp>
-#include <tessera/comm/step_meeting.hpp>
+#include <tessera/comm/step_handshake.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/tensor/capture/recorded_step.hpp>
 
@@ -65,6 +65,7 @@ class Replayer final : public AnyReplayer {
     if (records) return record(*known, step, arguments);
     known->graph->replay(*known->trace, arguments, results);
     ++known->replays;
+    ++known->unaudited;
     ++record_->replays;
     return results;
   }
@@ -99,8 +100,9 @@ class Replayer final : public AnyReplayer {
     std::unique_ptr<RecordedStep<D>> graph{};
     std::int64_t replays = 0;
     std::int64_t audit_at = 0;
-    std::string refusal{};    ///< Why it is not recorded again.
-    bool found_room = false;  ///< For a recording that other ranks have not yet joined.
+    std::int64_t unaudited = 0;  ///< Replays since the last recording, even of a graph that has been dropped.
+    std::string refusal{};       ///< Why it is not recorded again.
+    bool found_room = false;     ///< For a recording that other ranks have not yet joined.
   };
 
   /// What all ranks have in common.
@@ -112,6 +114,7 @@ class Replayer final : public AnyReplayer {
   static Key key_of(std::span<const VariablePtr> arguments, List<std::uint64_t> numbers) {
     Key key{{}, std::move(numbers)};
     for (const VariablePtr& argument : arguments) key.layouts.push_back(argument->array->layout);
+    for (const std::uint64_t role : StepTrace<>::roles_of(arguments)) key.numbers.push_back(role);
     const RankContext* context = current<RankContext>();
     key.numbers.push_back(context != nullptr ? context->seed : 0);
     key.numbers.push_back(recording_enabled() ? 1 : 0);
@@ -180,9 +183,9 @@ class Replayer final : public AnyReplayer {
     ++context.captured_calls;
     const std::int64_t plan = chosen != nullptr ? 2 * chosen->serial + (replays ? 1 : 0) : -1;
     const auto [same_plan, same_draws, same_parts] =
-        meet_for_step<3>(*current<Communicator>()->world(), "a captured step", static_cast<std::uint64_t>(plan),
-                         {static_cast<std::uint64_t>(plan), context.global_draws,
-                          chosen != nullptr ? chosen->trace->digest_of_parts() : 0});
+        step_handshake<3>(*current<Communicator>()->world(), "a captured step", static_cast<std::uint64_t>(plan),
+                          {static_cast<std::uint64_t>(plan), context.global_draws,
+                           chosen != nullptr ? chosen->trace->digest_of_parts() : 0});
     return {same_plan && same_draws, same_parts};
   }
 
@@ -190,7 +193,7 @@ class Replayer final : public AnyReplayer {
 
   Variables watch(Key key, Case* known, bool compared, ErasedStep step, std::span<const VariablePtr> arguments) {
     std::string& why = record_->why_eager;
-    auto trace = std::make_unique<StepTrace<>>(D::name, with_all_ranks_);
+    auto trace = std::make_unique<StepTrace<>>(D::name, with_all_ranks_, StepTrace<>::roles_of(arguments));
     Variables results;
     std::size_t bytes = StepGraph<D>::memory_of([&] { results = run_traced(*trace, step, arguments); });
     for (const VariablePtr& argument : arguments) bytes += argument->array->storage->bytes();
@@ -208,10 +211,11 @@ class Replayer final : public AnyReplayer {
   }
 
   Variables record(Case& known, ErasedStep step, std::span<const VariablePtr> arguments) {
-    const bool audits = std::exchange(known.graph, nullptr) != nullptr;
+    known.graph = nullptr;
+    const std::int64_t unaudited = std::exchange(known.unaudited, 0);
     if (Case* oldest = oldest_of(most_graphs, true)) drop_graph(*oldest);
     if (std::exchange(known.found_room, false)) StepGraph<D>::make_room(known.bytes);
-    auto trace = std::make_unique<StepTrace<>>(D::name, with_all_ranks_);
+    auto trace = std::make_unique<StepTrace<>>(D::name, with_all_ranks_, StepTrace<>::roles_of(arguments));
     auto graph = std::make_unique<RecordedStep<D>>();
     Variables results;
     try {
@@ -223,8 +227,8 @@ class Replayer final : public AnyReplayer {
     if (trace->hash() != known.trace->hash())
       trace->stay_eager("depends on a variable of the host that changes. Pass it as an argument");
     record_->why_eager = known.refusal = trace->objection();
-    require(!audits || known.refusal.empty(),
-            "capture: the step now does something else than when it was recorded, so ", "some of its ", known.replays,
+    require(unaudited == 0 || known.refusal.empty(),
+            "capture: the step now does something else than when it was recorded, so some of its last ", unaudited,
             " replays were wrong: ", known.refusal);
     if (!known.refusal.empty()) return results;
 

@@ -24,11 +24,19 @@ namespace tessera::detail {
 template <class = OnDemand>
 class StepTrace final : public StepWatch {
  public:
-  /// `with_all_ranks` is set at the first collective of the whole job.
-  StepTrace(std::string_view device, bool& with_all_ranks)
-      : StepWatch(next_sequence()), device_(device), with_all_ranks_(&with_all_ranks) {
+  /// `with_all_ranks` is set at the first collective of the whole job. `roles` are the `roles_of` the call's arguments.
+  StepTrace(std::string_view device, bool& with_all_ranks, List<std::uint64_t> roles)
+      : StepWatch(next_sequence()), device_(device), with_all_ranks_(&with_all_ranks), roles_(std::move(roles)) {
     const Draws none{};
     reserve(&none, sizeof(none));
+  }
+
+  /// For each argument, the first that is the same tensor. A recording has copies, which do not tell that.
+  static List<std::uint64_t> roles_of(std::span<const VariablePtr> arguments) {
+    List<std::uint64_t> roles(arguments.size());
+    for (std::size_t i = 0; i < arguments.size(); ++i)
+      while (arguments[roles[i]]->array->storage != arguments[i]->array->storage) ++roles[i];
+    return roles;
   }
 
   /// The step is recorded, and its kernels find their numbers in `bytes` at `numbers`.
@@ -39,7 +47,12 @@ class StepTrace final : public StepWatch {
 
   /// Runs `step`, with `arguments` as its own.
   void watch(std::span<const VariablePtr> arguments, FunctionRef<void()> step) {
-    for (const VariablePtr& argument : arguments) see(argument->array->storage).kind = Kind::argument;
+    for (std::size_t i = 0; i < arguments.size(); ++i) {
+      Memory& argument = see(arguments[i]->array->storage);
+      argument.kind = Kind::argument;
+      argument.name = roles_[i];
+    }
+    next_name_ = arguments.size();
     const Communicator* communicator = current<Communicator>();
     if (communicator != nullptr) traffic_ = communicator->traffic();
     const Current<StepWatch> watching(*this);
@@ -59,7 +72,9 @@ class StepTrace final : public StepWatch {
       if (result->array->elements().device != device_) stay_eager("returns a tensor of another device");
       if (memory->made_in() != id() || result->array.use_count() > 1 || memory.use_count() > 1)
         stay_eager("returns a tensor that it also keeps, or that it has not computed");
-      see(memory).kind = Kind::result;
+      Memory& known = see(memory);
+      known.kind = Kind::result;
+      note(known.name);
     }
     List<Memory> outer;
     for (Memory& each : memories_) {
@@ -222,6 +237,7 @@ class StepTrace final : public StepWatch {
     Kind kind;
     const void* data;
     std::uint64_t version;
+    std::uint64_t name;  ///< The same in every run that does the same: an address, or for the step's own a number.
     std::uint64_t writes = 0;
     std::uint32_t changes = 0;
   };
@@ -253,18 +269,21 @@ class StepTrace final : public StepWatch {
     if (is_new || memories_[place->second].storage.expired()) {
       place->second = memories_.size();
       const Kind kind = memory->made_in() == id() ? Kind::own : Kind::outer;
-      memories_.push_back({memory, kind, memory->data(), memory->version()});
+      const std::uint64_t name = kind == Kind::own ? next_name_++ : reinterpret_cast<std::uintptr_t>(memory->data());
+      memories_.push_back({memory, kind, memory->data(), memory->version(), name});
     }
     Memory& known = memories_[place->second];
     add_block(memory);
     if (current<StepWatch>() != this) return known;
     if (known.kind == Kind::own && memory->borrowed()) stay_eager("wraps memory that is not Tessera's");
-    note(known.kind == Kind::outer ? reinterpret_cast<std::uintptr_t>(known.data) : 0);
+    note(known.name);
     return known;
   }
 
   std::string_view device_;
   bool* with_all_ranks_;
+  List<std::uint64_t> roles_;
+  std::uint64_t next_name_ = 0;
   std::string objection_;
 
   List<Memory> memories_;

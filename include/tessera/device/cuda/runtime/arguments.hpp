@@ -78,6 +78,10 @@ bool note_members(const MemberReader<T>& reader, std::index_sequence<Before...> 
 }
 #pragma GCC diagnostic pop
 
+/// `std::span` or `cuda::std::span`.
+template <class T>
+inline constexpr bool is_span = requires(const T& value) { value.subspan(0); };
+
 template <class T>
 std::size_t note_argument(StepWatch& watch, const T& value) {
   if constexpr (std::is_empty_v<T>) {
@@ -90,6 +94,8 @@ std::size_t note_argument(StepWatch& watch, const T& value) {
     for (const std::uint64_t word : words) watch.note(word);
   } else if constexpr (requires { value.compare(NoteEach{&watch}); }) {
     value.compare(NoteEach{&watch});
+  } else if constexpr (is_span<T>) {  // Its elements are the GPU's.
+    NoteEach{&watch}(value.data(), value.size());
   } else if constexpr (requires { value.begin() != value.end(); }) {
     for (const auto& each : value) note_argument(watch, each);
   } else if constexpr (!std::same_as<T, RandomDraw>) {  // Replays take new draws.

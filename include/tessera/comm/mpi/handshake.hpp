@@ -23,9 +23,9 @@ namespace tessera::detail {
 ///
 /// In a small group each rank sends its header to every other, with its data if that is short. In a large one they
 /// merge digests by recursive doubling, and send headers only if the digests differ or the wait grows long.
-class MpiMeeting {
+class MpiHandshake {
  public:
-  MpiMeeting(MpiMailbox& mailbox, Lane lane, const Group& group, const Call& call)
+  MpiHandshake(MpiMailbox& mailbox, Lane lane, const Group& group, const Call& call)
       : mailbox_(&mailbox),
         lane_(lane),
         elements_(call.elements),
@@ -40,9 +40,9 @@ class MpiMeeting {
       if (i != self_) peers_[i].number = channel().calls(group.ranks[i], lane)++;
     }
   }
-  MpiMeeting(const MpiMeeting&) = delete;
-  MpiMeeting& operator=(const MpiMeeting&) = delete;
-  ~MpiMeeting() = default;
+  MpiHandshake(const MpiHandshake&) = delete;
+  MpiHandshake& operator=(const MpiHandshake&) = delete;
+  ~MpiHandshake() = default;
 
   /// Sends the first letters. `with(peer)` gives the counts to compare, and the data that a header may take along.
   void open(FunctionRef<Transfer(std::size_t)> with, bool can_be_native) {
@@ -107,7 +107,7 @@ class MpiMeeting {
   }
 
   /// Calls of the same ranks and lane meet in order.
-  [[nodiscard]] bool queues_behind(const MpiMeeting& older) const {
+  [[nodiscard]] bool queues_behind(const MpiHandshake& older) const {
     return lane_ == older.lane_ && own_.members == older.own_.members;
   }
 
@@ -133,8 +133,8 @@ class MpiMeeting {
     messages_.receive(peers_[peer].rank, channel().data_tag(lane_, peers_[peer].number), data, elements_->bytes(count));
   }
 
-  friend std::string to_string(const MpiMeeting& meeting) {
-    return waiting_text(meeting.peers_[meeting.self_].rank, meeting.ranks(), meeting.own_.call());
+  friend std::string to_string(const MpiHandshake& handshake) {
+    return waiting_text(handshake.peers_[handshake.self_].rank, handshake.ranks(), handshake.own_.call());
   }
 
  private:

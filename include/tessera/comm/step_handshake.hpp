@@ -12,12 +12,12 @@
 
 namespace tessera::detail {
 
-/// The one meeting that a steady step needs. It says for each of `values` whether all of `ranks` have the same. The
+/// The one handshake that a steady step needs. It says for each of `values` whether all of `ranks` have the same. The
 /// loader's next batch is agreed on in passing, and the devices' collectives count their places from here. `key` tells
 /// steps of different kinds apart.
 template <std::size_t N>
-std::array<bool, N> meet_for_step(const Mesh& ranks, std::string_view origin, std::uint64_t key,
-                                  const std::array<std::uint64_t, N>& values) {
+std::array<bool, N> step_handshake(const Mesh& ranks, std::string_view origin, std::uint64_t key,
+                                   const std::array<std::uint64_t, N>& values) {
   Communicator& communicator = communicator_of(ranks, origin);
   const std::shared_ptr<NextBatch> batch =
       ranks.size() == communicator.ranks() ? communicator.next_batch.lock() : nullptr;
