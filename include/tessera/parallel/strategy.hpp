@@ -63,7 +63,7 @@ concept Strategy = GlobalSbp<typename S::Batch> && GlobalSbp<typename S::Column>
 
 /// The stages that a model with strategy `S` lies on.
 template <Strategy S>
-using StagesFor = Stages<S::Batch::value.mesh_axes>;
+using StagesFor = std::type_identity_t<Stages<S::Batch::value.mesh_axes>>;  // Or nvcc tries to deduce from it.
 
 /// `S::Batch` without a split of the tokens.
 template <Strategy S>
