@@ -114,9 +114,11 @@ class RingAttention {
 
   /// Gradients that are null are not wanted, or empty. All ranks must agree on whether the bias has one.
   void backward(const Masks& masks, const AttentionGradients<T>& given, bool with_bias) const {
-    const Sums sums{deal_like_queries({given.y, own_.result_strides()}),
-                    deal_like_queries({given.dy, own_.result_strides()}), zeros_like(queries_),
-                    with_bias ? zeros_like(bias_.rows) : HeldTokens{}};
+    Sums sums{deal_like_queries({given.y, own_.result_strides()}),
+              deal_like_queries({given.dy, own_.result_strides()}),
+              zeros_like(queries_),
+              {}};
+    if (with_bias) sums.dbias = zeros_like(bias_.rows);
     TokenRing::Arriving earlier;
     go_round([&](const HeldTokens& keys, std::size_t hops) {
       const HeldTokens dkeys = zeros_like(keys);
