@@ -206,7 +206,7 @@ TEST_CASE("running out of memory is an error") {
   CHECK_THROWS_WITH_AS((Scratch<Cpu, double>(std::int64_t{1} << 61)), doctest::Contains("out of memory"), Error);
 }
 
-TEST_CASE("the memory limit is the least of a control group and those above it") {
+TEST_CASE("the limits on memory and cores are the least of a control group and those above it") {
   const auto root = std::filesystem::temp_directory_path() / text("tessera_cgroups_", getpid());
   std::filesystem::create_directories(root / "job/step");
   std::filesystem::create_directories(root / "memory");
@@ -217,7 +217,17 @@ TEST_CASE("the memory limit is the least of a control group and those above it")
   CHECK(cgroup_memory_limit("0::/job/step\n", root.c_str()) == 5000);
   CHECK(cgroup_memory_limit("0::/\n", root.c_str()) == 9000);
   CHECK(cgroup_memory_limit("5:cpu:/job\n4:memory:/docker/1f\n0::/job\n", root.c_str()) == 7000);
-  CHECK(cgroup_memory_limit("", root.c_str()) == no_memory_limit);
+  CHECK(cgroup_memory_limit("", root.c_str()) == no_limit);
+
+  std::filesystem::create_directories(root / "cpu/docker");
+  std::ofstream(root / "job/step/cpu.max") << "max 100000\n";
+  std::ofstream(root / "job/cpu.max") << "350000 100000\n";
+  std::ofstream(root / "cpu/cpu.cfs_quota_us") << "-1\n";
+  std::ofstream(root / "cpu/docker/cpu.cfs_quota_us") << "20000\n";
+  for (const char* group : {"cpu", "cpu/docker"}) std::ofstream(root / group / "cpu.cfs_period_us") << "100000\n";
+  CHECK(cgroup_core_limit("0::/job/step\n", root.c_str()) == 3);
+  CHECK(cgroup_core_limit("6:cpuset:/job\n4:cpu,cpuacct:/docker/1f\n0::/job\n", root.c_str()) == 1);
+  CHECK(cgroup_core_limit("4:cpu:/\n", root.c_str()) == no_limit);
   std::filesystem::remove_all(root);
 }
 

@@ -86,8 +86,9 @@ inline MpiRank join_job(MpiTransport& transport, const char* origin, const Launc
   // After `attach` to a part of the job, only the launcher knows of the machine's other processes.
   const LocalPosition launched = find_local_position();
   const auto is_near = [&](const CpuBinding& binding) { return binding.node == own.node; };
-  int cores = share_of_cores(own, bindings);
-  if (launched.processes > std::count_if(bindings.begin(), bindings.end(), is_near))
+  const auto near = static_cast<int>(std::count_if(bindings.begin(), bindings.end(), is_near));
+  int cores = std::min(share_of_cores(own, bindings), core_quota() / near);
+  if (launched.processes > near)
     cores = std::min(cores, static_cast<int>(std::thread::hardware_concurrency() / launched.processes));
   const int threads = options.threads.value_or(level == MPI_THREAD_SINGLE ? 1 : std::max(1, cores));
   transport.set_waiting(options.timeout, threads <= cores);

@@ -3,17 +3,28 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <cstddef>
+#include <limits>
 #include <thread>
+
+#include <tessera/device/cpu/runtime/control_group.hpp>
 
 namespace tessera::detail {
 
-/// The cores that this process may run on.
+/// The cores' worth of time that this process's container may use.
+[[gnu::cold]] inline int core_quota() {
+  const std::size_t cores = cgroup_core_limit(start_of_file("/proc/self", "cgroup").data(), "/sys/fs/cgroup");
+  return static_cast<int>(std::min<std::size_t>(cores, std::numeric_limits<int>::max()));
+}
+
+/// The cores that this process may run on, and has the time for.
 inline int available_cores() {
+  static const int quota = core_quota();
 #ifdef __linux__
   cpu_set_t mask;
-  if (sched_getaffinity(0, sizeof(mask), &mask) == 0) return CPU_COUNT(&mask);
+  if (sched_getaffinity(0, sizeof(mask), &mask) == 0) return std::min(CPU_COUNT(&mask), quota);
 #endif
-  return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+  return std::clamp(static_cast<int>(std::thread::hardware_concurrency()), 1, quota);
 }
 
 /// The core that the calling thread is on, or -1 if the system does not say.
