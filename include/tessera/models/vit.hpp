@@ -113,6 +113,7 @@ class VitBlock : public nn::ParallelModule<D, S> {
     vit_parts::initialise(fc2);
   }
 
+  /// Under timm's names.
   void describe(nn::Members<D>& members) const override {
     members.child("norm1", norm1);
     members.child("attn", attn);

@@ -41,6 +41,7 @@ class Sequential : public Module<typename detail::FirstDevice<Layers...>::Type> 
   /// It keeps copies, which share their tensors with the layers given.
   explicit Sequential(const Layers&... given) : layers(given...) {}
 
+  /// Names the layers by their places, from "0".
   void describe(Members<D>& members) const override {
     std::size_t place = 0;
     const auto name = [&]<class Layer>(const Layer& layer) {

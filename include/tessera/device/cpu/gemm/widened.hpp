@@ -4,6 +4,7 @@
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/shape.hpp>
+#include <tessera/device/cpu/loops/pack.hpp>
 #include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/runtime.hpp>
 #include <tessera/device/memory/storage.hpp>
@@ -12,11 +13,22 @@
 
 namespace tessera::detail::tiled {
 
+struct ConvertRun {
+  template <int Bytes, class To, class From>
+  [[gnu::always_inline]] static void run(To* to, const From* from, std::int64_t count) {
+    constexpr int lanes = Bytes / sizeof(float);
+    Vector<float, Bytes> wide;
+    std::int64_t i = 0;
+    for (; i + lanes <= count; i += lanes) load_wide<lanes>(wide, from + i), store_narrow<lanes>(to + i, wide);
+    for (; i < count; ++i) to[i] = convert<To>(from[i]);
+  }
+};
+
+/// Between `float` and a 16-bit type.
 template <class To, class From>
 void convert_all(To* to, const From* from, std::int64_t count) {
-  parallel_for(count, 1 << 14, [&](Range range) {
-    for (std::int64_t i = range.begin; i < range.end; ++i) to[i] = convert<To>(from[i]);
-  });
+  parallel_for(count, 1 << 14,
+               [&](Range range) { run_streaming<ConvertRun>(to + range.begin, from + range.begin, range.size()); });
 }
 
 /// An input of `count` elements, or null, as `Wide<T>`.
