@@ -36,8 +36,8 @@ class Scans {
       for (const auto& entry : json.at("training"))
         files_.push_back({path(entry.at("image")), path(entry.at("label"))});
     } catch (const nlohmann::json::exception& error) {
-      throw Error(kit::text(index.string(), ": ", error.what(), ". It needs \"labels\", and a list \"training\" of ",
-                            "objects with an \"image\" and a \"label\""));
+      throw Error(kit::text(index.string(), ": ", error.what(),
+                            R"(. It needs "labels", and a list "training" of objects with an "image" and a "label")"));
     }
     require(!files_.empty() && classes_ >= 2, index.string(), " lists ", files_.size(), " scans and ", classes_,
             " classes. Give at least one scan, and a class beside the background");

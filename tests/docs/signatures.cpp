@@ -326,7 +326,7 @@ constexpr const char* other_ops = R"(
 | Op | Follows |
 |---|---|
 | `+ - * /`, `< <= > >=` | `add`, `sub`, `mul`, `div`, `neg`; `lt`, `le`, `gt`, `ge` |
-| `add_`, `sub_`, `mul_`, `div_`, `relu_`, `clamp_` | The op without the underscore, where the first operand keeps its layout and nothing is sent |
+| `add_`, `sub_`, `mul_`, `div_`, `relu_`, `clamp_`, `lerp_` | The op without the underscore, where the first operand keeps its layout and nothing is sent |
 | `copy_`, `fill_` | `add_` |
 | `stack` | `unsqueeze`, then `cat` |
 | `mse_loss`, `smooth_l1_loss` | `sub`, a function like `square`, then `mean` or `sum` |

@@ -140,6 +140,7 @@ TEST_CASE("float and Half agree with double on long rows, and where lanes branch
   launch({.ranks = 1, .threads = 2}, [&](World& world) {
     for (const auto& shapes : cases) {
       std::vector<Values> given;
+      given.reserve(shapes.size());
       for (const detail::Dims& shape : shapes) given.push_back(integers(shape, -16, 16, given.size()));
       for (Values& each : given)
         for (double& value : each.data) value /= 8;

@@ -17,7 +17,7 @@
 #include <tessera/ops/interpolate.hpp>
 #include <tessera/ops/pad.hpp>
 #include <tessera/ops/pooling.hpp>
-#include <tessera/tensor/to_global.hpp>
+#include <tessera/tensor/local.hpp>
 
 #include "support/op_checks.hpp"
 

@@ -123,19 +123,19 @@ struct StepsBehind {
 
 template <class S, class From>
 struct StepsBehind<Traced<S, ConvertedFrom<From>>> {
-  static constexpr const Conversion& conversion = conversion_for<encode(From::value), encode(S::value)>;
+  static constexpr const Conversion& conversion() { return conversion_for<encode(From::value), encode(S::value)>; }
   static constexpr bool stays_global = GlobalSbp<From> && GlobalSbp<S>;
   static constexpr bool spreads = !GlobalSbp<From> && broadcast_axes(S::value) != 0;
 
   static constexpr void forward(PlanWriter& out) {
     StepsBehind<From>::forward(out);
-    if (stays_global) out.follow("to_global", 0, conversion.forward);
+    if (stays_global) out.follow("to_global", 0, conversion().forward);
     if (!GlobalSbp<From> && GlobalSbp<S>) out.add({"to_global", 0, From::value, S::value, Collective::metadata});
     if (spreads) out.add({"to_global", 0, From::value, S::value, Collective::broadcast});
   }
 
   static constexpr void backward(PlanWriter& out) {
-    if (stays_global) out.follow("to_global", 0, conversion.backward);
+    if (stays_global) out.follow("to_global", 0, conversion().backward);
     if (spreads) out.add({"to_global", 0, gradient_of(S::value), From::value, Collective::reduce});
     StepsBehind<From>::backward(out);
   }

@@ -124,6 +124,7 @@ class OpCall {
       result_ = overwritten_->array;
     } else {
       result_ = info.reshapes ? lazy_copy(*operands[0]->array, std::move(result)) : make_array(std::move(result));
+      result_->note_use();  // A captured step knows its tensors by the order of their first uses.
     }
   }
 

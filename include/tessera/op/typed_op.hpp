@@ -230,7 +230,7 @@ struct TypedOp {
         OpCall call =
             begin(op, operands, {choice.operands, conversions, choice.results[0], further}, std::get<0>(shapes), false);
         List<ArrayPtr> arrays{call.result()};
-        for (const Layout& layout : further) arrays.push_back(make_array(layout));
+        for (const Layout& layout : further) arrays.push_back(make_array(layout))->note_use();
         if constexpr (Updated != 0) updates.prepare();
         if (call.runs_here()) {
           Y results = Results::shards(arrays.data());

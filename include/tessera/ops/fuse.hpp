@@ -135,6 +135,9 @@ constexpr bool check_fusable() {
 template <std::copy_constructible Fn, AnyTensor X, AnyTensor... Xs>
 detail::FuseResult<Fn, X, Xs...> fuse(const Fn& function, const X& first, const Xs&... others) {
   if constexpr (detail::check_fusable<Fn, X, Xs...>()) {
+    // A mistake in the function then shows here, and not deep in a kernel.
+    using Number = detail::dual::Dual<double>;
+    [[maybe_unused]] const auto try_out = [&] { function(Number(), std::conditional_t<true, Number, Xs>()...); };
     return apply(detail::FusedFor<Fn, X, Xs...>(function), first, others...);
   } else {
     __builtin_unreachable();

@@ -134,8 +134,6 @@ struct GridGradients : GridKernel<T, N, K, Tile> {
 
 template <class D, class T, class F>
 class GridSample {
-  static_assert(F::axes == 4 || F::axes == 5,
-                "grid_sample needs [N, C, H, W] or [N, C, D, H, W]. Use unsqueeze first.");
   using W = Wide<T>;
   using X = Shard<D, T, F>;
   using Grid = Shard<D, T, Contiguous<F::axes>>;
@@ -270,7 +268,13 @@ using GridSampleFor = GridSample<typename X::Device, typename X::Dtype, typename
 template <AnyTensor X, AnyTensor G>
 WithFormat<OpResult<detail::GridSampleFor<X>, X, G>, typename X::Format> grid_sample(
     const X& x, const G& grid, const GridSampleOptions& options = {}) {
-  return detail::in_format<typename X::Format>(apply(detail::GridSampleFor<X>(options), x, grid));
+  constexpr bool is_spatial = X::axes == 4 || X::axes == 5;
+  static_assert(is_spatial, "grid_sample needs [N, C, H, W] or [N, C, D, H, W]. Use unsqueeze first.");
+  if constexpr (is_spatial) {
+    return detail::in_format<typename X::Format>(apply(detail::GridSampleFor<X>(options), x, grid));
+  } else {
+    __builtin_unreachable();
+  }
 }
 
 }  // namespace tessera

@@ -43,7 +43,6 @@ struct SumPlaneTerms {
 template <bool Instance, class D, class T, class F, class... Affine>
 class GroupNormOp {
   static_assert(Instance || F::axes >= 2, "group_norm needs at least the axes [N, C]. Use unsqueeze first.");
-  static_assert(!Instance || F::axes >= 3, "instance_norm needs [N, C] and a spatial axis. Use unsqueeze first.");
   using X = Shard<D, T, F>;
   template <class U>
   using Table = Shard<D, U, Contiguous<2>>;
@@ -155,6 +154,7 @@ using GroupNormResult = WithFormat<OpResult<GroupNormFor<Instance, X, Affine...>
 template <bool Instance, class X, class... Affine>
 GroupNormResult<Instance, X, Affine...> normalize_groups(std::int64_t groups, const GroupNormOptions& options,
                                                          const X& x, const Affine&... affine) {
+  static_assert(!Instance || X::axes >= 3, "instance_norm needs [N, C] and a spatial axis. Use unsqueeze first.");
   return in_format<typename X::Format>(apply(GroupNormFor<Instance, X, Affine...>(groups, options), x, affine...));
 }
 

@@ -114,7 +114,6 @@ struct ShareOfGradient {
 
 template <class X>
 struct MixImages {
-  static_assert(X::axes == 4, "mixup takes images [N, C, H, W]. Use unsqueeze or flatten first.");
   using D = typename X::Device;
   using Shares = Shard<D, Wide<typename X::Dtype>, typename X::Format>;
   static constexpr std::string_view name = "mixup";
@@ -187,6 +186,7 @@ using MixLabelsFor = MixLabels<typename X::Device, typename X::Dtype>;
 template <AnyTensor X, AnyTensor L>
 Mixed<OpResult<detail::MixImages<ShardOf<X>>, X, X>, OpResult<detail::MixLabelsFor<X>, L, L>> mixup(
     const X& images, const L& labels, const MixupOptions& options) {
+  static_assert(X::axes == 4, "mixup takes images [N, C, H, W]. Use unsqueeze or flatten first.");
   static_assert(LocalTensor<X> == LocalTensor<L>,
                 "mixup needs the labels of its images. Make both global, or both Local.");
   require(options.classes >= 1, "mixup: .classes is ", options.classes, ". Give the number of classes");

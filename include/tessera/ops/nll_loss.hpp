@@ -71,6 +71,7 @@ class NllLoss {
   explicit NllLoss(const NllLossOptions& options = {}) : ignored_(options.ignore_index) {}
 
   static constexpr Signatures<arity> signatures() {
+    check_label_reduction<R>();
     using sbp::broadcast, sbp::partial_sum;
     return first_operands<arity>(label_signatures<R>(F::axes).add({partial_sum, broadcast, broadcast}, partial_sum));
   }

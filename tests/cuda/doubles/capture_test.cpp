@@ -135,7 +135,7 @@ TEST_CASE("every number that reaches a kernel is compared, whichever op it belon
     using Step = std::function<Values(const Values&, int)>;
     const auto image = [](const Values& v) { return unsqueeze<0>(unsqueeze<0>(unsqueeze<0>(v))); };
     auto owned = arange<Values>({8});
-    float* const memory = static_cast<float*>(detail::array_of(owned).data());
+    auto* const memory = static_cast<float*>(detail::array_of(owned).data());
     const auto borrowed = from_blob<Values>(memory, {8});
     const std::vector<Step> steps{
         [](const Values& v, int n) { return std::array{v * 2, v * 3}[n % 2] * 2; },

@@ -15,6 +15,14 @@ namespace tessera::detail::dual {
 template <class V>
 inline constexpr bool never = false;
 
+/// One function for all dual types, so that the mistake is reported once.
+template <class Plain>
+TESSERA_HOST_DEVICE void refuse_plain_number() {
+  static_assert(never<Plain>,
+                "A fused function computes with its own type T, which carries the gradient. Call exp(x) and the like "
+                "without std::, and keep values in T or auto.");
+}
+
 /// The result of a comparison.
 template <class V, std::size_t... I>
 struct Condition {
@@ -73,9 +81,7 @@ struct Dual {
   /// Never compiles; it is here to name the remedy. The functions of <cmath> all take this type.
   template <std::same_as<long double> Plain>
   TESSERA_HOST_DEVICE operator Plain() const {
-    static_assert(never<Plain>,
-                  "A fused function computes with its own type T, which carries the gradient. Call exp(x) and the like "
-                  "without std::, and keep values in T or auto.");
+    refuse_plain_number<Plain>();
     return {};
   }
 
