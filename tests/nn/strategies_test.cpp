@@ -239,8 +239,10 @@ TEST_CASE("beyond its shards, ZeRO-3 takes the memory of a few blocks, however d
       run.step();
       run.step();
       // A block computes while the next one's weights and the last one's gradients travel. One more covers the
-      // activations, a layer's weight beside its gradient, and scratch.
-      expect(peak(world) < 4 * shards + 4 * block);
+      // activations, a layer's weight beside its gradient, and scratch. Threads read each other's terms of a reduction
+      // where they lie, but a process must first receive them.
+      const std::int64_t received = under_mpirun() ? block * 3 / 4 : 0;
+      expect(peak(world) < 4 * shards + 4 * block + received);
     }));
   }
 }

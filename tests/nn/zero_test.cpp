@@ -222,8 +222,9 @@ TEST_CASE("a rank that gathers another block of the same shape is caught before 
     const optim::Sgd optimizer(model.parameters(), {.lr = 0.01});
     const NoGrad unrecorded;
     const auto hidden = model.blocks[0](ones<Rows>(world.placement(), {3, 4}));
-    if (world.rank() == 0) fill_(model.blocks[1].down.weight, 1);
-    values_of(model.blocks[1](hidden));
+    if (world.rank() == 0) fill_(model.blocks[1].up.weight, 1);
+    model.blocks[1].up(hidden);
+    require(world.rank() == 1, "rank 0 has computed with parts of two blocks");
   }));
 }
 

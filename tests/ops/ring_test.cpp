@@ -103,7 +103,8 @@ TEST_CASE("each rank of a causal ring has the same work in every step") {
     const detail::Array& array = detail::array_of(x);
     const detail::Boundaries cuts = array.distribution().boundaries(2);
     const detail::TokenRing ring("ring", array.layout, array.distribution(), 2, true);
-    const detail::HeldTokens own = ring.deal(array.elements(), array.box.shape, cuts, {{array.data(), array.strides}});
+    const detail::View<const void*> shard{array.data(), array.strides};
+    const detail::HeldTokens own = ring.deal(array.elements(), array.box.shape, cuts, {&shard, 1});
     detail::HeldTokens keys = own;
     for (std::size_t hops = 0; hops < ring.size(); ++hops) {
       int halves = 0;  // A block on the diagonal is half full.

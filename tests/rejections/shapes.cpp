@@ -33,7 +33,7 @@ void misuse([[maybe_unused]] Of<2, float>& rows, [[maybe_unused]] Of<2, bool>& m
 #if CASE == 8  // expect: An operand has the wrong dtype, and dtypes never mix silently.
   scatter<1>(rows, rows, rows);
 #endif
-#if CASE == 9  // expect: An in-place op never converts, and this one would have to.
+#if CASE == 9  // expect: index_put_ needs indices that are not split.
   index_put_(rows, {index}, 0);
 #endif
 #if CASE == 10  // expect: index_put_ got more index vectors than the tensor has axes.

@@ -3,8 +3,8 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <initializer_list>
 #include <memory>
+#include <span>
 #include <string_view>
 #include <utility>
 
@@ -76,7 +76,7 @@ class TokenRing {
 
   /// Takes this rank's runs from the shards `parts`, each of `shape` and cut at `cuts`. It stacks them as samples.
   [[nodiscard, gnu::noinline]] HeldTokens deal(const Elements& elements, const Dims& shape, const Boundaries& cuts,
-                                               std::initializer_list<View<const void*>> parts) const {
+                                               std::span<const View<const void*>> parts) const {
     const Dims stacked{shape[0] * std::ssize(parts), shape[1], 0, shape[3]};
     const HeldTokens held = HeldTokens::make(elements, stacked, runs_at(cuts, group().self));
     const HeldTokens away = HeldTokens::make(elements, stacked, {Range{}, given_away(cuts)});
@@ -94,7 +94,7 @@ class TokenRing {
 
   /// The inverse of `deal`. Parts that are null are left out.
   [[gnu::noinline]] void collect(const HeldTokens& held, const Boundaries& cuts,
-                                 std::initializer_list<View<void*>> parts) const {
+                                 std::span<const View<void*>> parts) const {
     const Elements& elements = *held.elements;
     const HeldTokens away = HeldTokens::make(elements, held.shape, {Range{}, given_away(cuts)});
     swap_with_mirror(held, away);

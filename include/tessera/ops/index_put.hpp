@@ -162,9 +162,11 @@ template <AnyTensor X, AnyTensor I, std::size_t K, class V>
   requires(AnyTensor<V> || Number<V>)
 X& index_put_(X& x, const I (&indices)[K],  // NOLINT(modernize-avoid-c-arrays): it counts a braced list.
               const V& values, const IndexPutOptions& options = {}) {
-  static_assert(kit::axes_splitting(I::Sbp::value, ~0U) == 0,
-                "index_put_ needs indices that are not split. Call to_global<Broadcast> on them first.");
-  if constexpr (AnyTensor<V>) {
+  constexpr bool are_whole = kit::axes_splitting(I::Sbp::value, ~0U) == 0;
+  static_assert(are_whole, "index_put_ needs indices that are not split. Call to_global<Broadcast> on them first.");
+  if constexpr (!are_whole) {
+    return x;
+  } else if constexpr (AnyTensor<V>) {
     using Op = detail::IndexPut<ShardOf<X>, detail::checked_index_count<X::axes, K>()>;
     for (const I& index : indices)
       require(index.shape() == indices[0].shape(), "index_put_: the indices are ", indices[0].shape(), " and ",

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -109,7 +110,7 @@ void Attention<Cpu>::backward(const AttentionShape& shape, const AttentionOperan
   const bool grouped = shape.group > 1;
   const Scratch<Cpu, W> sums(2 * size * (grouped ? shape.batch * shape.heads : std::ssize(all)));
   const auto write = [&](std::int64_t sample, std::int64_t head, const W* from) {
-    for (T* to : {gradients.dx.key, gradients.dx.value}) {
+    for (T* to : std::array{gradients.dx.key, gradients.dx.value}) {
       attention::copy_tokens<T, W>(
           {problem.rows(to, problem.of_key, sample, head), {from, shape.depth}, shape.keys, shape.depth});
       from += size;

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <limits>
 #include <string_view>
+#include <type_traits>
 
 #include <tessera/array/token_ring.hpp>
 #include <tessera/device/attention.hpp>
@@ -95,9 +96,9 @@ class RingAttention {
   }
 
   void forward(const AttentionOperands<const T>& x, const Masks& masks, T* y) {
-    queries_ = deal_like_queries({x.query, own_.query_strides()});
+    queries_ = deal_like_queries(x.query, own_.query_strides());
     keys_ = ring_.deal(elements_of<D, T>, {own_.batch, own_.key_heads(), own_.keys, own_.depth}, key_cuts_,
-                       {{x.key, own_.key_strides()}, {x.value, own_.key_strides()}});
+                       shards(own_.key_strides(), x.key, x.value));
     mask_ = hold(masks.mask);
     bias_ = hold(masks.bias);
     const HeldTokens sums = zeros_like(queries_);
@@ -109,13 +110,13 @@ class RingAttention {
     go_round([&](const HeldTokens& keys, std::size_t /*hops*/) {
       for_each_block(keys, masks, [&](const Problem& block) { add_result(block, window<W>(sums, block.query_run)); });
     });
-    ring_.collect(narrowed(sums), query_cuts_, {{y, own_.result_strides()}});
+    ring_.collect(narrowed(sums), query_cuts_, shards(own_.result_strides(), y));
   }
 
   /// Gradients that are null are not wanted, or empty. All ranks must agree on whether the bias has one.
   void backward(const Masks& masks, const AttentionGradients<T>& given, bool with_bias) const {
-    Sums sums{deal_like_queries({given.y, own_.result_strides()}),
-              deal_like_queries({given.dy, own_.result_strides()}),
+    Sums sums{deal_like_queries(given.y, own_.result_strides()),
+              deal_like_queries(given.dy, own_.result_strides()),
               zeros_like(queries_),
               {}};
     if (with_bias) sums.dbias = zeros_like(bias_.rows);
@@ -126,11 +127,11 @@ class RingAttention {
       if (hops > 0) add_to(all_of<W>(dkeys), all_of<W>(earlier.wait()));
       earlier = ring_.pass(dkeys, key_cuts_, hops);
     });
-    ring_.collect(narrowed(earlier.wait()), key_cuts_,
-                  {{given.dx.key, own_.key_strides()}, {given.dx.value, own_.key_strides()}});
-    ring_.collect(narrowed(sums.dqueries), query_cuts_, {{given.dx.query, own_.query_strides()}});
+    ring_.collect(narrowed(earlier.wait()), key_cuts_, shards(own_.key_strides(), given.dx.key, given.dx.value));
+    ring_.collect(narrowed(sums.dqueries), query_cuts_, shards(own_.query_strides(), given.dx.query));
     if (!with_bias) return;
-    if (bias_.per_query) return ring_.collect(narrowed(sums.dbias), query_cuts_, {{given.dbias, masks.bias.strides()}});
+    if (bias_.per_query)
+      return ring_.collect(narrowed(sums.dbias), query_cuts_, shards(masks.bias.strides(), given.dbias));
     copy_into(Strided<D, T*>({sums.dbias.count()}, {given.dbias, {1}}), all_of<W>(sums.dbias));
   }
 
@@ -155,6 +156,13 @@ class RingAttention {
   struct Sums {
     HeldTokens y, dy, dqueries, dbias;
   };
+
+  /// For the ring to deal or to collect.
+  template <class... Es>
+  static auto shards(const Dims& strides, Es*... first) {
+    using Part = View<std::conditional_t<(std::is_const_v<Es> && ...), const void*, void*>>;
+    return std::array{Part{first, strides}...};
+  }
 
   template <class E>
   static Strided<D, E*> window(const HeldTokens& held, std::size_t run) {
@@ -188,8 +196,9 @@ class RingAttention {
     }
   }
 
-  [[nodiscard]] HeldTokens deal_like_queries(const View<const void*>& shard) const {
-    return ring_.deal(elements_of<D, T>, {own_.batch, own_.heads, own_.queries, own_.depth}, query_cuts_, {shard});
+  [[nodiscard]] HeldTokens deal_like_queries(const T* shard, const Dims& strides) const {
+    return ring_.deal(elements_of<D, T>, {own_.batch, own_.heads, own_.queries, own_.depth}, query_cuts_,
+                      shards(strides, shard));
   }
 
   [[nodiscard]] Block<W> per_query(std::size_t run) const {
@@ -202,7 +211,7 @@ class RingAttention {
     const std::int64_t first = first_sample_ - term.offset()[0];
     if (term.global_shape()[2] == 1)
       return {{&elements_of<D, E>, term.shape(), {Range{0, 1}, Range{}}, array_ptr_of(term)->storage}, false, first};
-    return {ring_.deal(elements_of<D, E>, term.shape(), query_cuts_, {{term.data(), term.strides()}}), true, first};
+    return {ring_.deal(elements_of<D, E>, term.shape(), query_cuts_, shards(term.strides(), term.data())), true, first};
   }
 
   /// The part of `rows`, which lie as those of `term` do, that a block uses.

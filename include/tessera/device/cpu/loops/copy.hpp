@@ -122,7 +122,7 @@ class StridedCopy {
 
   template <std::size_t... Lane>
   static Register reversed(Register values, std::index_sequence<Lane...> /*lanes*/) {
-    return __builtin_shufflevector(values, values, (lanes - 1 - Lane)...);
+    return Register{values[lanes - 1 - Lane]...};  // nvcc drops a pack from __builtin_shufflevector.
   }
 
   /// Squares of 4 x 4, and then the edges that they leave.
