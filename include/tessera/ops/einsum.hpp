@@ -19,6 +19,8 @@ struct EinsumText {
   constexpr EinsumText(const char (&text)[N]) {  // NOLINT(modernize-avoid-c-arrays): it counts a literal.
     for (std::size_t i = 0; i < N; ++i) letters[i] = text[i];
   }
+  /// nvcc hands the argument to the host's compiler in this form.
+  constexpr explicit EinsumText(const std::array<char, N>& given) : letters(given) {}
 };
 
 template <EinsumText Text, int... Axes>
