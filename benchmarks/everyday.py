@@ -8,6 +8,7 @@ import importlib.util
 from unittest import mock
 
 import torch
+import torch_compile
 from operators import median_milliseconds
 from torch.nn import functional
 from torchvision import ops
@@ -162,7 +163,7 @@ def activations_and_losses():
 
 
 def fused():
-    chain = torch.compile(lambda x, gate, shift: torch.tanh(x * torch.sigmoid(gate) + shift) * x - gate)
+    chain = torch_compile.compiled(lambda x, gate, shift: torch.tanh(x * torch.sigmoid(gate) + shift) * x - gate)
     row("`fuse` of 6 ops beside `torch.compile`, [1024, 1024]", chain, *(floats(1024, 1024) for _ in range(3)))
     leaves, dy = [floats(1024, 1024).requires_grad_() for _ in range(3)], torch.full((1024, 1024), 0.5)
     row("The same `fuse` and all three gradients", lambda: torch.autograd.grad(chain(*leaves), leaves, dy))

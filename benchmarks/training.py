@@ -5,6 +5,7 @@ import os
 import warnings
 
 import torch
+import torch_compile
 import torch.distributed as dist
 import torchvision
 from torch import nn
@@ -79,7 +80,7 @@ if args.ranks > 1:
     model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=args.best, broadcast_buffers=not args.best)
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9, fused=args.best or None)
 if args.compile:
-    model = torch.compile(model)
+    model = torch_compile.compiled(model)
 if args.best and args.inference:  # Folds batch norm into the convolutions, and packs their weights.
     model = torch.jit.optimize_for_inference(torch.jit.trace(model, images))
 
