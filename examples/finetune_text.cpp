@@ -88,8 +88,9 @@ void train(const World& world, const nn::StagesFor<S>& stages, const Settings& s
 
   const io::Checkpoint run{{"model", learned}, {"optimizer", optimizer}, {"loader", loader}};
   const std::filesystem::path checkpoint = settings.out / "checkpoint.safetensors";
-  const io::SaveOptions with_recipe{.metadata = recipe_of(settings)};
-  if (exists(checkpoint)) check_recipe(io::Reader(checkpoint), with_recipe.metadata);
+  io::SaveOptions with_recipe;
+  if (world.rank() == 0) with_recipe.metadata = recipe_of(settings);
+  if (world.rank() == 0 && exists(checkpoint)) check_recipe(io::Reader(checkpoint), with_recipe.metadata);
   if (run.resume(checkpoint, {.skip = {"optimizer.groups.*"}}) && world.rank() == 0)  // --lr wins.
     std::printf("resuming after step %ld of %ld\n", long{optimizer.steps()}, long{steps});
   validate();
