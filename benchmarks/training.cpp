@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstdio>
 #include <fstream>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,6 +13,7 @@
 
 #include "../examples/device.hpp"
 #include "../examples/unet3d.hpp"
+#include "division.hpp"
 #include "steps.hpp"
 
 using namespace tessera;
@@ -24,6 +26,8 @@ using Labels = Tensor<Device, std::int64_t, Contiguous<1>, Split<0>>;
 struct Settings {
   std::string model = "resnet50";
   int ranks = 1;
+  std::optional<int> threads;
+  int division = 0;
   int batch = 16;
   int size = 224;
   bool sync_batch_norm = false;
@@ -84,6 +88,8 @@ void serve(World& world, const Settings& settings, auto model, const AnyTensor a
     if (!settings.inference) optimizer.minimize(loss);
     return loss;
   };
+  if (settings.division > 0)
+    return benchmark::print_division(benchmark::least_stretches([&] { step(images, labels); }, settings.division));
   benchmark::serve_steps<Device>(world, settings.trace, settings.captures, step, images, labels);
 }
 
@@ -114,7 +120,11 @@ int main(int argc, char** argv) try {
   flags.option_defaults()->always_capture_default();
   flags.add_option("--model", settings.model)
       ->check(CLI::IsMember({"resnet18", "resnet50", "resnext50_32x4d", "unet3d"}));
-  flags.add_option("--ranks", settings.ranks)->check(CLI::Range(1, 15));
+  auto* ranks = flags.add_option("--ranks", settings.ranks)->check(CLI::Range(1, 15));
+  flags.add_option("--threads", settings.threads, "Of a rank")->check(CLI::Range(1, 1024));
+  flags.add_option("--division", settings.division, "Only print how the threads share the work, over so many steps")
+      ->check(CLI::Range(1, 1000))
+      ->excludes(ranks);
   flags.add_option("--batch", settings.batch, "Images a rank")->check(CLI::Range(1, 512));
   flags.add_option("--size", settings.size, "Height and width")->check(CLI::Range(33, 2048));
   flags.add_flag("--sync-batch-norm", settings.sync_batch_norm);
@@ -125,7 +135,7 @@ int main(int argc, char** argv) try {
   flags.add_flag("--capture", settings.captures, "Replay the step as a CUDA graph");
   add_device_flag(flags, argv, true);
   CLI11_PARSE(flags, argc, argv);
-  launch({.ranks = settings.ranks}, [&](World& world) { run_rank(world, settings); });
+  launch({.ranks = settings.ranks, .threads = settings.threads}, [&](World& world) { run_rank(world, settings); });
 } catch (const Error& error) {
   std::fprintf(stderr, "training: %s\n", error.what());
   return 1;

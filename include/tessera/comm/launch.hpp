@@ -25,6 +25,7 @@
 #include <tessera/device/cpu/cpu.hpp>
 #include <tessera/device/cpu/runtime/cores.hpp>
 #include <tessera/device/cpu/runtime/memory_pool.hpp>
+#include <tessera/device/cpu/runtime/numa.hpp>
 #include <tessera/device/process.hpp>
 
 namespace tessera {
@@ -115,6 +116,7 @@ inline void run_body(FunctionRef<void(World&)> body, World& world, FunctionRef<v
     const RankContext context{
         .rank = rank, .ranks = ranks, .local_rank = rank, .seed = options.seed, .timeout = options.timeout};
     const auto report = [&] { job.fail(failure_message(context), std::current_exception()); };
+    stay_near_memory(rank, ranks, threads);
     try {
       ThreadTransport transport(job);
       World world = make_world(transport, context, threads, spin);

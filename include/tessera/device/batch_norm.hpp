@@ -28,7 +28,8 @@ struct ChannelAffine {
 template <class T>
 struct NormalizedGradient {
   const T* dy = nullptr;
-  const T* rectified = nullptr;  ///< The forward's y if it ended in a ReLU, or null.
+  const T* rectified = nullptr;  ///< The forward's y, if it added a residual before a ReLU.
+  ChannelAffine<T> rectified_map{};  ///< The forward's map, if a ReLU followed at once. It spares reading y.
 };
 
 /// The same with a bit for each element of y, the lowest first, which is set unless the ReLU gave 0.

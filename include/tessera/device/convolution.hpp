@@ -40,6 +40,8 @@ struct ConvolutionShape {
 /// which adds dx to `sum` in the same pass, or else does nothing and returns false:
 ///
 ///     static bool add_input_gradient(const ConvolutionShape&, const T* dy, const T* w, T* sum);
+///
+/// One that defines `has_epilogue` takes an `Epilogue<T>` as a last argument of `forward`.
 template <class Device>
 struct Convolution : MissingKernels<Device> {};
 

@@ -7,7 +7,7 @@
 namespace tessera::detail {
 
 /// `for_each_of` for kernels that stream through memory with so much arithmetic that a device may gain from compiling
-/// them for each of its instruction sets.
+/// them for each of its instruction sets. A kernel that `is_light` is spared that.
 template <class D>
 struct Streaming {
   template <class Kernel>

@@ -97,9 +97,9 @@ class ResidualBlock : public nn::Module<D> {
   template <AnyTensor X>
   X operator()(const X& x) const {
     X y = x;
-    for (std::size_t i = 0; i + 1 < layers.size(); ++i) y = layers[i].norm.relu(layers[i].conv(y));
-    const X shortcut = downsample ? downsample->norm(downsample->conv(x)) : x;
-    return layers.back().norm.add_relu(layers.back().conv(y), shortcut);
+    for (std::size_t i = 0; i + 1 < layers.size(); ++i) y = layers[i].norm.relu(layers[i].conv, y);
+    const X shortcut = downsample ? downsample->norm(downsample->conv, x) : x;
+    return layers.back().norm.add_relu(layers.back().conv, y, shortcut);
   }
 };
 
@@ -161,7 +161,7 @@ class ResNet : public nn::Module<D> {
   template <AnyTensor X>
   auto features(const X& images) const {
     auto x =
-        max_pool2d(bn1.relu(conv1(to_format<ChannelsLast<4>>(images))), {.kernel_size = 3, .stride = 2, .padding = 1});
+        max_pool2d(bn1.relu(conv1, to_format<ChannelsLast<4>>(images)), {.kernel_size = 3, .stride = 2, .padding = 1});
     for (const auto& stage : layers)
       for (const auto& block : stage) x = block(x);
     return x;

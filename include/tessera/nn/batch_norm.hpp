@@ -1,13 +1,16 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <optional>
 #include <utility>
 
+#include <tessera/nn/convolution.hpp>
 #include <tessera/nn/layer_input.hpp>
 #include <tessera/nn/module.hpp>
 #include <tessera/ops/arithmetic.hpp>
 #include <tessera/ops/batch_norm.hpp>
+#include <tessera/ops/detail/folded_norm.hpp>
 #include <tessera/tensor/local.hpp>
 
 namespace tessera::nn {
@@ -94,12 +97,50 @@ class BatchNorm : public Module<D> {
     return run(true, detail::checked_input<Input<X>>(x), residual);
   }
 
+  ///@{
+  /// The three above, of `conv(x)`. In evaluation with no gradient to record, the CPU does it all in the convolution's
+  /// own pass over memory.
+  template <int N, GlobalSbp Filters, AnyTensor X>
+  auto operator()(const Conv<N, D, T, Filters>& conv, const X& x) const {
+    return run_after(conv, false, x);
+  }
+  template <int N, GlobalSbp Filters, AnyTensor X>
+  auto relu(const Conv<N, D, T, Filters>& conv, const X& x) const {
+    return run_after(conv, true, x);
+  }
+  template <int N, GlobalSbp Filters, AnyTensor X, AnyTensor R>
+  auto add_relu(const Conv<N, D, T, Filters>& conv, const X& x, const R& residual) const {
+    return run_after(conv, true, x, residual);
+  }
+  ///@}
+
  private:
+  template <class Layer, class X, class... Residual>
+  auto run_after(const Layer& conv, bool with_relu, const X& x, const Residual&... residual) const {
+    using Y = decltype(conv(x));
+    constexpr bool may_fold = detail::ConvolutionHasEpilogue<D> && std::same_as<S, Everywhere> &&
+                              std::same_as<decltype(run(with_relu, conv(x), residual...)), Y> &&
+                              (std::same_as<Residual, Y> && ...);
+    if constexpr (may_fold) {
+      const auto records = [](const auto&... each) { return (variable_of(each)->is_recorded() || ...); };
+      if (!uses_batch() && options_.track_running_stats && !records(x, conv.weight, weight, bias, residual...)) {
+        const auto map = apply(detail::FoldNorm<D, T>{options_.eps}, weight, bias, running_mean, running_var);
+        detail::FoldedNorm then{variable_of(map)->array, nullptr, with_relu};
+        ((variable_of(residual)->note_read("batch_norm"), then.residual = variable_of(residual)->array), ...);
+        const Y y = conv.run(x, &then);
+        return then.is_applied ? y : run(with_relu, y, residual...);
+      }
+    }
+    return run(with_relu, conv(x), residual...);
+  }
+
+  [[nodiscard]] bool uses_batch() const { return !options_.frozen && this->is_training(); }
+
   template <class X, class... Residual>
   detail::BatchNormResult<X, Weight, Weight, Residual...> run(bool with_relu, const X& x,
                                                               const Residual&... residual) const {
     using Op = detail::BatchNormFor<X, Residual...>;
-    const bool training = !options_.frozen && this->is_training();
+    const bool training = uses_batch();
     const tessera::BatchNormOptions options{training, options_.momentum.value_or(0), options_.eps, options_.sync,
                                             with_relu};
     const bool counted_already = training && detail::is_recomputing();

@@ -12,6 +12,9 @@
 
 namespace tessera::nn {
 
+template <DevicePolicy D, FloatDtype T, GlobalSbp S>
+class BatchNorm;
+
 /// For `N` spatial axes.
 template <int N>
 struct ConvOptions {
@@ -50,23 +53,31 @@ class Conv : public detail::Weighted<D, T, ChannelsLast<N + 2>, S> {
 
   /// [batch, in_channels, ...] gives [batch, out_channels, ...], in the format of `x`.
   template <AnyTensor X>
-  Output<X> operator()(const X& input) const {
+  Output<X> operator()(const X& x) const {
+    return run(x, nullptr);
+  }
+
+ private:
+  template <DevicePolicy, FloatDtype, GlobalSbp>
+  friend class BatchNorm;
+
+  template <class X>
+  Output<X> run(const X& input, detail::FoldedNorm* then) const {
     const auto x = detail::checked_input<Input<X>>(input);
-    if (padding_mode_ == PadMode::constant) return convolve<Output<X>>(x, options_);
+    if (padding_mode_ == PadMode::constant) return convolve<Output<X>>(x, options_, then);
     std::array<std::int64_t, 2 * N> amounts{};
     for (std::size_t i = 0; i < amounts.size(); ++i) {
       amounts[i] = options_.padding[N - 1 - static_cast<int>(i / 2)];
       require(amounts[i] >= 0, "Conv", N, "d: the padding is ", options_.padding, ". Give 0 or more");
     }
     return convolve<Output<X>>(apply(detail::PadFor<Input<X>, 2 * N>(amounts, {padding_mode_}), x),
-                               {options_.stride, 0, options_.dilation, options_.groups});
+                               {options_.stride, 0, options_.dilation, options_.groups}, then);
   }
 
- private:
   template <class Y, class X>
-  Y convolve(const X& x, const tessera::ConvOptions<N>& options) const {
-    return this->bias ? detail::with_sbp_of<Y>(detail::conv(options, x, this->weight, *this->bias))
-                      : detail::with_sbp_of<Y>(detail::conv(options, x, this->weight));
+  Y convolve(const X& x, const tessera::ConvOptions<N>& options, detail::FoldedNorm* then) const {
+    return this->bias ? detail::with_sbp_of<Y>(detail::conv(options, then, x, this->weight, *this->bias))
+                      : detail::with_sbp_of<Y>(detail::conv(options, then, x, this->weight));
   }
 
   static Shape<N + 2> weight_shape(std::int64_t in, std::int64_t out, const PerAxis<N>& kernel, std::int64_t groups) {

@@ -49,6 +49,24 @@ inline void check_batch_norm_options(const BatchNormOptions& options) {
           ". Give 0 to 1");
 }
 
+/// Normalises `x` again. The next layer saves this in place of the result, so the two keep one tensor between them.
+template <class X>
+struct NormalizeAgain final : Recipe {
+  using T = typename X::Dtype;
+  using Map = Shard<typename X::Device, Wide<T>, Contiguous<2>>;
+  ChannelShape shape;
+  X x;
+  Map map;
+  bool relu;
+
+  NormalizeAgain(const ChannelShape& shape, const X& x, const Map& map, bool relu) : shape(shape), x(x), map(map), relu(relu) {}
+
+  void make(void* block) const override {
+    const ChannelAffine<T> affine{map.data(), map.data() + shape.channels, map.data() + 2 * shape.channels};
+    BatchNorm<typename X::Device>::template normalize<T>(shape, x.data(), affine, nullptr, relu, static_cast<T*>(block));
+  }
+};
+
 /// Forward, a few ranks gather each other's moments. More ranks take two sums, for the mean and then for the squares
 /// about it, so the bytes do not grow with their number. Backward is one sum of two values a channel.
 template <class D, class T, class F, class... Residual>
@@ -64,6 +82,7 @@ class BatchNormOp {
   using Kernels = BatchNorm<D>;
   static constexpr bool fused = requires { Kernels::fused; };
   static constexpr std::size_t arity = 3 + sizeof...(Residual);
+  static constexpr bool has_residual = sizeof...(Residual) > 0;
 
  public:
   static constexpr std::string_view name = "batch_norm";
@@ -237,27 +256,33 @@ class BatchNormOp {
   }
 
   void normalize(const OpContext& context, X& y, const X& x, const T* residual) {
-    const ChannelAffine<T> affine{row(affine_, 0), row(affine_, 1), row(affine_, 2)};
     // An empty batch must not dilute a cumulative average.
     const bool counts = batches_ && (options_.sync ? x.global_shape().numel() : x.size()) > 0;
     std::int64_t* batches = counts ? batches_.data() : nullptr;
     const bool saves = options_.relu && context.needs_gradient();
     if constexpr (fused) {
       if (saves) mask_ = std::make_unique<Mask>(ceil_div(x.size(), 8));
-      Kernels::template normalize<T>(channel_shape(x), x.data(), affine, residual, options_.relu, y.data(),
+      Kernels::template normalize<T>(channel_shape(x), x.data(), affine(), residual, options_.relu, y.data(),
                                      saves ? mask_->data() : nullptr, batches);
     } else {
-      Kernels::template normalize<T>(channel_shape(x), x.data(), affine, residual, options_.relu, y.data());
+      Kernels::template normalize<T>(channel_shape(x), x.data(), affine(), residual, options_.relu, y.data());
       if (counts) D::for_each(1, CountBatch{batches});
-      if (saves) y_ = y;
+      if constexpr (has_residual) {
+        if (saves) y_ = y;
+      } else if (context.needs_gradient()) {
+        again_ = std::make_shared<NormalizeAgain<X>>(channel_shape(x), x, affine_, options_.relu);
+        array_ptr_of(y)->storage->set_recipe(again_);
+      }
     }
   }
+
+  [[nodiscard]] ChannelAffine<T> affine() const { return {row(affine_, 0), row(affine_, 1), row(affine_, 2)}; }
 
   [[nodiscard]] auto gradient(const X& dy) const {
     if constexpr (fused) {
       return MaskedGradient<T>{dy.data(), mask_ ? mask_->data() : nullptr};
     } else {
-      return NormalizedGradient<T>{dy.data(), data_or_null<T>(y_)};
+      return NormalizedGradient<T>{dy.data(), data_or_null<T>(y_), options_.relu && !has_residual ? affine() : ChannelAffine<T>{}};
     }
   }
 
@@ -272,8 +297,9 @@ class BatchNormOp {
   const ChannelStatistics* statistics_ = nullptr;  ///< Of this rank's channels.
   Table<W> affine_;
   X x_;
-  X y_;                         ///< After a ReLU, backward needs either this,
+  X y_;                         ///< After a ReLU, backward may need this,
   std::unique_ptr<Mask> mask_;  ///< or its bits.
+  std::shared_ptr<const Recipe> again_;
 };
 
 template <class X, class... Residual>

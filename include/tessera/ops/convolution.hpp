@@ -8,6 +8,8 @@
 
 #include <tessera/device/convolution.hpp>
 #include <tessera/ops/detail/bias.hpp>
+#include <tessera/ops/detail/folded_norm.hpp>
+#include <tessera/ops/detail/saved_operand.hpp>
 #include <tessera/ops/detail/window.hpp>
 #include <tessera/tensor/op.hpp>
 
@@ -45,6 +47,9 @@ void keep_part_of_whole(S& part, int axis, const Compute& compute) {
   copy_into(part, whole.view().narrow(axis, part.offset()[axis], part.shape()[axis]));
 }
 
+template <class D>
+concept ConvolutionHasEpilogue = Convolution<D>::has_epilogue;
+
 template <class D, class T, int N, class F, class... Bias>
 class Conv {
   using X = Shard<D, T, F>;
@@ -57,8 +62,8 @@ class Conv {
   static constexpr unsigned added_gradients = adds ? axis_set(0) : 0;
   static constexpr AxisSet halo_axes = spatial_axes(N + 2);
 
-  explicit Conv(const ConvOptions<N>& options)
-      : sliding_{options.stride, options.padding, options.dilation}, groups_(options.groups) {}
+  explicit Conv(const ConvOptions<N>& options, FoldedNorm* then = nullptr)
+      : sliding_{options.stride, options.padding, options.dilation}, groups_(options.groups), then_(then) {}
 
   static constexpr Signatures<2 + sizeof...(Bias)> signatures() {
     using sbp::split, sbp::broadcast, sbp::partial_sum;
@@ -93,22 +98,29 @@ class Conv {
               std::same_as<F, ChannelsLast<N + 2>>,
               has_replicas(array_ptr_of(y)->distribution())};
     const auto convolve = [&](X& out, const Bias&... offsets) {
-      Kernels::template forward<T>(shape_, halo_.around(x).data(), filters.data(), bias_to_add<T>(context, offsets...),
-                                   out.data());
+      const X window = halo_.around(x);
+      const T* offset = bias_to_add<T>(context, offsets...);
+      if constexpr (ConvolutionHasEpilogue<D>) {
+        const bool folds = then_ != nullptr && !context.needs_gradient();
+        Kernels::template forward<T>(shape_, window.data(), filters.data(), offset, out.data(),
+                                     folds ? then_->apply_to<T>(*array_ptr_of(y)) : Epilogue<T>{});
+      } else {
+        Kernels::template forward<T>(shape_, window.data(), filters.data(), offset, out.data());
+      }
     };
     if (cuts_groups_) {
       keep_part_of_whole(y, 1, [&](X& whole) { convolve(whole, padded_to_whole(bias, 0)...); });
     } else {
       convolve(y, bias...);
     }
-    if (context.needs_gradient(1)) x_ = x;
+    if (context.needs_gradient(1)) x_.keep(x, context.needs_gradient(0));
     if (context.needs_gradient(0)) filters_ = filters;
   }
 
   void backward([[maybe_unused]] const OpContext& context, const X& dy, X& dx, X& dweight, Bias&... dbias) const {
     const X upstream = cuts_groups_ ? padded_to_whole(dy, 1) : dy;
     const auto weight_gradient = [&](X& out) {
-      Kernels::template backward_weight<T>(shape_, upstream.data(), halo_.around(x_).data(), out.data());
+      Kernels::template backward_weight<T>(shape_, upstream.data(), halo_.around(x_.get()).data(), out.data());
     };
     if (dweight && cuts_groups_) keep_part_of_whole(dweight, 0, weight_gradient);
     if (dweight && !cuts_groups_) weight_gradient(dweight);
@@ -148,12 +160,13 @@ class Conv {
 
   Sliding<N> sliding_;
   std::int64_t groups_;
+  FoldedNorm* then_;  ///< For `forward` only.
   /// A split of the output channels may fall inside a group, so a grouped convolution then runs at full width, with
   /// zeros for the other ranks' filters.
   bool cuts_groups_ = false;
   ConvolutionShape shape_;
   Halo halo_;
-  X x_;
+  SavedOperand<X> x_;
   X filters_;
 };
 
@@ -165,8 +178,8 @@ template <int N, class X, class W, class... Bias>
 using ConvResult = WithFormat<OpResult<ConvFor<N, X, Bias...>, X, W, Bias...>, typename X::Format>;
 
 template <int N, class X, class W, class... Bias>
-ConvResult<N, X, W, Bias...> conv(const ConvOptions<N>& options, const X& x, const W& weight, const Bias&... bias) {
-  return in_format<typename X::Format>(apply(ConvFor<N, X, Bias...>(options), x, weight, bias...));
+ConvResult<N, X, W, Bias...> conv(const ConvOptions<N>& options, FoldedNorm* then, const X& x, const W& weight, const Bias&... bias) {
+  return in_format<typename X::Format>(apply(ConvFor<N, X, Bias...>(options, then), x, weight, bias...));
 }
 
 }  // namespace detail
@@ -177,11 +190,11 @@ ConvResult<N, X, W, Bias...> conv(const ConvOptions<N>& options, const X& x, con
 /// the weight if its format is not that of `x`.
 template <AnyTensor X, AnyTensor W, AnyTensor B>
 detail::ConvResult<2, X, W, B> conv2d(const X& x, const W& weight, const B& bias, const ConvOptions<2>& options = {}) {
-  return detail::conv(options, x, weight, bias);
+  return detail::conv(options, nullptr, x, weight, bias);
 }
 template <AnyTensor X, AnyTensor W>
 detail::ConvResult<2, X, W> conv2d(const X& x, const W& weight, const ConvOptions<2>& options = {}) {
-  return detail::conv(options, x, weight);
+  return detail::conv(options, nullptr, x, weight);
 }
 ///@}
 
@@ -189,11 +202,11 @@ detail::ConvResult<2, X, W> conv2d(const X& x, const W& weight, const ConvOption
 /// As `conv2d`, for `x` [N, C, W].
 template <AnyTensor X, AnyTensor W, AnyTensor B>
 detail::ConvResult<1, X, W, B> conv1d(const X& x, const W& weight, const B& bias, const ConvOptions<1>& options = {}) {
-  return detail::conv(options, x, weight, bias);
+  return detail::conv(options, nullptr, x, weight, bias);
 }
 template <AnyTensor X, AnyTensor W>
 detail::ConvResult<1, X, W> conv1d(const X& x, const W& weight, const ConvOptions<1>& options = {}) {
-  return detail::conv(options, x, weight);
+  return detail::conv(options, nullptr, x, weight);
 }
 ///@}
 
@@ -201,11 +214,11 @@ detail::ConvResult<1, X, W> conv1d(const X& x, const W& weight, const ConvOption
 /// As `conv2d`, for `x` [N, C, D, H, W].
 template <AnyTensor X, AnyTensor W, AnyTensor B>
 detail::ConvResult<3, X, W, B> conv3d(const X& x, const W& weight, const B& bias, const ConvOptions<3>& options = {}) {
-  return detail::conv(options, x, weight, bias);
+  return detail::conv(options, nullptr, x, weight, bias);
 }
 template <AnyTensor X, AnyTensor W>
 detail::ConvResult<3, X, W> conv3d(const X& x, const W& weight, const ConvOptions<3>& options = {}) {
-  return detail::conv(options, x, weight);
+  return detail::conv(options, nullptr, x, weight);
 }
 ///@}
 

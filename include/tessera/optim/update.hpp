@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -60,6 +61,9 @@ struct BeginStep {
   void compare(const auto& note) const { note(factor, steps); }
 };
 
+template <class Rule>
+concept HeavyRule = Rule::heavy;
+
 /// A 16-bit value is the rounding of its `float` master, which collects steps too small for it. A master that does not
 /// round to its value is stale, since the parameter is new or was written from outside, and starts again from the
 /// value.
@@ -67,6 +71,7 @@ template <class D, class T, class Rule, std::size_t... State>
 struct UpdateKernel {
   using W = Wide<T>;
   static constexpr std::size_t width = 16 / sizeof(T);
+  static constexpr bool is_light = !HeavyRule<Rule> && !std::same_as<T, BFloat16>;
   T* values;
   const T* gradients;
   W* masters;
@@ -109,9 +114,6 @@ struct UpdateKernel {
   }
 };
 
-template <class Rule>
-concept HeavyRule = Rule::heavy;
-
 /// Makes the rule of each of the shards.
 template <class D, class Rule, std::size_t States>
 void begin_steps(const typename Rule::Options& options, const ParameterShards<States>& shards, Rule* rules) {
@@ -147,7 +149,7 @@ void run_updates(const typename Rule::Options& options, const ParameterShards<St
                                                            factor,
                                                            KernelValue<D, Rule>(rules.data() + i)});
   };
-  run_by_dtype<std::conditional_t<HeavyRule<Rule>, Streaming<D>, D>>(shards.values, job);
+  run_by_dtype<Streaming<D>>(shards.values, job);
 }
 
 }  // namespace tessera::detail

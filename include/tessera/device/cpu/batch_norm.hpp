@@ -1,9 +1,7 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <cstdint>
-#include <type_traits>
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/device/batch_norm.hpp>
@@ -53,24 +51,17 @@ struct BatchNorm<Cpu> {
   }
 
   template <class Lanes, class V, class T>
-  [[gnu::always_inline]] static void read_gradient(Lanes lanes, V& to, const NormalizedGradient<T>& g) {
+  [[gnu::always_inline]] static void read_gradient(Lanes lanes, V& to, const NormalizedGradient<T>& g, const T* x) {
     lanes.read(to, g.dy);
-    if (g.rectified == nullptr) return;
     V y;
-    lanes.read(y, g.rectified);
-    zero_where(y <= 0, to);
-  }
-
-  /// Zeroes the lanes of `value` where `drop` holds. A lone value goes through a mask too: a branch on the sign of an
-  /// activation is wrong half of the time.
-  template <class Mask, class V>
-  [[gnu::always_inline]] static void zero_where(const Mask& drop, V& value) {
-    if constexpr (std::is_arithmetic_v<V>) {
-      using Bits = std::conditional_t<sizeof(V) == 8, std::uint64_t, std::uint32_t>;
-      value = std::bit_cast<V>(std::bit_cast<Bits>(value) & (Bits{drop} - 1));
+    if (g.rectified != nullptr) {
+      lanes.read(y, g.rectified);
+    } else if (g.rectified_map.scale != nullptr) {
+      read_affine(lanes, y, x, g.rectified_map);
     } else {
-      value = reinterpret_cast<V>(reinterpret_cast<Mask>(value) & ~drop);
+      return;
     }
+    zero_where(y <= 0, to);
   }
 
   template <class T>
@@ -115,7 +106,7 @@ struct BatchNorm<Cpu> {
 
     template <class Lanes, class V>
     [[gnu::always_inline]] void operator()(Lanes lanes, V& gradient, V& centered) const {
-      read_gradient(lanes, gradient, g);
+      read_gradient(lanes, gradient, g, x);
       read_centered(lanes, centered, x, center);
     }
   };
@@ -132,7 +123,7 @@ struct BatchNorm<Cpu> {
     template <class Lanes, class V = Pack<Wide<T>, Lanes::size>>
     [[gnu::always_inline]] void operator()(Lanes lanes) const {
       V gradient;
-      read_gradient(lanes, gradient, g);
+      read_gradient(lanes, gradient, g, x);
       if (dx != nullptr) {
         V gain;
         V value;

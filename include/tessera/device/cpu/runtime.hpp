@@ -46,6 +46,15 @@ inline int thread_count() {
   return runtime == nullptr || !runtime->threads().available() ? 1 : runtime->threads().size();
 }
 
+/// While one is `current`, it runs the rank's parallel regions, to time them. Threads then keep to their own tasks, so
+/// the times show how the work is divided, even where the threads have to share a few cores.
+struct TESSERA_VISIBLE RegionWatch {
+  FunctionRef<void(ThreadPool&, FunctionRef<void(int)> job)> run;
+};
+
+/// How many of the threads after it a thread offers to help. Asking all would take time that grows with their number.
+inline int helped_neighbours() { return current<RegionWatch>() != nullptr ? 0 : 3; }
+
 /// Calls `body(task, thread)` for each of `tasks`, dealt as `TaskShares` says. `thread` is below both `tasks`
 /// and `thread_count()`, and serves to index scratch memory; for results to repeat, they must not depend on it.
 [[gnu::noinline]] inline void parallel_tasks(std::int64_t tasks, FunctionRef<void(std::int64_t, int)> body) {
@@ -56,9 +65,11 @@ inline int thread_count() {
   }
   CpuRuntime& runtime = *current<CpuRuntime>();
   runtime.shares().deal(tasks);
-  runtime.threads().run([&](int thread) {
-    if (thread < tasks) runtime.shares().work(thread, body);
-  });
+  const auto job = [&, helped = helped_neighbours()](int thread) {
+    if (thread < tasks) runtime.shares().work(thread, helped, body);
+  };
+  if (const RegionWatch* watch = current<RegionWatch>()) return watch->run(runtime.threads(), job);
+  runtime.threads().run(job);
 }
 
 /// Into how many parts to cut `count` items so that each thread has one, of `grain` items or more.

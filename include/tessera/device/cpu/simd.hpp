@@ -1,7 +1,15 @@
 #pragma once
 
+#if defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 #include <algorithm>
+#include <array>
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <cstdlib>
 #include <string_view>
@@ -15,31 +23,52 @@
 
 namespace tessera::detail {
 
-/// `baseline` is what every machine of the architecture has: SSE2 or NEON.
-enum class InstructionSet : std::uint8_t { baseline, avx2, avx512 };
+/// Each has those before it. `baseline` is what every machine of the architecture has: SSE2 or NEON. The last two add
+/// products of `BFloat16`.
+enum class InstructionSet : std::uint8_t { baseline, avx2, avx512, avx512_bf16, amx };
+
+inline constexpr std::array<std::string_view, 5> instruction_set_names{"baseline", "avx2", "avx512", "avx512_bf16",
+                                                                       "amx"};
 
 constexpr std::string_view to_string(InstructionSet set) {
-  return set == InstructionSet::avx512 ? "avx512" : set == InstructionSet::avx2 ? "avx2" : "baseline";
+  return instruction_set_names[static_cast<std::size_t>(set)];
 }
 
-inline InstructionSet best_instruction_set() {
-#ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    const bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
-    return wide ? InstructionSet::avx512 : InstructionSet::avx2;
-  }
+/// Linux lets a process use AMX only once it has asked.
+inline bool acquire_amx() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr unsigned bf16_and_tiles = 1U << 22U | 1U << 24U;
+  constexpr long request_permission = 0x1023, tile_data = 18;
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) != 0 && (d & bf16_and_tiles) == bf16_and_tiles &&
+         syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
+#else
+  return false;
 #endif
+}
+
+/// The best set that the machine has, up to `cap`.
+[[gnu::cold]] inline InstructionSet best_instruction_set([[maybe_unused]] InstructionSet cap = InstructionSet::amx) {
+#ifdef __x86_64__
+  using Set = InstructionSet;
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return Set::baseline;
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512vl") ||
+      !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512bw"))
+    return std::min(Set::avx2, cap);
+  if (!__builtin_cpu_supports("avx512bf16")) return std::min(Set::avx512, cap);
+  return cap == Set::amx && acquire_amx() ? Set::amx : std::min(Set::avx512_bf16, cap);
+#else
   return InstructionSet::baseline;
+#endif
 }
 
 /// The best set that the machine has, capped by the environment variable TESSERA_MAX_ISA.
-inline InstructionSet default_instruction_set() {
+[[gnu::cold]] inline InstructionSet default_instruction_set() {
   const char* cap = std::getenv("TESSERA_MAX_ISA");
   if (cap == nullptr || *cap == '\0') return best_instruction_set();
-  for (const InstructionSet set : {InstructionSet::baseline, InstructionSet::avx2, InstructionSet::avx512})
-    if (to_string(set) == cap) return std::min(set, best_instruction_set());
-  fail("TESSERA_MAX_ISA is \"", cap, "\". Set it to baseline, avx2 or avx512");
+  for (std::size_t set = 0; set < instruction_set_names.size(); ++set)
+    if (instruction_set_names[set] == cap) return best_instruction_set(static_cast<InstructionSet>(set));
+  fail("TESSERA_MAX_ISA is \"", cap, "\". Set it to baseline, avx2, avx512, avx512_bf16 or amx");
 }
 
 /// The set that kernels use. Tests lower it, between kernels, to cover each one.
@@ -65,11 +94,9 @@ template <class Kernel, class... Args>
 template <class Kernel, class... Args>
 void run_vectorized(const Args&... args) {
 #ifdef __x86_64__
-  switch (instruction_set().load(std::memory_order_relaxed)) {
-    case InstructionSet::avx512: return run_avx512<Kernel>(args...);
-    case InstructionSet::avx2: return run_avx2<Kernel>(args...);
-    case InstructionSet::baseline: break;
-  }
+  const InstructionSet set = instruction_set().load(std::memory_order_relaxed);
+  if (set >= InstructionSet::avx512) return run_avx512<Kernel>(args...);
+  if (set == InstructionSet::avx2) return run_avx2<Kernel>(args...);
 #endif
   Kernel::template run<16>(args...);
 }
@@ -79,7 +106,7 @@ void run_vectorized(const Args&... args) {
 struct ActiveSimd {
   static std::int64_t bytes() {
     const InstructionSet set = instruction_set().load(std::memory_order_relaxed);
-    return set == InstructionSet::avx512 ? 64 : set == InstructionSet::avx2 ? 32 : 16;
+    return set >= InstructionSet::avx512 ? 64 : set == InstructionSet::avx2 ? 32 : 16;
   }
 
   template <class Kernel, class... Args>

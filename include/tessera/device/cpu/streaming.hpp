@@ -33,9 +33,13 @@ template <>
 struct Streaming<Cpu> {
   template <class Kernel>
   static void for_each_of(const List<Job<Kernel>>& jobs) {
-    constexpr std::int64_t block_size = StreamedBlocks<Kernel>::block_size;
-    for (const Job<Kernel>& job : jobs)
-      Cpu::for_each(ceil_div(job.count, block_size), StreamedBlocks<Kernel>{job}, block_size);
+    if constexpr (requires { requires Kernel::is_light; }) {
+      Cpu::for_each_of(jobs);
+    } else {
+      constexpr std::int64_t block_size = StreamedBlocks<Kernel>::block_size;
+      for (const Job<Kernel>& job : jobs)
+        Cpu::for_each(ceil_div(job.count, block_size), StreamedBlocks<Kernel>{job}, block_size);
+    }
   }
 };
 

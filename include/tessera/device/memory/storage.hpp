@@ -51,6 +51,14 @@ class Allocator {
 
 using AllocatorSource = std::shared_ptr<Allocator> (*)();
 
+/// A cheap way to compute the values of a block again, from what an op has saved for its backward anyway.
+struct Recipe {
+  virtual void make(void* block) const = 0;
+
+ protected:
+  ~Recipe() = default;
+};
+
 /// A block of device memory. It keeps its allocator alive, so a tensor may outlive its `launch`.
 ///
 /// Arrays with one storage see each other's writes. Storages that `share` a block do not: whichever is written first
@@ -86,6 +94,7 @@ class Storage {
     std::swap(data_, other.data_);
     std::swap(bytes_, other.bytes_);
     std::swap(owner_, other.owner_);
+    recipe_.reset(), other.recipe_.reset();
   }
 
   /// The versions too.
@@ -120,7 +129,12 @@ class Storage {
   void count_write() {
     ++version_;
     unset_ = false;
+    recipe_.reset();
   }
+
+  /// It holds until the block is written, or its owner drops it.
+  void set_recipe(const std::shared_ptr<const Recipe>& recipe) { recipe_ = recipe; }
+  [[nodiscard]] std::shared_ptr<const Recipe> recipe() const { return lent_ ? nullptr : recipe_.lock(); }
 
   /// The `id` of the watch over the captured step that made it, or 0.
   [[nodiscard]] std::uint64_t made_in() const { return made_in_; }
@@ -147,6 +161,7 @@ class Storage {
   void* data_;
   std::size_t bytes_ = 0;
   std::shared_ptr<Storage> owner_;  // Releases the block, once that has been shared.
+  std::weak_ptr<const Recipe> recipe_;
   std::uint64_t version_ = 0;
   std::uint64_t made_in_ = current<StepWatch>() != nullptr ? current<StepWatch>()->id() : 0;
   std::atomic<std::uint32_t> outer_changes_ = 0;

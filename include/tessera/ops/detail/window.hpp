@@ -120,12 +120,6 @@ constexpr std::size_t window_slot(int axis, int axes) {
   return Window{}.size() - static_cast<std::size_t>(axes - axis);
 }
 
-/// From the first tap of the first of `outputs` to the last tap of the last, padding included.
-constexpr Range inputs_of(const WindowAxis& w, Range outputs) {
-  return {outputs.begin * w.stride - w.padding,
-          (outputs.end - 1) * w.stride - w.padding + (w.kernel - 1) * w.dilation + 1};
-}
-
 /// How the kernel slides over the window of `halo` to give the shard `y`. Nothing if that has no pixels.
 [[gnu::noinline]] inline std::optional<Window> window_within(Window whole, const Halo& halo, const Box& y) {
   for (int axis = 2; axis < y.shape.size(); ++axis) {

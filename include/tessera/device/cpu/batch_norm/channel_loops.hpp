@@ -118,15 +118,14 @@ struct SumChannels {
   /// Adds the terms of `items` to `sums` and `products`, which have a value for each channel.
   template <int Bytes, class Op>
   [[gnu::always_inline]] static void run(ChannelShape shape, Range items, Op op, double* sums, double* products) {
-    constexpr int n = Bytes / sizeof(double);
+    constexpr int n = Bytes / sizeof(W);
     const std::int64_t channels = shape.channels;
     if (shape.inner == 1) {
       for (std::int64_t row = items.begin; row < items.end; row += joint_rows) {
         const std::int64_t at = row * channels;
         const std::int64_t rows = std::min(joint_rows, items.end - row);
         std::int64_t c = 0;
-        for (; c + 4 * n <= channels; c += 4 * n)
-          add<n, false, 0, 1, 2, 3>(op, at + c, c, channels, rows, sums, products);
+        for (; c + 2 * n <= channels; c += 2 * n) add<n, false, 0, 1>(op, at + c, c, channels, rows, sums, products);
         for (; c + n <= channels; c += n) add<n, false, 0>(op, at + c, c, channels, rows, sums, products);
         for (; c < channels; ++c) add<1, false, 0>(op, at + c, c, channels, rows, sums, products);
       }
@@ -136,8 +135,8 @@ struct SumChannels {
     std::int64_t c = plane % channels;
     for (std::int64_t at = items.begin; at < items.end; c = c + 1 == channels ? 0 : c + 1) {
       const std::int64_t end = std::min(items.end, ++plane * shape.inner);
-      const std::int64_t left = (end - at) % (4 * n);
-      if (end - at > left) add<n, true, 0, 1, 2, 3>(op, at, c, 4 * n, (end - at) / (4 * n), sums, products);
+      const std::int64_t left = (end - at) % (2 * n);
+      if (end - at > left) add<n, true, 0, 1>(op, at, c, 2 * n, (end - at) / (2 * n), sums, products);
       if (left > 0) add<1, true, 0>(op, end - left, c, 1, left, sums, products);
       at = end;
     }
@@ -147,7 +146,8 @@ struct SumChannels {
   /// Rows that are summed in registers, which spares the totals most of their trips through memory.
   static constexpr std::int64_t joint_rows = 4;
 
-  template <int N>
+  /// Of `N` lanes of W, from `First` on, that fill one register as doubles.
+  template <int N, std::size_t First>
   struct Totals {
     Pack<double, N> sum;
     Pack<double, N> product;
@@ -155,11 +155,8 @@ struct SumChannels {
     // nvcc compiles an implicit constructor for the GPU too, and crashes on these types.
     [[gnu::always_inline]] Totals() { sum = product = Pack<double, N>{}; }
 
-    template <class Op, class Lanes>
-    [[gnu::always_inline]] void add(const Op& op, Lanes lanes) {
-      Pack<W, N> a;
-      Pack<W, N> b;
-      op(lanes, a, b);
+    template <class V>
+    [[gnu::always_inline]] void add(const V& a, const V& b) {
       Totals terms;
       to_double(terms.sum, a, std::make_index_sequence<N>{});
       to_double(terms.product, b, std::make_index_sequence<N>{});
@@ -168,8 +165,8 @@ struct SumChannels {
     }
 
     /// Spelled lane by lane, which g++ turns into one instruction; `__builtin_convertvector` takes it four.
-    template <std::size_t... Lane>
-    [[gnu::always_inline]] static void to_double(Pack<double, N>& to, const Pack<W, N>& from,
+    template <class V, std::size_t... Lane>
+    [[gnu::always_inline]] static void to_double(Pack<double, N>& to, const V& from,
                                                  std::index_sequence<Lane...> /*lanes*/) {
       if constexpr (N == 1) {
         to = from;
@@ -178,55 +175,67 @@ struct SumChannels {
 #ifndef __clang__
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // At -O1, g++ 12 takes filling the lanes for reading them.
 #endif
-        to = Pack<double, N>{from[Lane]...};
+        to = Pack<double, N>{from[First + Lane]...};
 #pragma GCC diagnostic pop
+      }
+    }
+
+    template <bool Planar>
+    [[gnu::always_inline]] void add_to(double* sums, double* products) const {
+      if constexpr (Planar) {
+        *sums += sum_of_lanes<double>(sum), *products += sum_of_lanes<double>(product);
+      } else {
+        Pack<double, N> before;
+        load_wide<N>(before, sums + First), store_narrow<N>(sums + First, before + sum);
+        load_wide<N>(before, products + First), store_narrow<N>(products + First, before + product);
       }
     }
   };
 
-  template <int N, bool Planar, int Chain>
+  /// Those of a register of W, which takes two if that is `float`.
+  template <int N>
+  struct Chain {
+    static constexpr bool is_halved = N > 1 && sizeof(W) < sizeof(double);
+    static constexpr int lanes = is_halved ? N / 2 : N;
+    Totals<lanes, 0> low;
+    Totals<lanes, lanes> high;
+
+    [[gnu::always_inline]] Chain() {}  // NOLINT(modernize-use-equals-default): as for `Totals`.
+
+    template <class Op, class Lanes>
+    [[gnu::always_inline]] void add(const Op& op, Lanes at) {
+      Pack<W, N> a, b;
+      op(at, a, b);
+      low.add(a, b);
+      if constexpr (is_halved) high.add(a, b);
+    }
+
+    template <bool Planar>
+    [[gnu::always_inline]] void add_to(double* sums, double* products) const {
+      low.template add_to<Planar>(sums, products);
+      if constexpr (is_halved) high.template add_to<Planar>(sums, products);
+    }
+  };
+
+  template <int N, bool Planar, int Index>
   [[gnu::always_inline]] static auto lanes(std::int64_t at, std::int64_t c, std::int64_t upcoming) {
-    if constexpr (Chain == 0 && N > 1) {
+    if constexpr (Index == 0 && N > 1) {
       return PrefetchingLanes<N, Planar>{{at, c}, upcoming};
     } else {
-      return ChannelLanes<N, Planar>{at + Chain * N, Planar ? c : c + Chain * N};
+      return ChannelLanes<N, Planar>{at + Index * N, Planar ? c : c + Index * N};
     }
   }
 
   /// Takes `steps` steps of `stride` from `at`, each over adjacent registers that are independent chains of additions.
-  template <int N, bool Planar, int... Chain, class Op>
+  template <int N, bool Planar, int... Index, class Op>
   [[gnu::always_inline]] static void add(const Op& op, std::int64_t at, std::int64_t c, std::int64_t stride,
                                          std::int64_t steps, double* sums, double* products) {
-    std::array<Totals<N>, sizeof...(Chain)> chains;
+    Chain<N> chains[sizeof...(Index)];  // NOLINT(*-avoid-c-arrays): std::array has an implicit constructor.
     // Joint rows are read across, which the hardware's prefetcher follows badly. So the next are fetched in order.
     std::int64_t upcoming = at + prefetch_distance + (Planar ? 0 : joint_rows * stride + (joint_rows - 1) * c);
     for (; steps > 0; --steps, at += stride, upcoming += N * std::ssize(chains))
-      (std::get<Chain>(chains).add(op, lanes<N, Planar, Chain>(at, c, upcoming)), ...);
-    if constexpr (Planar) {
-      add_across<N>(sums[c], (std::get<Chain>(chains).sum + ...));
-      add_across<N>(products[c], (std::get<Chain>(chains).product + ...));
-    } else {
-      (add_along<N>(sums + c + Chain * N, std::get<Chain>(chains).sum), ...);
-      (add_along<N>(products + c + Chain * N, std::get<Chain>(chains).product), ...);
-    }
-  }
-
-  template <int N>
-  [[gnu::always_inline]] static void add_across(double& total, const Pack<double, N>& lanes) {
-    if constexpr (N == 1) {
-      total += lanes;
-    } else if constexpr (N == 2) {
-      total += lanes[0] + lanes[1];
-    } else {
-      total += (lanes[0] + lanes[2]) + (lanes[1] + lanes[3]);
-    }
-  }
-
-  template <int N>
-  [[gnu::always_inline]] static void add_along(double* totals, const Pack<double, N>& lanes) {
-    Pack<double, N> before;
-    load_wide<N>(before, totals);
-    store_narrow<N>(totals, before + lanes);
+      (chains[Index].add(op, lanes<N, Planar, Index>(at, c, upcoming)), ...);
+    (chains[Index].template add_to<Planar>(sums + c + (Planar ? 0 : Index * N), products + c + (Planar ? 0 : Index * N)), ...);
   }
 };
 
@@ -254,12 +263,14 @@ void sum_channels(const ChannelShape& shape, const Op& op, double* sums, double*
     std::fill_n(mine, 2 * shape.channels, 0.0);
     run_streaming<SumChannels<W>>(shape, balanced_part({0, work.items}, parts, part), op, mine, mine + shape.channels);
   });
-  for (std::int64_t part = 0; part < parts; ++part) {
-    for (std::int64_t c = 0; c < shape.channels; ++c) {
-      sums[c] += totals.data()[part * stride + c];
-      products[c] += totals.data()[part * stride + shape.channels + c];
+  parallel_for(shape.channels, std::max<std::int64_t>((1 << 12) / parts, 16), [&](Range channels) {
+    for (const double* part = totals.data(); part != totals.data() + parts * stride; part += stride) {
+      for (std::int64_t c = channels.begin; c < channels.end; ++c) {
+        sums[c] += part[c];
+        products[c] += part[shape.channels + c];
+      }
     }
-  }
+  });
 }
 
 }  // namespace tessera::detail

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -8,9 +7,6 @@
 #include <tessera/core/shape.hpp>
 #include <tessera/device/convolution.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
-#include <tessera/device/cpu/policy.hpp>
-#include <tessera/device/cpu/runtime.hpp>
-#include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail::tiled {
 
@@ -24,6 +20,9 @@ struct Sequence {
 /// Positions in depth, height and width.
 using Lattice = std::array<Sequence, 3>;
 
+/// A box of positions.
+using Region = std::array<Range, 3>;
+
 /// The sizes of a dense channels-last array. Weights are one too, with an image for each output channel.
 struct ImageLayout {
   std::int64_t batch;
@@ -35,11 +34,10 @@ struct ImageLayout {
   }
   [[nodiscard]] std::int64_t image_size() const { return extents[0] * stride(0); }
   [[nodiscard]] std::int64_t size() const { return batch * image_size(); }
-  [[nodiscard]] Lattice whole() const { return {{{0, extents[0], 1}, {0, extents[1], 1}, {0, extents[2], 1}}}; }
 
   [[nodiscard]] ImageLayout with_batch(std::int64_t images) const { return {images, extents, channels}; }
 
-  [[nodiscard]] bool covers(const std::array<Range, 3>& positions) const {
+  [[nodiscard]] bool covers(const Region& positions) const {
     for (std::size_t axis = 0; axis < 3; ++axis)
       if (positions[axis].begin < 0 || positions[axis].end > extents[axis]) return false;
     return true;
@@ -80,60 +78,5 @@ inline ImageLayout weight_layout(const ConvolutionShape& shape) {
   const auto& [depth, height, width] = shape.window;
   return {shape.out_channels, {depth.kernel, height.kernel, width.kernel}, shape.in_channels / shape.groups};
 }
-
-/// Images that can be read at all positions within `reach`, where those outside are zero. They are copied only if
-/// there are such positions.
-template <class T>
-class PaddedImages {
- public:
-  PaddedImages(const T* data, const ImageLayout& layout, const std::array<Range, 3>& reach)
-      : layout_(grown(layout, reach)), copy_(layout.covers(reach) ? 0 : layout_.size()), origin_(data) {
-    if (layout.covers(reach)) return;
-    Lattice inside = layout.whole();
-    for (std::size_t axis = 0; axis < 3; ++axis) inside[axis].first = std::max<std::int64_t>(-reach[axis].begin, 0);
-    origin_ = copy_.data() + layout_.start(inside);
-    fill(data, inside);
-  }
-
-  /// The strides around `origin()`.
-  [[nodiscard]] const ImageLayout& layout() const { return layout_; }
-
-  /// Position (0, 0, 0) of the first image.
-  [[nodiscard]] const T* origin() const { return origin_; }
-
- private:
-  static ImageLayout grown(ImageLayout layout, const std::array<Range, 3>& reach) {
-    for (std::size_t axis = 0; axis < 3; ++axis)
-      layout.extents[axis] =
-          std::max(layout.extents[axis], reach[axis].end) - std::min<std::int64_t>(reach[axis].begin, 0);
-    return layout;
-  }
-
-  void fill(const T* data, const Lattice& inside) {
-    const std::int64_t length = layout_.stride(1);
-    const std::int64_t margin = inside[2].first * layout_.channels;
-    const std::int64_t filled = inside[2].count * layout_.channels;
-    const std::int64_t depth = layout_.extents[0];
-    const std::int64_t height = layout_.extents[1];
-    parallel_for(layout_.batch * depth * height, (1 << 14) / (length + 1) + 1, [&](Range lines) {
-      for (std::int64_t line = lines.begin; line < lines.end; ++line) {
-        const std::int64_t image = line / (depth * height);
-        const std::int64_t z = line / height % depth - inside[0].first;
-        const std::int64_t y = line % height - inside[1].first;
-        T* const begin = copy_.data() + line * length;
-        T* out = begin;
-        if (z >= 0 && z < inside[0].count && y >= 0 && y < inside[1].count) {
-          const T* in = data + ((image * inside[0].count + z) * inside[1].count + y) * filled;
-          out = std::copy_n(in, filled, std::fill_n(out, margin, T{}));
-        }
-        std::fill(out, begin + length, T{});
-      }
-    });
-  }
-
-  ImageLayout layout_;
-  Scratch<Cpu, T> copy_;
-  const T* origin_;
-};
 
 }  // namespace tessera::detail::tiled

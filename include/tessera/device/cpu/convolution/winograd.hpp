@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <concepts>
 #include <cstdint>
 #include <utility>
 
@@ -11,6 +12,8 @@
 #include <tessera/device/cpu/convolution/winograd_correlation.hpp>
 #include <tessera/device/cpu/convolution/winograd_tiling.hpp>
 #include <tessera/device/cpu/convolution/winograd_weight_gradient.hpp>
+#include <tessera/device/cpu/gemm/output.hpp>
+#include <tessera/device/cpu/gemm/pair_kernels.hpp>
 #include <tessera/device/loops/window.hpp>
 
 namespace tessera::detail::tiled {
@@ -20,30 +23,33 @@ namespace tessera::detail::tiled {
 /// directly.
 template <class T, class Simd>
 class WinogradConvolution {
+  using W = Wide<T>;
+
  public:
   /// Whether this can compute `shape`, and sooner than a direct convolution.
   static bool suits(const ConvolutionShape& shape) {
+    if constexpr (std::same_as<T, BFloat16>)
+      if (pair_kernel<Simd>() != nullptr) return false;  // Spectra would lose too much in 16 bits.
     const auto& [depth, height, width] = shape.window;
     const auto is_plain = [](const WindowAxis& axis, std::int64_t kernel) {
       return axis.kernel == kernel && axis.stride == 1 && axis.dilation == 1 && axis.padding < kernel;
     };
-    const std::int64_t lanes = Simd::bytes() / std::int64_t{sizeof(T)};
+    const std::int64_t lanes = Simd::bytes() / std::int64_t{sizeof(W)};
     return is_plain(depth, 1) && is_plain(height, 3) && is_plain(width, 3) && shape.groups == 1 &&
            shape.in_channels % lanes == 0 && shape.out_channels % lanes == 0 && is_cheaper(shape);
   }
 
   explicit WinogradConvolution(const ConvolutionShape& shape) : shape_(shape) {}
 
-  void forward(const T* x, const T* w, const T* bias, T* y) const {
+  void forward(const T* x, const T* w, const W* bias, const Output<T>& y) const {
     const std::int64_t length = 9 * shape_.in_channels;
-    if (Correlation(shape_, {w, {length, 1}, {shape_.out_channels, length}}).run(x, bias, y)) return;
-    redo_spoiled(y, y_size(), [&](const Direct& direct, std::int64_t first) {
-      direct.forward(x + first * x_size(), w, bias, y + first * y_size());
-    });
+    const Correlation correlation(shape_, {w, {length, 1}, {shape_.out_channels, length}});
+    if (correlation.run(x, bias, y)) return;
+    redo_spoiled(correlation, [&](const Direct& direct) { direct.forward(x, w, bias, y); });
   }
 
   /// A forward convolution from dy to dx, with the taps reversed.
-  void backward_input(const T* dy, const T* w, T* dx) const {
+  void backward_input(const T* dy, const T* w, const Output<T>& dx) const {
     const std::int64_t ins = shape_.in_channels;
     ConvolutionShape reversed = shape_;
     std::swap(reversed.in_channels, reversed.out_channels);
@@ -52,13 +58,12 @@ class WinogradConvolution {
       axis.padding = axis.kernel - 1 - axis.padding;
     }
     const Matrix<const T> filters{w + 8 * ins, {{9, -ins}, {shape_.out_channels, 9 * ins}}, {ins, 1}};
-    if (Correlation(reversed, filters).run(dy, nullptr, dx)) return;
-    redo_spoiled(dx, x_size(), [&](const Direct& direct, std::int64_t first) {
-      direct.backward_input(dy + first * y_size(), w, dx + first * x_size());
-    });
+    const Correlation correlation(reversed, filters);
+    if (correlation.run(dy, nullptr, dx)) return;
+    redo_spoiled(correlation, [&](const Direct& direct) { direct.backward_input(dy, w, dx); });
   }
 
-  void backward_weight(const T* dy, const T* x, T* dw) const {
+  void backward_weight(const T* dy, const T* x, const Output<T>& dw) const {
     if (!winograd::WeightGradient<T, Simd>(shape_).run(dy, x, dw)) Direct(shape_).backward_weight(dy, x, dw);
   }
 
@@ -66,23 +71,14 @@ class WinogradConvolution {
   using Correlation = winograd::Correlation<T, Simd>;
   using Direct = DirectConvolution<T, Simd>;
 
-  [[nodiscard]] std::int64_t x_size() const { return input_layout(shape_).image_size(); }
-  [[nodiscard]] std::int64_t y_size() const { return output_layout(shape_).image_size(); }
-
-  /// Calls `redo(a convolution of some images, the first of them)` for each run of images that have an extreme result.
+  /// Calls `redo` with a convolution of each run of images that have an extreme result.
   /// The others keep their bits.
-  [[gnu::cold]] void redo_spoiled(const T* results, std::int64_t size,
-                                  FunctionRef<void(const Direct&, std::int64_t)> redo) const {
-    const auto is_spoiled = [&](std::int64_t image) {
-      for (std::int64_t i = image * size; i < (image + 1) * size; ++i)
-        if (winograd::is_extreme(results[i] * results[i])) return true;
-      return false;
-    };
+  [[gnu::cold]] void redo_spoiled(const Correlation& done, FunctionRef<void(const Direct&)> redo) const {
     ConvolutionShape part = shape_;
     for (std::int64_t first = 0; first < shape_.batch; first += part.batch + 1) {
       part.batch = 0;
-      while (first + part.batch < shape_.batch && is_spoiled(first + part.batch)) ++part.batch;
-      if (part.batch > 0) redo(Direct(part), first);
+      while (first + part.batch < shape_.batch && done.is_spoiled(first + part.batch)) ++part.batch;
+      if (part.batch > 0) redo(Direct(part, first));
     }
   }
 

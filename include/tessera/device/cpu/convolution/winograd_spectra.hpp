@@ -59,15 +59,15 @@ inline bool is_extreme(double square) {
 /// Writes the spectrum of `square` to the first row of `spectra`. Columns outside the image count as zeros.
 template <class Transform>
 struct ToSpectrum {
-  template <int Bytes, class T>
-  [[gnu::always_inline]] static void run(const Square<const T>& square, const Spectra<T>& spectra) {
+  template <int Bytes, class Pixel, class T>
+  [[gnu::always_inline]] static void run(const Square<const Pixel>& square, const Spectra<T>& spectra) {
     run<Vector<T, Bytes>>(square, spectra, std::make_index_sequence<Transform::size>{},
                           std::make_index_sequence<side>{});
   }
 
  private:
-  template <class V, class T, std::size_t... I, std::size_t... P>
-  [[gnu::always_inline]] static void run(const Square<const T> square, const Spectra<T> spectra,
+  template <class V, class Pixel, class T, std::size_t... I, std::size_t... P>
+  [[gnu::always_inline]] static void run(const Square<const Pixel> square, const Spectra<T> spectra,
                                          std::index_sequence<I...> /*pixels*/, std::index_sequence<P...> /*points*/) {
     constexpr std::int64_t lanes = sizeof(V) / sizeof(T);
     constexpr std::int64_t size = Transform::size;
@@ -77,7 +77,7 @@ struct ToSpectrum {
     T* panel = spectra.first.data;
     for (std::int64_t channel = 0, lane = 0; channel < square.channels; channel += lanes) {
       for (std::int64_t j = square.columns.begin, at = channel; j < square.columns.end; ++j, at += square.step) {
-        (load(in[I], square.rows[I] + at), ...);
+        (load_wide<lanes>(in[I], square.rows[I] + at), ...);
         Transform::apply(in, out);
         ((half[P][j] = out[P]), ...);
       }

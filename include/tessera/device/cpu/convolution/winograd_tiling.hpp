@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -9,6 +10,7 @@
 #include <tessera/device/convolution.hpp>
 #include <tessera/device/cpu/convolution/winograd_spectra.hpp>
 #include <tessera/device/cpu/convolution/winograd_transforms.hpp>
+#include <tessera/device/cpu/gemm/output.hpp>
 #include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/runtime.hpp>
 #include <tessera/device/memory/storage.hpp>
@@ -18,6 +20,8 @@ namespace tessera::detail::tiled::winograd {
 /// Covers the output of a 3 x 3 convolution with tiles of 4 x 4 pixels, and moves runs of them to and from spectra.
 template <class T, class Simd>
 class Tiling {
+  using W = Wide<T>;
+
  public:
   static constexpr std::int64_t tile = 4;
 
@@ -32,28 +36,33 @@ class Tiling {
         output_{shape.window[1].output, shape.window[2].output, shape.out_channels, 0, 0},
         down_(ceil_div(output_.height, tile)),
         across_(ceil_div(output_.width, tile)),
-        line_(static_cast<std::int64_t>(side) * std::max(shape.in_channels, shape.out_channels)),
-        lines_((1 + thread_count()) * line_) {
-    std::fill_n(lines_.data(), line_, T{});
+        zeros_(longest_line(shape)),
+        spare_(thread_count() * tile * tile * shape.out_channels) {
+    std::fill_n(zeros_.data(), longest_line(shape), T(0.F));
   }
 
-  void transform_input(const T* x, Range tiles, const Spectra<T>& to) const {
-    transform<InputTransform<T>>(x, input_, tiles, to);
+  void transform_input(const T* x, Range tiles, const Spectra<W>& to) const {
+    transform<InputTransform<W>>(x, input_, tiles, to);
   }
 
-  void transform_output_gradient(const T* dy, Range tiles, const Spectra<T>& to) const {
-    transform<OutputGradientTransform<T>>(dy, output_, tiles, to);
+  void transform_output_gradient(const T* dy, Range tiles, const Spectra<W>& to) const {
+    transform<OutputGradientTransform<W>>(dy, output_, tiles, to);
   }
 
-  /// Writes `channels` of `tiles` of y, with `bias` unless it is null.
-  void restore_output(const Spectra<T>& from, const T* bias, Range tiles, Range channels, T* y, int thread,
+  /// Writes `channels` of `tiles` of y, with `bias` unless it is null. `extreme` has a flag for each plane of pixels.
+  void restore_output(const Spectra<W>& from, const W* bias, Range tiles, Range channels, const Output<T>& y, int thread,
                       std::atomic<bool>* extreme) const {
-    T* const discarded = lines_.data() + (1 + thread) * line_;
+    W* const spare = spare_.data() + thread * tile * tile * output_.channels;
+    const std::int64_t line = tile * output_.channels;
     for (std::int64_t index = tiles.begin; index < tiles.end; ++index) {
-      Square<T> pixels = square(y + channels.begin, output_, index, tile, discarded);
-      pixels.channels = channels.size();
-      Simd::template run<FromSpectrum<OutputTransform<T>>>(from.from(index - tiles.begin, 0),
-                                                           bias ? bias + channels.begin : nullptr, pixels, extreme);
+      Square<W> home = square(y.sums() + channels.begin, output_, index, tile, spare);
+      home.channels = channels.size();
+      Square<W> pixels = home;
+      if (y.if_unfinished()) pixels.rows = {spare, spare + line, spare + 2 * line, spare + 3 * line};
+      Simd::template run<FromSpectrum<OutputTransform<W>>>(from.from(index - tiles.begin, 0),
+                                                           bias ? bias + channels.begin : nullptr, pixels,
+                                                           extreme + index / across_ / down_);
+      if (y.if_unfinished()) finish(y, home, channels, spare);
     }
   }
 
@@ -70,10 +79,27 @@ class Tiling {
     std::int64_t left_padding;
   };
 
+  static std::int64_t longest_line(const ConvolutionShape& shape) {
+    return static_cast<std::int64_t>(side) * std::max(shape.in_channels, shape.out_channels);
+  }
+
+  /// The tile is in `spare`, to which the rows of `home` that lie below the image point too.
+  void finish(const Output<T>& y, const Square<W>& home, Range channels, const W* spare) const {
+    std::array<std::int64_t, tile * tile> offsets, home_offsets;
+    std::int64_t count = 0;
+    for (std::int64_t i = 0; i < tile && home.rows.data()[i] != spare; ++i) {
+      for (std::int64_t j = 0; j < home.columns.size(); ++j, ++count) {
+        offsets.data()[count] = (i * tile + j) * output_.channels;
+        home_offsets.data()[count] = (i * output_.width + j) * output_.channels;
+      }
+    }
+    y.finish({count, channels, spare, offsets.data(), home.rows[0], home_offsets.data()});
+  }
+
   template <class Transform>
-  void transform(const T* images, const Plane& plane, Range tiles, const Spectra<T>& to) const {
+  void transform(const T* images, const Plane& plane, Range tiles, const Spectra<W>& to) const {
     for (std::int64_t index = tiles.begin; index < tiles.end; ++index) {
-      Simd::template run<ToSpectrum<Transform>>(square<const T>(images, plane, index, Transform::size, lines_.data()),
+      Simd::template run<ToSpectrum<Transform>>(square<const T>(images, plane, index, Transform::size, zeros_.data()),
                                                 to.from(index - tiles.begin, 0));
     }
   }
@@ -107,8 +133,8 @@ class Tiling {
   Plane output_;
   std::int64_t down_;
   std::int64_t across_;
-  std::int64_t line_;
-  Scratch<Cpu, T> lines_;  // One of zeros to read above and below an image, and one for each thread to write there.
+  Scratch<Cpu, T> zeros_;  // A line to read above and below an image.
+  Scratch<Cpu, W> spare_;  // A tile for each thread.
 };
 
 }  // namespace tessera::detail::tiled::winograd

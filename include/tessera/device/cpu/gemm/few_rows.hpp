@@ -38,7 +38,7 @@ class FewRows {
   using W = Wide<T>;
 
  public:
-  /// The blocked product wins on more rows, but for 16-bit weights only later, since it must first widen them all. It
+  /// The blocked product wins on more rows, but for 16-bit weights only later, since it widens them through memory. It
   /// also keeps very long sums more accurate.
   static bool suits(const GemmShape& shape) {
     return shape.transpose_b && !shape.transpose_a && shape.m <= (Narrow<T> ? 6 : 1) * most_rows && shape.k > 0 &&

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <utility>
 
 #include <tessera/core/shape.hpp>
@@ -63,6 +64,15 @@ template <class T>
   return value;
 }
 
+template <class V>
+[[gnu::always_inline]] inline void add_product(V& sum, const V& left, const V& right) {
+  sum += left * right;
+#ifndef __clang__
+  // Few registers are spare. With the factors still in use, GCC leaves each sum in its own and spills none.
+  if constexpr (sizeof(V) >= 32) asm volatile("" : : "X"(sum), "X"(left), "X"(right));
+#endif
+}
+
 /// The micro-kernel: `Rows` rows of `a` times `Vectors` vectors of a panel of `b`, summed in registers.
 template <class T, int Bytes, std::size_t Rows, std::size_t Vectors, class = std::make_index_sequence<Rows * Vectors>>
 class Tile;
@@ -74,7 +84,10 @@ class Tile<T, Bytes, Rows, Vectors, std::index_sequence<I...>> {
   [[gnu::always_inline]] Tile(const Block<T>& block, const std::array<const T*, Rows>& a, const T* b,
                               CacheLines& upcoming) {
     const bool in_turns = Vectors == tile_vectors(Bytes) && block.allows_turns(width);
-    for (std::int64_t k = 0; k < block.depth;) {
+    std::int64_t k = 0;
+    if constexpr (Vectors == 1 && Bytes == 32 && sizeof(T) == 4)
+      if (block.a_spacing.step == 1 && block.a_spacing.run % 2 == 0) take_pairs(block, a, k, b);
+    while (k < block.depth) {
       const std::int64_t end = in_turns ? std::min(k + block.a_spacing.run, block.depth) : block.depth;
       if (in_turns) {
         const std::int64_t turns = (end - k) / turn_steps;
@@ -120,19 +133,42 @@ class Tile<T, Bytes, Rows, Vectors, std::index_sequence<I...>> {
     }
   }
 
-  [[gnu::always_inline]] void step(const std::array<const T*, Rows>& a, std::int64_t k, const T* b) {
-    (add_product(sums_[I], a[I / Vectors][k], b + I % Vectors * lanes), ...);
+  /// A narrow tile is bound by its loads, one for each product. So it loads two steps of a row at once, and sums them in
+  /// neighbouring lanes.
+  [[gnu::always_inline]] void take_pairs(const Block<T>& block, const std::array<const T*, Rows>& a, std::int64_t& k,
+                                         const T*& b) {
+    Vector<T, Bytes> others[Rows] = {}, first, second;  // NOLINT(*-avoid-c-arrays): as for `sums_`.
+    for (const std::int64_t stride = block.b.width; k + 2 <= block.depth; k += 2, b += 2 * stride) {
+      load(first, b), load(second, b + stride);
+      const Vector<T, Bytes> low = __builtin_shufflevector(first, second, 0, 8, 1, 9, 4, 12, 5, 13);
+      const Vector<T, Bytes> high = __builtin_shufflevector(first, second, 2, 10, 3, 11, 6, 14, 7, 15);
+      (add_pair(sums_[I], others[I], a[I] + block.a_columns[k], low, high), ...);
+    }
+    (add_neighbours(sums_[I], others[I]), ...);
   }
 
-  [[gnu::always_inline]] static void add_product(Vector<T, Bytes>& sum, T a, const T* b) {
+  template <class V>
+  [[gnu::always_inline]] static void add_pair(V& low_sum, V& high_sum, const T* a, const V& low, const V& high) {
+    std::uint64_t bits = 0;
+    std::memcpy(&bits, a, sizeof(bits));
+    auto pair = reinterpret_cast<V>(bits - Vector<std::uint64_t, Bytes>{});
+    low_sum += pair * low, high_sum += pair * high;
+  }
+
+  [[gnu::always_inline]] static void add_neighbours(Vector<T, Bytes>& low, const Vector<T, Bytes>& high) {
+    low = __builtin_shufflevector(low, high, 0, 2, 8, 10, 4, 6, 12, 14) +
+          __builtin_shufflevector(low, high, 1, 3, 9, 11, 5, 7, 13, 15);
+  }
+
+  [[gnu::always_inline]] void step(const std::array<const T*, Rows>& a, std::int64_t k, const T* b) {
+    (add_term(sums_[I], a[I / Vectors][k], b + I % Vectors * lanes), ...);
+  }
+
+  [[gnu::always_inline]] static void add_term(Vector<T, Bytes>& sum, T a, const T* b) {
     const Vector<T, Bytes> left = a - Vector<T, Bytes>{};  // Subtracting 0 is exact, so this is a plain broadcast.
     Vector<T, Bytes> right;
     load(right, b);
-    sum += left * right;
-#ifndef __clang__
-    // Few registers are spare. With the factors still in use, GCC leaves each sum in its own and spills none.
-    if constexpr (Bytes >= 32) asm volatile("" : : "X"(sum), "X"(left), "X"(right));
-#endif
+    add_product(sum, left, right);
   }
 
   Vector<T, Bytes> sums_[sizeof...(I)] = {};  // NOLINT(*-avoid-c-arrays): std::array drops the vector attribute.

@@ -4,10 +4,13 @@
 #include <cstddef>
 #include <cstdint>
 
+#include <tessera/core/dtype.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
+#include <tessera/device/cpu/loops/pack.hpp>
 #include <tessera/device/cpu/simd.hpp>
 
 // Packing moves 4 x 4 squares with the baseline instruction set: memory limits it, so wider registers gain little.
+// It also widens 16-bit elements.
 
 namespace tessera::detail::tiled {
 
@@ -40,6 +43,8 @@ struct Source {
   const std::int64_t* column_offsets;
   std::int64_t rows;
   std::int64_t columns;
+
+  [[nodiscard]] Source transposed() const { return {data, column_offsets, row_offsets, columns, rows}; }
 };
 
 template <class T>
@@ -47,19 +52,19 @@ using Quad = Vector<T, quad * sizeof(T)>;
 
 /// Packs the first `rows` x `columns`, both multiples of `quad`, of a source whose rows are contiguous.
 template <class T>
-void copy_squares(Source<T> from, std::int64_t rows, std::int64_t columns, Panels<T> to) {
+void copy_squares(Source<T> from, std::int64_t rows, std::int64_t columns, Panels<Wide<T>> to) {
   constexpr std::int64_t rows_ahead = 2 * quad;
   for (std::int64_t i = 0; i < rows; i += quad) {
     const std::int64_t* row = from.row_offsets + i;
     const std::int64_t* ahead = i + rows_ahead < rows ? row + rows_ahead : row;
     const std::int64_t row0 = row[0], row1 = row[1], row2 = row[2], row3 = row[3];
-    T* panel = to.data + i * to.width;
+    Wide<T>* panel = to.data + i * to.width;
     for (std::int64_t j = 0, lane = 0; j < columns; j += quad) {
       const T* in = from.data + from.column_offsets[j];
       __builtin_prefetch(in + ahead[static_cast<std::size_t>(j) / quad % quad]);
-      Quad<T> a, b, c, d;
-      load(a, in + row0), load(b, in + row1), load(c, in + row2), load(d, in + row3);
-      T* out = panel + lane;
+      Quad<Wide<T>> a, b, c, d;
+      load_wide<quad>(a, in + row0), load_wide<quad>(b, in + row1), load_wide<quad>(c, in + row2), load_wide<quad>(d, in + row3);
+      Wide<T>* out = panel + lane;
       store(out, a), store(out + to.width, b), store(out + 2 * to.width, c), store(out + 3 * to.width, d);
       lane += quad;
       if (lane == to.width) lane = 0, panel += to.stride;
@@ -69,18 +74,18 @@ void copy_squares(Source<T> from, std::int64_t rows, std::int64_t columns, Panel
 
 /// Likewise for a source whose columns are contiguous.
 template <class T>
-void transpose_squares(Source<T> from, std::int64_t rows, std::int64_t columns, Panels<T> to) {
-  using V = Quad<T>;
+void transpose_squares(Source<T> from, std::int64_t rows, std::int64_t columns, Panels<Wide<T>> to) {
+  using V = Quad<Wide<T>>;
   for (std::int64_t j = 0; j < columns; j += quad) {
     const std::int64_t* column = from.column_offsets + j;
     const std::int64_t* ahead = j + quad < columns ? column + quad : column;
     const std::int64_t column0 = column[0], column1 = column[1], column2 = column[2], column3 = column[3];
-    T* out = to.data + to.offset(j);
+    Wide<T>* out = to.data + to.offset(j);
     for (std::int64_t i = 0; i < rows; i += quad, out += quad * to.width) {
       const T* in = from.data + from.row_offsets[i];
       __builtin_prefetch(in + ahead[static_cast<std::size_t>(i) / quad % quad]);
       V a, b, c, d;
-      load(a, in + column0), load(b, in + column1), load(c, in + column2), load(d, in + column3);
+      load_wide<quad>(a, in + column0), load_wide<quad>(b, in + column1), load_wide<quad>(c, in + column2), load_wide<quad>(d, in + column3);
       const V ab01 = __builtin_shufflevector(a, b, 0, 4, 1, 5), ab23 = __builtin_shufflevector(a, b, 2, 6, 3, 7);
       const V cd01 = __builtin_shufflevector(c, d, 0, 4, 1, 5), cd23 = __builtin_shufflevector(c, d, 2, 6, 3, 7);
       store(out, __builtin_shufflevector(ab01, cd01, 0, 1, 4, 5));
@@ -93,11 +98,11 @@ void transpose_squares(Source<T> from, std::int64_t rows, std::int64_t columns, 
 
 /// Copies `from`, a block of `matrix`, into panels whose width is a multiple of `quad`. Zeros fill the last panel.
 template <class T>
-[[gnu::noinline]] void pack(const Matrix<const T>& matrix, const Source<T>& from, const Panels<T>& to) {
+[[gnu::noinline]] void pack(const Matrix<const T>& matrix, const Source<T>& from, const Panels<Wide<T>>& to) {
   const std::int64_t square_rows = from.rows / quad * quad;
   std::int64_t square_columns = from.columns / quad * quad;
   if (from.columns % to.width != 0)
-    std::fill_n(to.data + from.columns / to.width * to.stride, from.rows * to.width, T{});
+    std::fill_n(to.data + from.columns / to.width * to.stride, from.rows * to.width, Wide<T>{});
   if (matrix.columns.dense_in(quad)) {
     copy_squares(from, square_rows, square_columns, to);
   } else if (matrix.rows.dense_in(quad)) {
@@ -107,10 +112,31 @@ template <class T>
   }
   for (std::int64_t j = square_rows == from.rows ? square_columns : 0; j < from.columns; ++j) {
     const T* in = from.data + from.column_offsets[j];
-    T* out = to.data + to.offset(j);
+    Wide<T>* out = to.data + to.offset(j);
     for (std::int64_t i = j < square_columns ? square_rows : 0; i < from.rows; ++i)
-      out[i * to.width] = in[from.row_offsets[i]];
+      out[i * to.width] = widen(in[from.row_offsets[i]]);
   }
 }
+
+/// Widens `from` into rows that are `stride` apart. Its columns come in `runs`.
+struct WidenRows {
+  template <int Bytes, Narrow T>
+  [[gnu::always_inline]] static void run(const Source<T> from, const Runs runs, float* to, std::int64_t stride) {
+    constexpr std::int64_t lanes = Bytes / sizeof(float);
+    for (std::int64_t i = 0; i < from.rows; ++i, to += stride) {
+      for (std::int64_t k = 0, end = runs.first; k < from.columns; k = end, end += runs.length) {
+        const T* in = from.data + from.row_offsets[i] + from.column_offsets[k];
+        const std::int64_t count = std::min(end, from.columns) - k;
+        if (runs.step == 1 && count >= lanes) {
+          Vector<float, Bytes> wide;
+          for (std::int64_t j = 0; j < count - lanes; j += lanes) load_wide<lanes>(wide, in + j), store(to + k + j, wide);
+          load_wide<lanes>(wide, in + count - lanes), store(to + k + count - lanes, wide);
+        } else {
+          for (std::int64_t j = 0; j < count; ++j) to[k + j] = widen(in[j * runs.step]);
+        }
+      }
+    }
+  }
+};
 
 }  // namespace tessera::detail::tiled

@@ -7,6 +7,7 @@
 #include <initializer_list>
 #include <numeric>
 
+#include <tessera/core/dtype.hpp>
 #include <tessera/core/shape.hpp>
 
 // The one problem that the tuned CPU code solves: a product of matrices whose element (i, j) lies at
@@ -19,6 +20,13 @@ namespace tessera::detail::tiled {
 struct Spacing {
   std::int64_t step = 0;
   std::int64_t run = 1;
+};
+
+/// The same where the first run may be shorter too.
+struct Runs {
+  std::int64_t step;
+  std::int64_t first;
+  std::int64_t length;
 };
 
 /// The rows or the columns of a matrix, as up to four nested loops over memory.
@@ -62,15 +70,24 @@ class Axis {
     return {step(), unbroken ? range.size() : std::gcd(range.begin, extent)};
   }
 
+  [[nodiscard]] Runs runs(Range range) const {
+    const std::int64_t extent = std::max<std::int64_t>(loops_[0].extent, 1);
+    return {step(), extent - range.begin % extent, extent};
+  }
+
   [[nodiscard]] std::int64_t offset(std::int64_t index) const {
-    std::int64_t result = 0;
-    offsets({index, index + 1}, &result);
+    std::int64_t result = index * step();
+    if (!is_evenly_spaced()) offsets({index, index + 1}, &result);
     return result;
   }
 
   /// Writes the offset of each index of `range`.
   [[gnu::noinline]] void offsets(Range range, std::int64_t* out) const {
     if (range.size() <= 0) return;
+    if (is_evenly_spaced()) {
+      for (std::int64_t i = 0, stride = step(); i < range.size(); ++i) out[i] = (range.begin + i) * stride;
+      return;
+    }
     std::array<std::int64_t, max_loops> position{};
     std::int64_t rest = range.begin;
     for (std::size_t loop = 0; loop < count_; ++loop) {
@@ -108,16 +125,20 @@ struct Matrix {
   [[nodiscard]] Matrix transposed() const { return {data, columns, rows, group_stride}; }
 };
 
+template <class T>
+class Output;
+
 /// c = a x b + bias, for each group. The columns of `c` are contiguous, and `bias` is [groups, columns] or null.
 template <class T>
 struct Product {
   Matrix<const T> a;
   Matrix<const T> b;
-  Matrix<T> c;
-  const T* bias = nullptr;
+  Matrix<Wide<T>> c;
+  const Wide<T>* bias = nullptr;
   std::int64_t groups = 1;
   bool accumulate = false;     ///< Adds to `c`, with no bias.
   double* row_sums = nullptr;  ///< Receives the sum of each row of `a`, unless it is null. For one group only.
+  const Output<T>* output = nullptr;  ///< If given, `c` lies in its sums, and it finishes them.
 
   [[nodiscard]] std::int64_t rows() const { return a.rows.size(); }
   [[nodiscard]] std::int64_t columns() const { return b.columns.size(); }

@@ -11,9 +11,6 @@
 
 namespace tessera::detail {
 
-/// How many of the threads after it a thread offers to help. Asking all would take time that grows with their number.
-inline constexpr int helped_neighbours = 3;
-
 /// Deals tasks to threads. Each has a run of them, so it meets the data that the op before left in its cache. Cores
 /// differ in speed from moment to moment, so one that has finished takes what its neighbours have not yet begun.
 class TaskShares {
@@ -29,9 +26,9 @@ class TaskShares {
     }
   }
 
-  /// Calls `body(task, thread)` until none is left for `thread`.
-  void work(int thread, FunctionRef<void(std::int64_t, int)> body) {
-    const std::size_t visits = std::min<std::size_t>(shares_.size(), 1 + helped_neighbours);
+  /// Calls `body(task, thread)` until none is left for `thread`, or for the `helped` threads after it.
+  void work(int thread, int helped, FunctionRef<void(std::int64_t, int)> body) {
+    const std::size_t visits = std::min(shares_.size(), static_cast<std::size_t>(helped) + 1);
     for (std::size_t i = 0; i < visits; ++i) {
       Share& share = shares_[(static_cast<std::size_t>(thread) + i) % shares_.size()];
       for (std::int64_t task = share.take(); task < share.end; task = share.take()) body(task, thread);
