@@ -15,7 +15,7 @@ from workers import summary
 
 LARGE_PHOTOS = pathlib.Path("/usr/share/backgrounds/mate/nature")
 GFLOP_AN_IMAGE = 24.3  # A ResNet-50 training step, by direct convolution.
-SECTIONS = ["training", "gpt", "decoding", "lora", "loader", "tokenize", "dispatch", "construction", "checkpoints",
+SECTIONS = ["training", "gpt", "bfloat16", "division", "decoding", "lora", "loader", "tokenize", "dispatch", "construction", "checkpoints",
             "background_save", "split_sample", "gemm", "all_reduce",
             "models", "operators", "everyday", "swin", "attention", "fashion_mnist", "build_time"]
 
@@ -68,6 +68,35 @@ class CpuBenchmarks(LanguageModelSections, Harness):
                 }
                 sides["tessera"] = ([[self.programs / "gpt", *flags, *state]], None)
                 rows[name] = self.take_turns(sides, check)
+        return rows
+
+    def bfloat16(self):
+        """Without 16-bit products in the processor, PyTorch's autocast is too slow to be a peer."""
+        def check(ours, theirs):
+            if not abs(ours[0] - theirs[0]) <= 0.02 * theirs[0]:
+                sys.exit(f"From the same weights, our first loss in BFloat16 is {ours[0]}, and another side's {theirs[0]}.")
+
+        cpu = pathlib.Path("/proc/cpuinfo")
+        has_peer = self.torch and cpu.exists() and re.search(r"\b(avx512_|amx_)?bf16\b", cpu.read_text())
+        cases = {"ResNet-50, batch 1": ("training", ["--batch", "1"], ["--best"]),
+                 "ResNet-50, batch 8": ("training", ["--batch", "8"], ["--best"]), "GPT": ("gpt", [], [])}
+        rows = {}
+        for name, (program, flags, peer_flags) in cases.items():
+            with tempfile.TemporaryDirectory() as folder:
+                flags = [*flags, *(["--state", f"{folder}/state"] if has_peer else [])]
+                peer = [self.args.python, HERE / f"{program}.py", *flags, *peer_flags, "--dtype", "bfloat16"]
+                sides = {"autocast": ([peer], BEST)} if has_peer else {}
+                sides["float"] = ([[self.programs / program, *flags]], None)
+                sides["tessera"] = ([[self.programs / program, *flags, "--dtype", "bfloat16"]], None)
+                rows[name] = self.take_turns(sides, check)
+        return rows
+
+    def division(self):
+        rows = []
+        for batch, threads in [(batch, threads) for batch in [16, 1] for threads in [1, 16, 64]]:
+            flags = ["--batch", str(batch), "--threads", str(threads), "--division", str(self.args.rounds)]
+            work, serial, path, _ = map(float, output_of(self.programs / "training", *flags).split()[-4:])
+            rows.append({"batch": batch, "threads": threads, "work": work, "serial": serial, "path": path})
         return rows
 
     def models(self):

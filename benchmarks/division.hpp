@@ -106,7 +106,8 @@ inline void print_division(const std::vector<Stretch>& stretches) {
     double work = 0;
     for (const double ms : stretch.ms) work += ms;
     const double longest = *std::max_element(stretch.ms.begin(), stretch.ms.end());
-    if (!stretch.is_serial) std::printf("%-32s %10.3f %10.3f %9.1f%%\n", stretch.op.c_str(), work, longest, 100 * longest / work);
+    if (!stretch.is_serial)
+      std::printf("%-32s %10.3f %10.3f %9.1f%%\n", stretch.op.c_str(), work, longest, 100 * longest / work);
     for (Times* times : {&ops[stretch.op], &step}) {
       times->work += work;
       times->serial += stretch.is_serial ? work : 0;

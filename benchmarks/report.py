@@ -3,7 +3,7 @@
 import math
 
 PEERS = {"best": "PyTorch at its best", "stock": "Stock PyTorch", "MKL": "PyTorch on MKL", "oneDNN": "PyTorch on oneDNN",
-         "compiled": "`torch.compile`"}
+         "compiled": "`torch.compile`", "float": "Tessera in `float`", "autocast": "PyTorch's autocast"}
 CASES = {
     "batch_norm/channels_last": "Batch norm, channels-last",
     "batch_norm/contiguous": "Batch norm, contiguous",
@@ -80,6 +80,12 @@ def decoding(cases):
     return beside_peers(cases, "A token", more=more, names={"best": "`transformers`"})
 
 
+def division(rows):
+    return table(["Batch", "Threads", "CPU time, ms", "Serial share", "Longest path, ms", "Speed-up allowed"],
+                 [[str(row["batch"]), str(row["threads"]), number(row["work"]),
+                   f"{row['serial'] / row['work']:.1%}", number(row["path"]), f"{row['work'] / row['path']:.1f}"] for row in rows])
+
+
 def gemm(rows):
     return table(["Product", "ms", "GFLOP/s", "Share of peak"],
                  [[f"`{row['product']}`", number(row["ms"]), number(row["gflops"]), f"{row['gflops'] / row['peak']:.0%}"] for row in rows])
@@ -116,6 +122,8 @@ def split_sample(rows):
 TABLES = {
     "training": training,
     "gpt": gpt,
+    "bfloat16": gpt,
+    "division": division,
     "decoding": decoding,
     "lora": lambda cases: gpt(cases, {"best": "PyTorch with PEFT"}),
     "models": beside_peers,

@@ -31,6 +31,7 @@ struct Settings {
   int batch = 16;
   int size = 224;
   bool sync_batch_norm = false;
+  bool split_state = false;
   bool inference = false;
   bool tf32 = false;
   bool captures = false;
@@ -79,7 +80,7 @@ void load_state(const std::string& path, const nn::Module<Device>& model, const 
 void serve(World& world, const Settings& settings, auto model, const AnyTensor auto& images, const auto& labels_of) {
   if (!settings.state.empty()) load_state(settings.state, model, images);
   const auto labels = labels_of(images);
-  optim::Sgd optimizer(model.parameters(), {.lr = 1e-4, .momentum = 0.9});
+  optim::Sgd optimizer(model.parameters(), {.lr = 1e-4, .momentum = 0.9, .split_state = settings.split_state});
   model.train(!settings.inference);
   if (settings.inference) model.freeze();
 
@@ -128,6 +129,7 @@ int main(int argc, char** argv) try {
   flags.add_option("--batch", settings.batch, "Images a rank")->check(CLI::Range(1, 512));
   flags.add_option("--size", settings.size, "Height and width")->check(CLI::Range(33, 2048));
   flags.add_flag("--sync-batch-norm", settings.sync_batch_norm);
+  flags.add_flag("--split-state", settings.split_state, "Each rank updates its share of the weights");
   flags.add_flag("--inference", settings.inference);
   flags.add_option("--state", settings.state, "Weights and images that training.py has written");
   flags.add_option("--trace", settings.trace, "Write a timeline to this file");

@@ -67,6 +67,9 @@ foreach(name fashion_mnist finetune finetune_text generate gpt)
 endforeach()
 
 add_subdirectory(../benchmarks "${PROJECT_BINARY_DIR}/benchmarks")
+foreach(name gpt training)
+  add_bfloat16_build(benchmark_${name} ../benchmarks/${name}.cpp benchmarks)
+endforeach()
 
 # Nothing but static_assert: to compile them is to run them.
 file(GLOB compile_time CONFIGURE_DEPENDS compile_time/*.cpp)

@@ -44,7 +44,7 @@ struct Layer : nn::Module<Device> {
 
   template <AnyTensor X>
   X operator()(const X& x) const {
-    return norm.relu(conv(x));
+    return norm.relu(conv, x);
   }
 };
 

@@ -88,7 +88,8 @@ void check_passes(const Problem& want) {
   Kernels::normalize<T>(shape, x.data(), affine, want.add ? residual.data() : nullptr, want.relu, y.data());
   CHECK(rounding_mismatches(y, want.y) == 0);
 
-  const detail::NormalizedGradient<T> g{dy.data(), want.relu ? y.data() : nullptr};
+  const detail::NormalizedGradient<T> g{dy.data(), want.relu && want.add ? y.data() : nullptr,
+                                        want.relu && !want.add ? affine : detail::ChannelAffine<T>{}};
   auto sum = unwritten<double>(shape.channels), centered_sum = sum;
   Kernels::gradient_sums<T>(shape, g, x.data(), center.data(), sum.data(), centered_sum.data());
   CHECK(mismatches(sum, want.sum) == 0);

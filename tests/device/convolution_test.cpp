@@ -96,6 +96,37 @@ struct Problem {
     });
     check_kernel<T>(dx, tolerance, [&](T* out) { Kernels::backward_input<T, Simd>(shape, dy.data(), w.data(), out); });
     check_kernel<T>(dw, tolerance, [&](T* out) { Kernels::backward_weight<T, Simd>(shape, dy.data(), x.data(), out); });
+    if (!dx.empty() && !detail::tiled::WinogradConvolution<T, Simd>::suits(shape)) check_adding<Simd>(tolerance);
+  }
+
+  template <class Simd>
+  void check_adding(double tolerance) const {
+    std::vector<double> sum = dx;
+    for (std::size_t i = 0; i < sum.size(); ++i) sum[i] += static_cast<double>(x[i]);
+    check_kernel<T>(sum, tolerance, [&](T* out) {
+      std::copy(x.begin(), x.end(), out);
+      CHECK(detail::Convolution<Cpu>::add_input_gradient<T, Simd>(shape, dy.data(), w.data(), out));
+    });
+  }
+
+  /// With `dy` as the addend.
+  template <class Simd = detail::ActiveSimd>
+  void check_epilogue(double tolerance) const {
+    const auto channels = static_cast<std::size_t>(shape.out_channels);
+    const std::vector<Wide<T>> map = random_values<Wide<T>>(3 * shape.out_channels, 5);
+    const detail::ChannelAffine<T> affine{map.data(), map.data() + channels, map.data() + 2 * channels};
+    for (const bool is_last : {false, true}) {
+      INFO(shape.in_channels, " to ", shape.out_channels, " channels, with an addend and a ReLU: ", is_last);
+      std::vector<double> wanted = y;
+      for (std::size_t i = 0; i < y.size(); ++i) {
+        wanted[i] = (y[i] - affine.center[i % channels]) * affine.scale[i % channels] + affine.shift[i % channels];
+        if (is_last) wanted[i] = std::max(wanted[i] + static_cast<double>(dy[i]), 0.0);
+      }
+      check_kernel<T>(wanted, tolerance, [&](T* out) {
+        detail::Convolution<Cpu>::forward<T, Simd>(shape, x.data(), w.data(), bias.empty() ? nullptr : bias.data(), out,
+                                                   {affine, is_last ? dy.data() : nullptr, is_last});
+      });
+    }
   }
 };
 
@@ -112,6 +143,16 @@ void check_everywhere(const std::vector<ConvolutionShape>& shapes) {
     const detail::CpuRuntime runtime(2, false);
     single.check<EmulatedAvx512>(float_tolerance);
   }
+}
+
+/// The results that are not the same NaN or infinity as `wanted`, nor near it.
+int count_wrong(const std::vector<float>& got, const std::vector<double>& wanted) {
+  int wrong = 0;
+  for (std::size_t i = 0; i < got.size(); ++i) {
+    const bool near = std::isfinite(wanted[i]) && std::abs(got[i] - wanted[i]) <= 1e-3 + 1e-5 * std::abs(wanted[i]);
+    wrong += near || got[i] == wanted[i] || (std::isnan(got[i]) && std::isnan(wanted[i])) ? 0 : 1;
+  }
+  return wrong;
 }
 
 TEST_CASE("convolution matches plain loops on the layers of a ResNet") {
@@ -142,10 +183,50 @@ TEST_CASE("grouped and depthwise convolutions match plain loops") {
                     square(2, 6, 18, axis(9, 3, 1, 1), 6), square(1, 18, 6, axis(9, 3, 1, 1), 6)});
 }
 
-TEST_CASE("convolution pads a large batch a few images at a time") {
-  for (const ConvolutionShape& shape : {square(5, 48, 2, axis(80, 3, 2, 1)), square(5, 2, 48, axis(60, 2, 1, 0)),
-                                        square(5, 40, 40, axis(60, 3, 1, 1), 40)})
+TEST_CASE("groups of 4 and 8 channels match plain loops, in numbers that fill no register and several blocks") {
+  check_everywhere({square(3, 12, 12, axis(9, 3, 2, 1), 3),
+                    square(1, 264, 264, axis(7, 3, 1, 1), 33),
+                    square(3, 16, 16, axis(11, 2, 3, 1), 2),
+                    square(1, 268, 268, axis(5, 1), 67),
+                    {1, 16, 16, 2, {{axis(4, 3, 1, 1), axis(5, 2), axis(6, 5, 1, 4, 2)}}}});
+}
+
+TEST_CASE("a NaN stays within its group of channels") {
+  for (const std::int64_t size : {1, 4, 8}) {
+    Problem<float> problem(square(1, 16, 16, axis(5, 3, 1, 1), 16 / size));
+    problem.x[12 * 16 + 5] = std::numeric_limits<float>::quiet_NaN();
+    problem.solve();
+    std::vector<float> y(problem.y.size()), dw(problem.dw.size());
+    detail::Convolution<Cpu>::forward(problem.shape, problem.x.data(), problem.w.data(), problem.bias.data(), y.data());
+    detail::Convolution<Cpu>::backward_weight(problem.shape, problem.dy.data(), problem.x.data(), dw.data());
+    CHECK(count_wrong(y, problem.y) == 0);
+    CHECK(count_wrong(dw, problem.dw) == 0);
+  }
+}
+
+TEST_CASE("large images with few weights are read in place, but for their borders") {
+  const ConvolutionShape volume{1, 4, 4, 1, {{axis(40, 3, 1, 1), axis(60, 2, 1, 1), axis(60, 3, 1, 2, 2)}}};
+  for (const ConvolutionShape& shape :
+       {volume, square(3, 16, 16, axis(111, 3, 2, 2), 4), square(3, 16, 16, axis(111, 3, 1, 3), 16)}) {
+    const auto reach = [&](std::size_t i, detail::Range outputs) {
+      return detail::inputs_of(shape.window[i], outputs);
+    };
+    const auto tranches =
+        detail::tiled::plan_tranches(detail::tiled::input_layout(shape), detail::tiled::output_layout(shape),
+                                     detail::tiled::weight_layout(shape).size(), reach);
+    CHECK(tranches.size() == (shape == volume ? 7 : 5));
+    const detail::CpuRuntime runtime(2, false);
     Problem<float>(shape).check(float_tolerance);
+    Problem<BFloat16>(shape).check(0x1p-8);
+  }
+}
+
+TEST_CASE("convolution pads a large batch a few images at a time") {
+  for (const ConvolutionShape& shape : {square(5, 48, 34, axis(60, 3, 2, 1)), square(5, 2, 48, axis(60, 2, 1, 0)),
+                                        square(5, 40, 40, axis(60, 3, 1, 14), 40)}) {
+    Problem<float>(shape).check(float_tolerance);
+    Problem<Half>(shape).check(0x1p-11);
+  }
 }
 
 TEST_CASE("Winograd convolution matches plain loops") {
@@ -157,16 +238,6 @@ TEST_CASE("Winograd convolution matches plain loops") {
   for (const ConvolutionShape& shape : shapes)
     REQUIRE(detail::tiled::WinogradConvolution<float, EmulatedAvx512>::suits(shape));
   check_everywhere(shapes);
-}
-
-/// The results that are not the same NaN or infinity as `wanted`, nor near it.
-int count_wrong(const std::vector<float>& got, const std::vector<double>& wanted) {
-  int wrong = 0;
-  for (std::size_t i = 0; i < got.size(); ++i) {
-    const bool near = std::isfinite(wanted[i]) && std::abs(got[i] - wanted[i]) <= 1e-3 + 1e-5 * std::abs(wanted[i]);
-    wrong += near || got[i] == wanted[i] || (std::isnan(got[i]) && std::isnan(wanted[i])) ? 0 : 1;
-  }
-  return wrong;
 }
 
 TEST_CASE("a NaN, an infinity or a huge value under Winograd convolution spoils only what it reaches") {
@@ -209,6 +280,7 @@ TEST_CASE("Winograd convolution cuts hundreds of tiles into blocks") {
   Problem<float>(square(73, 16, 304, axis(7, 3, 1, 1))).check(float_tolerance);
   const detail::CpuRuntime runtime(32, false);
   Problem<float>(square(65, 16, 32, axis(7, 3, 1, 1))).check(float_tolerance);
+  Problem<float>(square(1, 80, 112, axis(14, 3, 1, 1))).check(float_tolerance);
 }
 
 TEST_CASE("convolution stays accurate over long sums of inputs that follow a ReLU") {
@@ -246,10 +318,47 @@ TEST_CASE("convolution takes an empty batch and no channels") {
     Problem<float>(shape).check(0);
 }
 
+/// One of each way through the kernels: Winograd's by tiles and by channels, a stem, one block in depth and many, a
+/// strided layer, and groups that are narrow and wide.
+std::vector<ConvolutionShape> each_kind() {
+  return {square(3, 16, 32, axis(14, 3, 1, 1)),   square(1, 48, 80, axis(7, 3, 1, 1)),
+          square(1, 3, 20, axis(20, 7, 2, 3)),    square(3, 40, 19, axis(7, 1)),
+          square(1, 1600, 17, axis(4, 1)),        square(2, 36, 16, axis(9, 3, 2, 1)),
+          square(3, 24, 24, axis(7, 3, 2, 1), 3), square(1, 13, 13, axis(9, 3, 1, 1), 13),
+          square(1, 32, 36, axis(7, 3, 1, 1), 2), square(1, 24, 18, axis(7, 1, 2))};
+}
+
 TEST_CASE("convolution of 16-bit types rounds only once") {
-  const ConvolutionShape shape = square(3, 16, 32, axis(12, 3, 1, 1));
-  Problem<Half>(shape).check(0x1p-11);
-  Problem<BFloat16>(shape).check(0x1p-8);
+  for (const ConvolutionShape& shape : each_kind()) {
+    const Problem<Half> half(shape);
+    const Problem<BFloat16> brain(shape);
+    on_each_cpu_setup([&] {
+      half.check(0x1p-11);
+      brain.check(0x1p-8);
+    });
+    brain.check<EmulatedAvx512>(0x1p-8);
+    with_each_pair_kernel([&]<class Simd>(Simd) { brain.check<Simd>(0x1p-8); });
+  }
+}
+
+TEST_CASE("an epilogue maps each channel, adds and rectifies") {
+  for (const ConvolutionShape& shape : each_kind()) {
+    const Problem<float> single(shape);
+    const Problem<BFloat16> brain(shape);
+    on_each_cpu_setup([&] {
+      single.check_epilogue(float_tolerance);
+      brain.check_epilogue(0x1p-8);
+    });
+    with_each_pair_kernel([&]<class Simd>(Simd) { brain.check_epilogue<Simd>(0x1p-8); });
+  }
+}
+
+TEST_CASE("an epilogue's ReLU does not hide an extreme value from Winograd convolution") {
+  Problem<float> problem(square(3, 16, 16, axis(28, 3, 1, 1)));
+  for (float& weight : problem.w) weight = std::abs(weight);
+  problem.x[(28 * 28 + 2 * 28 + 2) * 16] = -1e20F;
+  problem.solve();
+  problem.check_epilogue(float_tolerance);
 }
 
 }  // namespace tessera::test::device_convolution

@@ -1,4 +1,5 @@
 #include <doctest/doctest.h>
+#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -14,10 +15,12 @@
 #include <random>
 #include <stdexcept>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include <tessera/core/format.hpp>
 #include <tessera/device/cpu/cpu.hpp>
+#include <tessera/device/cpu/runtime/numa.hpp>
 
 #include "support/eventually.hpp"
 
@@ -229,6 +232,76 @@ TEST_CASE("the limits on memory and cores are the least of a control group and t
   CHECK(cgroup_core_limit("6:cpuset:/job\n4:cpu,cpuacct:/docker/1f\n0::/job\n", root.c_str()) == 1);
   CHECK(cgroup_core_limit("4:cpu:/\n", root.c_str()) == no_limit);
   std::filesystem::remove_all(root);
+}
+
+/// A folder like /sys/devices/system/node, with a node for each list of cores.
+struct MockNodes {
+  std::filesystem::path root = std::filesystem::temp_directory_path() / text("tessera_nodes_", getpid());
+
+  explicit MockNodes(const std::vector<std::string>& lists) {
+    for (std::size_t node = 0; node < lists.size(); ++node) {
+      std::filesystem::create_directories(root / text("node", node));
+      std::ofstream(root / text("node", node) / "cpulist") << lists[node] << "\n";
+    }
+    std::ofstream(root / "online") << "0-" << lists.size() - 1 << "\n";
+  }
+  ~MockNodes() { std::filesystem::remove_all(root); }
+};
+
+std::vector<int> cores_in(const cpu_set_t& set) {
+  std::vector<int> cores;
+  for (int core = 0; core < CPU_SETSIZE; ++core)
+    if (CPU_ISSET(core, &set)) cores.push_back(core);
+  return cores;
+}
+
+std::vector<int> own_cores() {
+  cpu_set_t set;
+  sched_getaffinity(0, sizeof(set), &set);
+  return cores_in(set);
+}
+
+TEST_CASE("ranks share out whole NUMA nodes, where that comes out even and crowds none") {
+  const MockNodes nodes({"0-1,8", "2-3,9", "", "4-5", "6-7"});  // One has only memory.
+  const auto cores = [&](int rank, int ranks, int threads, int allowed_count = 10) {
+    cpu_set_t allowed{};
+    for (int core = 0; core < allowed_count; ++core) CPU_SET(core, &allowed);
+    return cores_in(cores_near_memory(rank, ranks, threads, allowed, nodes.root.c_str()));
+  };
+  CHECK(cores(1, 4, 2) == std::vector{2, 3, 9});
+  CHECK(cores(1, 8, 1) == std::vector{0, 1, 8});
+  CHECK(cores(7, 8, 1) == std::vector{6, 7});
+  CHECK(cores(1, 2, 4) == std::vector{4, 5, 6, 7});
+  CHECK(cores(1, 2, 2, 4) == std::vector{2, 3});
+  CHECK(cores(0, 3, 1).size() == 10);
+  CHECK(cores(0, 4, 3).size() == 10);
+  CHECK(cores(0, 1, 1).size() == 10);
+}
+
+TEST_CASE("a rank's threads stay on its node" * doctest::skip(own_cores().size() < 2)) {
+  const std::vector<int> all = own_cores();
+  const MockNodes nodes({text(all[0]), text(all[1])});
+  std::vector<std::vector<int>> found(2);
+  std::thread([&] {
+    stay_near_memory(1, 2, 1, nodes.root.c_str());
+    ThreadPool(2, true).run([&](int thread) { found[static_cast<std::size_t>(thread)] = own_cores(); });
+  }).join();
+  CHECK(found == std::vector(2, std::vector{all[1]}));
+}
+
+TEST_CASE("under a watch, each thread runs its own tasks and no other's") {
+  const CpuRuntime runtime(3, false);
+  int regions = 0;
+  const auto in_turn = [&](ThreadPool& pool, FunctionRef<void(int)> job) {
+    ++regions;
+    for (int thread = 0; thread < pool.size(); ++thread) job(thread);
+  };
+  RegionWatch watch{in_turn};
+  const Current<RegionWatch> watching(watch);
+  std::vector<int> threads;
+  parallel_tasks(5, [&](std::int64_t, int thread) { threads.push_back(thread); });
+  CHECK(regions == 1);
+  CHECK(threads == std::vector{0, 0, 1, 1, 2});
 }
 
 TEST_CASE("AddressSanitizer sees the end of a block, and its release" * doctest::skip(!under_address_sanitizer())) {

@@ -1,8 +1,11 @@
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <utility>
 #include <vector>
 
@@ -105,7 +108,7 @@ TEST_CASE("a thread that has finished its half of a product joins the other, and
   });
 }
 
-template <class T>
+template <class T, class Simd = detail::ActiveSimd>
 void check_row_sums(std::int64_t m, std::int64_t n, std::int64_t k, double tolerance) {
   const std::vector<T> a = random_values<T>(m * k, 1);
   const std::vector<T> b = random_values<T>(k * n, 2);
@@ -116,7 +119,7 @@ void check_row_sums(std::int64_t m, std::int64_t n, std::int64_t k, double toler
     for (const double sum : plain_product<T>({m, 1, k, transposed}, a.data(), ones.data(), nullptr))
       expected.push_back(sum);
     check_kernel<T>(expected, tolerance, [&](T* c) {
-      detail::Gemm<Cpu>::run_with_row_sums<T>({m, n, k, transposed}, a.data(), b.data(), c, c + m * n);
+      detail::Gemm<Cpu>::run_with_row_sums<T, Simd>({m, n, k, transposed}, a.data(), b.data(), c, c + m * n);
     });
   }
 }
@@ -149,6 +152,64 @@ TEST_CASE("gemm takes sizes of zero; with no depth it gives the bias") {
 TEST_CASE("gemm of 16-bit types rounds only once") {
   check_product<Half>(9, 21, 3000, 0x1p-11);
   check_product<BFloat16>(9, 21, 3000, 0x1p-8);
+}
+
+TEST_CASE("gemm widens 16-bit factors at the edges of tiles and blocks") {
+  on_each_cpu_setup([] {
+    check_tile_edges<BFloat16>(0x1p-8);
+    check_blocks<BFloat16>(0x1p-8);
+    check_product<Half>(301, 70, 45, 0x1p-11);
+    check_product<BFloat16>(30, 600, 20, 0x1p-8);
+    check_product<BFloat16>(30, 21, 0, 0);
+  });
+  check_blocks<BFloat16, EmulatedAvx512>(0x1p-8);
+}
+
+TEST_CASE("gemm multiplies pairs of BFloat16, with odd depths and over several blocks along each axis") {
+  with_each_pair_kernel([]<class Simd>(Simd) {
+    check_product<BFloat16, Simd>(1, 16, 16, 0x1p-8);
+    check_product<BFloat16, Simd>(30, 33, 47, 0x1p-8);
+    check_product<BFloat16, Simd>(301, 19, 17, 0x1p-8);
+    check_product<BFloat16, Simd>(33, 1170, 31, 0x1p-8);
+    check_product<BFloat16, Simd>(35, 18, 1701, 0x1p-8);
+    check_row_sums<BFloat16, Simd>(37, 19, 1703, 0x1p-8);
+    check_row_sums<BFloat16, Simd>(5, 1170, 21, 0x1p-8);
+  });
+}
+
+TEST_CASE("products of pairs take subnormal numbers for 0, and a NaN spoils only its own row") {
+  with_each_pair_kernel([]<class Simd>(Simd) {
+    const GemmShape shape{.m = 3, .n = 16, .k = 17};
+    std::vector<BFloat16> a(3 * 17, 0.F), c(3 * 16);
+    const std::vector<BFloat16> b(17 * 16, 0x1p100F);
+    a[0] = 0x1p-130F, a[17] = std::numeric_limits<float>::quiet_NaN(), a[2 * 17 + 16] = 0x1p-100F;
+    detail::Gemm<Cpu>::run<BFloat16, Simd>(shape, a.data(), b.data(), nullptr, c.data());
+    CHECK(float{c[15]} == 0);
+    CHECK(std::isnan(float{c[31]}));
+    CHECK(float{c[47]} == 1);
+  });
+}
+
+TEST_CASE("a product is cut evenly among many threads") {
+  using detail::tiled::Extents;
+  for (const int threads : {7, 16, 64}) {
+    const detail::CpuRuntime runtime(threads, false);
+    // ResNet-50's first and last layers at batch 1, a weight gradient, and a batch of small products.
+    for (const Extents& sizes :
+         {Extents{1, 3136, 64, 64}, {1, 49, 2048, 512}, {1, 64, 64, 50176}, {12, 256, 256, 64}}) {
+      INFO(threads, " threads, ", sizes.groups, " x ", sizes.rows, " x ", sizes.columns, " x ", sizes.depth);
+      const detail::tiled::Partition partition(sizes, {1, 4, 16, 16});
+      REQUIRE(partition.count() <= threads);
+      std::int64_t total = 0, largest = 0;
+      for (std::int64_t i = 0; i < partition.count(); ++i) {
+        const auto [groups, rows, columns, depth] = partition[i];
+        const std::int64_t work = groups.size() * rows.size() * columns.size() * depth.size();
+        total += work, largest = std::max(largest, work);
+      }
+      CHECK(total == sizes.groups * sizes.rows * sizes.columns * sizes.depth);
+      CHECK(static_cast<double>(total) >= 0.85 * static_cast<double>(threads * largest));
+    }
+  }
 }
 
 TEST_CASE("gemm of a few rows matches plain loops, with sizes that fill no register and no run of columns") {

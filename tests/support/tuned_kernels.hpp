@@ -12,13 +12,18 @@
 #include <vector>
 
 #include <tessera/core/dtype.hpp>
+#include <tessera/device/cpu/gemm/pair_kernels.hpp>
 #include <tessera/device/cpu/runtime.hpp>
 #include <tessera/device/cpu/simd.hpp>
+
+#include "support/pair_instructions.hpp"
 
 namespace tessera::test {
 
 /// The tile shapes of AVX-512 on any machine: the compiler builds 64-byte vectors from narrower ones.
 struct EmulatedAvx512 {
+  static inline detail::tiled::PairKernel pair_kernel = nullptr;
+
   static std::int64_t bytes() { return 64; }
 
   template <class Kernel, class... Args>
@@ -27,7 +32,7 @@ struct EmulatedAvx512 {
   }
 };
 
-/// Calls `body()` with each instruction set that the machine has, on 1, 2 and 6 threads.
+/// Calls `body()` with each width of registers that the machine has, on 1, 2 and 6 threads.
 template <class Body>
 void on_each_cpu_setup(const Body& body) {
   using detail::InstructionSet;
@@ -42,6 +47,30 @@ void on_each_cpu_setup(const Body& body) {
     }
   }
   detail::instruction_set() = before;
+}
+
+/// Calls `body(simd)` with each way to multiply pairs of `BFloat16`, on 3 threads: emulated, and as far as the machine
+/// has them, real.
+template <class Body>
+void with_each_pair_kernel(const Body& body) {
+  using detail::InstructionSet;
+  namespace tiled = detail::tiled;
+  const detail::CpuRuntime runtime(3, false);
+  const InstructionSet before = detail::instruction_set();
+  for (const InstructionSet set : {InstructionSet::avx512_bf16, InstructionSet::amx}) {
+    INFO(std::string(to_string(set)));
+    EmulatedAvx512::pair_kernel = tiled::multiply_pairs_in_tiles<EmulatedAmx>;
+    if (set == InstructionSet::avx512_bf16)
+      EmulatedAvx512::pair_kernel =
+          EmulatedAvx512::run<tiled::MultiplyPairsInVectors<EmulatedAvx512Bf16>, tiled::PairBlock>;
+    body(EmulatedAvx512{});
+    if (set > detail::best_instruction_set()) continue;
+    INFO("not emulated");
+    detail::instruction_set() = set;
+    body(detail::ActiveSimd{});
+  }
+  detail::instruction_set() = before;
+  EmulatedAvx512::pair_kernel = nullptr;
 }
 
 /// Values in [-1, 1).

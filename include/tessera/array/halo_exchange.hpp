@@ -43,7 +43,7 @@ class HaloExchange {
     for (std::size_t peer = 0; peer < group().size(); ++peer) {
       const Coordinate at = mesh.coordinate_at(mesh.position_of(group().ranks[peer]));
       const Box held = x.distribution().box_at(at), window = window_for(result.box_at(at), reads);
-      is_needed_ = is_needed_ || count(pieces(window, whole)) > count(pieces(window, held));
+      is_needed_ = is_needed_ || element_count(pieces(window, whole)) > element_count(pieces(window, held));
       for (const std::int64_t offset : window.offset) call_.layout = hash_combine(call_.layout, offset);
       Neighbour neighbour{peer, pieces(window, own_), pieces(window_, held), nullptr};
       if (peer == group().self) {
@@ -64,8 +64,9 @@ class HaloExchange {
     if (window.count() == 0) return;
     for (const Piece& piece : kept_) copy(piece, at(window, piece.to), in_shard(x, piece));
     for (const Neighbour& neighbour : neighbours_)
-      for_each_in(neighbour.halo, neighbour.taken,
-                  [&](const Piece& piece, const View<void*>& packed) { copy(piece, at(window, piece.to), packed); });
+      for_each_packed(
+          neighbour.taken, neighbour.halo->data(), layout_,
+          [&](const Piece& piece, const View<void*>& packed) { copy(piece, at(window, piece.to), packed); });
     for (int axis = 0; axis < periods_.size(); ++axis) {
       if (!contains(cut_, axis) || periods_[axis] != 0) continue;
       const std::int64_t length = window_.shape[axis];
@@ -88,8 +89,8 @@ class HaloExchange {
       }
     }
     for (std::size_t i = 0; i < arrived.size(); ++i)
-      for_each_in(arrived[i], neighbours_[i].given,
-                  [&](const Piece& piece, const View<void*>& packed) { add(dx, piece, packed.first); });
+      for_each_packed(neighbours_[i].given, arrived[i]->data(), layout_,
+                      [&](const Piece& piece, const View<void*>& packed) { add(dx, piece, packed.first); });
   }
 
  private:
@@ -146,12 +147,6 @@ class HaloExchange {
     return found;
   }
 
-  static std::int64_t count(const List<Piece>& pieces) {
-    std::int64_t sum = 0;
-    for (const Piece& piece : pieces) sum += piece.from.shape.product();
-    return sum;
-  }
-
   /// Sends parts of the shard, or going `back` parts of the window. Returns what came from each neighbour.
   [[nodiscard, gnu::noinline]] Buffers exchange(const Array& source, bool back) const {
     Buffers sent, arrived;
@@ -159,13 +154,13 @@ class HaloExchange {
     List<Transfer> transfers(group().size());
     for (const Neighbour& neighbour : neighbours_) {
       const List<Piece>& leaving = back ? neighbour.taken : neighbour.given;
-      const std::int64_t expected = count(back ? neighbour.given : neighbour.taken);
+      const std::int64_t expected = element_count(back ? neighbour.given : neighbour.taken);
       const auto read = [&](const Piece& piece) { return back ? at(source, piece.to) : in_shard(source, piece); };
       const bool is_packed = leaving.size() == 1 && source.is_dense(leaving[0].from);
       if (!is_packed)
-        for_each_in(sent.push_back(buffer(count(leaving))), leaving,
-                    [&](const Piece& piece, const View<void*>& packed) { copy(piece, packed, read(piece)); });
-      transfers[neighbour.peer] = {is_packed ? read(leaving[0]).first : sent.back()->data(), count(leaving),
+        for_each_packed(leaving, sent.push_back(buffer(element_count(leaving)))->data(), layout_,
+                        [&](const Piece& piece, const View<void*>& packed) { copy(piece, packed, read(piece)); });
+      transfers[neighbour.peer] = {is_packed ? read(leaving[0]).first : sent.back()->data(), element_count(leaving),
                                    arrived.push_back(buffer(expected))->data(), expected};
     }
     Call call = call_;
@@ -187,15 +182,6 @@ class HaloExchange {
     Dims offset = piece.from.offset;
     for (int axis = 0; axis < offset.size(); ++axis) offset[axis] -= own_.offset[axis];
     return at(shard, offset);
-  }
-
-  void for_each_in(const std::shared_ptr<Storage>& message, const List<Piece>& pieces,
-                   FunctionRef<void(const Piece&, const View<void*>&)> visit) const {
-    std::int64_t done = 0;
-    for (const Piece& piece : pieces) {
-      visit(piece, dense(elements().advance(message->data(), done), piece.from.shape));
-      done += piece.from.shape.product();
-    }
   }
 
   void copy(const Piece& piece, const View<void*>& to, const View<void*>& from) const {

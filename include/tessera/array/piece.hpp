@@ -3,7 +3,10 @@
 #include <cstdint>
 #include <optional>
 
+#include <tessera/array/array.hpp>
 #include <tessera/array/distribution.hpp>
+#include <tessera/core/function_ref.hpp>
+#include <tessera/core/list.hpp>
 
 namespace tessera::detail {
 
@@ -28,5 +31,21 @@ struct Piece {
     return cut;
   }
 };
+
+inline std::int64_t element_count(const List<Piece>& pieces) {
+  std::int64_t sum = 0;
+  for (const Piece& piece : pieces) sum += piece.from.shape.product();
+  return sum;
+}
+
+/// Calls `visit(piece, view)` with each piece's place in a message, where they lie end to end in the format of
+/// `layout`.
+inline void for_each_packed(const List<Piece>& pieces, void* message, const Layout& layout,
+                            FunctionRef<void(const Piece&, const View<void*>&)> visit) {
+  for (const Piece& piece : pieces) {
+    visit(piece, {message, dense_strides(piece.from.shape, *layout.order)});
+    message = layout.elements->advance(message, piece.from.shape.product());
+  }
+}
 
 }  // namespace tessera::detail

@@ -28,7 +28,7 @@ struct ChannelAffine {
 template <class T>
 struct NormalizedGradient {
   const T* dy = nullptr;
-  const T* rectified = nullptr;  ///< The forward's y, if it added a residual before a ReLU.
+  const T* rectified = nullptr;      ///< The forward's y, if it added a residual before a ReLU.
   ChannelAffine<T> rectified_map{};  ///< The forward's map, if a ReLU followed at once. It spares reading y.
 };
 

@@ -4,8 +4,8 @@
 
 namespace tessera::detail {
 
-/// What a kernel does to its sums before it stores them: `affine(sum) + addend`, then a ReLU if asked. The affine map is
-/// left out if its pointers are null, and so is `addend`, which lies like the result.
+/// What a kernel does to its sums before it stores them: `affine(sum) + addend`, then a ReLU if asked. The affine map
+/// is left out if its pointers are null, and so is `addend`, which lies like the result.
 template <class T>
 struct Epilogue {
   ChannelAffine<T> affine{};

@@ -35,6 +35,12 @@ struct GemmBatch {
 template <class Device>
 struct Gemm : MissingKernels<Device> {};
 
+/// A device may also offer `run` without its kernels for a linear layer on a few rows, which are slow to compile.
+template <class Device>
+concept GemmRunsBlocked = requires(const GemmShape& shape, const float* a, const float* b, float* c) {
+  Gemm<Device>::run_blocked(shape, a, b, a, c);
+};
+
 /// A device may also offer a product that writes the sum of each row of op(a) to `sums` [m], for `n` above 0. That
 /// saves a linear layer's backward a pass over memory.
 template <class Device>

@@ -10,6 +10,7 @@
 #include <tessera/core/shared.hpp>
 #include <tessera/op/implicit_communication.hpp>
 #include <tessera/op/shard.hpp>
+#include <tessera/op/typed_op.hpp>
 
 namespace tessera::kit {
 
@@ -57,7 +58,7 @@ class Halo {
     auto dwindow = is_own_shard() ? dx : Shard<D, T, F>::empty(window_.shape.as_shape<F::axes>());
     const detail::ArrayPtr given = array_ptr_of(dwindow);
     write(dwindow);
-    if (array_ptr_of(dwindow)->storage != given->storage) detail::copy_shard(*given, *array_ptr_of(dwindow));
+    detail::keep_written("Halo::backward", *given, array_ptr_of(dwindow));
     if (exchange_) exchange_->return_gradient(*array_ptr_of(dx), *given);
   }
 

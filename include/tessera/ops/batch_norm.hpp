@@ -59,11 +59,13 @@ struct NormalizeAgain final : Recipe {
   Map map;
   bool relu;
 
-  NormalizeAgain(const ChannelShape& shape, const X& x, const Map& map, bool relu) : shape(shape), x(x), map(map), relu(relu) {}
+  NormalizeAgain(const ChannelShape& shape, const X& x, const Map& map, bool relu)
+      : shape(shape), x(x), map(map), relu(relu) {}
 
   void make(void* block) const override {
     const ChannelAffine<T> affine{map.data(), map.data() + shape.channels, map.data() + 2 * shape.channels};
-    BatchNorm<typename X::Device>::template normalize<T>(shape, x.data(), affine, nullptr, relu, static_cast<T*>(block));
+    BatchNorm<typename X::Device>::template normalize<T>(shape, x.data(), affine, nullptr, relu,
+                                                         static_cast<T*>(block));
   }
 };
 
@@ -82,6 +84,7 @@ class BatchNormOp {
   using Kernels = BatchNorm<D>;
   static constexpr bool fused = requires { Kernels::fused; };
   static constexpr std::size_t arity = 3 + sizeof...(Residual);
+  static constexpr std::int64_t channel_cost = 128;  // Of its divisions and roots, beside a plain element's 1.
   static constexpr bool has_residual = sizeof...(Residual) > 0;
 
  public:
@@ -176,7 +179,7 @@ class BatchNormOp {
       Kernels::template gradient_sums<T>(shape, gradient(dy), x_.data(), center, row(sums, 0), row(sums, 1), then);
     } else {
       Kernels::template gradient_sums<T>(shape, gradient(dy), x_.data(), center, row(sums, 0), row(sums, 1));
-      D::for_each(shape.channels, then);
+      D::for_each(shape.channels, then, channel_cost);
     }
     if (!dx && !(static_cast<bool>(dresidual) || ...)) return;
 
@@ -240,7 +243,7 @@ class BatchNormOp {
       Kernels::template moments<T>(shape, x.data(), mean, squares, then);
     } else {
       Kernels::template moments<T>(shape, x.data(), mean, squares);
-      D::for_each(shape.channels, then);
+      D::for_each(shape.channels, then, channel_cost);
     }
     if (alone) return;
     if (std::cmp_less_equal(context.ranks_splitting(axes), small_group)) {
@@ -282,7 +285,8 @@ class BatchNormOp {
     if constexpr (fused) {
       return MaskedGradient<T>{dy.data(), mask_ ? mask_->data() : nullptr};
     } else {
-      return NormalizedGradient<T>{dy.data(), data_or_null<T>(y_), options_.relu && !has_residual ? affine() : ChannelAffine<T>{}};
+      return NormalizedGradient<T>{dy.data(), data_or_null<T>(y_),
+                                   options_.relu && !has_residual ? affine() : ChannelAffine<T>{}};
     }
   }
 

@@ -20,13 +20,19 @@ struct BincountOptions {
 
 namespace detail {
 
-struct CountStep {
-  static constexpr bool runs_backward = false;
+/// A call counts one of `parts` of the values, in bins of its own.
+struct CountPart {
+  const std::int64_t* values;
+  std::int64_t count;
+  std::int64_t parts;
+  std::int64_t bins;
   std::int64_t* counts;
 
-  template <std::size_t N>
-  TESSERA_HOST_DEVICE void run(std::int64_t to, std::int64_t /*from*/) const {
-    ++counts[to];
+  [[gnu::noinline]] void operator()(std::int64_t part) const {
+    const Range own = balanced_part({0, count}, parts, part);
+    std::int64_t* const own_counts = counts + part * bins;
+    const std::int64_t* const end = values + own.end;
+    for (const std::int64_t* value = values + own.begin; value != end; ++value) ++own_counts[*value];
   }
 };
 
@@ -62,8 +68,13 @@ struct Bincount {
 
   static void forward(const OpContext& /*context*/, Vector& y, const Vector& x) {
     if constexpr (loops_freely<D>) {
-      zero(y);
-      scatter_in_order(CountStep{y.data()}, y, x, x, 0);
+      const std::int64_t parts =
+          std::clamp<std::int64_t>(x.size() / std::max<std::int64_t>(32 * y.size(), 1 << 15), 1, 64);
+      auto counts =
+          parts > 1 ? Shard<D, std::int64_t, Contiguous<2>>::empty({parts, y.size()}) : reshaped<2>(y, {1, y.size()});
+      zero(counts);
+      D::for_each(parts, CountPart{x.data(), x.size(), parts, y.size(), counts.data()}, x.size() / parts);
+      if (parts > 1) reduce_elements<ReduceOp::sum>(Identity{}, y.view().unsqueeze(axis_set(0)), counts);
     } else {
       Vector order = Vector::empty(x.shape());
       sort_positions(order, x, 0, false);

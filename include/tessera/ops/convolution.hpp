@@ -178,7 +178,8 @@ template <int N, class X, class W, class... Bias>
 using ConvResult = WithFormat<OpResult<ConvFor<N, X, Bias...>, X, W, Bias...>, typename X::Format>;
 
 template <int N, class X, class W, class... Bias>
-ConvResult<N, X, W, Bias...> conv(const ConvOptions<N>& options, FoldedNorm* then, const X& x, const W& weight, const Bias&... bias) {
+ConvResult<N, X, W, Bias...> conv(const ConvOptions<N>& options, FoldedNorm* then, const X& x, const W& weight,
+                                  const Bias&... bias) {
   return in_format<typename X::Format>(apply(ConvFor<N, X, Bias...>(options, then), x, weight, bias...));
 }
 

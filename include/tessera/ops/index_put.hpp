@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include <tessera/device/loops/unrolled.hpp>
 #include <tessera/op/deferred_check.hpp>
 #include <tessera/ops/cat.hpp>
 #include <tessera/ops/detail/scattering.hpp>
@@ -23,23 +24,28 @@ struct IndexPutOptions {
 
 namespace detail {
 
-/// Numbers the places of a shard's first `K` axes. One that another rank holds is -1.
+/// Numbers the places of a shard's first `K` axes. One that another rank holds is -2, and one that none does -1.
 template <std::size_t K>
 struct PlaceInShard {
   const std::int64_t* indices;
   std::int64_t count;
+  std::int64_t* places;
   std::array<std::int64_t, K> extents{};
   std::array<Range, K> held{};
 
-  TESSERA_HOST_DEVICE std::int64_t operator()(std::int64_t i) const {
-    std::int64_t place = 0;
-    TESSERA_UNROLL
-    for (std::size_t axis = 0; axis < K; ++axis, i += count) {
-      const std::int64_t at = indices[i] < 0 ? indices[i] + extents[axis] : indices[i];
-      const bool inside = place >= 0 && at >= held[axis].begin && at < held[axis].end;
-      place = inside ? place * (held[axis].end - held[axis].begin) + at - held[axis].begin : -1;
-    }
-    return place;
+  [[gnu::flatten]] TESSERA_HOST_DEVICE void operator()(std::int64_t i) const {
+    std::uint64_t place = 0;
+    bool valid = true, inside = true;
+    unrolled<K>([&](std::size_t axis) {
+      const std::int64_t index = indices[static_cast<std::int64_t>(axis) * count + i];
+      const auto at = static_cast<std::uint64_t>(index + (index < 0 ? extents[axis] : 0));
+      const auto size = static_cast<std::uint64_t>(held[axis].end - held[axis].begin);
+      const std::uint64_t own = at - static_cast<std::uint64_t>(held[axis].begin);
+      valid &= at < static_cast<std::uint64_t>(extents[axis]);
+      inside &= own < size;
+      place = place * size + own;
+    });
+    places[i] = inside ? static_cast<std::int64_t>(place) : (valid ? -2 : -1);
   }
 };
 
@@ -131,12 +137,25 @@ class IndexPut {
     const std::int64_t count = indices.shape()[1];
     places_ = Places::empty({count});
     if (count == 0) return;
-    PlaceInShard<K> kernel{indices.data(), count};
-    const DeferredCheck<D, std::int64_t, 2 * K> extremes;
+    PlaceInShard<K> kernel{indices.data(), count, places_.data()};
     for (int axis = 0; axis < K; ++axis) {
       const auto k = static_cast<std::size_t>(axis);
       kernel.extents[k] = x.global_shape()[axis];
       kernel.held[k] = {x.offset()[axis], x.offset()[axis] + x.shape()[axis]};
+    }
+    D::for_each(count, kernel);
+    if constexpr (!D::asynchronous) {
+      auto worst = Shard<D, std::int64_t, Contiguous<0>>::empty({});
+      find_worst_index(worst, places_);
+      if (FlipSign{}(*worst.data()) != -1) return;
+    }
+    check_range(indices, x);
+  }
+
+  static void check_range(const Indices& indices, const X& x) {
+    const DeferredCheck<D, std::int64_t, 2 * K> extremes;
+    for (int axis = 0; axis < K; ++axis) {
+      const auto k = static_cast<std::size_t>(axis);
       reduce_elements<ReduceOp::min>(Identity{}, extremes[2 * k], indices.view().narrow(0, axis, 1));
       reduce_elements<ReduceOp::max>(Identity{}, extremes[2 * k + 1], indices.view().narrow(0, axis, 1));
     }
@@ -146,7 +165,6 @@ class IndexPut {
                 " is out of range for axis ", i / 2, " of ", shape, ". Give ", -shape[i / 2],
                 " or more, and less than ", shape[i / 2]);
     });
-    map_elements(kernel, places_, places_.positions());
   }
 
   bool accumulate_;

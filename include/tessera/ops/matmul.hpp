@@ -38,17 +38,27 @@ class Matmul {
   }
 
   void forward(const OpContext& context, A& y, const A& a, const B& b) {
-    gemm(y, a, b);
+    multiply(y, a, b, {});
     if (context.needs_gradient(1)) a_ = a;
     if (context.needs_gradient(0)) b_ = b;
   }
 
   void backward(const OpContext& /*context*/, const A& dy, A& da, B& db) const {
-    if (da) gemm(da, dy, b_, {.transpose_b = true});
-    if (db) gemm(db, a_, dy, {.transpose_a = true});
+    if (da) multiply(da, dy, b_, {.transpose_b = true});
+    if (db) multiply(db, a_, dy, {.transpose_a = true});
   }
 
  private:
+  template <class C, class Left, class Right>
+  static void multiply(C& c, const Left& a, const Right& b, const GemmOptions& options) {
+    if constexpr (GemmRunsBlocked<D> && FloatDtype<T>) {
+      const GemmShape shape = gemm_sizes(c.shape(), a.shape(), b.shape(), options, false).shape;
+      Gemm<D>::template run_blocked<T>(shape, a.data(), b.data(), nullptr, c.data());
+    } else {
+      gemm(c, a, b, options);
+    }
+  }
+
   A a_;
   B b_;
 };

@@ -47,16 +47,18 @@ class Scatter {
   }
 
   void forward(const OpContext& /*context*/, X& y, const X& x, const Index& index, const X& source) {
-    check_indices(name, index, Axis, x.global_shape());
+    const bool in_place = y.data() == x.data();  // Then a bad index must be found before anything is written.
+    if (in_place) check_indices(name, index, Axis, x.global_shape());
     const Distribution& result = array_ptr_of(y)->distribution();
     const AxisSet shared = partial_axes(result.sbp) & broadcast_axes(array_ptr_of(x)->distribution().sbp);
     counts_target_ = shared == 0 || result.mesh->is_first_along(shared);
     if (!counts_target_) {
       zero(y);
-    } else if (y.data() != x.data()) {
+    } else if (!in_place) {
       copy_into(y, x);
     }
-    scatter_into<Adds>(y, source, index, Axis);
+    const bool all_held = scatter_into<Adds>(y, source, index, Axis);
+    if (!in_place && !all_held) check_indices(name, index, Axis, x.global_shape());
     index_ = index;
   }
 

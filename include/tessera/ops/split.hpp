@@ -76,17 +76,26 @@ class Splitting final : public Pullback {
     if (whole.count() == 0) return;
     const Elements& elements = whole.elements();
     const std::int64_t width = whole.box.shape[axis] * whole.strides[axis], rows = whole.count() / width;
-    const std::int64_t block = D::asynchronous ? rows : ceil_div(std::ssize(parts) << 15, width);
-    for (std::int64_t row = 0; row < rows; row += block) {
-      void* place = elements.advance(whole.data(), row * width);
-      for (const ArrayPtr& part : parts) {
-        const std::int64_t own_width = part->count() / rows;
+    const std::int64_t block = D::asynchronous ? rows : ceil_div(std::ssize(parts) << 11, width);
+    void* const start = whole.data();
+    List<void*> starts;
+    for (const ArrayPtr& part : parts) starts.push_back(part->data());
+    const auto copy_block = [&](std::int64_t index) {
+      const std::int64_t row = index * block;
+      void* place = elements.advance(start, row * width);
+      for (std::size_t i = 0; i < parts.size(); ++i) {
+        const std::int64_t own_width = parts[i]->count() / rows;
         const View<void*> in_whole{place, {width, 1}},
-            in_part{elements.advance(part->data(), row * own_width), {own_width, 1}};
+            in_part{elements.advance(starts[i], row * own_width), {own_width, 1}};
         const View<void*>& from = joins ? in_part : in_whole;
         elements.copy({std::min(block, rows - row), own_width}, joins ? in_whole : in_part, {from.first, from.strides});
         place = elements.advance(place, own_width);
       }
+    };
+    if constexpr (D::asynchronous) {
+      copy_block(0);
+    } else {
+      D::for_each(ceil_div(rows, block), copy_block, block * width);
     }
   }
 

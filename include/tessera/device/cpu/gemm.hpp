@@ -23,6 +23,9 @@ struct Gemm<Cpu> {
   static void run(const GemmShape& shape, const T* a, const T* b, const T* bias, T* c);
 
   template <FloatDtype T, class Simd = ActiveSimd>
+  static void run_blocked(const GemmShape& shape, const T* a, const T* b, const T* bias, T* c);
+
+  template <FloatDtype T, class Simd = ActiveSimd>
   static void run_with_row_sums(const GemmShape& shape, const T* a, const T* b, T* c, T* sums);
 
   template <FloatDtype T, FloatDtype Out = T>
@@ -30,7 +33,8 @@ struct Gemm<Cpu> {
 
  private:
   template <class T>
-  static tiled::Matrix<T> matrix(T* data, std::int64_t rows, std::int64_t columns, bool transposed, std::int64_t stride) {
+  static tiled::Matrix<T> matrix(T* data, std::int64_t rows, std::int64_t columns, bool transposed,
+                                 std::int64_t stride) {
     return {data, {rows, transposed ? 1 : columns}, {columns, transposed ? rows : 1}, stride};
   }
 
@@ -48,13 +52,18 @@ struct Gemm<Cpu> {
 template <FloatDtype T, class Simd>
 void Gemm<Cpu>::run(const GemmShape& shape, const T* a, const T* b, const T* bias, T* c) {
   if (tiled::FewRows<T>::suits(shape)) return tiled::FewRows<T>::multiply(shape, a, b, bias, c);
+  run_blocked<T, Simd>(shape, a, b, bias, c);
+}
+
+template <FloatDtype T, class Simd>
+void Gemm<Cpu>::run_blocked(const GemmShape& shape, const T* a, const T* b, const T* bias, T* c) {
   const tiled::WideBias<T> wide_bias(bias, shape.n);
   const tiled::Output<T> output(c, shape.m * shape.n);
   tiled::Product<T> product = product_of(shape, {}, a, b, output.sums());
   product.bias = wide_bias.data();
   product.output = output.if_unfinished();
   // For a linear layer on a small batch, packing the weights would take longer than using them.
-  if (shape.transpose_b && shape.m > tiled::quad && shape.m <= 32 && shape.m < std::min(shape.n, shape.k)) {
+  if (shape.transpose_b && shape.m <= 32 && shape.m < std::min(shape.n, shape.k)) {
     tiled::multiply_transposed(product, tiled::multiply<Simd, T>);
   } else {
     tiled::multiply<Simd>(product);
@@ -82,6 +91,7 @@ void Gemm<Cpu>::run_batched(const GemmShape& shape, const GemmBatch& batch, cons
 }
 
 TESSERA_COMPILE_ONCE(Gemm<Cpu>::run)
+TESSERA_COMPILE_ONCE(Gemm<Cpu>::run_blocked)
 TESSERA_COMPILE_ONCE(Gemm<Cpu>::run_with_row_sums)
 TESSERA_COMPILE_ONCE(Gemm<Cpu>::run_batched)
 

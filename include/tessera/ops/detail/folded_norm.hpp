@@ -24,8 +24,9 @@ struct FoldNorm {
   static constexpr Signatures<4> signatures() { return {}; }
 
   static Shape<2> shape(const Shape<1>& weight, const Shape<1>& bias, const Shape<1>& mean, const Shape<1>& var) {
-    require(bias == weight && mean == weight && var == weight, "batch_norm: the weight is ", weight, ", the bias ", bias,
-            ", the running mean ", mean, " and the running variance ", var, ". Give each a value for each channel");
+    require(bias == weight && mean == weight && var == weight, "batch_norm: the weight is ", weight, ", the bias ",
+            bias, ", the running mean ", mean, " and the running variance ", var,
+            ". Give each a value for each channel");
     return {3, weight[0]};
   }
 

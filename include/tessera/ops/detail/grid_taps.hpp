@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include <tessera/core/host_device.hpp>
+#include <tessera/device/loops/unrolled.hpp>
 #include <tessera/ops/interpolate.hpp>
 
 // Which pixels a point of `grid_sample` reads, and with what weights.
@@ -26,6 +27,10 @@ struct GridAxis {
   bool align_corners;
   W scale = static_cast<W>(align_corners ? extent - 1 : extent) / 2;  ///< Pixels for each unit of a coordinate.
   W edge = align_corners ? 0 : W(-0.5);                               ///< The position of -1.
+  W last = static_cast<W>(extent - 1);
+
+  /// Whether a position lies between two pixels, so that no padding bears on it.
+  [[nodiscard]] TESSERA_HOST_DEVICE bool is_interior(W at) const { return at > 0 && at < last; }
 
   /// In pixels. A NaN counts as -1, and an infinity as very far.
   [[nodiscard]] TESSERA_HOST_DEVICE W position(W coordinate) const {
@@ -37,14 +42,13 @@ struct GridAxis {
   /// Moves `at` onto the image as the padding says, and multiplies `slope` by the derivative of that.
   TESSERA_HOST_DEVICE void confine(W& at, W& slope) const {
     if (padding == GridPadding::zeros) return;
-    const auto last = static_cast<W>(extent - 1);
     if (padding == GridPadding::reflection && (at < edge || at > last - edge) && extent > 1) {
       const W span = last - 2 * edge;
       const W turn = std::fmod(at < edge ? edge - at : at - edge, 2 * span);
       if ((at < edge) != (turn >= span)) slope = -slope;
       at = edge + (turn >= span ? 2 * span - turn : turn);
     }
-    if (at > 0 && at < last) return;
+    if (is_interior(at)) return;
     at = at > 0 ? last : 0;
     slope = 0;
   }
@@ -82,6 +86,15 @@ struct AxisTaps {
     }
   }
 
+  /// `set`, for linear taps at a position that `is_interior`.
+  [[gnu::always_inline]] TESSERA_HOST_DEVICE void set_interior(const GridAxis<W>& axis, W at) {
+    const auto low = static_cast<std::int64_t>(at);
+    const W fraction = at - static_cast<W>(low);
+    offset = {low * axis.stride, low * axis.stride + axis.stride};
+    weight = {1 - fraction, fraction};
+    slope = {-axis.scale, axis.scale};
+  }
+
  private:
   [[gnu::always_inline]] TESSERA_HOST_DEVICE void put(std::size_t k, const GridAxis<W>& axis, std::int64_t pixel,
                                                       W its_weight, W its_slope) {
@@ -90,15 +103,6 @@ struct AxisTaps {
     slope[k] = its_slope;
   }
 };
-
-/// Calls `visit(i)` for each i below `Count`, with no loop, so that small arrays stay in registers.
-template <std::size_t Count, class Visit>
-[[gnu::always_inline]] TESSERA_HOST_DEVICE inline void unrolled(const Visit& visit) {
-  if constexpr (Count > 0) {
-    unrolled<Count - 1>(visit);
-    visit(Count - 1);
-  }
-}
 
 /// The K^N pixels that a point reads along `N` axes. Its coordinates go innermost first.
 template <class W, std::size_t N, std::size_t K>
@@ -112,21 +116,20 @@ struct PointTaps {
 
   template <class T>
   [[gnu::always_inline]] TESSERA_HOST_DEVICE void set(const std::array<GridAxis<W>, N>& axes, const T* coordinates) {
-    unrolled<N>([&](std::size_t axis) { along[axis].set(axes[axis], widen(coordinates[axis])); });
-    std::int64_t signs = 0;
-    unrolled<count>([&](std::size_t tap) {
-      std::int64_t sum = 0, sign = 0;
-      W product = 1;
+    if constexpr (K == 2) {
+      std::array<W, N> at;
+      bool interior = true;
       unrolled<N>([&](std::size_t axis) {
-        sum += along[axis].offset[digit(tap, axis)];
-        sign |= along[axis].offset[digit(tap, axis)];
-        product *= along[axis].weight[digit(tap, axis)];
+        at[axis] = (widen(coordinates[axis]) + 1) * axes[axis].scale + axes[axis].edge;
+        interior = interior && axes[axis].is_interior(at[axis]);
       });
-      offset[tap] = sign < 0 ? -1 : sum;
-      weight[tap] = product;
-      signs |= sign;
-    });
-    inside = signs >= 0;
+      if (interior) [[likely]] {
+        unrolled<N>([&](std::size_t axis) { along[axis].set_interior(axes[axis], at[axis]); });
+        return combine(true);
+      }
+    }
+    unrolled<N>([&](std::size_t axis) { along[axis].set(axes[axis], widen(coordinates[axis])); });
+    combine(false);
   }
 
   /// The derivative of a sample by a coordinate, if the pixels have these `values`.
@@ -143,6 +146,23 @@ struct PointTaps {
   }
 
  private:
+  [[gnu::always_inline]] TESSERA_HOST_DEVICE void combine(bool interior) {
+    std::int64_t signs = 0;
+    unrolled<count>([&](std::size_t tap) {
+      std::int64_t sum = 0, sign = 0;
+      W product = 1;
+      unrolled<N>([&](std::size_t axis) {
+        sum += along[axis].offset[digit(tap, axis)];
+        sign |= interior ? 0 : along[axis].offset[digit(tap, axis)];
+        product *= along[axis].weight[digit(tap, axis)];
+      });
+      offset[tap] = sign < 0 ? -1 : sum;
+      weight[tap] = product;
+      signs |= sign;
+    });
+    inside = signs >= 0;
+  }
+
   /// Which of an axis's pixels a tap is.
   TESSERA_HOST_DEVICE static std::size_t digit(std::size_t tap, std::size_t axis) {
     return (axis == 0 ? tap : (axis == 1 ? tap / K : tap / (K * K))) % K;

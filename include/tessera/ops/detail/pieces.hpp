@@ -53,12 +53,6 @@ class Pieces {
     return found;
   }
 
-  [[nodiscard]] std::int64_t count() const {
-    std::int64_t sum = 0;
-    for (const Piece& piece : list_) sum += piece.from.shape.product();
-    return sum;
-  }
-
   static View<const void*> read(const Array& source, const Piece& piece) {
     Box first = piece.from;
     Dims strides = source.strides;
@@ -68,15 +62,6 @@ class Pieces {
       strides[axis] = -strides[axis];
     }
     return {source.data_at(first), strides};
-  }
-
-  /// Calls `visit(piece, view)` with each piece's place in a message.
-  template <class Visit>
-  void for_each_in(void* message, const Layout& layout, const Visit& visit) const {
-    for (const Piece& piece : list_) {
-      visit(piece, View<void*>{message, dense_strides(piece.from.shape, *layout.order)});
-      message = layout.elements->advance(message, piece.from.shape.product());
-    }
   }
 
   template <class = OnDemand>
@@ -96,12 +81,12 @@ class Pieces {
     for (std::size_t peer = 0; peer < group.size(); ++peer) {
       if (peer == group.self) continue;
       const Pieces sent = between(source.box, box_of(target, peer));
-      void* message = buffer_for(sent.count());
-      sent.for_each_in(message, target.layout, [&](const Piece& piece, const View<void*>& packed) {
+      void* message = buffer_for(element_count(sent.list_));
+      for_each_packed(sent.list_, message, target.layout, [&](const Piece& piece, const View<void*>& packed) {
         elements.copy(piece.from.shape, packed, read(source, piece));
       });
-      const std::int64_t expected = between(box_of(source, peer), target.box).count();
-      transfers[peer] = {message, sent.count(), buffer_for(expected), expected};
+      const std::int64_t expected = element_count(between(box_of(source, peer), target.box).list_);
+      transfers[peer] = {message, element_count(sent.list_), buffer_for(expected), expected};
     }
 
     Call call = conversion_call(Collective::exchange, op_, source.layout, target.distribution());
@@ -111,11 +96,11 @@ class Pieces {
 
     for (std::size_t peer = 0; peer < group.size(); ++peer) {
       if (peer == group.self) continue;
-      between(box_of(source, peer), target.box)
-          .for_each_in(transfers[peer].receive, target.layout, [&](const Piece& piece, const View<void*>& packed) {
-            elements.copy(piece.from.shape, {target.data_at(piece.landing()), target.strides},
-                          {packed.first, packed.strides});
-          });
+      for_each_packed(between(box_of(source, peer), target.box).list_, transfers[peer].receive, target.layout,
+                      [&](const Piece& piece, const View<void*>& packed) {
+                        elements.copy(piece.from.shape, {target.data_at(piece.landing()), target.strides},
+                                      {packed.first, packed.strides});
+                      });
     }
   }
 

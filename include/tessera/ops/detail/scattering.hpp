@@ -1,9 +1,11 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 
+#include <tessera/device/cpu/loops/prefetch.hpp>
 #include <tessera/ops/detail/sorting.hpp>
 #include <tessera/tensor/op.hpp>
 
@@ -82,39 +84,98 @@ struct TakeBackStep {
   }
 };
 
-/// A call goes along `width` neighbouring lines.
+/// A call goes along one line.
 template <class Step, bool ByVector>
-struct ScatterLines {
-  static constexpr std::int64_t lanes = 16;
+struct ScatterLine {
   Step step;
   Destinations<ByVector> where;
-  std::int64_t width;
 
   TESSERA_HOST_DEVICE void operator()(std::int64_t call) const {
-    const Destinations<ByVector> own = where;  // Copies, which the stores cannot alias.
-    const Step each = step;
-    const std::int64_t bundles = ceil_div(own.inner, width), outer = call / bundles, begin = call % bundles * width;
-    const std::int64_t count = own.inner - begin < width ? own.inner - begin : width;
-    const std::int64_t to = own.target(outer, 0, begin), from = own.source(outer, 0, begin);
-    const std::int64_t* index = own.index + own.in_index(outer, 0, begin);
-    const std::int64_t first = Step::runs_backward ? own.length - 1 : 0, next = Step::runs_backward ? -1 : 1;
-    if (own.inner == 1) {
-      for (std::int64_t n = 0, i = first; n < own.length; ++n, i += next)
-        if (const std::int64_t at = index[i]; own.holds(at)) each.template run<1>(to + at, from + i);
-      return;
+    const std::int64_t outer = call / where.inner, j = call % where.inner;
+    for (std::int64_t n = 0; n < where.length; ++n) {
+      const std::int64_t i = Step::runs_backward ? where.length - 1 - n : n,
+                         at = where.index[where.in_index(outer, i, j)];
+      if (where.holds(at)) step.template run<1>(where.target(outer, at, j), where.source(outer, i, j));
     }
-    for (std::int64_t n = 0, i = first; n < own.length; ++n, i += next) {
-      std::int64_t j = 0;
-      if constexpr (ByVector) {
-        const std::int64_t at = index[i];
-        if (!own.holds(at)) continue;
-        for (; j + lanes <= count; j += lanes)
-          each.template run<lanes>(to + at * own.inner + j, from + i * own.inner + j);
+  }
+};
+
+/// On the host, a call goes along one of `bundles` of neighbouring lines. `ByVector`, whole slices move at once, so it
+/// takes those that go to one of as many parts of the target. It sets `missed` if an index is not held.
+template <class Step, bool ByVector>
+struct ScatterBundle {
+  static constexpr std::int64_t lanes = 4;
+  static constexpr std::int64_t next = Step::runs_backward ? -1 : 1;
+  Step step;
+  Destinations<ByVector> where;
+  std::atomic<bool>* missed;
+  std::int64_t bundles = ceil_div(where.inner, ByVector ? 128 : 256);
+
+  [[gnu::noinline]] void operator()(std::int64_t call) const {
+    const std::int64_t outer = call / bundles, bundle = call % bundles;
+    bool all_held = true;
+    if (where.inner == 1) {
+      all_held = along_line(step, where, outer);
+    } else if constexpr (ByVector) {
+      all_held = by_slices(step, where, outer, balanced_part(where.held, bundles, bundle));
+    } else {
+      all_held = across_lines(step, where, outer, balanced_part({0, where.inner}, bundles, bundle));
+    }
+    if (!all_held) missed->store(true, std::memory_order_relaxed);
+  }
+
+ private:
+  // These take copies, which the stores cannot alias.
+
+  static bool along_line(const Step each, const Destinations<ByVector> own, std::int64_t outer) {
+    const std::int64_t to = own.target(outer, 0, 0), from = own.source(outer, 0, 0), places = own.held.size();
+    const std::int64_t* index = own.index + own.in_index(outer, 0, 0);
+    bool all_held = true;
+    const auto put = [&](std::int64_t i) {
+      if (const std::int64_t at = index[i]; own.holds(at)) [[likely]] {
+        each.template run<1>(to + at, from + i);
+      } else {
+        all_held = false;
       }
-      for (; j < count; ++j)
-        if (const std::int64_t at = index[ByVector ? i : i * own.inner + j]; own.holds(at))
-          each.template run<1>(to + at * own.inner + j, from + i * own.inner + j);
+    };
+    std::int64_t i = Step::runs_backward ? own.length - 1 : 0, left = own.length;
+    for (; left >= 4; left -= 4, i += 4 * next) {
+      // The next line's places are met in no order that the processor could foresee.
+      if (i < places) prefetch<2>(each.target, to + own.held.end + i);
+      put(i), put(i + next), put(i + 2 * next), put(i + 3 * next);
     }
+    for (; left > 0; --left, i += next) put(i);
+    return all_held;
+  }
+
+  static bool by_slices(const Step each, const Destinations<ByVector> own, std::int64_t outer, Range places) {
+    bool all_held = true;
+    for (std::int64_t left = own.length, i = Step::runs_backward ? left - 1 : 0; left > 0; --left, i += next) {
+      const std::int64_t at = own.index[i];
+      all_held &= own.holds(at);
+      if (at < places.begin || at >= places.end) continue;
+      const std::int64_t to = own.target(outer, at, 0), from = own.source(outer, i, 0);
+      std::int64_t j = 0;
+      for (; j + lanes <= own.inner; j += lanes) each.template run<lanes>(to + j, from + j);
+      for (; j < own.inner; ++j) each.template run<1>(to + j, from + j);
+    }
+    return all_held;
+  }
+
+  static bool across_lines(const Step each, const Destinations<ByVector> own, std::int64_t outer, Range lines) {
+    const std::int64_t to = own.target(outer, 0, 0);
+    bool all_held = true;
+    for (std::int64_t left = own.length, i = Step::runs_backward ? left - 1 : 0; left > 0; --left, i += next) {
+      const std::int64_t from = own.source(outer, i, 0);
+      for (std::int64_t j = lines.begin; j < lines.end; ++j) {
+        if (const std::int64_t at = own.index[from + j]; own.holds(at)) [[likely]] {
+          each.template run<1>(to + at * own.inner + j, from + j);
+        } else {
+          all_held = false;
+        }
+      }
+    }
+    return all_held;
   }
 };
 
@@ -146,36 +207,49 @@ struct ScatterSorted {
   }
 };
 
-/// Runs `step` by one loop for each line. `target` and `source` give only the shapes.
+/// Runs `step` by one loop for each line. `target` and `source` give only the shapes. True means that the host has
+/// seen every index to be one that this rank holds.
 template <class Step, class X, class Index>
-void scatter_in_order(const Step& step, const X& target, const X& source, const Index& index, int axis) {
+bool scatter_in_order(const Step& step, const X& target, const X& source, const Index& index, int axis) {
   using D = typename X::Device;
-  if (source.size() == 0) return;
-  const Destinations<Index::axes == 1> where(index.data(), target, source, axis);
-  const std::int64_t width = loops_freely<D> ? (where.inner < 256 ? where.inner : 256) : 1;
-  D::for_each(source.size() / where.length / where.inner * ceil_div(where.inner, width), ScatterLines < Step,
-              Index::axes == 1 > {step, where, width}, where.length * width);
+  constexpr bool by_vector = Index::axes == 1;
+  if (source.size() == 0) return false;
+  const Destinations<by_vector> where(index.data(), target, source, axis);
+  const std::int64_t lines = source.size() / where.length;
+  if constexpr (loops_freely<D>) {
+    std::atomic<bool> missed = false;
+    const ScatterBundle<Step, by_vector> kernel{step, where, &missed};
+    D::for_each(lines / where.inner * kernel.bundles, kernel, where.length * where.inner / kernel.bundles);
+    return !missed;
+  } else {
+    D::for_each(lines, ScatterLine<Step, by_vector>{step, where}, where.length);
+    return false;
+  }
 }
 
 /// The same for lines of any length. The sorted way also rounds a sum of 16-bit values only once.
 template <class Step, class X, class Index>
-void scatter_by(const Step& step, const X& target, const X& source, const Index& index, int axis) {
+bool scatter_by(const Step& step, const X& target, const X& source, const Index& index, int axis) {
   using D = typename X::Device;
+  constexpr bool by_vector = Index::axes == 1;
   if constexpr (loops_freely<D> && !(Step::adds && Narrow<typename X::Dtype>)) {
-    scatter_in_order(step, target, source, index, axis);
-  } else if (source.size() > 0) {
+    return scatter_in_order(step, target, source, index, axis);
+  } else {
+    if (source.size() == 0) return false;
     Index order = Index::empty(index.shape());
-    sort_positions(order, index, Index::axes == 1 ? 0 : axis, false);
-    D::for_each(source.size(), ScatterSorted < Step,
-                Index::axes == 1 > {step, {index.data(), target, source, axis}, order.data()});
+    sort_positions(order, index, by_vector ? 0 : axis, false);
+    D::for_each(source.size(),
+                ScatterSorted<Step, by_vector>{step, {index.data(), target, source, axis}, order.data()});
+    return false;
   }
 }
 
-/// Puts or adds the elements of `source` where `index` says along `axis` of `y`, if this rank holds that place.
+/// Puts or adds the elements of `source` where `index` says along `axis` of `y`, if this rank holds that place. It
+/// returns what `scatter_in_order` does.
 template <bool Adds, class X, class Index>
-void scatter_into(X& y, const X& source, const Index& index, int axis) {
+bool scatter_into(X& y, const X& source, const Index& index, int axis) {
   using T = typename X::Dtype;
-  scatter_by(PutStep<T, T, Adds>{y.data(), source.data()}, y, source, index, axis);
+  return scatter_by(PutStep<T, T, Adds>{y.data(), source.data()}, y, source, index, axis);
 }
 
 /// The gradients after `scatter_into<false>`. `dx` may be a shard by itself, since `dy` says where it lies.

@@ -4,6 +4,7 @@
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/device/cpu/loops/pack.hpp>
+#include <tessera/device/cpu/loops/prefetch.hpp>
 #include <tessera/device/loops/vector.hpp>
 
 // Moves some tokens of one head between a tensor and a thread's working memory, which is never 16-bit.
@@ -30,12 +31,18 @@ struct TokenCopy {
 };
 
 struct CopyTokens {
+  static constexpr std::int64_t rows_ahead = 16;
+
   template <int Bytes, class To, class From>
   [[gnu::always_inline]] static void run(const TokenCopy<To, From>& given) {
     constexpr int lanes = Bytes / sizeof(Wide<To>);
     const TokenCopy<To, From> copy = given;
     for (std::int64_t row = 0; row < copy.rows; ++row) {
       const Wide<To> factor = copy.factors != nullptr ? copy.factors[row] : copy.factor;
+      // A head's rows are short and far apart, which the processor's own prefetcher does not follow.
+      for (std::int64_t j = 0; j < copy.depth; j += 16)
+        prefetch(copy.from[row], rows_ahead * copy.from.stride + j),
+            prefetch(copy.to[row], rows_ahead * copy.to.stride + j);
       Vector<Wide<To>, Bytes> x, factors;
       fill_lanes(factors, factor);
       std::int64_t j = 0;

@@ -235,7 +235,9 @@ struct SumChannels {
     std::int64_t upcoming = at + prefetch_distance + (Planar ? 0 : joint_rows * stride + (joint_rows - 1) * c);
     for (; steps > 0; --steps, at += stride, upcoming += N * std::ssize(chains))
       (chains[Index].add(op, lanes<N, Planar, Index>(at, c, upcoming)), ...);
-    (chains[Index].template add_to<Planar>(sums + c + (Planar ? 0 : Index * N), products + c + (Planar ? 0 : Index * N)), ...);
+    (chains[Index].template add_to<Planar>(sums + c + (Planar ? 0 : Index * N),
+                                           products + c + (Planar ? 0 : Index * N)),
+     ...);
   }
 };
 

@@ -115,7 +115,8 @@ class DirectConvolution {
   }
 
   [[nodiscard]] List<Tranche> output_tranches() const {
-    return plan_tranches(x_, y_, w_.size(), [&](std::size_t axis, Range outputs) { return inputs_of(window_[axis], outputs); });
+    return plan_tranches(x_, y_, w_.size(),
+                         [&](std::size_t axis, Range outputs) { return inputs_of(window_[axis], outputs); });
   }
 
   /// Where `images` start in an array with that layout.
@@ -149,7 +150,10 @@ class DirectConvolution {
   [[nodiscard]] Matrix<U> outputs(U* y, const Tranche& tranche) const {
     Lattice pixels{};
     for (std::size_t i = 0; i < 3; ++i) pixels[i] = {tranche.positions[i].begin, tranche.positions[i].size(), 1};
-    return {y + start(y_, tranche.images) + y_.start(pixels), y_.with_batch(tranche.images.size()).pixels(pixels), {outs_, 1}, outs_};
+    return {y + start(y_, tranche.images) + y_.start(pixels),
+            y_.with_batch(tranche.images.size()).pixels(pixels),
+            {outs_, 1},
+            outs_};
   }
 
   void backward_phase(const std::array<Phase, 3>& phases, const PaddedImages<T>& dy, const T* w, const Output<T>& dx,
@@ -164,7 +168,10 @@ class DirectConvolution {
     }
     correlate({.a = {dy.at(patch), dy.layout().pixels(corners), dy.layout().patch(patch, {outs_, 1}), outs_},
                .b = {w + w_.start(taps), w_.patch(taps, {outs_, w_.image_size()}), {ins_, 1}, outs_ * w_.image_size()},
-               .c = {dx.sums() + start(x_, images) + x_.start(inputs), x_.with_batch(images.size()).pixels(inputs), {ins_, 1}, ins_},
+               .c = {dx.sums() + start(x_, images) + x_.start(inputs),
+                     x_.with_batch(images.size()).pixels(inputs),
+                     {ins_, 1},
+                     ins_},
                .groups = groups_,
                .accumulate = dx.accumulates(),
                .output = dx.if_unfinished()});

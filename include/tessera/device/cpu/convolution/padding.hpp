@@ -99,8 +99,8 @@ struct Tranche {
     pixels *= whole[axis].size(), inner_pixels *= inner.size();
   }
   // A strided layer's input gradient is written in several passes, which the runs keep in the cache as well.
-  const bool copy_is_dear = read.size() > std::max<std::int64_t>(64 * weights, 1 << 19) &&
-                            2 * read.image_size() > pixels * read.channels;
+  const bool copy_is_dear =
+      read.size() > std::max<std::int64_t>(64 * weights, 1 << 19) && 2 * read.image_size() > pixels * read.channels;
   if (inner_pixels == pixels || (copy_is_dear && 2 * inner_pixels > pixels)) {
     add({0, read.batch}, middle);
     for (std::size_t axis = 3; axis-- > 0; middle[axis] = whole[axis]) {

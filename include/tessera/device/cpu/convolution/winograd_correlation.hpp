@@ -52,7 +52,9 @@ class Correlation {
   }
 
   /// Whether that is so for a result of `image`.
-  [[nodiscard]] bool is_spoiled(std::int64_t image) const { return any_extreme({image * planes_, (image + 1) * planes_}); }
+  [[nodiscard]] bool is_spoiled(std::int64_t image) const {
+    return any_extreme({image * planes_, (image + 1) * planes_});
+  }
 
  private:
   static constexpr std::int64_t staged_ins = 32;

@@ -50,8 +50,8 @@ class Tiling {
   }
 
   /// Writes `channels` of `tiles` of y, with `bias` unless it is null. `extreme` has a flag for each plane of pixels.
-  void restore_output(const Spectra<W>& from, const W* bias, Range tiles, Range channels, const Output<T>& y, int thread,
-                      std::atomic<bool>* extreme) const {
+  void restore_output(const Spectra<W>& from, const W* bias, Range tiles, Range channels, const Output<T>& y,
+                      int thread, std::atomic<bool>* extreme) const {
     W* const spare = spare_.data() + thread * tile * tile * output_.channels;
     const std::int64_t line = tile * output_.channels;
     for (std::int64_t index = tiles.begin; index < tiles.end; ++index) {

@@ -72,7 +72,8 @@ class WeightGradient {
             lookahead);
       }
       W* const gradient = part == 0 ? dw.sums() : others.data() + (part - 1) * size;
-      for (std::int64_t out = 0; out < outs_; ++out) restore(sums[part].from(out, 0), ins_, gradient + out * taps * ins_);
+      for (std::int64_t out = 0; out < outs_; ++out)
+        restore(sums[part].from(out, 0), ins_, gradient + out * taps * ins_);
     });
     parallel_for(size, ceil_div(1 << 15, parts), [&](Range range) {
       W* const total = dw.sums() + range.begin;
@@ -108,7 +109,8 @@ class WeightGradient {
       const Range outs = piece({0, outs_}, task % row_blocks * rows, rows);
       const Range ins = piece({0, ins_}, task / row_blocks * columns, columns);
       Lookahead lookahead(Simd::bytes());
-      lookahead.add<T>({dw.result_at(dw.sums()), {outs_ * taps, ins_}, {ins_, 1}}, 0, {outs.begin * taps, outs.end * taps}, ins);
+      lookahead.add<T>({dw.result_at(dw.sums()), {outs_ * taps, ins_}, {ins_, 1}}, 0,
+                       {outs.begin * taps, outs.end * taps}, ins);
       multiply_points<Simd, W>(
           {gradients[0], inputs[0].from(0, ins.begin), sums[thread], outs, {0, tiles_}, ins.size(), true}, lookahead);
       for (std::int64_t out = outs.begin; out < outs.end; ++out) {

@@ -152,10 +152,12 @@ class Blocking {
                     .bias = bias ? bias + channel : nullptr,
                     .accumulate = accumulate || block.depth.begin != part_.depth.begin,
                     .upcoming = look_ahead(group, rows, block, next)};
-      supply_a(work, {a.data + group * a.group_stride, a_rows_.data(), a_columns_.data(), rows.size(), depth}, rows, block.depth);
+      supply_a(work, {a.data + group * a.group_stride, a_rows_.data(), a_columns_.data(), rows.size(), depth}, rows,
+               block.depth);
       if (row_sums != nullptr && block.columns.begin == 0) sum_packed_rows(rows, block.depth);
       Simd::template run<MultiplyBlock>(work);
-      if (finishes) output->finish({rows.size(), {channel, channel + columns}, work.c, work.c_rows, home, c_rows_.data()});
+      if (finishes)
+        output->finish({rows.size(), {channel, channel + columns}, work.c, work.c_rows, home, c_rows_.data()});
     }
   }
 

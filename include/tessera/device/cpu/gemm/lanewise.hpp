@@ -18,8 +18,8 @@
 
 namespace tessera::detail::tiled {
 
-/// The products of a convolution whose groups have as many inputs as outputs, and too few to fill a tile. The groups lie
-/// side by side in memory, so each lane of a vector takes a channel.
+/// The products of a convolution whose groups have as many inputs as outputs, and too few to fill a tile. The groups
+/// lie side by side in memory, so each lane of a vector takes a channel.
 template <class T>
 class Lanewise {
   using W = Wide<T>;
@@ -83,14 +83,19 @@ class Lanewise {
         a.rows.offsets(rows, a_rows.data());
         c.rows.offsets(rows, c_rows.data());
         const bool stays = output != nullptr && !accumulate;
-        const LaneBlock<T> block{rows.size(),     channels.size(),
-                                 product.depth(), a.data + first,
-                                 a_rows.data(),   taps.data(),
+        const LaneBlock<T> block{rows.size(),
+                                 channels.size(),
+                                 product.depth(),
+                                 a.data + first,
+                                 a_rows.data(),
+                                 taps.data(),
                                  weights.read_only(),
                                  stays ? workspace : c.data + first,
                                  stays ? own_rows.data() : c_rows.data(),
                                  bias != nullptr ? bias + first : nullptr,
-                                 accumulate, a.rows.step(), stays ? 0 : c.rows.step()};
+                                 accumulate,
+                                 a.rows.step(),
+                                 stays ? 0 : c.rows.step()};
         run_streaming<InLanes<CorrelateLanes>>(block, size);
         if (output != nullptr)
           output->finish({rows.size(), channels, block.c, block.c_rows, c.data + first, c_rows.data()});
@@ -114,7 +119,8 @@ class Lanewise {
         b.rows.offsets(pixels, b_pixels.data());
         run_streaming<InLanes<SumLanes>>(
             LaneSums<T>{pixels.size(), channels.size(), product.rows(), a.data + first, a_pixels.data(), taps.data(),
-                        b.data + first, b_pixels.data(), sums, max_channels, max_rows * a.columns.step(), max_rows * b.rows.step()},
+                        b.data + first, b_pixels.data(), sums, max_channels, max_rows * a.columns.step(),
+                        max_rows * b.rows.step()},
             size);
       }
       for (std::int64_t row = 0; row < product.rows(); ++row) {

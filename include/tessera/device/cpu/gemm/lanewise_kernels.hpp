@@ -99,7 +99,8 @@ struct CorrelateLanes {
     const std::int64_t a_ahead = furthest + rows_ahead * block.a_step;
     for (std::int64_t j = channels.begin; j < channels.end; j += Lanes) {
       Pack<Wide<T>, Lanes> totals[sizeof...(R)] = {}, term;
-      if (j % cache_line<Wide<T>> == 0) ((prefetch(a[R], a_ahead + j), prefetch(c[R], rows_ahead * block.c_step + j)), ...);
+      if (j % cache_line<Wide<T>> == 0)
+        ((prefetch(a[R], a_ahead + j), prefetch(c[R], rows_ahead * block.c_step + j)), ...);
       if constexpr (Size == 8) {
         add_flips<Lanes, Size>(totals, block, a, j, 4, rows);
         ((flip_lanes<4>(term, totals[R], std::make_index_sequence<Lanes>{}), totals[R] = term), ...);
@@ -120,7 +121,8 @@ struct CorrelateLanes {
                                                const std::array<const T*, sizeof...(R)>& a, std::int64_t j,
                                                std::int64_t flip, std::index_sequence<R...> /*rows*/) {
     V x[sizeof...(R)], by_1[sizeof...(R)] = {}, by_2[sizeof...(R)] = {}, by_3[sizeof...(R)] = {}, factor;
-    const Wide<T>* weight = block.weights.data + j / lane_panel * block.weights.stride + j % lane_panel + flip * lane_panel;
+    const Wide<T>* weight =
+        block.weights.data + j / lane_panel * block.weights.stride + j % lane_panel + flip * lane_panel;
     for (std::int64_t k = 0; k < block.depth; k += Size, weight += Size * lane_panel) {
       const std::int64_t offset = opaque(block.taps[k] + j);
       (load_wide<Lanes>(x[R], a[R] + offset), ...);
@@ -140,8 +142,8 @@ struct CorrelateLanes {
   }
 };
 
-/// `c[(k + flip) * stride + j]` gains `a[a_pixels[p] + taps[k] + j] * b[b_pixels[p] + (j ^ flip)]` for each pixel p, where
-/// k is a multiple of the size, below `rows`.
+/// `c[(k + flip) * stride + j]` gains `a[a_pixels[p] + taps[k] + j] * b[b_pixels[p] + (j ^ flip)]` for each pixel p,
+/// where k is a multiple of the size, below `rows`.
 template <class T>
 struct LaneSums {
   std::int64_t pixels;
@@ -178,10 +180,12 @@ struct SumLanes {
     using V = Pack<Wide<T>, Lanes>;
     constexpr std::size_t count = sizeof...(K);
     constexpr std::make_index_sequence<Lanes> lanes;
-    const std::array a{opaque(block.a + block.taps[std::min(first + std::int64_t{K} * Size, block.rows - Size)] + j)...};
+    const std::array a{
+        opaque(block.a + block.taps[std::min(first + std::int64_t{K} * Size, block.rows - Size)] + j)...};
     V by_0[count] = {}, by_1[count] = {}, by_2[count] = {}, by_3[count] = {}, x[count], factor;
     for (std::int64_t p = 0; p < block.pixels; ++p) {
-      if (Flip == 0) prefetch(a.back(), block.a_pixels[p] + block.a_ahead), prefetch(block.b, block.b_pixels[p] + j + block.b_ahead);
+      if (Flip == 0)
+        prefetch(a.back(), block.a_pixels[p] + block.a_ahead), prefetch(block.b, block.b_pixels[p] + j + block.b_ahead);
       load_wide<Lanes>(factor, block.b + block.b_pixels[p] + j);
       if constexpr (Size == 1) {
         ((load_wide<Lanes>(x[K], a[K] + block.a_pixels[p]), by_0[K] += x[K] * factor), ...);

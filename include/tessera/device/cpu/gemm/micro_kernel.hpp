@@ -133,8 +133,8 @@ class Tile<T, Bytes, Rows, Vectors, std::index_sequence<I...>> {
     }
   }
 
-  /// A narrow tile is bound by its loads, one for each product. So it loads two steps of a row at once, and sums them in
-  /// neighbouring lanes.
+  /// A narrow tile is bound by its loads, one for each product. So it loads two steps of a row at once, and sums them
+  /// in neighbouring lanes.
   [[gnu::always_inline]] void take_pairs(const Block<T>& block, const std::array<const T*, Rows>& a, std::int64_t& k,
                                          const T*& b) {
     Vector<T, Bytes> others[Rows] = {}, first, second;  // NOLINT(*-avoid-c-arrays): as for `sums_`.

@@ -109,10 +109,9 @@ void multiply(const Product<T>& product) {
     safe.a = {nullptr, {product.rows(), 0}, {0, 0}};
     safe.b = {nullptr, {0, 0}, {product.columns(), 0}};
   }
-  multiply_in_parts(safe, {&Blocks::multiply,
-                           &Blocks::help,
-                           Blocks::workspace,
-                           {1, quad, panel_width<Wide<T>>(Simd::bytes()), line}});
+  multiply_in_parts(
+      safe,
+      {&Blocks::multiply, &Blocks::help, Blocks::workspace, {1, quad, panel_width<Wide<T>>(Simd::bytes()), line}});
 }
 
 /// Has `compute` find the transpose of `product`, b' x a', which reads `b` in place and packs `a`.

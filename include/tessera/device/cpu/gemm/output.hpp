@@ -37,7 +37,8 @@ class Output {
   /// The addend may be `result` itself, if that is all the epilogue has.
   Output(T* result, std::int64_t count, const Epilogue<T>& epilogue) : Output(result, count) {
     epilogue_ = epilogue;
-    if (epilogue.affine.scale != nullptr || (epilogue.addend != nullptr && !adds()) || epilogue.relu) finish_ = &finish_block;
+    if (epilogue.affine.scale != nullptr || (epilogue.addend != nullptr && !adds()) || epilogue.relu)
+      finish_ = &finish_block;
   }
 
   /// Lies like the result, and is the result unless that has 16 bits. Then only incomplete sums need be stored here.

@@ -125,7 +125,7 @@ struct Avx512Bf16 {
 };
 
 struct Amx {
-  static void configure(const TileShapes& shapes) { asm volatile("ldtilecfg %X0" : : "m"(shapes)); }
+  static void configure(const TileShapes& shapes) { asm volatile("ldtilecfg {(%0)|[%0]}" : : "r"(&shapes) : "memory"); }
   static void release() { asm volatile("tilerelease"); }
 
   template <int Tile>

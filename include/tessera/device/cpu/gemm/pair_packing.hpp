@@ -11,7 +11,8 @@
 #include <tessera/device/cpu/gemm/panels.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
 
-// Packs `BFloat16` factors as pairs of neighbours in depth, each in the bits of a `float`. Zeros follow the last element.
+// Packs `BFloat16` factors as pairs of neighbours in depth, each in the bits of a `float`. Zeros follow the last
+// element.
 
 namespace tessera::detail::tiled {
 

@@ -63,7 +63,8 @@ void copy_squares(Source<T> from, std::int64_t rows, std::int64_t columns, Panel
       const T* in = from.data + from.column_offsets[j];
       __builtin_prefetch(in + ahead[static_cast<std::size_t>(j) / quad % quad]);
       Quad<Wide<T>> a, b, c, d;
-      load_wide<quad>(a, in + row0), load_wide<quad>(b, in + row1), load_wide<quad>(c, in + row2), load_wide<quad>(d, in + row3);
+      load_wide<quad>(a, in + row0), load_wide<quad>(b, in + row1), load_wide<quad>(c, in + row2),
+          load_wide<quad>(d, in + row3);
       Wide<T>* out = panel + lane;
       store(out, a), store(out + to.width, b), store(out + 2 * to.width, c), store(out + 3 * to.width, d);
       lane += quad;
@@ -85,7 +86,8 @@ void transpose_squares(Source<T> from, std::int64_t rows, std::int64_t columns, 
       const T* in = from.data + from.row_offsets[i];
       __builtin_prefetch(in + ahead[static_cast<std::size_t>(i) / quad % quad]);
       V a, b, c, d;
-      load_wide<quad>(a, in + column0), load_wide<quad>(b, in + column1), load_wide<quad>(c, in + column2), load_wide<quad>(d, in + column3);
+      load_wide<quad>(a, in + column0), load_wide<quad>(b, in + column1), load_wide<quad>(c, in + column2),
+          load_wide<quad>(d, in + column3);
       const V ab01 = __builtin_shufflevector(a, b, 0, 4, 1, 5), ab23 = __builtin_shufflevector(a, b, 2, 6, 3, 7);
       const V cd01 = __builtin_shufflevector(c, d, 0, 4, 1, 5), cd23 = __builtin_shufflevector(c, d, 2, 6, 3, 7);
       store(out, __builtin_shufflevector(ab01, cd01, 0, 1, 4, 5));
@@ -129,7 +131,8 @@ struct WidenRows {
         const std::int64_t count = std::min(end, from.columns) - k;
         if (runs.step == 1 && count >= lanes) {
           Vector<float, Bytes> wide;
-          for (std::int64_t j = 0; j < count - lanes; j += lanes) load_wide<lanes>(wide, in + j), store(to + k + j, wide);
+          for (std::int64_t j = 0; j < count - lanes; j += lanes)
+            load_wide<lanes>(wide, in + j), store(to + k + j, wide);
           load_wide<lanes>(wide, in + count - lanes), store(to + k + count - lanes, wide);
         } else {
           for (std::int64_t j = 0; j < count; ++j) to[k + j] = widen(in[j * runs.step]);

@@ -136,8 +136,8 @@ struct Product {
   Matrix<Wide<T>> c;
   const Wide<T>* bias = nullptr;
   std::int64_t groups = 1;
-  bool accumulate = false;     ///< Adds to `c`, with no bias.
-  double* row_sums = nullptr;  ///< Receives the sum of each row of `a`, unless it is null. For one group only.
+  bool accumulate = false;            ///< Adds to `c`, with no bias.
+  double* row_sums = nullptr;         ///< Receives the sum of each row of `a`, unless it is null. For one group only.
   const Output<T>* output = nullptr;  ///< If given, `c` lies in its sums, and it finishes them.
 
   [[nodiscard]] std::int64_t rows() const { return a.rows.size(); }

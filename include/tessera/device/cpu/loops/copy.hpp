@@ -27,7 +27,7 @@ class StridedCopy {
   [[gnu::noinline]] static void run(const Dims& shape, void* to, const Dims& to_strides, const void* from,
                                     const Dims& from_strides) {
     if (shape.product() == 0) return;
-    const LoopNest nest(shape, {&to_strides, &from_strides}, 0);
+    const LoopNest nest(shape, {&to_strides, &from_strides}, 0, /*short_row=*/4);
     const std::span<const Loop> loops = nest.loops();
     const Loop row = loops[0];
     std::size_t across = 1;
@@ -96,7 +96,8 @@ class StridedCopy {
           std::memmove(to, from, static_cast<std::size_t>(count) * Size);
           continue;
         }
-        prefetch(from, 8 * plane.column.steps[1]);
+        for (std::int64_t j = 0; j < count; j += 4 * lanes)
+          prefetch(from, 16 * plane.column.steps[1] + j), prefetch(to, 16 * plane.column.steps[0] + j);
         for (; i + lanes <= count; i += lanes) load(values, from + i), store(to + i, values);
       } else if (to_step == 1 && from_step == 0) {
         Bits value = 0;

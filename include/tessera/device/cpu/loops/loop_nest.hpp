@@ -29,8 +29,9 @@ class LoopNest {
   /// Handles `count` elements. Operand i starts at `offsets[i]` and advances by `steps[i]`.
   using Row = FunctionRef<void(const Offsets& offsets, const Offsets& steps, std::int64_t count)>;
 
-  /// Loops follow the memory order of operand `leader`.
-  [[gnu::noinline]] LoopNest(const Dims& shape, std::initializer_list<const Dims*> strides, std::size_t leader)
+  /// Loops follow the memory order of operand `leader`, but for rows of up to `short_row` elements.
+  [[gnu::noinline]] LoopNest(const Dims& shape, std::initializer_list<const Dims*> strides, std::size_t leader,
+                             std::int64_t short_row = 15)
       : size_(shape.product()) {
     for (int axis = shape.size() - 1; axis >= 0; --axis) {
       if (shape[axis] == 1) continue;
@@ -45,7 +46,7 @@ class LoopNest {
     if (depth_ == 0) loops_[depth_++] = {1, {}};
     merge_loops();
     // Rows of a few channels cost more to start than to run, so the pixels go innermost instead.
-    if (depth_ > 1 && loops_[0].extent <= 4 && loops_[1].extent >= strip) std::swap(loops_[0], loops_[1]);
+    if (depth_ > 1 && loops_[0].extent <= short_row && loops_[1].extent >= strip) std::swap(loops_[0], loops_[1]);
     if (const std::int64_t wanted = part_count(size_, grain); wanted > 1) {
       shared_ = shared_loop(wanted);
       parts_ = std::min(wanted, loops_[shared_].extent);
