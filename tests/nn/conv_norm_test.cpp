@@ -108,7 +108,7 @@ TEST_CASE("a convolution keeps no copy of what a norm can give it again, unless 
     const Images x = nn::parameter(randn<Images>(all, {2, 8, 64, 64}));
     constexpr std::size_t shard = sizeof(float) * 8 * 64 * 64;
     const auto gradient = [&](bool keeps_copy, const auto& change) {
-      conv.zero_grad();
+      conv.weight.zero_grad();
       const std::size_t before = world.memory().in_use;
       const Images y = conv(change(norm.relu(x)));
       expect((world.memory().in_use - before > shard) == keeps_copy);
