@@ -85,7 +85,39 @@ TEST_CASE("a residual with other boundaries, or of another shape, is left to the
   CHECK(refuses("the residual is [2, 4, 1, 2]", 4, 1));
 }
 
-TEST_CASE("a frozen norm after a convolution passes each gradient on" * doctest::skip(on_doubles)) {
+struct DoubledConv : Conv {
+  using nn::Conv2d<Device, float>::Conv;
+  Images operator()(const Images& x) const { return Conv::operator()(x) * 2; }
+};
+
+TEST_CASE("a layer that is derived from a convolution computes what it says" * doctest::skip(on_doubles)) {
+  on_ranks(1, [](World& world) {
+    const auto all = world.placement();
+    const Norm norm = trained_norm(all, 4);
+    const DoubledConv conv(all, 4, 4, 1);
+    const Images x = randn<Images>(all, {3, 4, 2, 2});
+    const NoGrad no_grad;
+    expect(compare(values_of(norm.relu(conv, x)), values_of(norm.relu(conv(x))), 0));
+  });
+}
+
+TEST_CASE("a leaf that is cut from a norm's result does not depend on the norm's input" * doctest::skip(on_doubles)) {
+  on_ranks(1, [](World& world) {
+    const auto all = world.placement();
+    const Norm norm(all, 4);
+    const Conv conv(all, 4, 4, 1);
+    Images x = randn<Images>(all, {3, 4, 2, 2});
+    const Images normed = norm.relu(x);
+    Images leaf = detach(normed);
+    leaf.set_requires_grad(true);
+    const Images y = conv(leaf);
+    x += 1;
+    backward(y, y);
+    expect(conv.weight.has_grad());
+  });
+}
+
+TEST_CASE("a frozen norm after a convolution passes each gradient on") {
   on_ranks(2, [](World& world) {
     const auto all = world.placement();
     const Norm norm(all, 4, {.frozen = true});

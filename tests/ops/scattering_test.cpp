@@ -73,6 +73,19 @@ TEST_CASE("scatter, scatter_add and index_add") {
                 [](X& y, const auto& all) { index_add<1>(y, zeros<Index>(all, {5}), y); }));
 }
 
+TEST_CASE("a bad index leaves the target of an in-place scatter as it was" * doctest::skip(Device::asynchronous)) {
+  on_ranks(1, [](World& world) {
+    const auto all = world.placement();
+    for (const bool records : {false, true}) {
+      X leaf = ones<X>(all, {1, 3, 1});
+      leaf.set_requires_grad(records);
+      X target = clone(leaf);
+      CHECK_THROWS_AS(scatter_<1>(target, from_values<Indices>(all, {1, 2, 1}, {0, 3}), 7), Error);
+      expect(values_of(target).data == std::vector<double>{1, 1, 1});
+    }
+  });
+}
+
 TEST_CASE("values for one place come in the order of the index") {
   on_ranks(1, [](World& world) {
     const auto all = world.placement();

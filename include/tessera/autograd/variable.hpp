@@ -91,6 +91,7 @@ using VariablePtr = Shared<Variable>;
   if (wanted != (variable.node != nullptr)) {
     variable.node = wanted ? make_node() : nullptr;
     variable.array->storage->count_outer_change();
+    variable.array->storage->set_recipe(nullptr);  // Backward stops at a leaf, short of the op that has the recipe.
   }
   if (wanted) variable.node->has_optimizer = variable.has_optimizer;
 }

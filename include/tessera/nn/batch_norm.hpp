@@ -13,6 +13,16 @@
 #include <tessera/ops/detail/folded_norm.hpp>
 #include <tessera/tensor/local.hpp>
 
+namespace tessera::detail {
+
+/// False for a derived layer, which may compute something else.
+template <class Layer, class D, class T>
+inline constexpr bool is_plain_conv = false;
+template <int N, class D, class T, class S>
+inline constexpr bool is_plain_conv<nn::Conv<N, D, T, S>, D, T> = true;
+
+}  // namespace tessera::detail
+
 namespace tessera::nn {
 
 /// With PyTorch's defaults.
@@ -98,18 +108,18 @@ class BatchNorm : public Module<D> {
   }
 
   ///@{
-  /// The three above, of `conv(x)`. In evaluation with no gradient to record, the CPU does it all in the convolution's
-  /// own pass over memory.
-  template <int N, GlobalSbp Filters, AnyTensor X>
-  auto operator()(const Conv<N, D, T, Filters>& conv, const X& x) const {
+  /// The three above, of `conv(x)` for any layer. In evaluation with no gradient to record, a `Conv` on the CPU does it
+  /// all in its own pass over memory.
+  template <std::derived_from<Module<D>> Layer, AnyTensor X>
+  auto operator()(const Layer& conv, const X& x) const {
     return run_after(conv, false, x);
   }
-  template <int N, GlobalSbp Filters, AnyTensor X>
-  auto relu(const Conv<N, D, T, Filters>& conv, const X& x) const {
+  template <std::derived_from<Module<D>> Layer, AnyTensor X>
+  auto relu(const Layer& conv, const X& x) const {
     return run_after(conv, true, x);
   }
-  template <int N, GlobalSbp Filters, AnyTensor X, AnyTensor R>
-  auto add_relu(const Conv<N, D, T, Filters>& conv, const X& x, const R& residual) const {
+  template <std::derived_from<Module<D>> Layer, AnyTensor X, AnyTensor R>
+  auto add_relu(const Layer& conv, const X& x, const R& residual) const {
     return run_after(conv, true, x, residual);
   }
   ///@}
@@ -118,9 +128,9 @@ class BatchNorm : public Module<D> {
   template <class Layer, class X, class... Residual>
   auto run_after(const Layer& conv, bool with_relu, const X& x, const Residual&... residual) const {
     using Y = decltype(conv(x));
-    constexpr bool may_fold = detail::ConvolutionHasEpilogue<D> && std::same_as<S, Everywhere> &&
-                              std::same_as<decltype(run(with_relu, conv(x), residual...)), Y> &&
-                              (std::same_as<Residual, Y> && ...);
+    constexpr bool may_fold =
+        detail::is_plain_conv<Layer, D, T> && detail::ConvolutionHasEpilogue<D> && std::same_as<S, Everywhere> &&
+        std::same_as<decltype(run(with_relu, conv(x), residual...)), Y> && (std::same_as<Residual, Y> && ...);
     if constexpr (may_fold) {
       const auto records = [](const auto&... each) { return (variable_of(each)->is_recorded() || ...); };
       if (!uses_batch() && options_.track_running_stats && !records(x, conv.weight, weight, bias, residual...)) {

@@ -46,19 +46,20 @@ class Scatter {
     return x;
   }
 
-  void forward(const OpContext& /*context*/, X& y, const X& x, const Index& index, const X& source) {
-    const bool in_place = y.data() == x.data();  // Then a bad index must be found before anything is written.
-    if (in_place) check_indices(name, index, Axis, x.global_shape());
+  void forward(const OpContext& context, X& y, const X& x, const Index& index, const X& source) {
+    // In place, a bad index must be found before anything is written. With gradients, `x` is then a copy of `y`.
+    const bool checks_first = y.data() == x.data() || context.needs_gradient();
+    if (checks_first) check_indices(name, index, Axis, x.global_shape());
     const Distribution& result = array_ptr_of(y)->distribution();
     const AxisSet shared = partial_axes(result.sbp) & broadcast_axes(array_ptr_of(x)->distribution().sbp);
     counts_target_ = shared == 0 || result.mesh->is_first_along(shared);
     if (!counts_target_) {
       zero(y);
-    } else if (!in_place) {
+    } else if (y.data() != x.data()) {
       copy_into(y, x);
     }
     const bool all_held = scatter_into<Adds>(y, source, index, Axis);
-    if (!in_place && !all_held) check_indices(name, index, Axis, x.global_shape());
+    if (!checks_first && !all_held) check_indices(name, index, Axis, x.global_shape());
     index_ = index;
   }
 
