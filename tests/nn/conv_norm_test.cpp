@@ -52,7 +52,7 @@ TEST_CASE("in evaluation a convolution applies the norm, the residual and the Re
   on_ranks({1, 4}, [](World& world) {
     const auto all = world.placement();
     const Norm norm = trained_norm(all, 10);
-    const Images x = randn<Images>(all, {3, 6, 7, 5});
+    const auto x = randn<Images>(all, {3, 6, 7, 5});
     const NoGrad no_grad;
     const Conv conv(all, 6, 10, 3, {.padding = 1, .groups = 2});
     check_like_two_ops(conv, norm, x);
@@ -95,7 +95,7 @@ TEST_CASE("a layer that is derived from a convolution computes what it says" * d
     const auto all = world.placement();
     const Norm norm = trained_norm(all, 4);
     const DoubledConv conv(all, 4, 4, 1);
-    const Images x = randn<Images>(all, {3, 4, 2, 2});
+    const auto x = randn<Images>(all, {3, 4, 2, 2});
     const NoGrad no_grad;
     expect(compare(values_of(norm.relu(conv, x)), values_of(norm.relu(conv(x))), 0));
   });
@@ -106,7 +106,7 @@ TEST_CASE("a leaf that is cut from a norm's result does not depend on the norm's
     const auto all = world.placement();
     const Norm norm(all, 4);
     const Conv conv(all, 4, 4, 1);
-    Images x = randn<Images>(all, {3, 4, 2, 2});
+    auto x = randn<Images>(all, {3, 4, 2, 2});
     const Images normed = norm.relu(x);
     Images leaf = detach(normed);
     leaf.set_requires_grad(true);
@@ -122,7 +122,7 @@ TEST_CASE("a frozen norm after a convolution passes each gradient on") {
     const auto all = world.placement();
     const Norm norm(all, 4, {.frozen = true});
     Conv conv(all, 4, 4, 1);
-    const Images x = randn<Images>(all, {3, 4, 2, 2});
+    const auto x = randn<Images>(all, {3, 4, 2, 2});
     conv.weight.set_requires_grad(false);
     expect(norm.relu(conv, x).requires_grad());  // By the bias alone.
     conv.freeze();
@@ -147,8 +147,10 @@ TEST_CASE("a convolution keeps no copy of what a norm can give it again, unless 
       backward(y, y);
       return values_of(conv.weight.grad());
     };
-    expect(compare(gradient(false, [](Images y) { return y; }), gradient(true, [](Images y) { return clone(y); }), 0));
-    expect(compare(gradient(true, [](Images y) { return y += 1; }), gradient(true, [](Images y) { return y + 1; }), 0));
+    expect(compare(gradient(false, [](Images y) { return y; }),
+                   gradient(true, [](const Images& y) { return clone(y); }), 0));
+    expect(compare(gradient(true, [](Images y) { return y += 1; }),
+                   gradient(true, [](const Images& y) { return y + 1; }), 0));
   });
 }
 

@@ -77,7 +77,7 @@ TEST_CASE("a bad index leaves the target of an in-place scatter as it was" * doc
   on_ranks(1, [](World& world) {
     const auto all = world.placement();
     for (const bool records : {false, true}) {
-      X leaf = ones<X>(all, {1, 3, 1});
+      auto leaf = ones<X>(all, {1, 3, 1});
       leaf.set_requires_grad(records);
       X target = clone(leaf);
       CHECK_THROWS_AS(scatter_<1>(target, from_values<Indices>(all, {1, 2, 1}, {0, 3}), 7), Error);

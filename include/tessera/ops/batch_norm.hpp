@@ -59,8 +59,8 @@ struct NormalizeAgain final : Recipe {
   Map map;
   bool relu;
 
-  NormalizeAgain(const ChannelShape& shape, const X& x, const Map& map, bool relu)
-      : shape(shape), x(x), map(map), relu(relu) {}
+  NormalizeAgain(const ChannelShape& shape, X x, Map map, bool relu)
+      : shape(shape), x(std::move(x)), map(std::move(map)), relu(relu) {}
 
   void make(void* block) const override {
     const ChannelAffine<T> affine{map.data(), map.data() + shape.channels, map.data() + 2 * shape.channels};

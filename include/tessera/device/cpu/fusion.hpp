@@ -12,11 +12,11 @@
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/device/cpu/loops/loop_nest.hpp>
 #include <tessera/device/cpu/loops/pack.hpp>
-#include <tessera/device/cpu/loops/prefetch.hpp>
 #include <tessera/device/cpu/loops/reduce_row.hpp>
 #include <tessera/device/cpu/loops/rows.hpp>
 #include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/fusion.hpp>
+#include <tessera/device/loops/prefetch.hpp>
 #include <tessera/device/loops/terms.hpp>
 
 namespace tessera::detail {

@@ -11,9 +11,9 @@
 #include <tessera/device/cpu/compile_once.hpp>
 #include <tessera/device/cpu/loops/pack.hpp>
 #include <tessera/device/cpu/loops/past_caches.hpp>
-#include <tessera/device/cpu/loops/prefetch.hpp>
 #include <tessera/device/cpu/runtime.hpp>
 #include <tessera/device/group_norm.hpp>
+#include <tessera/device/loops/prefetch.hpp>
 
 namespace tessera::detail {
 

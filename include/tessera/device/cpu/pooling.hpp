@@ -8,9 +8,9 @@
 #include <tessera/core/dtype.hpp>
 #include <tessera/device/cpu/compile_once.hpp>
 #include <tessera/device/cpu/loops/pack.hpp>
-#include <tessera/device/cpu/loops/prefetch.hpp>
 #include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/pooling/loops.hpp>
+#include <tessera/device/loops/prefetch.hpp>
 #include <tessera/device/pooling.hpp>
 
 namespace tessera::detail {

@@ -6,8 +6,8 @@
 
 #include <tessera/device/cpu/compile_once.hpp>
 #include <tessera/device/cpu/loops/pack.hpp>
-#include <tessera/device/cpu/loops/prefetch.hpp>
 #include <tessera/device/cpu/policy.hpp>
+#include <tessera/device/loops/prefetch.hpp>
 #include <tessera/device/row_norm.hpp>
 
 namespace tessera::detail {

@@ -35,7 +35,7 @@ struct GridAxis {
   /// In pixels. A NaN counts as -1, and an infinity as very far.
   [[nodiscard]] TESSERA_HOST_DEVICE W position(W coordinate) const {
     constexpr W far = W(0x1p50);
-    const W at = ((coordinate != coordinate ? -1 : coordinate) + 1) * scale + edge;
+    const W at = ((std::isnan(coordinate) ? -1 : coordinate) + 1) * scale + edge;
     return at > -far ? (at < far ? at : far) : -far;
   }
 

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include <tessera/device/cpu/loops/prefetch.hpp>
+#include <tessera/device/loops/prefetch.hpp>
 #include <tessera/ops/detail/sorting.hpp>
 #include <tessera/tensor/op.hpp>
 

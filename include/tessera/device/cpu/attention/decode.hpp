@@ -15,8 +15,8 @@
 #include <tessera/device/cpu/attention/rows.hpp>
 #include <tessera/device/cpu/attention/tokens.hpp>
 #include <tessera/device/cpu/loops/pack.hpp>
-#include <tessera/device/cpu/loops/prefetch.hpp>
 #include <tessera/device/cpu/runtime.hpp>
+#include <tessera/device/loops/prefetch.hpp>
 
 // One query for each head, as in generating text. Packing would cost more than the products, so keys and values are
 // read where they lie, once for all the heads that share them. Threads take stretches of keys, and the results are

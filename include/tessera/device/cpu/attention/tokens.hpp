@@ -4,7 +4,7 @@
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/device/cpu/loops/pack.hpp>
-#include <tessera/device/cpu/loops/prefetch.hpp>
+#include <tessera/device/loops/prefetch.hpp>
 #include <tessera/device/loops/vector.hpp>
 
 // Moves some tokens of one head between a tensor and a thread's working memory, which is never 16-bit.

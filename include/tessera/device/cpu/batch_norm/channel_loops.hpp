@@ -10,9 +10,9 @@
 #include <tessera/device/batch_norm.hpp>
 #include <tessera/device/cpu/loops/pack.hpp>
 #include <tessera/device/cpu/loops/past_caches.hpp>
-#include <tessera/device/cpu/loops/prefetch.hpp>
 #include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/runtime.hpp>
+#include <tessera/device/loops/prefetch.hpp>
 #include <tessera/device/memory/storage.hpp>
 
 // Threaded, vectorised sweeps over [outer, channels, inner] data, in the order of memory. With `inner` of 1 the data is

@@ -12,10 +12,10 @@
 #include <tessera/core/half.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/loops/pack.hpp>
-#include <tessera/device/cpu/loops/prefetch.hpp>
 #include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/runtime.hpp>
 #include <tessera/device/gemm.hpp>
+#include <tessera/device/loops/prefetch.hpp>
 #include <tessera/device/memory/storage.hpp>
 
 // A linear layer on a few rows, as when a language model writes a token. Its time is that of reading the weights, so

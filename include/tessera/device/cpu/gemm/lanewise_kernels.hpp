@@ -10,7 +10,7 @@
 #include <tessera/device/cpu/gemm/micro_kernel.hpp>
 #include <tessera/device/cpu/gemm/panels.hpp>
 #include <tessera/device/cpu/loops/pack.hpp>
-#include <tessera/device/cpu/loops/prefetch.hpp>
+#include <tessera/device/loops/prefetch.hpp>
 
 // Kernels for groups of `Size` channels, which lie in the lanes of a vector. Within a group, channel `in` meets channel
 // `in ^ flip`, for each `flip` below `Size`. Each flip has sums of its own, so lanes hardly ever change places, and no

@@ -8,7 +8,7 @@
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/gemm/panels.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
-#include <tessera/device/cpu/loops/prefetch.hpp>
+#include <tessera/device/loops/prefetch.hpp>
 
 namespace tessera::detail::tiled {
 

@@ -10,9 +10,9 @@
 
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/loops/loop_nest.hpp>
-#include <tessera/device/cpu/loops/prefetch.hpp>
 #include <tessera/device/cpu/loops/transpose.hpp>
 #include <tessera/device/cpu/runtime.hpp>
+#include <tessera/device/loops/prefetch.hpp>
 #include <tessera/device/loops/vector.hpp>
 
 // Copies and fills, which look only at the size of an element. They take two loops at a time, so short rows cost no

@@ -7,8 +7,8 @@
 
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/device/cpu/loops/pack.hpp>
-#include <tessera/device/cpu/loops/prefetch.hpp>
 #include <tessera/device/cpu/loops/rows.hpp>
+#include <tessera/device/loops/prefetch.hpp>
 #include <tessera/device/loops/terms.hpp>
 
 // The innermost loop of `Cpu::reduce`.

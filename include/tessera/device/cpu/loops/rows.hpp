@@ -12,7 +12,7 @@
 #include <tessera/core/dtype.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/loops/pack.hpp>
-#include <tessera/device/cpu/loops/prefetch.hpp>
+#include <tessera/device/loops/prefetch.hpp>
 
 // The innermost loops of `Cpu`'s launches. Dense rows go in blocks of a fixed length through a local array:
 // with no alias to rule out and no remainder to peel, compilers vectorise them at plain -O2.
