@@ -38,8 +38,7 @@ inline std::int64_t element_count(const List<Piece>& pieces) {
   return sum;
 }
 
-/// Calls `visit(piece, view)` with each piece's place in a message, where they lie end to end in the format of
-/// `layout`.
+/// Calls `visit(piece, view)` with each piece's place in a message, where they lie end to end as `layout` orders.
 inline void for_each_packed(const List<Piece>& pieces, void* message, const Layout& layout,
                             FunctionRef<void(const Piece&, const View<void*>&)> visit) {
   for (const Piece& piece : pieces) {

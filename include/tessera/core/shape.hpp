@@ -75,6 +75,7 @@ class Shape {
 
  private:
   static constexpr std::size_t index(int axis) {
+    // NOLINTNEXTLINE(misc-redundant-expression): a shape without axes refuses all.
     require(axis >= -N && axis < N, "shape: no axis ", axis, " among ", N);
     return static_cast<std::size_t>(axis < 0 ? axis + N : axis);
   }

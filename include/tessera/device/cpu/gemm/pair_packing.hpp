@@ -11,8 +11,7 @@
 #include <tessera/device/cpu/gemm/panels.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
 
-// Packs `BFloat16` factors as pairs of neighbours in depth, each in the bits of a `float`. Zeros follow the last
-// element.
+// Packs `BFloat16` factors as pairs of neighbours in depth, each in the bits of a `float`. Zeros fill the rest.
 
 namespace tessera::detail::tiled {
 
