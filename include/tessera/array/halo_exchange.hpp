@@ -16,6 +16,7 @@
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/core/on_demand.hpp>
 
 namespace tessera::detail {
 
@@ -28,6 +29,7 @@ class HaloExchange {
 
   /// Fetches the halo. `x` and `result` are split among several ranks along each of the axes `cut`. Along an axis with
   /// a period, the window wraps around by that many indices.
+  template <class = OnDemand>
   [[gnu::noinline]] HaloExchange(std::string_view op, const Array& x, const Distribution& result, AxisSet cut,
                                  Reads reads, const Dims& periods)
       : layout_(x.layout),
@@ -77,6 +79,7 @@ class HaloExchange {
   }
 
   /// Sums the gradients of all ranks' windows into the shard `dx`. That is `dwindow` itself if `is_own_shard()`.
+  template <class = OnDemand>
   [[gnu::noinline]] void return_gradient(const Array& dx, const Array& dwindow) const {
     const Buffers arrived = exchange(dwindow, true);
     if (!is_own_shard()) {
@@ -126,6 +129,7 @@ class HaloExchange {
   }
 
   /// What a window takes from the box `held`.
+  template <class = OnDemand>
   [[nodiscard, gnu::noinline]] List<Piece> pieces(const Box& window, const Box& held) const {
     List<Piece> all{{window, Dims::filled(window.shape.size(), 0)}};
     for (int axis = 0; axis < periods_.size(); ++axis) {

@@ -13,6 +13,7 @@
 #include <tessera/array/redistribute.hpp>
 #include <tessera/comm/communicator.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/core/on_demand.hpp>
 
 // How the ranks among which a sequence is split hand its tokens on. All arrays here are [samples, heads, tokens,
 // depth].
@@ -75,6 +76,7 @@ class TokenRing {
   [[nodiscard]] std::size_t size() const { return group().size(); }
 
   /// Takes this rank's runs from the shards `parts`, each of `shape` and cut at `cuts`. It stacks them as samples.
+  template <class = OnDemand>
   [[nodiscard, gnu::noinline]] HeldTokens deal(const Elements& elements, const Dims& shape, const Boundaries& cuts,
                                                std::span<const View<const void*>> parts) const {
     const Dims stacked{shape[0] * std::ssize(parts), shape[1], 0, shape[3]};
@@ -93,6 +95,7 @@ class TokenRing {
   }
 
   /// The inverse of `deal`. Parts that are null are left out.
+  template <class = OnDemand>
   [[gnu::noinline]] void collect(const HeldTokens& held, const Boundaries& cuts,
                                  std::span<const View<void*>> parts) const {
     const Elements& elements = *held.elements;

@@ -9,6 +9,7 @@
 #include <tessera/autograd/variable.hpp>
 #include <tessera/comm/call.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/core/on_demand.hpp>
 
 namespace tessera::detail {
 
@@ -18,6 +19,7 @@ class BackwardOrder {
   static constexpr std::int64_t unreached = std::numeric_limits<std::int64_t>::max();
 
   BackwardOrder() = default;
+  template <class = OnDemand>
   explicit BackwardOrder(const Node* root) {
     if (root == nullptr || root->is_leaf()) return;
     NodeQueue queue;

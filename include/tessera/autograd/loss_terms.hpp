@@ -62,6 +62,7 @@ class LossTerms {
   };
 
   /// Adds the term that `inner` is within the term `outer`, and returns its index.
+  template <class = OnDemand>
   std::size_t nest(std::size_t outer, LossTerm inner) {
     if (!inner.is_bent)
       for (const MeanCount& divisor : terms_[outer].divisors) inner.divisors.push_back(divisor);
@@ -75,6 +76,7 @@ class LossTerms {
     terms_[term].reads_data = terms_[term].reads_data || reads_data;
   }
 
+  template <class = OnDemand>
   void visit(Path path, List<Path>& open) {
     const Node& node = *path.node;
     per_rank_ = per_rank_ || node.is_local;
@@ -91,6 +93,7 @@ class LossTerms {
         open.push_back({operand.get(), path.term, path.reads_data});
   }
 
+  template <class = OnDemand>
   void pass_through(const LossTerms& inner, const Path& path, List<Path>& open) {
     per_rank_ = per_rank_ || inner.per_rank_;
     List<std::size_t> places;

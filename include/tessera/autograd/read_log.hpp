@@ -5,6 +5,7 @@
 #include <utility>
 
 #include <tessera/core/list.hpp>
+#include <tessera/core/on_demand.hpp>
 #include <tessera/core/process_wide.hpp>
 #include <tessera/core/rank_context.hpp>
 #include <tessera/device/memory/storage.hpp>
@@ -19,6 +20,7 @@ class TESSERA_VISIBLE ReadLog {
   }
 
   /// Forgets what has been freed or written since it was read, and all reads of `excluded`.
+  template <class = OnDemand>
   void keep_unchanged(const Storage& excluded) {
     List<const Storage*> dropped{&excluded};
     for (const Read& read : reads_)

@@ -9,6 +9,7 @@
 #include <tessera/autograd/variable.hpp>
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/core/on_demand.hpp>
 #include <tessera/core/process_wide.hpp>
 
 namespace tessera::detail {
@@ -25,6 +26,7 @@ class UndoLog {
   };
 
   /// The calling rank's, which is made if there is none.
+  template <class = OnDemand>
   static std::shared_ptr<UndoLog> share() {
     std::shared_ptr<UndoLog> log = active().lock();
     if (!log) active() = log = std::make_shared<UndoLog>();
@@ -69,6 +71,7 @@ class UndoLog {
   }
 
   /// `count_writes` counts those of a replayed step, whose recording left `state()` as it found it.
+  template <class = OnDemand>
   static void repeat(FunctionRef<void()> count_writes) {
     const std::shared_ptr<UndoLog> log = active().lock();
     List<Entry*> current;

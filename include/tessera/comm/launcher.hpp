@@ -61,7 +61,7 @@ inline LocalPosition find_local_position() {
 }
 
 /// Knows `torchrun` too, and the launchers that set its variables.
-inline Launcher find_launcher() {
+[[gnu::cold]] inline Launcher find_launcher() {
   const Launcher mpi = find_mpi_launcher();
   const long processes = count_in_environment("WORLD_SIZE");
   if (processes <= 1 || (std::getenv("RANK") == nullptr && std::getenv("LOCAL_RANK") == nullptr)) return mpi;

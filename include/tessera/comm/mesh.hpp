@@ -102,7 +102,7 @@ class Mesh {
   /// Whether this rank is in the mesh, at coordinate 0 of each mesh axis `along`.
   [[nodiscard]] bool is_first_along(AxisSet along) const { return has_self() && index_along(coordinate_, along) == 0; }
 
-  friend std::string to_string(const Mesh& mesh) {
+  [[gnu::cold]] friend std::string to_string(const Mesh& mesh) {
     return text(ranks_text(mesh.ranks_), mesh.axes() > 1 ? text(" as a ", mesh.shape_, " mesh") : "",
                 mesh.round_ > 0 ? text(" in round ", mesh.round_, " of a pipeline") : "");
   }

@@ -35,7 +35,7 @@ class World {
   World& operator=(const World&) = delete;
 
   /// Waits for the rank's device, and throws what its kernels found wrong, unless an exception is under way.
-  ~World() noexcept(false) {
+  [[gnu::cold]] ~World() noexcept(false) {
     if (std::uncaught_exceptions() == exceptions_) devices_.finish();
   }
 

@@ -13,8 +13,10 @@ class Counted {
 
   [[nodiscard]] int count() const { return count_.load(std::memory_order_acquire); }
   void retain() { count_.fetch_add(1, std::memory_order_relaxed); }
-  [[gnu::noinline]] void release() noexcept {
-    if (count() == 1 || count_.fetch_sub(1, std::memory_order_acq_rel) == 1) destroy_(this);
+  /// `held` may be null.
+  [[gnu::noinline]] static void release(Counted* held) noexcept {
+    if (held != nullptr && (held->count() == 1 || held->count_.fetch_sub(1, std::memory_order_acq_rel) == 1))
+      held->destroy_(held);
   }
 
  private:
@@ -37,9 +39,7 @@ class Shared {
     std::swap(held_, other.held_);
     return *this;
   }
-  ~Shared() {
-    if (held_ != nullptr) held_->release();
-  }
+  ~Shared() { Counted::release(held_); }
 
   /// The first handle to a new `T(arguments...)`.
   template <class... Arguments>

@@ -7,6 +7,7 @@
 
 #include <tessera/array/distribution.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/core/on_demand.hpp>
 #include <tessera/tensor/tensor.hpp>
 
 namespace tessera {
@@ -14,7 +15,8 @@ namespace detail {
 
 using TextGrid = List<List<std::string>>;
 
-inline std::string draw_grid(const TextGrid& grid) {
+template <class = OnDemand>
+std::string draw_grid(const TextGrid& grid) {
   List<std::size_t> widths(grid[0].size());
   for (const auto& row : grid)
     for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
@@ -39,6 +41,7 @@ class Picture {
       if (where.splitting(axis) != 0) axes_.push_back(axis);
   }
 
+  template <class = OnDemand>
   [[nodiscard]] std::string draw() const {
     std::string out = text(where_->shape, " ", where_->sbp, " on ", *where_->mesh);
     for (std::int64_t layer = 0; layer < parts(2); ++layer) {
@@ -70,6 +73,7 @@ class Picture {
   }
 
   /// "0 + 1" for summands, and "0, 1" for replicas.
+  template <class = OnDemand>
   [[nodiscard]] std::string holders(const Dims& cell) const {
     const Mesh& mesh = *where_->mesh;
     List<std::string> replicas(static_cast<std::size_t>(mesh.size_along(broadcast_axes(where_->sbp))));

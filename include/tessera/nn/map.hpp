@@ -8,6 +8,7 @@
 #include <utility>
 
 #include <tessera/array/jobs.hpp>
+#include <tessera/core/on_demand.hpp>
 #include <tessera/nn/parameters.hpp>
 #include <tessera/ops/cast.hpp>
 #include <tessera/tensor/to_global.hpp>
@@ -62,7 +63,8 @@ void map_values(const Kernel& kernel, const Parameters<D>& tensors,
 }
 
 /// The whole of a tensor as one axis, in logical order, on each rank of its placement.
-inline VariablePtr flat_replica(const VariablePtr& variable) {
+template <class = OnDemand>
+VariablePtr flat_replica(const VariablePtr& variable) {
   static constexpr auto row_major = []<int... N>(std::integer_sequence<int, N...>) {
     return std::array{&order_of<Contiguous<N>>...};
   }(std::make_integer_sequence<int, max_axes + 1>());

@@ -7,6 +7,8 @@
 #include <variant>
 #include <vector>
 
+#include <tessera/core/on_demand.hpp>
+
 namespace tessera {
 namespace optim {
 
@@ -63,7 +65,8 @@ namespace detail {
 template <class Rule>
 concept WholeTensorRule = requires(const Rule& rule, const optim::WholeParameter& whole) { rule.gain(whole); };
 
-inline double number_of(const optim::NamedOption& option) {
+template <class = OnDemand>
+double number_of(const optim::NamedOption& option) {
   if (const auto* real = std::get_if<double*>(&option.value)) return **real;
   if (const auto* whole = std::get_if<std::int64_t*>(&option.value)) return static_cast<double>(**whole);
   return **std::get_if<bool*>(&option.value) ? 1 : 0;

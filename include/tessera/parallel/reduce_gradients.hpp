@@ -96,7 +96,8 @@ struct ParametersOnMesh {
 };
 
 /// The parameters on each mesh that has this rank, in an order that all ranks share.
-inline List<ParametersOnMesh> group_by_mesh(std::span<const Variable* const> parameters) {
+template <class = OnDemand>
+List<ParametersOnMesh> group_by_mesh(std::span<const Variable* const> parameters) {
   List<ParametersOnMesh> by_mesh;
   for (const Variable* parameter : parameters) {
     const Mesh* mesh = parameter->array->distribution().mesh.get();

@@ -147,7 +147,8 @@ VariablePtr globalize(Variable local, Distribution to, const ToGlobalOptions& op
                       });
 }
 
-inline VariablePtr localize(const Variable& global) {
+template <class = OnDemand>
+VariablePtr localize(const Variable& global) {
   const Array& array = *global.array;
   require(!global.is_recorded() || partial_axes(array.distribution().sbp) == 0,
           "to_local: a summand of a partial sum has no gradient of its own. Use to_local(detach(x)), or convert x to "

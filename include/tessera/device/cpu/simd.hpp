@@ -21,6 +21,14 @@
 // Tuned kernels are written once over the compiler's vector types, templated on the register width, and compiled under
 // a `target` attribute for each instruction set. A plain -O2 build thus runs at the full speed of the machine it is on.
 
+/// Stands for `always_inline` in the outer functions of a large kernel. GCC's `flatten` inlines those too, and then
+/// optimises their code once, not again at each level. Clang's reaches only one level.
+#if defined(__clang__) || defined(__NO_INLINE__)
+#define TESSERA_FLATTENED [[gnu::always_inline]]
+#else
+#define TESSERA_FLATTENED
+#endif
+
 namespace tessera::detail {
 
 /// Each has those before it. `baseline` is what every machine of the architecture has: SSE2 or NEON. The last two add
@@ -77,6 +85,21 @@ TESSERA_PROCESS_WIDE inline std::atomic<InstructionSet>& instruction_set() {
   return set;
 }
 
+/// Whether registers of `bytes` are the widest of any recent processor of this architecture. For others, a few percent
+/// of speed are not worth what every program would spend on compiling them.
+constexpr bool is_in_wide_use([[maybe_unused]] int bytes) {
+#ifdef __x86_64__
+  return bytes > 16;
+#else
+  return true;
+#endif
+}
+
+template <class Kernel, class... Args>
+[[gnu::flatten]] void run_baseline(const Args&... args) {
+  Kernel::template run<16>(args...);
+}
+
 #ifdef __x86_64__
 template <class Kernel, class... Args>
 [[gnu::target("avx512f,avx512vl,avx512dq,avx512bw,avx2,fma"), gnu::flatten]] void run_avx512(const Args&... args) {
@@ -98,7 +121,7 @@ void run_vectorized(const Args&... args) {
   if (set >= InstructionSet::avx512) return run_avx512<Kernel>(args...);
   if (set == InstructionSet::avx2) return run_avx2<Kernel>(args...);
 #endif
-  Kernel::template run<16>(args...);
+  run_baseline<Kernel>(args...);
 }
 
 /// The active instruction set, as a policy for code whose data layout depends on the register width. Tests put in

@@ -11,6 +11,7 @@
 
 #include <tessera/core/error.hpp>
 #include <tessera/core/process_wide.hpp>
+#include <tessera/core/shared.hpp>
 #include <tessera/core/step_watch.hpp>
 #include <tessera/device/process.hpp>
 
@@ -107,16 +108,15 @@ class Storage {
   [[nodiscard, gnu::noinline]] std::shared_ptr<Storage> share() {
     check_set();
     if (borrowed() || lent_) return nullptr;
-    const auto alias = [&] {
-      auto other = std::make_shared<Storage>(data_);
-      other->allocator_ = allocator_;
-      other->bytes_ = bytes_;
-      other->owner_ = owner_;
-      return other;
-    };
+    auto other = std::make_shared<Storage>(data_, bytes_);
     const std::lock_guard lock(sharing());  // Threads that only read a tensor may share it at the same time.
-    if (!owner_) owner_ = alias();
-    return alias();
+    if (!owner_) {
+      owner_ = Shared<Storage>::make(data_, bytes_);
+      owner_->allocator_ = allocator_;
+    }
+    other->allocator_ = allocator_;
+    other->owner_ = owner_;
+    return other;
   }
 
   [[nodiscard]] bool is_shared() const { return owner_.use_count() > 1; }
@@ -160,7 +160,7 @@ class Storage {
   std::shared_ptr<Allocator> allocator_;
   void* data_;
   std::size_t bytes_ = 0;
-  std::shared_ptr<Storage> owner_;  // Releases the block, once that has been shared.
+  Shared<Storage> owner_;  // Releases the block, once that has been shared.
   std::weak_ptr<const Recipe> recipe_;
   std::uint64_t version_ = 0;
   std::uint64_t made_in_ = current<StepWatch>() != nullptr ? current<StepWatch>()->id() : 0;

@@ -8,6 +8,7 @@
 
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
+#include <tessera/core/on_demand.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/convolution/image.hpp>
 #include <tessera/device/cpu/gemm/micro_kernel.hpp>
@@ -83,7 +84,8 @@ struct Tranche {
 ///
 /// Each tranche packs the `weights` again. Where those are few, the middle of the images is read in place, and only the
 /// borders are copied. Otherwise runs of whole images are, short enough to stay in the cache.
-[[gnu::noinline]] inline List<Tranche> plan_tranches(const ImageLayout& read, const ImageLayout& written,
+template <class = OnDemand>
+[[gnu::noinline]] List<Tranche> plan_tranches(const ImageLayout& read, const ImageLayout& written,
                                                      std::int64_t weights,
                                                      FunctionRef<Range(std::size_t, Range)> reach) {
   List<Tranche> tranches;

@@ -81,27 +81,29 @@ class Tile;
 template <class T, int Bytes, std::size_t Rows, std::size_t Vectors, std::size_t... I>
 class Tile<T, Bytes, Rows, Vectors, std::index_sequence<I...>> {
  public:
-  [[gnu::always_inline]] Tile(const Block<T>& block, const std::array<const T*, Rows>& a, const T* b,
+  TESSERA_FLATTENED Tile(const Block<T>& block, const std::array<const T*, Rows>& a, const T* b,
                               CacheLines& upcoming) {
-    const bool in_turns = Vectors == tile_vectors(Bytes) && block.allows_turns(width);
+    const bool in_turns = unrolls && block.allows_turns(width);
     std::int64_t k = 0;
     if constexpr (Vectors == 1 && Bytes == 32 && sizeof(T) == 4)
       if (block.a_spacing.step == 1 && block.a_spacing.run % 2 == 0) take_pairs(block, a, k, b);
     while (k < block.depth) {
       const std::int64_t end = in_turns ? std::min(k + block.a_spacing.run, block.depth) : block.depth;
-      if (in_turns) {
-        const std::int64_t turns = (end - k) / turn_steps;
-        const std::int64_t fetching = std::min(turns, upcoming.size());
-        std::int64_t offset = block.a_columns[k];
-        take_turns<true>(fetching, a, offset, block.a_spacing.step, b, upcoming);
-        take_turns<false>(turns - fetching, a, offset, block.a_spacing.step, b, upcoming);
-        k += turns * turn_steps;
+      if constexpr (unrolls) {
+        if (in_turns) {
+          const std::int64_t turns = (end - k) / turn_steps;
+          const std::int64_t fetching = std::min(turns, upcoming.size());
+          std::int64_t offset = block.a_columns[k];
+          take_turns<true>(fetching, a, offset, block.a_spacing.step, b, upcoming);
+          take_turns<false>(turns - fetching, a, offset, block.a_spacing.step, b, upcoming);
+          k += turns * turn_steps;
+        }
       }
       for (; k < end; ++k, b += block.b.width) step(a, block.a_columns[k], b);
     }
   }
 
-  [[gnu::always_inline]] void finish(const Block<T>& block, const std::array<T*, Rows>& c, std::int64_t column) {
+  TESSERA_FLATTENED void finish(const Block<T>& block, const std::array<T*, Rows>& c, std::int64_t column) {
     Vector<T, Bytes> term;
     if (block.accumulate) {
       ((load(term, c[I / Vectors] + column + I % Vectors * lanes), sums_[I] += term), ...);
@@ -111,18 +113,19 @@ class Tile<T, Bytes, Rows, Vectors, std::index_sequence<I...>> {
     store_to(c, column);
   }
 
-  [[gnu::always_inline]] void store_to(const std::array<T*, Rows>& c, std::int64_t column) const {
+  TESSERA_FLATTENED void store_to(const std::array<T*, Rows>& c, std::int64_t column) const {
     (store(c[I / Vectors] + column + I % Vectors * lanes, sums_[I]), ...);
   }
 
  private:
   static constexpr std::size_t lanes = Bytes / sizeof(T);
   static constexpr std::int64_t width = panel_width<T>(Bytes);
+  static constexpr bool unrolls = Vectors == tile_vectors(Bytes) && is_in_wide_use(Bytes);
 
   /// A full tile comes close to the limit of instructions a cycle. So it takes several steps a turn, and counts its way
   /// through `a`, where looking up each offset would cost 5%.
   template <bool Fetches>
-  [[gnu::always_inline]] void take_turns(std::int64_t turns, const std::array<const T*, Rows>& a, std::int64_t& k,
+  TESSERA_FLATTENED void take_turns(std::int64_t turns, const std::array<const T*, Rows>& a, std::int64_t& k,
                                          std::int64_t stride, const T*& b, CacheLines& upcoming) {
     for (const T* const end = opaque(b + turns * turn_steps * width); b != end; b += turn_steps * width) {
       if constexpr (Fetches) upcoming.fetch<Bytes>();
@@ -135,7 +138,7 @@ class Tile<T, Bytes, Rows, Vectors, std::index_sequence<I...>> {
 
   /// A narrow tile is bound by its loads, one for each product. So it loads two steps of a row at once, and sums them
   /// in neighbouring lanes.
-  [[gnu::always_inline]] void take_pairs(const Block<T>& block, const std::array<const T*, Rows>& a, std::int64_t& k,
+  TESSERA_FLATTENED void take_pairs(const Block<T>& block, const std::array<const T*, Rows>& a, std::int64_t& k,
                                          const T*& b) {
     Vector<T, Bytes> others[Rows] = {}, first, second;  // NOLINT(*-avoid-c-arrays): as for `sums_`.
     for (const std::int64_t stride = block.b.width; k + 2 <= block.depth; k += 2, b += 2 * stride) {
@@ -160,7 +163,7 @@ class Tile<T, Bytes, Rows, Vectors, std::index_sequence<I...>> {
           __builtin_shufflevector(low, high, 1, 3, 9, 11, 5, 7, 13, 15);
   }
 
-  [[gnu::always_inline]] void step(const std::array<const T*, Rows>& a, std::int64_t k, const T* b) {
+  TESSERA_FLATTENED void step(const std::array<const T*, Rows>& a, std::int64_t k, const T* b) {
     (add_term(sums_[I], a[I / Vectors][k], b + I % Vectors * lanes), ...);
   }
 
@@ -177,7 +180,7 @@ class Tile<T, Bytes, Rows, Vectors, std::index_sequence<I...>> {
 /// Computes a `Block`. A few rows of `a`, which stay in the L1 cache, meet each panel of `b` in turn.
 struct MultiplyBlock {
   template <int Bytes, class T>
-  [[gnu::always_inline]] static void run(const Block<T>& block) {
+  TESSERA_FLATTENED static void run(const Block<T>& block) {
     static_assert(2 * tile_rows <= Lookahead::headroom);
     CacheLines upcoming = block.upcoming;
     for (std::int64_t row = 0; row < block.rows;) {
@@ -195,7 +198,7 @@ struct MultiplyBlock {
 
  private:
   template <int Bytes, class T, std::size_t... R>
-  [[gnu::always_inline]] static void multiply_rows(const Block<T>& block, std::int64_t first, CacheLines& upcoming,
+  TESSERA_FLATTENED static void multiply_rows(const Block<T>& block, std::int64_t first, CacheLines& upcoming,
                                                    std::index_sequence<R...> /*rows*/) {
     constexpr std::size_t rows = sizeof...(R);
     constexpr std::int64_t lanes = Bytes / sizeof(T);
