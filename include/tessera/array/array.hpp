@@ -152,7 +152,8 @@ using ArrayPtr = Shared<const Array>;
 /// Whether nothing else can see the array's memory, so that it may be overwritten.
 inline bool is_unique(const ArrayPtr& array) {
   const Storage& storage = *array->storage;
-  return array.use_count() == 1 && array->storage.use_count() == 1 && !storage.borrowed() && !storage.is_shared();
+  return array.use_count() == 1 && array->storage.use_count() == 1 && !storage.borrowed() && !storage.is_shared() &&
+         !storage.has_packing();
 }
 
 /// The sum of two arrays of one layout, in the memory of either if it is free.

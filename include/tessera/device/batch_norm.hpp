@@ -22,6 +22,11 @@ struct ChannelAffine {
   const Wide<T>* center = nullptr;
   const Wide<T>* scale = nullptr;
   const Wide<T>* shift = nullptr;
+
+  /// From the rows of a `table` [3, channels].
+  static ChannelAffine in_rows(const Wide<T>* table, std::int64_t channels) {
+    return {table, table + channels, table + 2 * channels};
+  }
 };
 
 /// The gradient g that reaches the normalised values: `dy`, with zeros where a fused ReLU gave 0.
@@ -30,6 +35,7 @@ struct NormalizedGradient {
   const T* dy = nullptr;
   const T* rectified = nullptr;      ///< The forward's y, if it added a residual before a ReLU.
   ChannelAffine<T> rectified_map{};  ///< The forward's map, if a ReLU followed at once. It spares reading y.
+  const std::uint8_t* mask = nullptr;  ///< In place of `rectified`: its bits, as in a `MaskedGradient`.
 };
 
 /// The same with a bit for each element of y, the lowest first, which is set unless the ReLU gave 0.
@@ -49,8 +55,10 @@ struct CountBatch {
 ///     // Each channel's mean and sum of squared deviations from it, stably; zeros if there are no values.
 ///     static void moments(const ChannelShape&, const T* x, double* mean, double* squares);
 ///
-///     // y = affine(x) + residual, then a ReLU if asked. `residual` may be null.
-///     static void normalize(const ChannelShape&, const T* x, ChannelAffine<T>, const T* residual, bool relu, T* y);
+///     // y = affine(x) + residual, then a ReLU if asked. `residual` is null, `y` or other memory. Unless it is null,
+///     // `mask` gets the bits of a `MaskedGradient`. It is given only where the device says `masks<T>(shape)`.
+///     static void normalize(const ChannelShape&, const T* x, ChannelAffine<T>, const T* residual, bool relu, T* y,
+///                           std::uint8_t* mask);
 ///
 ///     // Each channel's sums of g and of g * (x - center).
 ///     static void gradient_sums(const ChannelShape&, NormalizedGradient<T> g, const T* x, const Wide<T>* center,
@@ -62,8 +70,8 @@ struct CountBatch {
 ///
 /// A device whose launches are dear defines `fused`, and does all of batch norm's work within these four. `moments` and
 /// `gradient_sums` take a last argument `then`, and call `then(channel)` after storing its results. `normalize` takes
-/// two more, which may be null: it writes the `mask` of a `MaskedGradient`, which is then its g, and adds 1 to
-/// `*batches`.
+/// one more, which may be null, and adds 1 to `*batches`. Such a device writes a mask for any shape, and its g is a
+/// `MaskedGradient`.
 template <class Device>
 struct BatchNorm : MissingKernels<Device> {};
 

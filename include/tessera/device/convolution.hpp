@@ -41,7 +41,8 @@ struct ConvolutionShape {
 ///
 ///     static bool add_input_gradient(const ConvolutionShape&, const T* dy, const T* w, T* sum);
 ///
-/// One that defines `has_epilogue` takes an `Epilogue<T>` as a last argument of `forward`.
+/// One that defines `has_epilogue` takes two more arguments of `forward`: an `Epilogue<T>`, and a `Storage*`. Unless
+/// that is null it holds `w`, which is likely to be used again unchanged, and the kernel may leave a `Packing` there.
 template <class Device>
 struct Convolution : MissingKernels<Device> {};
 

@@ -11,6 +11,7 @@
 #include <tessera/autograd/update_log.hpp>
 #include <tessera/device/batch_norm.hpp>
 #include <tessera/ops/detail/batch_norm_kernels.hpp>
+#include <tessera/ops/detail/normalize_again.hpp>
 #include <tessera/tensor/op.hpp>
 
 namespace tessera {
@@ -48,26 +49,6 @@ inline void check_batch_norm_options(const BatchNormOptions& options) {
   require(options.momentum >= 0 && options.momentum <= 1, "batch_norm: momentum is ", options.momentum,
           ". Give 0 to 1");
 }
-
-/// Normalises `x` again. The next layer saves this in place of the result, so the two keep one tensor between them.
-template <class X>
-struct NormalizeAgain final : Recipe {
-  using T = typename X::Dtype;
-  using Map = Shard<typename X::Device, Wide<T>, Contiguous<2>>;
-  ChannelShape shape;
-  X x;
-  Map map;
-  bool relu;
-
-  NormalizeAgain(const ChannelShape& shape, X x, Map map, bool relu)
-      : shape(shape), x(std::move(x)), map(std::move(map)), relu(relu) {}
-
-  void make(void* block) const override {
-    const ChannelAffine<T> affine{map.data(), map.data() + shape.channels, map.data() + 2 * shape.channels};
-    BatchNorm<typename X::Device>::template normalize<T>(shape, x.data(), affine, nullptr, relu,
-                                                         static_cast<T*>(block));
-  }
-};
 
 /// Forward, a few ranks gather each other's moments. More ranks take two sums, for the mean and then for the squares
 /// about it, so the bytes do not grow with their number. Backward is one sum of two values a channel.
@@ -157,7 +138,7 @@ class BatchNormOp {
                                            all_statistics_->data()};
       D::for_each(all_channels, InTurn{fixed, fold, own});
     }
-    normalize(context, y, x, data_or_null<T>(residual...));
+    normalize(context, y, x, residual...);
     x_ = x;
   }
 
@@ -258,35 +239,47 @@ class BatchNormOp {
     D::for_each(channels, merge(moments.data(), 1));
   }
 
-  void normalize(const OpContext& context, X& y, const X& x, const T* residual) {
+  void normalize(const OpContext& context, X& y, const X& x, const Residual&... residual) {
+    const ChannelShape shape = channel_shape(x);
+    const T* addend = data_or_null<T>(residual...);
     // An empty batch must not dilute a cumulative average.
     const bool counts = batches_ && (options_.sync ? x.global_shape().numel() : x.size()) > 0;
     std::int64_t* batches = counts ? batches_.data() : nullptr;
     const bool saves = options_.relu && context.needs_gradient();
     if constexpr (fused) {
       if (saves) mask_ = std::make_unique<Mask>(ceil_div(x.size(), 8));
-      Kernels::template normalize<T>(channel_shape(x), x.data(), affine(), residual, options_.relu, y.data(),
-                                     saves ? mask_->data() : nullptr, batches);
+      Kernels::template normalize<T>(shape, x.data(), affine(), addend, options_.relu, y.data(),
+                                     mask(), batches);
     } else {
-      Kernels::template normalize<T>(channel_shape(x), x.data(), affine(), residual, options_.relu, y.data());
+      if (saves && has_residual && Kernels::template masks<T>(shape)) mask_ = std::make_unique<Mask>(x.size() / 8);
+      Kernels::template normalize<T>(shape, x.data(), affine(), addend, options_.relu, y.data(), mask());
       if (counts) D::for_each(1, CountBatch{batches});
-      if constexpr (has_residual) {
-        if (saves) y_ = y;
+      if (saves && has_residual && !mask_) {
+        y_ = y;
       } else if (context.needs_gradient()) {
-        again_ = std::make_shared<NormalizeAgain<X>>(channel_shape(x), x, affine_, options_.relu);
-        array_ptr_of(y)->storage->set_recipe(again_);
+        offer_recipe(context, y, x, residual...);
       }
     }
   }
 
-  [[nodiscard]] ChannelAffine<T> affine() const { return {row(affine_, 0), row(affine_, 1), row(affine_, 2)}; }
+  /// A residual needs one of its own, as a normalised shortcut has, whose operands backward is to read anyway.
+  void offer_recipe([[maybe_unused]] const OpContext& context, const X& y, const X& x, const Residual&... residual) {
+    std::shared_ptr<const Recipe> shortcut;
+    ((shortcut = context.needs_gradient(3) ? array_ptr_of(residual)->storage->recipe() : nullptr), ...);
+    if (has_residual && !(shortcut && shortcut->is_one_pass())) return;
+    again_ = std::make_shared<NormalizeAgain<X>>(channel_shape(x), x, affine_, std::move(shortcut), options_.relu);
+    array_ptr_of(y)->storage->set_recipe(again_);
+  }
+
+  [[nodiscard]] ChannelAffine<T> affine() const { return ChannelAffine<T>::in_rows(affine_.data(), affine_.shape()[1]); }
+  [[nodiscard]] std::uint8_t* mask() const { return mask_ ? mask_->data() : nullptr; }
 
   [[nodiscard]] auto gradient(const X& dy) const {
     if constexpr (fused) {
-      return MaskedGradient<T>{dy.data(), mask_ ? mask_->data() : nullptr};
+      return MaskedGradient<T>{dy.data(), mask()};
     } else {
       return NormalizedGradient<T>{dy.data(), data_or_null<T>(y_),
-                                   options_.relu && !has_residual ? affine() : ChannelAffine<T>{}};
+                                   options_.relu && !has_residual ? affine() : ChannelAffine<T>{}, mask()};
     }
   }
 

@@ -119,7 +119,7 @@ class CrossEntropy {
   static LogitLayout<F::axes> layout(const X& x) { return {x.shape(), x.strides()}; }
 
   [[nodiscard]] bool suits_rows(const X& x) const {
-    return layout(x).is_rows() && SoftmaxRows<D>::suits(labels_.size(), x.shape()[1]);
+    return layout(x).is_rows && SoftmaxRows<D>::suits(labels_.size(), x.shape()[1]);
   }
 
   [[nodiscard]] Targets<T> targets(const X& x) const {

@@ -13,17 +13,6 @@
 namespace tessera {
 namespace detail {
 
-struct ShiftedExp {
-  template <class T>
-  TESSERA_HOST_DEVICE T operator()(T x, T largest) const {
-    return std::exp(x - largest);
-  }
-  template <class V>
-  [[gnu::always_inline]] void lanes(V& out, const V& x, const V& largest) const {
-    exp_nonpositive(out, x - largest);
-  }
-};
-
 /// `softmax` and `log_softmax` are y = output(x - largest, scale(total)), where total sums exp(x - largest), and
 /// dx = gradient(dy, y, the sum of term(dy, y)).
 template <bool Log>

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <algorithm>
+#include <concepts>
 #include <cstdint>
 
 #include <tessera/core/dtype.hpp>
 #include <tessera/device/batch_norm.hpp>
 #include <tessera/device/cpu/batch_norm/channel_loops.hpp>
+#include <tessera/device/cpu/batch_norm/mask.hpp>
 #include <tessera/device/cpu/compile_once.hpp>
 #include <tessera/device/cpu/loops/pack.hpp>
 #include <tessera/device/cpu/policy.hpp>
@@ -21,7 +23,13 @@ struct BatchNorm<Cpu> {
 
   template <FloatDtype T>
   static void normalize(const ChannelShape& shape, const T* x, ChannelAffine<T> affine, const T* residual, bool relu,
-                        T* y);
+                        T* y, std::uint8_t* mask = nullptr);
+
+  /// Where no two threads share a byte of the mask.
+  template <FloatDtype T>
+  static bool masks(const ChannelShape& shape) {
+    return std::same_as<Wide<T>, float> && shape.inner == 1 && shape.channels % 8 == 0;
+  }
 
   template <FloatDtype T>
   static void gradient_sums(const ChannelShape& shape, NormalizedGradient<T> g, const T* x, const Wide<T>* center,
@@ -53,6 +61,8 @@ struct BatchNorm<Cpu> {
   template <class Lanes, class V, class T>
   [[gnu::always_inline]] static void read_gradient(Lanes lanes, V& to, const NormalizedGradient<T>& g, const T* x) {
     lanes.read(to, g.dy);
+    if constexpr (Maskable<V>)
+      if (g.mask != nullptr) return apply_mask(g.mask, lanes.offset, to);
     V y;
     if (g.rectified != nullptr) {
       lanes.read(y, g.rectified);
@@ -83,6 +93,7 @@ struct BatchNorm<Cpu> {
     const T* residual;
     bool relu;
     T* y;
+    std::uint8_t* mask;
 
     template <class Lanes, class V = Pack<Wide<T>, Lanes::size>>
     [[gnu::always_inline]] void operator()(Lanes lanes) const {
@@ -93,6 +104,8 @@ struct BatchNorm<Cpu> {
         lanes.read(other, residual);
         value += other;
       }
+      if constexpr (Maskable<V>)
+        if (mask != nullptr) write_mask(mask, lanes.offset, value);
       if (relu) zero_where(value < 0, value);
       lanes.write(y, value);
     }
@@ -168,8 +181,8 @@ void BatchNorm<Cpu>::moments(const ChannelShape& shape, const T* x, double* mean
 
 template <FloatDtype T>
 void BatchNorm<Cpu>::normalize(const ChannelShape& shape, const T* x, ChannelAffine<T> affine, const T* residual,
-                               bool relu, T* y) {
-  map_channels<Wide<T>>(shape, Normalize<T>{x, affine, residual, relu, y});
+                               bool relu, T* y, std::uint8_t* mask) {
+  map_channels<Wide<T>>(shape, Normalize<T>{x, affine, residual, relu, y, mask});
 }
 
 template <FloatDtype T>

@@ -13,6 +13,7 @@
 #include <tessera/device/cpu/policy.hpp>
 #include <tessera/device/cpu/simd.hpp>
 #include <tessera/device/epilogue.hpp>
+#include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail {
 
@@ -23,7 +24,7 @@ struct Convolution<Cpu> {
 
   template <FloatDtype T, class Simd = ActiveSimd>
   static void forward(const ConvolutionShape& shape, const T* x, const T* w, const T* bias, T* y,
-                      const Epilogue<T>& epilogue = {});
+                      const Epilogue<T>& epilogue = {}, Storage* home = nullptr);
 
   template <FloatDtype T, class Simd = ActiveSimd>
   static void backward_input(const ConvolutionShape& shape, const T* dy, const T* w, T* dx);
@@ -52,10 +53,10 @@ struct Convolution<Cpu> {
 
 template <FloatDtype T, class Simd>
 void Convolution<Cpu>::forward(const ConvolutionShape& shape, const T* x, const T* w, const T* bias, T* y,
-                               const Epilogue<T>& epilogue) {
+                               const Epilogue<T>& epilogue, Storage* home) {
   const tiled::WideBias<T> wide_bias(bias, shape.out_channels);
   compute<Simd>(shape, y, tiled::output_layout(shape), epilogue,
-                [&](const auto& algorithm, const auto& output) { algorithm.forward(x, w, wide_bias.data(), output); });
+                [&](const auto& algorithm, const auto& output) { algorithm.forward(x, w, wide_bias.data(), output, home); });
 }
 
 template <FloatDtype T, class Simd>

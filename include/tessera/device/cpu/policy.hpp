@@ -19,6 +19,7 @@
 #include <tessera/device/cpu/loops/rows.hpp>
 #include <tessera/device/cpu/runtime.hpp>
 #include <tessera/device/cpu/selection.hpp>
+#include <tessera/device/cpu/softmax.hpp>
 #include <tessera/device/device.hpp>
 #include <tessera/device/loops/view.hpp>
 #include <tessera/device/memory/storage.hpp>

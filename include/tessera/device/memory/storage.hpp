@@ -11,6 +11,7 @@
 
 #include <tessera/core/error.hpp>
 #include <tessera/core/process_wide.hpp>
+#include <tessera/core/shape.hpp>
 #include <tessera/core/shared.hpp>
 #include <tessera/core/step_watch.hpp>
 #include <tessera/device/process.hpp>
@@ -55,9 +56,17 @@ using AllocatorSource = std::shared_ptr<Allocator> (*)();
 /// A cheap way to compute the values of a block again, from what an op has saved for its backward anyway.
 struct Recipe {
   virtual void make(void* block) const = 0;
+  /// Only such a one becomes a part of another, so that no chain of them grows with a model's depth.
+  [[nodiscard]] virtual bool is_one_pass() const = 0;
 
  protected:
   ~Recipe() = default;
+};
+
+/// A copy of a block's values, in the order in which a kernel reads them.
+struct Packing {
+  Dims key;                ///< Which order that is.
+  Shared<Storage> memory;  ///< Null if the kernel has only asked for it so far.
 };
 
 /// A block of device memory. It keeps its allocator alive, so a tensor may outlive its `launch`.
@@ -95,7 +104,7 @@ class Storage {
     std::swap(data_, other.data_);
     std::swap(bytes_, other.bytes_);
     std::swap(owner_, other.owner_);
-    recipe_.reset(), other.recipe_.reset();
+    forget_values(), other.forget_values();
   }
 
   /// The versions too.
@@ -107,7 +116,7 @@ class Storage {
   /// Another storage with the same block, or null if someone outside the library may write the block.
   [[nodiscard, gnu::noinline]] std::shared_ptr<Storage> share() {
     check_set();
-    if (borrowed() || lent_) return nullptr;
+    if (!counts_all_writes()) return nullptr;
     auto other = std::make_shared<Storage>(data_, bytes_);
     const std::lock_guard lock(sharing());  // Threads that only read a tensor may share it at the same time.
     if (!owner_) {
@@ -121,7 +130,12 @@ class Storage {
 
   [[nodiscard]] bool is_shared() const { return owner_.use_count() > 1; }
   /// Another library has the block's address from now on.
-  void mark_lent() { lent_ = true; }
+  void mark_lent() {
+    lent_ = true;
+    forget_values();
+  }
+  /// False if someone outside the library may write the block.
+  [[nodiscard]] bool counts_all_writes() const { return !borrowed() && !lent_; }
 
   /// Counts in-place writes, so that backward can tell when a saved value was spoiled.
   [[nodiscard]] std::uint64_t version() const { return version_; }
@@ -129,12 +143,26 @@ class Storage {
   void count_write() {
     ++version_;
     unset_ = false;
-    recipe_.reset();
+    forget_values();
   }
 
   /// It holds until the block is written, or its owner drops it.
   void set_recipe(const std::shared_ptr<const Recipe>& recipe) { recipe_ = recipe; }
   [[nodiscard]] std::shared_ptr<const Recipe> recipe() const { return lent_ ? nullptr : recipe_.lock(); }
+
+  ///@{
+  /// It holds until the block is written. Threads that only read a tensor may call these at the same time.
+  void set_packing(Shared<const Packing> packing) {
+    const std::lock_guard lock(sharing());
+    std::swap(packing_, packing);
+  }
+  [[nodiscard]] Shared<const Packing> packing() const {
+    const std::lock_guard lock(sharing());
+    return packing_;
+  }
+  ///@}
+  /// For the only user of the block.
+  [[nodiscard]] bool has_packing() const { return packing_ != nullptr; }
 
   /// The `id` of the watch over the captured step that made it, or 0.
   [[nodiscard]] std::uint64_t made_in() const { return made_in_; }
@@ -152,6 +180,11 @@ class Storage {
   }
 
  private:
+  [[gnu::noinline]] void forget_values() {
+    recipe_.reset();
+    packing_ = nullptr;
+  }
+
   TESSERA_PROCESS_WIDE static ForkSafeMutex& sharing() {
     static ForkSafeMutex mutex;
     return mutex;
@@ -162,6 +195,7 @@ class Storage {
   std::size_t bytes_ = 0;
   Shared<Storage> owner_;  // Releases the block, once that has been shared.
   std::weak_ptr<const Recipe> recipe_;
+  Shared<const Packing> packing_;
   std::uint64_t version_ = 0;
   std::uint64_t made_in_ = current<StepWatch>() != nullptr ? current<StepWatch>()->id() : 0;
   std::atomic<std::uint32_t> outer_changes_ = 0;

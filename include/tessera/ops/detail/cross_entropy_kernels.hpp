@@ -9,7 +9,6 @@
 #include <tessera/core/host_device.hpp>
 #include <tessera/core/reduce_op.hpp>
 #include <tessera/core/shape.hpp>
-#include <tessera/device/loops/vector_math.hpp>
 #include <tessera/device/softmax.hpp>
 
 // A sample's target gives its label the share 1 - smoothing, and every class smoothing / classes, each times the
@@ -58,26 +57,23 @@ template <int Axes>
 struct LogitLayout {
   std::array<std::int64_t, Axes> extents;
   std::array<std::int64_t, Axes> strides;
+  bool is_rows = true;  ///< Whether they are [samples, C].
 
   LogitLayout(const Shape<Axes>& shape, const Shape<Axes>& steps) {
     for (int axis = 0; axis < Axes; ++axis) extents[axis] = shape[axis], strides[axis] = steps[axis];
+    std::int64_t step = extents[1];
+    for (int axis = Axes - 1; axis >= 0; --axis) {
+      if (extents[axis] > 1 && strides[axis] != (axis == 1 ? 1 : step)) is_rows = false;
+      if (axis != 1) step *= extents[axis];
+    }
   }
 
   [[nodiscard]] TESSERA_HOST_DEVICE std::int64_t offset(std::int64_t sample, std::int64_t column) const {
+    if (is_rows) return sample * extents[1] + column;
     std::int64_t at = column * strides[1];
     TESSERA_UNROLL
     for (int axis = Axes - 1; axis > 1; --axis) at += sample % extents[axis] * strides[axis], sample /= extents[axis];
     return at + sample * strides[0];
-  }
-
-  /// Whether they are [samples, C].
-  [[nodiscard]] bool is_rows() const {
-    std::int64_t step = extents[1];
-    for (int axis = Axes - 1; axis >= 0; --axis) {
-      if (extents[axis] > 1 && strides[axis] != (axis == 1 ? 1 : step)) return false;
-      if (axis != 1) step *= extents[axis];
-    }
-    return true;
   }
 
   void compare(const auto& note) const { note(extents, strides); }
@@ -162,20 +158,6 @@ struct StoreSlopes {
   TESSERA_HOST_DEVICE void operator()(std::int64_t sample) const {
     const RowSlope<Wide<T>> slope = slopes(sample);
     gain[sample] = slope.gain, spread[sample] = slope.spread;
-  }
-};
-
-/// The gradient of a logit that is not the label's.
-struct LogitGradient {
-  template <class W>
-  TESSERA_HOST_DEVICE W operator()(W x, W largest, W gain, W spread, W weight = 1) const {
-    return std::exp(x - largest) * gain - spread * weight;
-  }
-  template <class V, class... Weight>
-  [[gnu::always_inline]] void lanes(V& dx, const V& x, const V& largest, const V& gain, const V& spread,
-                                    const Weight&... weight) const {
-    exp_nonpositive(dx, x - largest);
-    dx = dx * gain - (spread * ... * weight);
   }
 };
 

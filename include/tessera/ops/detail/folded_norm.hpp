@@ -57,8 +57,7 @@ struct FoldedNorm {
                  map->distribution().has_self() && (!where.mesh || where.mesh == map->distribution().mesh) &&
                  (!residual || residual->layout.same_as(y.layout));
     if (!is_applied) return {};
-    const auto* rows = static_cast<const Wide<T>*>(map->data());
-    return {{rows, rows + channels, rows + 2 * channels},
+    return {ChannelAffine<T>::in_rows(static_cast<const Wide<T>*>(map->data()), channels),
             residual ? static_cast<const T*>(residual->data()) : nullptr,
             relu};
   }

@@ -12,11 +12,13 @@
 #include <tessera/device/convolution.hpp>
 #include <tessera/device/cpu/convolution/image.hpp>
 #include <tessera/device/cpu/convolution/padding.hpp>
+#include <tessera/device/cpu/gemm/kept_panels.hpp>
 #include <tessera/device/cpu/gemm/lanewise.hpp>
 #include <tessera/device/cpu/gemm/multiply.hpp>
 #include <tessera/device/cpu/gemm/output.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
 #include <tessera/device/loops/window.hpp>
+#include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail::tiled {
 
@@ -54,15 +56,23 @@ class DirectConvolution {
         w_(weight_layout(shape)),
         y_(output_layout(shape)) {}
 
-  /// y[pixel, out] = patches[pixel, (tap, in)] x w[(tap, in), out].
-  void forward(const T* x, const T* w, const Wide<T>* bias, const Output<T>& y) const {
+  /// y[pixel, out] = patches[pixel, (tap, in)] x w[(tap, in), out]. The packed filters may be kept in their `home`.
+  void forward(const T* x, const T* w, const Wide<T>* bias, const Output<T>& y, Storage* home = nullptr) const {
+    const Matrix<const T> b = filters(w).transposed();
+    const std::int64_t width = panel_width<Wide<T>>(Simd::bytes());
+    const std::int64_t stride = Panels<Wide<T>>::whole_stride(b.rows.size(), width);
+    const bool keeps = groups_ == 1 && KeptPanels<T>::pays(y_.size() / outs_);
+    const KeptPanels<T> kept(keeps ? home : nullptr, {b.rows.size(), outs_, width},
+                                   ceil_div(outs_, width) * stride,
+                                   [&](Wide<T>* to) { pack_whole(b, {to, width, stride}); });
     for (const Tranche& tranche : output_tranches()) {
       correlate({.a = patches(padded(x, x_, tranche), tranche),
-                 .b = filters(w).transposed(),
+                 .b = b,
                  .c = outputs(y.sums(), tranche),
                  .bias = bias,
                  .groups = groups_,
-                 .output = y.if_unfinished()});
+                 .output = y.if_unfinished(),
+                 .packed_b = kept.data()});
     }
   }
 

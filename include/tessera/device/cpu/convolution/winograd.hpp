@@ -41,10 +41,10 @@ class WinogradConvolution {
 
   explicit WinogradConvolution(const ConvolutionShape& shape) : shape_(shape) {}
 
-  void forward(const T* x, const T* w, const W* bias, const Output<T>& y) const {
+  void forward(const T* x, const T* w, const W* bias, const Output<T>& y, Storage* home) const {
     const std::int64_t length = 9 * shape_.in_channels;
     const Correlation correlation(shape_, {w, {length, 1}, {shape_.out_channels, length}});
-    if (correlation.run(x, bias, y)) return;
+    if (correlation.run(x, bias, y, home)) return;
     redo_spoiled(correlation, [&](const Direct& direct) { direct.forward(x, w, bias, y); });
   }
 

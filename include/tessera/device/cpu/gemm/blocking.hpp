@@ -122,12 +122,14 @@ class Blocking {
   }
 
   void multiply_block(std::int64_t group, const Part& block, const Part& next, Turns& turns) {
-    const auto& [a, b, c, bias, groups, accumulate, row_sums, output] = product_;
+    const auto& [a, b, c, bias, groups, accumulate, row_sums, output, packed_b] = product_;
     const std::int64_t depth = block.depth.size();
     const std::int64_t columns = block.columns.size();
     const Source<T> source{b.data + group * b.group_stride, b_rows_.data(), b_columns_.data(), depth, columns};
     Panels<const W> panels = b_panels_.read_only();
-    if (packs_b_) {
+    if (packed_b != nullptr) {
+      panels = kept_panels(block);
+    } else if (packs_b_) {
       pack(b, source, b_panels_);
     } else if constexpr (!Narrow<T>) {
       if (depth > 0) panels = {source.data + b_rows_[0] + b_columns_[0], b.rows.step(), b_panels_.width};
@@ -161,6 +163,11 @@ class Blocking {
     }
   }
 
+  [[nodiscard]] Panels<const W> kept_panels(const Part& block) const {
+    const std::int64_t width = b_panels_.width, stride = Panels<W>::whole_stride(product_.depth(), width);
+    return {product_.packed_b + block.columns.begin / width * stride + block.depth.begin * width, width, stride};
+  }
+
   /// What to fetch while `rows` are computed: what finishing them will touch, the rows of `a` that follow, and a share
   /// of the next block of `b`.
   CacheLines look_ahead(std::int64_t group, Range rows, const Part& block, const Part& next) {
@@ -176,8 +183,12 @@ class Blocking {
     const bool last = rows.end == part_.rows.end;
     lookahead_.add(product_.a, group, piece(part_.rows, last ? part_.rows.begin : rows.end, rows_),
                    last ? next.depth : block.depth);
-    lookahead_.add(product_.b, group, next.depth, next.columns, ceil_div(part_.rows.size(), rows_),
-                   (rows.begin - part_.rows.begin) / rows_);
+    const std::int64_t shares = ceil_div(part_.rows.size(), rows_), share = (rows.begin - part_.rows.begin) / rows_;
+    if (product_.packed_b == nullptr) {
+      lookahead_.add(product_.b, group, next.depth, next.columns, shares, share);
+    } else if (next.columns.size() > 0) {
+      lookahead_.add(kept_panels(next), next.depth.size(), next.columns.size(), shares, share);
+    }
     return lookahead_.take();
   }
 

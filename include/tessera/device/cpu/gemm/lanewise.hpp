@@ -62,7 +62,7 @@ class Lanewise {
   }
 
   static void correlate_part(const Product<T>& product, const Part& part, W* workspace, Progress& /*unshared*/) {
-    const auto& [a, b, c, bias, groups, accumulate, row_sums, output] = product;
+    const auto& [a, b, c, bias, groups, accumulate, row_sums, output, packed_b] = product;
     const std::int64_t size = product.columns(), length = channels_at_once(product);
     const Range all{part.groups.begin * size, part.groups.end * size};
     const List<std::int64_t> taps = offsets_of(a.columns), b_rows = offsets_of(b.rows);
@@ -105,7 +105,7 @@ class Lanewise {
 
   /// For a dense `c` with no bias and no epilogue.
   static void sum_part(const Product<T>& product, const Part& part, W* sums, Progress& /*unshared*/) {
-    const auto& [a, b, c, bias, groups, accumulate, row_sums, output] = product;
+    const auto& [a, b, c, bias, groups, accumulate, row_sums, output, packed_b] = product;
     const std::int64_t size = product.columns();
     const Range all{part.groups.begin * size, part.groups.end * size};
     const List<std::int64_t> taps = offsets_of(a.rows);

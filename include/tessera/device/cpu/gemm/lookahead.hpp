@@ -56,6 +56,15 @@ class Lookahead {
     size_ += count;
   }
 
+  /// Adds share `index` of `shares` of the first `rows` and `columns` of `panels`.
+  template <class T>
+  [[gnu::noinline]] void add(const Panels<const T>& panels, std::int64_t rows, std::int64_t columns,
+                             std::int64_t shares = 1, std::int64_t index = 0) {
+    const Range mine = balanced_part({0, ceil_div(columns, panels.width)}, shares, index);
+    for (std::int64_t panel = mine.begin; panel < mine.end; ++panel)
+      add(panels.data + panel * panels.stride, {0, rows * panels.width});
+  }
+
   /// Adds share `index` of `shares` of a block of one group of `matrix`, unless it lies in runs shorter than a line.
   template <class T>
   [[gnu::noinline]] void add(const Matrix<const T>& matrix, std::int64_t group, Range rows, Range columns,

@@ -61,7 +61,7 @@ class PairBlocking {
   }
 
   void multiply_block(std::int64_t group, Range columns, Range depth) {
-    const auto& [a, b, c, bias, groups, accumulate, row_sums, output] = product_;
+    const auto& [a, b, c, bias, groups, accumulate, row_sums, output, packed_b] = product_;
     const std::int64_t pairs = round_up(ceil_div(depth.size(), 2), pair_step);
     const Panels<float> panels{b_, pair_tile, Panels<float>::stride_for(pairs, pair_tile)};
     b.rows.offsets(depth, depths_.data());

@@ -31,6 +31,12 @@ struct Panels {
     return round_up(rows * width, 2 * cache_line<T>) + cache_line<T>;
   }
 
+  /// For a whole matrix. An odd number of pages spreads the same rows of many panels over the L2 cache.
+  static constexpr std::int64_t whole_stride(std::int64_t rows, std::int64_t width) {
+    constexpr std::int64_t page = 4096 / sizeof(T);
+    return ceil_div(rows * width, page) / 2 * 2 * page + page;
+  }
+
   [[nodiscard]] Panels<const T> read_only() const { return {data, width, stride}; }
   [[nodiscard]] std::int64_t offset(std::int64_t column) const { return column / width * stride + column % width; }
 };
