@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <utility>
 
@@ -88,7 +89,7 @@ class ParameterGroup {
       if (gradient == nullptr) continue;
       const ArrayPtr& whole = parameter(i).array;
       whole->mark_written();
-      const ArrayPtr values = splits_state_ ? convert_array(whole, gradient->layout, "step") : whole;
+      const ArrayPtr values = splits_state_ ? own_part(whole, *gradient) : whole;
       if (values != whole) parts.push_back({.array = values, .to = whole->layout, .into = whole});
       State& state = states_[static_cast<std::size_t>(i)];
       if (has_master(*whole) && !state.master) state.master = zero_array(wide_layout(values->layout));
@@ -126,6 +127,15 @@ class ParameterGroup {
   using State = ParameterState<states>;
 
   static bool has_master(const Array& values) { return values.elements().wide != nullptr; }
+
+  /// What this rank updates of `whole`: the part whose `gradient` it has. The host does so where that lies, if it can.
+  static ArrayPtr own_part(const ArrayPtr& whole, const Array& gradient) {
+    if (D::asynchronous || gradient.distribution() == whole->distribution() || gradient.count() == 0 ||
+        !whole->is_dense(gradient.box))
+      return convert_array(whole, gradient.layout, "step");
+    return make_array(whole->layout.with(gradient.distribution()),
+                      std::make_shared<Storage>(whole->data_at(gradient.box)));
+  }
 
   static Layout wide_layout(const Layout& values) {
     return values.elements->wide != nullptr ? values.with(*values.elements->wide) : values;

@@ -69,6 +69,7 @@ class BucketedConversions {
   struct Filled {
     Bucket<> bucket;
     List<std::size_t> items{};
+    bool is_open = true;
   };
 
   struct Step {
@@ -96,6 +97,13 @@ class BucketedConversions {
     return {collective_between(now.sbp[k], sbp[k]), axis_bit(k), std::move(next)};
   }
 
+  /// On the host, packing an array with large parts takes longer than a collective of its own takes to start.
+  static bool travels_alone(const Layout& from, const Step& step) {
+    constexpr std::size_t large_part = std::size_t{1} << 18U;
+    return from.elements->device == Cpu::name && step.collective != Collective::all_reduce &&
+           std::min(mean_shard_bytes(from), mean_shard_bytes(step.to)) >= large_part;
+  }
+
   /// Takes the steps that no bucket can, and puts each unfinished array into the bucket of its next.
   void fill_buckets() {
     for (std::size_t i = 0; i < items_.size(); ++i) {
@@ -110,8 +118,10 @@ class BucketedConversions {
           item.array = make_array(std::move(step.to), item.array->storage);
         } else {
           const bool is_last = step.to.distribution == item.to.distribution;
-          Filled& filled = bucket_for({step.collective, &mesh, step.along, item.to.elements,
-                                       item.keeps_width && step.collective != Collective::all_gather});
+          const BucketKind kind{step.collective, &mesh, step.along, item.to.elements,
+                                item.keeps_width && step.collective != Collective::all_gather};
+          Filled& filled = travels_alone(item.array->layout, step) ? filled_.push_back({{kind, origin_}, {}, false})
+                                                                   : bucket_for(kind);
           filled.items.push_back(i);
           filled.bucket.add(std::move(item.array), std::move(step.to), is_last ? item.into : nullptr, item.place);
         }
@@ -121,7 +131,7 @@ class BucketedConversions {
 
   Filled& bucket_for(const BucketKind& kind) {
     for (Filled& each : filled_)
-      if (each.bucket.kind() == kind) return each;
+      if (each.is_open && each.bucket.kind() == kind) return each;
     return filled_.push_back({Bucket<>(kind, origin_)});
   }
 

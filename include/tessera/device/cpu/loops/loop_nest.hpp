@@ -140,8 +140,9 @@ class LoopNest {
     const Offsets& steps = loops_[level].steps;
     for (std::size_t i = 0; i < max_operands; ++i) offsets[i] += ranges[level].begin * steps[i];
     if (level == 0) return row(offsets, steps, ranges[0].size());
+    for (std::size_t i = 0; level == 1 && i < max_operands; ++i) offsets[i] += ranges[0].begin * loops_[0].steps[i];
     for (std::int64_t left = ranges[level].size(); left > 0; --left) {
-      descend(level - 1, ranges, offsets, row);
+      level == 1 ? row(offsets, loops_[0].steps, ranges[0].size()) : descend(level - 1, ranges, offsets, row);
       for (std::size_t i = 0; i < max_operands; ++i) offsets[i] += steps[i];
     }
   }
