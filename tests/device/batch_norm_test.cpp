@@ -72,7 +72,7 @@ struct Problem {
 };
 
 template <class T>
-void check_passes(const Problem& want) {
+void check_passes(const Problem& want, bool with_mask = false) {
   INFO("elements of ", sizeof(T), " bytes");
   const ChannelShape& shape = want.shape;
   const auto x = converted<T>(want.x), residual = converted<T>(want.residual), dy = converted<T>(want.dy);
@@ -85,11 +85,13 @@ void check_passes(const Problem& want) {
   CHECK(mismatches(got.squares, want.moments.squares, 1e-13) == 0);
 
   auto y = unwritten<T>(x.size());
-  Kernels::normalize<T>(shape, x.data(), affine, want.add ? residual.data() : nullptr, want.relu, y.data());
+  std::vector<std::uint8_t> bits(x.size() / 8, 0x5a);
+  std::uint8_t* const mask = with_mask ? bits.data() : nullptr;
+  Kernels::normalize<T>(shape, x.data(), affine, want.add ? residual.data() : nullptr, want.relu, y.data(), mask);
   CHECK(rounding_mismatches(y, want.y) == 0);
 
-  const detail::NormalizedGradient<T> g{dy.data(), want.relu && want.add ? y.data() : nullptr,
-                                        want.relu && !want.add ? affine : detail::ChannelAffine<T>{}};
+  const detail::NormalizedGradient<T> g{dy.data(), want.relu && want.add && !with_mask ? y.data() : nullptr,
+                                        want.relu && !want.add ? affine : detail::ChannelAffine<T>{}, mask};
   auto sum = unwritten<double>(shape.channels), centered_sum = sum;
   Kernels::gradient_sums<T>(shape, g, x.data(), center.data(), sum.data(), centered_sum.data());
   CHECK(mismatches(sum, want.sum) == 0);
@@ -101,6 +103,7 @@ void check_passes(const Problem& want) {
   if (!want.add) Kernels::input_gradient<T>(shape, g, x.data(), gain.data(), affine, nullptr, dresidual.data());
   CHECK(rounding_mismatches(dx, want.dx) == 0);
   CHECK(rounding_mismatches(dresidual, want.g) == 0);
+  if (!with_mask && want.relu && want.add && Kernels::masks<T>(shape)) check_passes<T>(want, true);
 }
 
 /// Passes every value of a 16-bit type through `normalize`, times each scale.

@@ -109,6 +109,19 @@ struct Problem {
     });
   }
 
+  /// The first call packs as it goes, the second packs for good, and the third finds that done.
+  template <class Simd = detail::ActiveSimd>
+  void check_kept(double tolerance) const {
+    INFO(shape.in_channels, " to ", shape.out_channels, " channels");
+    detail::Storage home(&Cpu::allocator, 1);
+    const auto forward = [&](const std::vector<T>& weights, T* out) {
+      detail::Convolution<Cpu>::forward<T, Simd>(shape, x.data(), weights.data(), bias.empty() ? nullptr : bias.data(),
+                                                 out, {}, &home);
+    };
+    check_kernel<T>(y, tolerance, [&](T* out) { forward(w, out); });
+    check_kernel<T>(y, tolerance, [&](T* out) { forward(std::vector<T>(w.size()), out); });
+  }
+
   /// With `dy` as the addend.
   template <class Simd = detail::ActiveSimd>
   void check_epilogue(double tolerance) const {
@@ -159,6 +172,20 @@ TEST_CASE("convolution matches plain loops on the layers of a ResNet") {
   check_everywhere({square(1, 3, 64, axis(30, 7, 2, 3)), square(3, 1, 16, axis(28, 3, 1, 1)),
                     square(2, 64, 80, axis(14, 1)), square(1, 272, 72, axis(7, 1)), square(3, 48, 64, axis(14, 1, 2)),
                     square(2, 40, 48, axis(14, 3, 2, 1))});
+}
+
+TEST_CASE("packed weights that are kept give the same bits") {
+  for (const ConvolutionShape& shape :
+       {square(1, 600, 300, axis(5, 1)), square(1, 3, 5, axis(3, 1)), square(2, 70, 37, axis(17, 3, 2, 1)),
+        square(1, 96, 80, axis(14, 3, 1, 1)), square(1, 32, 32, axis(32, 3, 1, 1))}) {
+    const Problem<float> single(shape);
+    const Problem<double> twice(shape);
+    on_each_cpu_setup([&] {
+      single.check_kept(float_tolerance);
+      twice.check_kept(1e-13);
+    });
+    single.check_kept<EmulatedAvx512>(float_tolerance);
+  }
 }
 
 TEST_CASE("convolution matches plain loops for each kernel, stride, padding and dilation") {

@@ -1,5 +1,6 @@
 #include <doctest/doctest.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
@@ -10,6 +11,7 @@
 #include <tessera/ops/arithmetic.hpp>
 #include <tessera/ops/assign.hpp>
 #include <tessera/ops/slice.hpp>
+#include <tessera/ops/unary.hpp>
 #include <tessera/tensor/backward.hpp>
 #include <tessera/tensor/to_global.hpp>
 
@@ -151,6 +153,33 @@ TEST_CASE("a convolution keeps no copy of what a norm can give it again, unless 
                    gradient(true, [](const Images& y) { return clone(y); }), 0));
     expect(compare(gradient(true, [](Images y) { return y += 1; }),
                    gradient(true, [](const Images& y) { return y + 1; }), 0));
+  });
+}
+
+TEST_CASE("nor of a sum with a normalised shortcut, but of the block after that" *
+          doctest::skip(Device::name != "Cpu")) {
+  on_ranks(2, [](World& world) {
+    const auto all = world.placement();
+    const Norm norm(all, 8);
+    Conv conv(all, 8, 1, 3, {.bias = false});
+    Images x = nn::parameter(randn<Images>(all, {2, 8, 64, 64}));
+    const Images other = nn::parameter(randn<Images>(all, x.shape()));
+    constexpr std::size_t shard = sizeof(float) * 8 * 64 * 64;
+    const auto gradients = [&](bool keeps_copy, const auto& block) {
+      conv.weight.zero_grad();
+      x.zero_grad();
+      const std::size_t before = world.memory().in_use;
+      const Images y = conv(block());
+      expect((world.memory().in_use - before > shard) == keeps_copy);
+      backward(y, y);
+      return std::array{values_of(conv.weight.grad()), values_of(x.grad())};
+    };
+    const auto spared = gradients(false, [&] { return norm.add_relu(x, norm(other)); });
+    const auto plain = gradients(true, [&] { return relu(norm(x) + norm(other)); });
+    expect(compare(spared[0], plain[0], 1e-5));
+    expect(compare(spared[1], plain[1], 1e-5));
+    gradients(true, [&] { return norm.add_relu(x, other); });
+    gradients(true, [&] { return norm.add_relu(x, norm.add_relu(x, norm(other))); });
   });
 }
 

@@ -169,6 +169,30 @@ TEST_CASE("ZeRO-3 gives one rank's results with frozen, tied, unused, repeated, 
   }
 }
 
+/// One step of a layer whose weight has parts of over 256 KiB on 3 ranks.
+template <class S>
+Values step_with_large_layer(const World& world, const Placement<1>& all, std::int64_t outputs, bool split_state) {
+  rewind_draws();
+  const nn::Linear<Device, double, S> large(all, 330, outputs);
+  optim::Sgd optimizer(large.parameters(), {.lr = 0.5, .momentum = 0.9, .split_state = split_state});
+  const Rows x = randn<Rows>(all, {5, 330});
+  const Traffic before = world.traffic();
+  optimizer.minimize(mean(square(large(x))));
+  const Traffic sent = world.traffic() - before;
+  if (split_state) expect(sent.calls(all_gather) == (Device::name == "Cpu" ? 2 : 1));
+  return whole_values(variable_of(to_global<Broadcast>(large.weight, world.placement()))->array);
+}
+
+TEST_CASE("on the host a large tensor travels alone, and gives one rank's result") {
+  CHECK_NOTHROW(on_ranks(3, [](World& world) {
+    for (const std::int64_t outputs : {330, 331}) {  // ZeRO-1 splits the rows of the one, and the columns of the other.
+      const Values alone = step_with_large_layer<Broadcast>(world, world.placement({0}), outputs, false);
+      expect(compare(step_with_large_layer<Broadcast>(world, world.placement(), outputs, true), alone, 1e-11));
+      expect(compare(step_with_large_layer<Split<0>>(world, world.placement(), outputs, false), alone, 1e-11));
+    }
+  }));
+}
+
 TEST_CASE("ZeRO-3 works where ranks' graphs differ, and stops gathering what no op uses") {
   CHECK_NOTHROW(on_ranks(2, [](World& world) {
     const auto step = [&](bool in_buckets) {

@@ -27,8 +27,10 @@ using Index = std::int64_t;
 constexpr double infinity = std::numeric_limits<double>::infinity();
 constexpr double not_a_number = std::numeric_limits<double>::quiet_NaN();
 
-/// Rows for a part of a warp, a warp, a block, and a block that loops. Some start between two vectors.
-constexpr std::array<std::array<Index, 2>, 6> sizes{{{70, 3}, {37, 40}, {9, 257}, {5, 768}, {3, 1603}, {2, 16400}}};
+/// Rows for a part of a warp, a warp, a block, and a block that loops. Some start between two vectors. A CPU
+/// takes the first two in strips.
+constexpr std::array<std::array<Index, 2>, 7> sizes{
+    {{70, 3}, {300, 21}, {37, 40}, {9, 257}, {5, 768}, {3, 1603}, {2, 16400}}};
 
 /// The error of one rounding to `T`, and of a few steps before it.
 template <class T>

@@ -41,7 +41,8 @@ class NextBatch {
 /// A rank's door to the others: it owns the rank's meshes, and counts what passes to the transports.
 class TESSERA_VISIBLE Communicator {
  public:
-  [[gnu::cold]] Communicator(Transport& transport, int rank, int ranks) : transport_(&transport), rank_(rank), ranks_(ranks) {
+  [[gnu::cold]] Communicator(Transport& transport, int rank, int ranks)
+      : transport_(&transport), rank_(rank), ranks_(ranks) {
     std::vector<int> all(static_cast<std::size_t>(ranks));
     for (int each = 0; each < ranks; ++each) all[static_cast<std::size_t>(each)] = each;
     mesh({ranks}, std::move(all));

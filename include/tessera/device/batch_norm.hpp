@@ -33,8 +33,8 @@ struct ChannelAffine {
 template <class T>
 struct NormalizedGradient {
   const T* dy = nullptr;
-  const T* rectified = nullptr;      ///< The forward's y, if it added a residual before a ReLU.
-  ChannelAffine<T> rectified_map{};  ///< The forward's map, if a ReLU followed at once. It spares reading y.
+  const T* rectified = nullptr;        ///< The forward's y, if it added a residual before a ReLU.
+  ChannelAffine<T> rectified_map{};    ///< The forward's map, if a ReLU followed at once. It spares reading y.
   const std::uint8_t* mask = nullptr;  ///< In place of `rectified`: its bits, as in a `MaskedGradient`.
 };
 

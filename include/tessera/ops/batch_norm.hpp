@@ -248,8 +248,7 @@ class BatchNormOp {
     const bool saves = options_.relu && context.needs_gradient();
     if constexpr (fused) {
       if (saves) mask_ = std::make_unique<Mask>(ceil_div(x.size(), 8));
-      Kernels::template normalize<T>(shape, x.data(), affine(), addend, options_.relu, y.data(),
-                                     mask(), batches);
+      Kernels::template normalize<T>(shape, x.data(), affine(), addend, options_.relu, y.data(), mask(), batches);
     } else {
       if (saves && has_residual && Kernels::template masks<T>(shape)) mask_ = std::make_unique<Mask>(x.size() / 8);
       Kernels::template normalize<T>(shape, x.data(), affine(), addend, options_.relu, y.data(), mask());
@@ -271,7 +270,9 @@ class BatchNormOp {
     array_ptr_of(y)->storage->set_recipe(again_);
   }
 
-  [[nodiscard]] ChannelAffine<T> affine() const { return ChannelAffine<T>::in_rows(affine_.data(), affine_.shape()[1]); }
+  [[nodiscard]] ChannelAffine<T> affine() const {
+    return ChannelAffine<T>::in_rows(affine_.data(), affine_.shape()[1]);
+  }
   [[nodiscard]] std::uint8_t* mask() const { return mask_ ? mask_->data() : nullptr; }
 
   [[nodiscard]] auto gradient(const X& dy) const {

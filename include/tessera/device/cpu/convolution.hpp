@@ -55,8 +55,9 @@ template <FloatDtype T, class Simd>
 void Convolution<Cpu>::forward(const ConvolutionShape& shape, const T* x, const T* w, const T* bias, T* y,
                                const Epilogue<T>& epilogue, Storage* home) {
   const tiled::WideBias<T> wide_bias(bias, shape.out_channels);
-  compute<Simd>(shape, y, tiled::output_layout(shape), epilogue,
-                [&](const auto& algorithm, const auto& output) { algorithm.forward(x, w, wide_bias.data(), output, home); });
+  compute<Simd>(shape, y, tiled::output_layout(shape), epilogue, [&](const auto& algorithm, const auto& output) {
+    algorithm.forward(x, w, wide_bias.data(), output, home);
+  });
 }
 
 template <FloatDtype T, class Simd>

@@ -162,7 +162,7 @@ class Storage {
   }
   ///@}
   /// For the only user of the block.
-  [[nodiscard]] bool has_packing() const { return packing_ != nullptr; }
+  [[nodiscard]] bool has_packing() const { return packing_ && packing_->memory; }
 
   /// The `id` of the watch over the captured step that made it, or 0.
   [[nodiscard]] std::uint64_t made_in() const { return made_in_; }

@@ -58,8 +58,7 @@ struct FoldedNorm {
                  (!residual || residual->layout.same_as(y.layout));
     if (!is_applied) return {};
     return {ChannelAffine<T>::in_rows(static_cast<const Wide<T>*>(map->data()), channels),
-            residual ? static_cast<const T*>(residual->data()) : nullptr,
-            relu};
+            residual ? static_cast<const T*>(residual->data()) : nullptr, relu};
   }
 };
 

@@ -62,9 +62,8 @@ class DirectConvolution {
     const std::int64_t width = panel_width<Wide<T>>(Simd::bytes());
     const std::int64_t stride = Panels<Wide<T>>::whole_stride(b.rows.size(), width);
     const bool keeps = groups_ == 1 && KeptPanels<T>::pays(y_.size() / outs_);
-    const KeptPanels<T> kept(keeps ? home : nullptr, {b.rows.size(), outs_, width},
-                                   ceil_div(outs_, width) * stride,
-                                   [&](Wide<T>* to) { pack_whole(b, {to, width, stride}); });
+    const KeptPanels<T> kept(keeps ? home : nullptr, {b.rows.size(), outs_, width}, ceil_div(outs_, width) * stride,
+                             [&](Wide<T>* to) { pack_whole(b, {to, width, stride}); });
     for (const Tranche& tranche : output_tranches()) {
       correlate({.a = patches(padded(x, x_, tranche), tranche),
                  .b = b,

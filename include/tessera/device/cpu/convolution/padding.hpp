@@ -85,9 +85,8 @@ struct Tranche {
 /// Each tranche packs the `weights` again. Where those are few, the middle of the images is read in place, and only the
 /// borders are copied. Otherwise runs of whole images are, short enough to stay in the cache.
 template <class = OnDemand>
-[[gnu::noinline]] List<Tranche> plan_tranches(const ImageLayout& read, const ImageLayout& written,
-                                                     std::int64_t weights,
-                                                     FunctionRef<Range(std::size_t, Range)> reach) {
+[[gnu::noinline]] List<Tranche> plan_tranches(const ImageLayout& read, const ImageLayout& written, std::int64_t weights,
+                                              FunctionRef<Range(std::size_t, Range)> reach) {
   List<Tranche> tranches;
   const auto add = [&](Range images, const Region& positions) {
     tranches.push_back({images, positions, {reach(0, positions[0]), reach(1, positions[1]), reach(2, positions[2])}});

@@ -48,8 +48,7 @@ class Correlation {
     // Spectra are four times the size of the filters, so for very few tiles they take longer to read than to compute.
     constexpr std::int64_t tile = Tiling<T, Simd>::tile;
     const bool keeps = tiles_ >= 16 && KeptPanels<T>::pays(tiles_ * tile * tile);
-    const KeptPanels<T> kept(keeps ? home : nullptr, {points, ins_, outs_, width_},
-                             points * whole.point_stride,
+    const KeptPanels<T> kept(keeps ? home : nullptr, {points, ins_, outs_, width_}, points * whole.point_stride,
                              [&](W* to) { transform_all_weights({to, ins_, outs_, width_}); });
     whole.first.data = kept.data();
     if (tiles_ >= std::max(outs_, 2 * tile_rows * thread_count())) {
@@ -136,7 +135,8 @@ class Correlation {
             add_weights(lookahead, next_ins, next_outs);
           } else if (next_outs.size() > 0) {
             for (std::int64_t point = 0; point < points; ++point)
-              lookahead.add(kept.from(next_ins.begin, next_outs.begin).at(point).read_only(), next_ins.size(), next_outs.size());
+              lookahead.add(kept.from(next_ins.begin, next_outs.begin).at(point).read_only(), next_ins.size(),
+                            next_outs.size());
           }
           multiply_points<Simd, W>({inputs[0], is_kept ? kept.from(in, out) : weights[thread], outputs[thread], tiles,
                                     ins, outs.size(), false, in > 0},

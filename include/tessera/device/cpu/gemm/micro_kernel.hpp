@@ -81,8 +81,7 @@ class Tile;
 template <class T, int Bytes, std::size_t Rows, std::size_t Vectors, std::size_t... I>
 class Tile<T, Bytes, Rows, Vectors, std::index_sequence<I...>> {
  public:
-  TESSERA_FLATTENED Tile(const Block<T>& block, const std::array<const T*, Rows>& a, const T* b,
-                              CacheLines& upcoming) {
+  TESSERA_FLATTENED Tile(const Block<T>& block, const std::array<const T*, Rows>& a, const T* b, CacheLines& upcoming) {
     const bool in_turns = unrolls && block.allows_turns(width);
     std::int64_t k = 0;
     if constexpr (Vectors == 1 && Bytes == 32 && sizeof(T) == 4)
@@ -126,7 +125,7 @@ class Tile<T, Bytes, Rows, Vectors, std::index_sequence<I...>> {
   /// through `a`, where looking up each offset would cost 5%.
   template <bool Fetches>
   TESSERA_FLATTENED void take_turns(std::int64_t turns, const std::array<const T*, Rows>& a, std::int64_t& k,
-                                         std::int64_t stride, const T*& b, CacheLines& upcoming) {
+                                    std::int64_t stride, const T*& b, CacheLines& upcoming) {
     for (const T* const end = opaque(b + turns * turn_steps * width); b != end; b += turn_steps * width) {
       if constexpr (Fetches) upcoming.fetch<Bytes>();
       step(a, k, b), k = opaque(k + stride);
@@ -139,7 +138,7 @@ class Tile<T, Bytes, Rows, Vectors, std::index_sequence<I...>> {
   /// A narrow tile is bound by its loads, one for each product. So it loads two steps of a row at once, and sums them
   /// in neighbouring lanes.
   TESSERA_FLATTENED void take_pairs(const Block<T>& block, const std::array<const T*, Rows>& a, std::int64_t& k,
-                                         const T*& b) {
+                                    const T*& b) {
     Vector<T, Bytes> others[Rows] = {}, first, second;  // NOLINT(*-avoid-c-arrays): as for `sums_`.
     for (const std::int64_t stride = block.b.width; k + 2 <= block.depth; k += 2, b += 2 * stride) {
       load(first, b), load(second, b + stride);
@@ -199,7 +198,7 @@ struct MultiplyBlock {
  private:
   template <int Bytes, class T, std::size_t... R>
   TESSERA_FLATTENED static void multiply_rows(const Block<T>& block, std::int64_t first, CacheLines& upcoming,
-                                                   std::index_sequence<R...> /*rows*/) {
+                                              std::index_sequence<R...> /*rows*/) {
     constexpr std::size_t rows = sizeof...(R);
     constexpr std::int64_t lanes = Bytes / sizeof(T);
     constexpr std::int64_t width = panel_width<T>(Bytes);
