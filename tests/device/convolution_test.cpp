@@ -176,8 +176,7 @@ TEST_CASE("convolution matches plain loops on the layers of a ResNet") {
 
 TEST_CASE("packed weights that are kept give the same bits") {
   for (const ConvolutionShape& shape :
-       {square(1, 600, 300, axis(5, 1)), square(1, 3, 5, axis(3, 1)), square(2, 70, 37, axis(17, 3, 2, 1)),
-        square(1, 96, 80, axis(14, 3, 1, 1)), square(1, 32, 32, axis(32, 3, 1, 1))}) {
+       {square(1, 600, 300, axis(5, 1)), square(1, 3, 64, axis(3, 1)), square(2, 70, 77, axis(21, 3, 2, 1))}) {
     const Problem<float> single(shape);
     const Problem<double> twice(shape);
     on_each_cpu_setup([&] {

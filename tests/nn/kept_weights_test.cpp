@@ -28,8 +28,8 @@ void check_current(const Conv& conv, const Images& x) {
 TEST_CASE("a convolution sees each change of its weight between evaluations") {
   on_ranks(2, [](World& world) {
     const auto all = world.placement();
-    Conv conv(all, 4, 5, 3, {.padding = 1, .bias = false});
-    const auto x = randn<Images>(all, {2, 4, 5, 5});
+    Conv conv(all, 3, 65, 3, {.padding = 1, .bias = false});
+    const auto x = randn<Images>(all, {2, 3, 5, 5});
     optim::Sgd optimizer(conv.parameters(), {.lr = 0.5});
     check_current(conv, x);
     optimizer.minimize(mean(conv(x)));
@@ -67,8 +67,8 @@ TEST_CASE("weights are packed on their second use, and a write frees that copy" 
 TEST_CASE("weights in the caller's memory are read anew by each call" * doctest::skip(Device::name != "Cpu")) {
   on_ranks(1, [](World&) {
     using Own = LastOf<4, Local, float>;
-    std::vector<float> weights(4);
-    const auto weight = from_blob<Own>(weights.data(), {2, 2, 1, 1}), x = ones<Own>({1, 2, 1, 1});
+    std::vector<float> weights(128);
+    const auto weight = from_blob<Own>(weights.data(), {64, 2, 1, 1}), x = ones<Own>({1, 2, 1, 1});
     for (const float value : {1.F, 2.F, 3.F, 4.F}) {
       weights[0] = value;
       expect(to_vector(conv2d(x, weight))[0] == value);

@@ -104,7 +104,7 @@ class Conv {
         const bool folds = then_ != nullptr && !context.needs_gradient();
         Kernels::template forward<T>(shape_, window.data(), filters.data(), offset, out.data(),
                                      folds ? then_->apply_to<T>(*array_ptr_of(y)) : Epilogue<T>{},
-                                     context.needs_gradient(1) ? nullptr : array_ptr_of(filters)->storage.get());
+                                     context.needs_gradient() ? nullptr : array_ptr_of(filters)->storage.get());
       } else {
         Kernels::template forward<T>(shape_, window.data(), filters.data(), offset, out.data());
       }

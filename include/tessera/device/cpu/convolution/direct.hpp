@@ -59,11 +59,7 @@ class DirectConvolution {
   /// y[pixel, out] = patches[pixel, (tap, in)] x w[(tap, in), out]. The packed filters may be kept in their `home`.
   void forward(const T* x, const T* w, const Wide<T>* bias, const Output<T>& y, Storage* home = nullptr) const {
     const Matrix<const T> b = filters(w).transposed();
-    const std::int64_t width = panel_width<Wide<T>>(Simd::bytes());
-    const std::int64_t stride = Panels<Wide<T>>::whole_stride(b.rows.size(), width);
-    const bool keeps = groups_ == 1 && KeptPanels<T>::pays(y_.size() / outs_);
-    const KeptPanels<T> kept(keeps ? home : nullptr, {b.rows.size(), outs_, width}, ceil_div(outs_, width) * stride,
-                             [&](Wide<T>* to) { pack_whole(b, {to, width, stride}); });
+    const KeptPanels<T> kept(groups_ == 1 ? home : nullptr, b, y_.size() / outs_, panel_width<Wide<T>>(Simd::bytes()));
     for (const Tranche& tranche : output_tranches()) {
       correlate({.a = patches(padded(x, x_, tranche), tranche),
                  .b = b,

@@ -15,6 +15,7 @@
 #include <tessera/device/cpu/gemm/output.hpp>
 #include <tessera/device/cpu/gemm/pair_kernels.hpp>
 #include <tessera/device/loops/window.hpp>
+#include <tessera/device/memory/storage.hpp>
 
 namespace tessera::detail::tiled {
 
@@ -41,10 +42,11 @@ class WinogradConvolution {
 
   explicit WinogradConvolution(const ConvolutionShape& shape) : shape_(shape) {}
 
-  void forward(const T* x, const T* w, const W* bias, const Output<T>& y, Storage* home) const {
+  /// It keeps no spectra of the filters: at four times their size, those take about as long to read as to compute.
+  void forward(const T* x, const T* w, const W* bias, const Output<T>& y, Storage* /*home*/) const {
     const std::int64_t length = 9 * shape_.in_channels;
     const Correlation correlation(shape_, {w, {length, 1}, {shape_.out_channels, length}});
-    if (correlation.run(x, bias, y, home)) return;
+    if (correlation.run(x, bias, y)) return;
     redo_spoiled(correlation, [&](const Direct& direct) { direct.forward(x, w, bias, y); });
   }
 

@@ -12,7 +12,6 @@
 #include <tessera/device/cpu/convolution/winograd_products.hpp>
 #include <tessera/device/cpu/convolution/winograd_spectra.hpp>
 #include <tessera/device/cpu/convolution/winograd_tiling.hpp>
-#include <tessera/device/cpu/gemm/kept_panels.hpp>
 #include <tessera/device/cpu/gemm/lookahead.hpp>
 #include <tessera/device/cpu/gemm/micro_kernel.hpp>
 #include <tessera/device/cpu/gemm/output.hpp>
@@ -42,19 +41,12 @@ class Correlation {
         planes_(shape.window[0].output),
         extreme_(static_cast<std::size_t>(shape.batch * planes_)) {}
 
-  /// False if a result may be extreme. The spectra of the filters may be kept in their `home`.
-  [[nodiscard]] bool run(const T* x, const W* bias, const Output<T>& y, Storage* home = nullptr) const {
-    Spectra<W> whole(nullptr, ins_, outs_, width_);
-    // Spectra are four times the size of the filters, so for very few tiles they take longer to read than to compute.
-    constexpr std::int64_t tile = Tiling<T, Simd>::tile;
-    const bool keeps = tiles_ >= 16 && KeptPanels<T>::pays(tiles_ * tile * tile);
-    const KeptPanels<T> kept(keeps ? home : nullptr, {points, ins_, outs_, width_}, points * whole.point_stride,
-                             [&](W* to) { transform_all_weights({to, ins_, outs_, width_}); });
-    whole.first.data = kept.data();
+  /// False if a result may be extreme.
+  [[nodiscard]] bool run(const T* x, const W* bias, const Output<T>& y) const {
     if (tiles_ >= std::max(outs_, 2 * tile_rows * thread_count())) {
-      run_by_tiles(x, bias, y, whole);
+      run_by_tiles(x, bias, y);
     } else {
-      run_by_channels(x, bias, y, whole);
+      run_by_channels(x, bias, y);
     }
     return !any_extreme({0, std::ssize(extreme_)});
   }
@@ -73,25 +65,18 @@ class Correlation {
     return false;
   }
 
-  void transform_all_weights(const Spectra<W>& to) const {
+  void run_by_tiles(const T* x, const W* bias, const Output<T>& y) const {
+    const int threads = thread_count();
+    const std::int64_t block = tiles_per_block();
+    const SpectraScratch<W> weights(1, ins_, outs_, width_);
+    const SpectraScratch<W> inputs(threads, block, ins_, ins_);
+    const SpectraScratch<W> outputs(threads, block, outs_, outs_);
     const std::int64_t stages = ceil_div(ins_, staged_ins);
     parallel_tasks(ceil_div(outs_, width_) * stages, [&](std::int64_t task, int thread) {
       const Range ins = piece({0, ins_}, task % stages * staged_ins, staged_ins);
       const Range outs = piece({0, outs_}, task / stages * width_, width_);
-      transform_weights(ins, outs, to.from(ins.begin, outs.begin), thread);
+      transform_weights(ins, outs, weights[0].from(ins.begin, outs.begin), thread);
     });
-  }
-
-  /// The data of `kept` may be null, here and below.
-  void run_by_tiles(const T* x, const W* bias, const Output<T>& y, const Spectra<W>& kept) const {
-    const int threads = thread_count();
-    const std::int64_t block = tiles_per_block();
-    const bool is_kept = kept.first.data != nullptr;
-    const SpectraScratch<W> fresh(is_kept ? 0 : 1, ins_, outs_, width_);
-    const SpectraScratch<W> inputs(threads, block, ins_, ins_);
-    const SpectraScratch<W> outputs(threads, block, outs_, outs_);
-    const Spectra<W> weights = is_kept ? kept : fresh[0];
-    if (!is_kept) transform_all_weights(weights);
     const std::int64_t blocks = round_up(ceil_div(tiles_, block), threads);
     parallel_tasks(blocks, [&](std::int64_t index, int thread) {
       const Range tiles = aligned_part(tiles_, 2, blocks, index);
@@ -100,20 +85,19 @@ class Correlation {
       Lookahead lookahead(Simd::bytes());
       lookahead.add(y.result_at(y.sums()), tiling_.new_outputs(tiles));
       lookahead.add(x, tiling_.new_inputs(piece({0, tiles_}, tiles.end, block)));
-      multiply_points<Simd, W>({inputs[thread], weights, outputs[thread], {0, tiles.size()}, {0, ins_}, outs_},
+      multiply_points<Simd, W>({inputs[thread], weights[0], outputs[thread], {0, tiles.size()}, {0, ins_}, outs_},
                                lookahead);
       tiling_.restore_output(outputs[thread], bias, tiles, {0, outs_}, y, thread, extreme_.data());
     });
   }
 
-  void run_by_channels(const T* x, const W* bias, const Output<T>& y, const Spectra<W>& kept) const {
-    const bool is_kept = kept.first.data != nullptr;
+  void run_by_channels(const T* x, const W* bias, const Output<T>& y) const {
     const int threads = thread_count();
     const std::int64_t columns = round_up(32, width_);
     // With few tiles the weights are the work, and their spectra should fit the L2 cache; with many, long sums matter.
     const std::int64_t depth = std::min(ins_, tiles_ <= 16 ? max_block_depth / 4 : max_block_depth);
     const SpectraScratch<W> inputs(1, tiles_, ins_, ins_);
-    const SpectraScratch<W> weights(is_kept ? 0 : threads, depth, columns, width_);
+    const SpectraScratch<W> weights(threads, depth, columns, width_);
     // Threads that outnumber the panels share out the tiles as well.
     const std::int64_t across = std::min<std::int64_t>(threads, ceil_div(outs_, width_));
     const std::int64_t down = std::min(threads / across, ceil_div(tiles_, quad));
@@ -127,20 +111,12 @@ class Correlation {
         const Range outs = piece(mine, out, columns);
         for (std::int64_t in = 0; in < ins_; in += depth) {
           const Range ins = piece({0, ins_}, in, depth);
+          transform_weights(ins, outs, weights[thread], thread);
           const bool last = ins.end == ins_;
-          const Range next_ins = piece({0, ins_}, last ? 0 : ins.end, depth);
-          const Range next_outs = last ? piece(mine, outs.end, columns) : outs;
-          if (!is_kept) {
-            transform_weights(ins, outs, weights[thread], thread);
-            add_weights(lookahead, next_ins, next_outs);
-          } else if (next_outs.size() > 0) {
-            for (std::int64_t point = 0; point < points; ++point)
-              lookahead.add(kept.from(next_ins.begin, next_outs.begin).at(point).read_only(), next_ins.size(),
-                            next_outs.size());
-          }
-          multiply_points<Simd, W>({inputs[0], is_kept ? kept.from(in, out) : weights[thread], outputs[thread], tiles,
-                                    ins, outs.size(), false, in > 0},
-                                   lookahead);
+          add_weights(lookahead, piece({0, ins_}, last ? 0 : ins.end, depth),
+                      last ? piece(mine, outs.end, columns) : outs);
+          multiply_points<Simd, W>(
+              {inputs[0], weights[thread], outputs[thread], tiles, ins, outs.size(), false, in > 0}, lookahead);
         }
         tiling_.restore_output(outputs[thread], bias, tiles, outs, y, thread, extreme_.data());
       }

@@ -59,7 +59,7 @@ class Lookahead {
   /// Adds share `index` of `shares` of the first `rows` and `columns` of `panels`.
   template <class T>
   [[gnu::noinline]] void add(const Panels<const T>& panels, std::int64_t rows, std::int64_t columns,
-                             std::int64_t shares = 1, std::int64_t index = 0) {
+                             std::int64_t shares, std::int64_t index) {
     const Range mine = balanced_part({0, ceil_div(columns, panels.width)}, shares, index);
     for (std::int64_t panel = mine.begin; panel < mine.end; ++panel)
       add(panels.data + panel * panels.stride, {0, rows * panels.width});

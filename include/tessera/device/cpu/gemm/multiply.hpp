@@ -1,7 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -10,7 +9,6 @@
 #include <tessera/core/list.hpp>
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/gemm/blocking.hpp>
-#include <tessera/device/cpu/gemm/micro_kernel.hpp>
 #include <tessera/device/cpu/gemm/output.hpp>
 #include <tessera/device/cpu/gemm/pair_blocking.hpp>
 #include <tessera/device/cpu/gemm/panels.hpp>
@@ -114,23 +112,6 @@ void multiply(const Product<T>& product) {
   multiply_in_parts(
       safe,
       {&Blocks::multiply, &Blocks::help, Blocks::workspace, {1, quad, panel_width<Wide<T>>(Simd::bytes()), line}});
-}
-
-/// Packs all of `b`, for products that use it again and again.
-template <class T>
-void pack_whole(const Matrix<const T>& b, const Panels<Wide<T>>& to) {
-  parallel_tasks(ceil_div(b.columns.size(), to.width), [&](std::int64_t panel, int) {
-    std::array<std::int64_t, max_block_depth> row_offsets;
-    std::array<std::int64_t, panel_width<Wide<T>>(64)> column_offsets;
-    const Range columns = piece({0, b.columns.size()}, panel * to.width, to.width);
-    b.columns.offsets(columns, column_offsets.data());
-    for (std::int64_t k = 0; k < b.rows.size(); k += max_block_depth) {
-      const Range rows = piece({0, b.rows.size()}, k, max_block_depth);
-      b.rows.offsets(rows, row_offsets.data());
-      pack(b, {b.data, row_offsets.data(), column_offsets.data(), rows.size(), columns.size()},
-           {to.data + panel * to.stride + k * to.width, to.width, to.stride});
-    }
-  });
 }
 
 /// Has `compute` find the transpose of `product`, b' x a', which reads `b` in place and packs `a`.

@@ -139,7 +139,7 @@ struct Product {
   bool accumulate = false;            ///< Adds to `c`, with no bias.
   double* row_sums = nullptr;         ///< Receives the sum of each row of `a`, unless it is null. For one group only.
   const Output<T>* output = nullptr;  ///< If given, `c` lies in its sums, and it finishes them.
-  const Wide<T>* packed_b = nullptr;  ///< If given, all of `b` from `pack_whole`. For one group only.
+  const Wide<T>* packed_b = nullptr;  ///< If given, all of `b` from `KeptPanels`. For one group only.
 
   [[nodiscard]] std::int64_t rows() const { return a.rows.size(); }
   [[nodiscard]] std::int64_t columns() const { return b.columns.size(); }
