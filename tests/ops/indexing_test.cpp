@@ -61,6 +61,8 @@ TEST_CASE("topk puts NaN above all numbers, and the first of equals first") {
     const auto x = from_values<Of<1, Local>>({6}, {1, 5, std::nan(""), 5, 1, std::nan("")});
     expect(to_vector(topk<0>(x, 5).indices) == std::vector<Long>{2, 5, 1, 3, 0});
     expect(to_vector(topk<0>(x, 5, {.largest = false}).indices) == std::vector<Long>{0, 4, 1, 3, 2});
+    expect(to_vector(topk<0>(x, 4).indices) == std::vector<Long>{2, 5, 1, 3});
+    expect(to_vector(topk<0>(x, 2, {.largest = false}).indices) == std::vector<Long>{0, 4});
     expect(topk<0>(x, 0).values.shape() == Shape<1>{0});
   });
 }

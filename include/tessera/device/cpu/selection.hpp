@@ -113,6 +113,8 @@ struct BestOfRun {
   static std::int64_t room_for(std::int64_t capacity) { return std::max<std::int64_t>(capacity, 32); }
 
   void find(KeyBuffer<Key>& buffer, std::int64_t k, std::int64_t capacity) const {
+    if constexpr (sizeof(Key) == 4)
+      if (k <= 4 && length <= 16) return find_few(buffer, k);
     std::int64_t next = 0;
     for (; next < std::min(room_for(capacity), length); ++next) buffer.items[next] = item(next);
     buffer.sort(0, next);
@@ -130,6 +132,24 @@ struct BestOfRun {
   }
 
  private:
+  /// For a short run, as when a router picks experts. With its position an item is one number, which sinks through the
+  /// best so far without a branch.
+  void find_few(KeyBuffer<Key>& buffer, std::int64_t k) const {
+    std::uint64_t first = ~std::uint64_t{0}, second = first, third = first, fourth = first;
+    for (std::int64_t at = 0; at < length; ++at) {
+      std::uint64_t sinking = std::uint64_t{item(at).key} << 32U | static_cast<std::uint64_t>(at);
+      const auto offer = [&](std::uint64_t& place) {
+        const std::uint64_t better = std::min(place, sinking);
+        sinking ^= std::exchange(place, better) ^ better;
+      };
+      offer(first), offer(second);
+      if (k > 2) offer(third), offer(fourth);
+    }
+    auto* out = buffer.items;
+    for (const std::uint64_t each : {first, second, third, fourth})
+      *out++ = {static_cast<Key>(each >> 32U), static_cast<std::uint32_t>(each)};
+  }
+
   [[nodiscard]] typename KeyBuffer<Key>::Item item(std::int64_t at) const {
     return {sort_key(values[at * stride]) ^ (largest ? ~Key{0} : 0), static_cast<std::uint32_t>(at)};
   }

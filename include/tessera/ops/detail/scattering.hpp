@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstddef>
@@ -132,6 +133,10 @@ struct ScatterBundle {
     const std::int64_t* index = own.index + own.in_index(outer, 0, 0);
     bool all_held = true;
     const auto put = [&](std::int64_t i) {
+      if constexpr (ByVector) {  // One long line, whose places lie all over the target.
+        const std::int64_t later = index[std::clamp<std::int64_t>(i + 32 * next, 0, own.length - 1)];
+        prefetch(each.target, to + (own.holds(later) ? later : 0));
+      }
       if (const std::int64_t at = index[i]; own.holds(at)) [[likely]] {
         each.template run<1>(to + at, from + i);
       } else {
