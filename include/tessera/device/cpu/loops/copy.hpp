@@ -111,10 +111,12 @@ class StridedCopy {
           store(to + i, values), store(to + i + lanes, values);
         }
       } else if (to_step == 1 && from_step == -1) {
-        for (; i + lanes <= count; i += lanes) {
-          prefetch(from, 2 * plane.column.steps[1] - i);
-          load(values, from - i - (lanes - 1));
+        for (; i + 2 * lanes <= count; i += 2 * lanes) {
+          prefetch(from, 2 * plane.column.steps[1] - i), prefetch(to, i + prefetch_distance);
+          Register next{};
+          load(values, from - i - (lanes - 1)), load(next, from - i - (2 * lanes - 1));
           store(to + i, reversed(values, std::make_index_sequence<lanes>{}));
+          store(to + i + lanes, reversed(next, std::make_index_sequence<lanes>{}));
         }
       }
       for (; i < count; ++i) copy_one(to + i * to_step, from + i * from_step);
