@@ -309,6 +309,20 @@ TEST_CASE("Winograd convolution cuts hundreds of tiles into blocks") {
   Problem<float>(square(1, 80, 112, axis(14, 3, 1, 1))).check(float_tolerance);
 }
 
+TEST_CASE("convolution matches plain loops where it skips the zeros of a ReLU") {
+  for (const ConvolutionShape& shape : {square(3, 80, 150, axis(9, 1)), square(2, 64, 64, axis(15, 3, 2, 1)),
+                                        square(1, 320, 128, axis(13, 1, 2)), square(3, 128, 128, axis(7, 1), 2)}) {
+    const Problem<float> single(shape, true);
+    const Problem<BFloat16> narrow(shape, true);
+    on_each_cpu_setup([&] {
+      single.check(float_tolerance);
+      single.check_epilogue(float_tolerance);
+      narrow.check(0x1p-8);
+      if (shape.groups == 1) single.check_kept(float_tolerance);
+    });
+  }
+}
+
 TEST_CASE("convolution stays accurate over long sums of inputs that follow a ReLU") {
   Problem<float>(square(16, 16, 16, axis(56, 3, 1, 1)), true).check(float_tolerance);
   Problem<float>(square(2, 512, 512, axis(7, 3, 1, 1)), true).check(float_tolerance);

@@ -148,7 +148,7 @@ class Storage {
 
   /// It holds until the block is written, or its owner drops it.
   void set_recipe(const std::shared_ptr<const Recipe>& recipe) { recipe_ = recipe; }
-  [[nodiscard]] std::shared_ptr<const Recipe> recipe() const { return lent_ ? nullptr : recipe_.lock(); }
+  [[nodiscard]] std::shared_ptr<const Recipe> recipe() const { return recipe_.lock(); }
 
   ///@{
   /// It holds until the block is written. Threads that only read a tensor may call these at the same time.

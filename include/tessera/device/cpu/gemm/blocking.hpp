@@ -14,6 +14,7 @@
 #include <tessera/device/cpu/gemm/panels.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
 #include <tessera/device/cpu/gemm/progress.hpp>
+#include <tessera/device/cpu/gemm/sparsity.hpp>
 
 namespace tessera::detail::tiled {
 
@@ -59,20 +60,22 @@ class Blocking {
         packs_a_(product.row_sums != nullptr ||
                  (std::abs(product.a.columns.step()) > 2 * cache_line<W> && product.a.rows.dense_in(quad))),
         packs_b_(Narrow<T> || part.rows.size() > 2 * tile_rows || !is_row_major(product.b)),
-        rows_(piece_length(part.rows.size(), max_rows, 2 * tile_rows)) {
+        sparsity_(product, part, packs_a_),
+        rows_(sparsity_.skips_b() ? sparse::strip : piece_length(part.rows.size(), max_rows, 2 * tile_rows)) {
     const std::int64_t width = panel_width<W>(Simd::bytes());
     // Blocks are halved where more must share the cache with them: `a` twice over, or soon the next block.
     const bool few_rows = part.rows.size() <= max_rows;
     const std::int64_t deepest =
         packs_b_ ? enlarged(max_block_depth, Simd::bytes()) / (packs_a_ || few_rows ? 2 : 1) : unpacked_depth;
-    depth_ = piece_length(part.depth.size(), deepest, cache_line<W>);
+    depth_ = piece_length(part.depth.size(), deepest, sparsity_.may_skip_a() ? sparse::segment : cache_line<W>);
     const std::int64_t fitting =
         std::min(enlarged(cached_elements<W>, Simd::bytes()) / (few_rows ? 2 : 1) / depth_, max_columns);
     columns_ = piece_length(part.columns.size(), fitting / width * width, width);
-    a_panels_ = {memory, quad, Panels<W>::stride_for(depth_, quad)};
+    const std::int64_t height = sparsity_.skips_b() ? width : quad;
+    a_panels_ = {memory, height, Panels<W>::stride_for(depth_, height)};
     b_panels_ = {memory + a_elements, width, Panels<W>::stride_for(depth_, width)};
     if (packs_a_ || Narrow<T>) {
-      const Axis rows = packs_a_ ? Axis{{max_rows / quad, a_panels_.stride}, {quad, 1}}
+      const Axis rows = packs_a_ ? Axis{{max_rows / height, a_panels_.stride}, {height, 1}}
                                  : Axis(max_rows, widens_by_rows() ? depth_ + cache_line<W> : 1);
       rows.offsets({0, max_rows}, packed_rows_.data());
       Axis(depth_, packed_step()).offsets({0, depth_}, packed_columns_.data());
@@ -86,7 +89,9 @@ class Blocking {
   [[nodiscard]] bool widens_by_rows() const { return product_.a.columns.step() == 1 || product_.a.rows.step() != 1; }
 
   /// From one step in depth to the next, in a copy of `a`.
-  [[nodiscard]] std::int64_t packed_step() const { return packs_a_ ? quad : widens_by_rows() ? 1 : max_rows; }
+  [[nodiscard]] std::int64_t packed_step() const {
+    return packs_a_ ? a_panels_.width : widens_by_rows() ? 1 : max_rows;
+  }
 
   static bool is_narrow(const Product<T>& product, const Part& part) {
     return part.groups.size() > 1 && product.columns() < cache_line<W>;
@@ -134,6 +139,7 @@ class Blocking {
     } else if constexpr (!Narrow<T>) {
       if (depth > 0) panels = {source.data + b_rows_[0] + b_columns_[0], b.rows.step(), b_panels_.width};
     }
+    sparsity_.set_b(panels, depth, columns);
     const std::int64_t channel = group * product_.columns() + block.columns.begin;
     W* const home = c.data + group * c.group_stride + block.columns.begin;
     const bool finishes = output != nullptr && block.depth.end == part_.depth.end;
@@ -157,15 +163,16 @@ class Blocking {
       supply_a(work, {a.data + group * a.group_stride, a_rows_.data(), a_columns_.data(), rows.size(), depth}, rows,
                block.depth);
       if (row_sums != nullptr && block.columns.begin == 0) sum_packed_rows(rows, block.depth);
-      Simd::template run<MultiplyBlock>(work);
+      sparsity_.multiply(work);
       if (finishes)
         output->finish({rows.size(), {channel, channel + columns}, work.c, work.c_rows, home, c_rows_.data()});
     }
   }
 
   [[nodiscard]] Panels<const W> kept_panels(const Part& block) const {
-    const std::int64_t width = b_panels_.width, stride = Panels<W>::whole_stride(product_.depth(), width);
-    return {product_.packed_b + block.columns.begin / width * stride + block.depth.begin * width, width, stride};
+    Panels<const W> all{product_.packed_b, b_panels_.width, Panels<W>::whole_stride(product_.depth(), b_panels_.width)};
+    all.data += all.offset(block.columns.begin) + block.depth.begin * all.width;
+    return all;
   }
 
   /// What to fetch while `rows` are computed: what finishing them will touch, the rows of `a` that follow, and a share
@@ -209,10 +216,10 @@ class Blocking {
   void sum_packed_rows(Range rows, Range depth) const {
     std::array<W, max_rows> sums{};
     for (std::int64_t k = 0; k < depth.size(); ++k) {
-      const W* in = a_panels_.data + k * quad;
-      for (W* sum = sums.data(); sum < sums.data() + rows.size(); sum += quad, in += a_panels_.stride) {
+      const W* in = a_panels_.data + k * a_panels_.width;
+      for (std::int64_t i = 0; i < rows.size(); i += quad) {
         Quad<W> total, term;
-        load(total, sum), load(term, in), store(sum, total + term);
+        load(total, sums.data() + i), load(term, in + packed_rows_.data()[i]), store(sums.data() + i, total + term);
       }
     }
     double* const out = product_.row_sums + rows.begin;
@@ -224,6 +231,7 @@ class Blocking {
   Part part_;
   bool packs_a_;
   bool packs_b_;
+  Sparsity<T, Simd, max_columns> sparsity_;
   std::int64_t rows_;  // The sizes of a block.
   std::int64_t depth_;
   std::int64_t columns_;

@@ -9,6 +9,7 @@
 #include <tessera/device/cpu/gemm/panels.hpp>
 #include <tessera/device/cpu/gemm/product.hpp>
 #include <tessera/device/loops/prefetch.hpp>
+#include <tessera/device/loops/vector.hpp>
 
 namespace tessera::detail::tiled {
 
@@ -79,13 +80,19 @@ class Lookahead {
     rows = balanced_part(rows, shares, index);
     rows = piece(rows, rows.begin, std::min(max_rows, (capacity - size_) / run));
     std::array<std::int64_t, max_rows> row_offsets;
-    std::array<std::int64_t, max_run> column_offsets;
+    std::array<std::uintptr_t, max_run + 1> column_bytes;
     outer.offsets(rows, row_offsets.data());
-    for (std::int64_t j = 0; j < run; ++j) column_offsets.data()[j] = inner.offset(columns.begin + j * length);
-    const void** out = first() + size_;
-    for (std::int64_t i = 0; i < rows.size(); ++i) {
+    for (std::int64_t j = 0; j < run; ++j)
+      column_bytes.data()[j] = static_cast<std::uintptr_t>(inner.offset(columns.begin + j * length)) * sizeof(T);
+    column_bytes.data()[run] = 0;
+    // Two at a time. After an odd run the next row, or the spare entry, takes the second.
+    auto* out = reinterpret_cast<std::uintptr_t*>(first() + size_);
+    for (std::int64_t i = 0; i < rows.size(); ++i, out += run) {
       const T* row = matrix.data + group * matrix.group_stride + row_offsets.data()[i];
-      for (std::int64_t j = 0; j < run; ++j) *out++ = row + column_offsets.data()[j];
+      for (std::int64_t j = 0; j < run; j += 2) {
+        Vector<std::uintptr_t, 2 * sizeof(void*)> pair;
+        load(pair, column_bytes.data() + j), store(out + j, pair + reinterpret_cast<std::uintptr_t>(row));
+      }
     }
     size_ += rows.size() * run;
   }
@@ -102,7 +109,7 @@ class Lookahead {
 
   std::int64_t lines_;
   std::int64_t size_ = 0;
-  std::array<const void*, headroom + capacity> list_;
+  std::array<const void*, headroom + capacity + 1> list_;
 };
 
 }  // namespace tessera::detail::tiled

@@ -93,29 +93,32 @@ class Output {
         if (Narrow<T> && i + rows_ahead < block.rows)
           for (std::int64_t j = 0; j < block.channels.size(); j += 64 / sizeof(T))
             __builtin_prefetch(result + first + block.home_offsets[i + rows_ahead] + j, 1);
-        if (Narrow<T> && epilogue.affine.scale == nullptr && epilogue.addend == nullptr && !epilogue.relu)
-          for (; c + lanes <= block.channels.end; c += lanes, sum += lanes, at += lanes)
-            store_finished<lanes>({}, sum, c, at, result);
+        for (; c + 4 * lanes <= block.channels.end; c += 4 * lanes, sum += 4 * lanes, at += 4 * lanes)
+          store_finished<lanes, 0, lanes, 2 * lanes, 3 * lanes>(epilogue, sum, c, at, result);
         for (; c + lanes <= block.channels.end; c += lanes, sum += lanes, at += lanes)
-          store_finished<lanes>(epilogue, sum, c, at, result);
-        for (; c < block.channels.end; ++c, ++sum, ++at) store_finished<1>(epilogue, sum, c, at, result);
+          store_finished<lanes, 0>(epilogue, sum, c, at, result);
+        for (; c < block.channels.end; ++c, ++sum, ++at) store_finished<1, 0>(epilogue, sum, c, at, result);
       }
     }
 
-    template <int N>
+    /// A pack of `N` at each offset `I`. Several share the tests of what the epilogue has.
+    template <int N, int... I>
     [[gnu::always_inline]] static void store_finished(const Epilogue<T>& epilogue, const W* sum, std::int64_t channel,
                                                       std::int64_t at, T* result) {
-      Pack<W, N> value, term;
-      load_wide<N>(value, sum);
-      if (const ChannelAffine<T>& affine = epilogue.affine; affine.scale != nullptr) {
-        Pack<W, N> center, scale;
-        load_wide<N>(center, affine.center + channel), load_wide<N>(scale, affine.scale + channel);
-        load_wide<N>(term, affine.shift + channel);
-        value = (value - center) * scale + term;
-      }
-      if (epilogue.addend != nullptr) load_wide<N>(term, epilogue.addend + at), value += term;
-      if (epilogue.relu) zero_where(value < 0, value);
-      store_narrow<N>(result + at, value);
+      Pack<W, N> values[sizeof...(I)], term;  // NOLINT(*-avoid-c-arrays): std::array drops the vector attribute.
+      (load_wide<N>(values[I / N], sum + I), ...);
+      if (epilogue.affine.scale != nullptr) (apply<N>(epilogue.affine, channel + I, values[I / N]), ...);
+      if (epilogue.addend != nullptr) ((load_wide<N>(term, epilogue.addend + at + I), values[I / N] += term), ...);
+      if (epilogue.relu) (zero_where(values[I / N] < 0, values[I / N]), ...);
+      (store_narrow<N>(result + at + I, values[I / N]), ...);
+    }
+
+    template <int N>
+    [[gnu::always_inline]] static void apply(const ChannelAffine<T>& affine, std::int64_t channel, Pack<W, N>& value) {
+      Pack<W, N> center, scale, shift;
+      load_wide<N>(center, affine.center + channel), load_wide<N>(scale, affine.scale + channel);
+      load_wide<N>(shift, affine.shift + channel);
+      value = (value - center) * scale + shift;
     }
   };
 
