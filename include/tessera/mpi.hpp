@@ -13,11 +13,16 @@
 #include <tessera/comm/mpi/mpi_transport.hpp>
 #include <tessera/comm/mpi/session.hpp>
 #include <tessera/comm/world.hpp>
+#include <tessera/parallel/overlap.hpp>
 
 namespace tessera {
 namespace detail {
 
-inline const bool mpi_registered = (launch_process = &MpiProcess::launch) != nullptr;
+inline const bool mpi_registered = [] {
+  launch_process = &MpiProcess::launch;
+  reduce_between_processes = &reduce_during_backward<>;
+  return true;
+}();
 
 /// The part of an attachment that comes before its `World` and goes after it.
 class MpiConnection {

@@ -55,6 +55,7 @@ class TESSERA_VISIBLE Communicator {
   [[nodiscard]] const Traffic& traffic() const { return traffic_; }
   /// How often this rank's host has waited for other ranks.
   [[nodiscard]] std::int64_t handshakes() const { return transport_->handshakes; }
+  [[nodiscard]] bool joins_processes() const { return transport_->joins_processes(); }
   [[nodiscard]] const MeshPtr& world() const { return meshes_[0]; }
   [[nodiscard]] bool owns(const Mesh& mesh) const { return mesh.owner() == id_; }
 

@@ -60,6 +60,9 @@ class Transport {
   Transport& operator=(const Transport&) = delete;
   virtual ~Transport() = default;
 
+  /// Whether the ranks are processes, between which data may be on its way while they compute.
+  [[nodiscard]] virtual bool joins_processes() const { return false; }
+
   /// Carries out a collective. Groups of up to `small_group` ranks combine their terms in rank order.
   virtual void run(const Group& group, const Call& call, const Payload& payload) = 0;
 

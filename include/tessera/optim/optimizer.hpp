@@ -258,14 +258,15 @@ class Optimizer {
     for (const detail::Variable* each : split) all.push_back(each);
     detail::StepAgreement<> shared = agreement();
     const detail::Current<detail::RanksAlike> known(shared.alike);
+    const detail::PendingStep step{loss, differentiate, whole, split};
     if constexpr (D::asynchronous) {
       shared.check_before_backward(writes_, loss, all);
-      detail::GradientOverlap overlap(loss);
-      overlap.add(whole, &detail::own_layout);
-      overlap.add(split, &detail::divided_layout);
-      overlap.run(differentiate);
+      detail::reduce_during_backward(step, nullptr);
+    } else if (const detail::Communicator* carrier = shared.between_processes()) {
+      shared.check_before_backward(writes_, loss, all);
+      detail::reduce_between_processes(step, carrier);
     } else {
-      update_early(loss, differentiate);  // No core is idle, so nothing is gained by reducing meanwhile.
+      update_early(loss, differentiate);  // Threads have no link to wait for, so they gain nothing by reducing early.
     }
     const detail::ScopedEvent event("optimizer", Rule::name);
     for (const detail::Variable* each : all)

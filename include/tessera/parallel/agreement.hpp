@@ -59,6 +59,13 @@ class StepAgreement {
     values_.push_back(std::bit_cast<std::int64_t>(value + 0.0));
   }
 
+  /// This rank's communicator, if the parameters span several processes. Otherwise null.
+  [[nodiscard]] const Communicator* between_processes() const {
+    if (!ranks_ || ranks_->size() == 1 || !ranks_->has_self()) return nullptr;
+    const Communicator& communicator = communicator_of(*ranks_, op_);
+    return communicator.joins_processes() ? &communicator : nullptr;
+  }
+
   /// The in-place writes that replicated parameters have had on this rank.
   [[nodiscard]] std::int64_t writes() const {
     std::uint64_t sum = 0;

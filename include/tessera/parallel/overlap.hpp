@@ -14,9 +14,11 @@
 #include <tessera/core/function_ref.hpp>
 #include <tessera/core/list.hpp>
 #include <tessera/core/on_demand.hpp>
+#include <tessera/core/process_wide.hpp>
 #include <tessera/parallel/agreement.hpp>
 #include <tessera/parallel/buckets/conversions.hpp>
 #include <tessera/parallel/reduce_gradients.hpp>
+#include <tessera/parallel/split_state.hpp>
 
 // Reducing gradients while the last backward before a step still runs.
 //
@@ -49,11 +51,13 @@ class GradientOverlap {
     }
   }
 
-  /// Afterwards the parameters of the started buckets have reduced gradients, as after `reduce_gradients`.
-  void run(FunctionRef<void()> backward) {
+  /// Afterwards the parameters of the started buckets have reduced gradients, as after `reduce_gradients`. It polls
+  /// `carrier` after each node, unless that is null.
+  void run(FunctionRef<void()> backward, const Communicator* carrier) {
     if (batches_.empty()) return backward();
     std::int64_t left = order_.size();
     const auto after_node = [&](const Node& node) {
+      if (carrier != nullptr) carrier->poll();
       if (left > 0 && &node == order_.next(left)) start_buckets(--left);  // Others are of a backward within a node.
     };
     try {
@@ -171,5 +175,28 @@ class GradientOverlap {
   List<Batch> batches_;  // In the order of their starts.
   std::size_t started_ = 0;
 };
+
+/// An optimizer's step, before its backward.
+struct PendingStep {
+  using Trainable = std::span<const Variable* const>;
+
+  const Node* loss;
+  FunctionRef<void()> backward;
+  Trainable whole;  ///< Parameters whose gradients every replica needs in full,
+  Trainable split;  ///< and those of which each updates a share.
+};
+
+/// Runs the step's backward. A device's links work by themselves, but the host's only while `carrier` is polled.
+template <class Tag = OnDemand>
+void reduce_during_backward(const PendingStep& step, const Communicator* carrier) {
+  GradientOverlap<Tag> overlap(step.loss);
+  overlap.add(step.whole, &own_layout);
+  overlap.add(step.split, &divided_layout);
+  overlap.run(step.backward, carrier);
+}
+
+/// That function, for ranks on the host that are processes. `<tessera/mpi.hpp>` sets it before `main`, so other
+/// programs do not compile it.
+TESSERA_PROCESS_WIDE inline void (*reduce_between_processes)(const PendingStep&, const Communicator*) = nullptr;
 
 }  // namespace tessera::detail

@@ -51,6 +51,8 @@ class MpiTransport final : public Transport {
     spin_ = spin;
   }
 
+  [[nodiscard]] bool joins_processes() const override { return true; }
+
   void run(const Group& group, const Call& call, const Payload& payload) override {
     check_device(call);
     if (++handshakes % 64 == 0) forget_old_letters();
@@ -63,7 +65,8 @@ class MpiTransport final : public Transport {
   /// A user's all-reduce may pass blocking calls, so it cannot wait here for its group to get communicators.
   std::shared_ptr<Request> start(const Group& group, const Call& call, Payload payload) override {
     check_device(call);
-    if (group.size() > small_group && payload.pattern != Pattern::all_reduce && introduced_.insert(group.ranks).second)
+    const bool may_block = payload.pattern != Pattern::all_reduce || call.is_in_step;
+    if (group.size() > small_group && may_block && introduced_.insert(group.ranks).second)
       run(group, call, Payload::exchange());
     auto task = std::make_shared<Task>(*this, Buffer{}, std::move(payload));
     guarded([&] { task->operation.emplace(mailbox_, groups_, Lane::background, group, call, task->payload); });
