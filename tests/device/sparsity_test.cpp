@@ -2,6 +2,10 @@
 
 #include <doctest/doctest.h>
 
+#ifdef __x86_64__
+#include <pmmintrin.h>
+#endif
+
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
@@ -113,6 +117,19 @@ TEST_CASE("with AVX2, a factor's zeros are skipped if they are many") {
   }
   detail::instruction_set() = before;
 }
+
+#ifdef __x86_64__
+TEST_CASE("a thread that takes subnormal numbers for 0 cuts a product as the others do") {
+  on_each_cpu_setup([] {
+    if (detail::thread_count() > 1) return;
+    Problem problem{{200, 48, 100, true}};
+    std::replace_if(problem.b.begin(), problem.b.end(), [](float value) { return value < 0; }, 1e-40F);
+    _MM_SET_DENORMALS_ZERO_MODE(_MM_DENORMALS_ZERO_ON);
+    CHECK(problem.sparse_strips() == 0);
+    _MM_SET_DENORMALS_ZERO_MODE(_MM_DENORMALS_ZERO_OFF);
+  });
+}
+#endif
 
 TEST_CASE("skipping zeros changes no result, at the edges of strips, segments and blocks") {
   on_each_cpu_setup([] {

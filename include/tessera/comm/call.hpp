@@ -38,7 +38,7 @@ struct Call {
   /// Lets a sum of 16-bit floats travel in 16 bits, where that rounds it more than once. Otherwise it is added in
   /// `float`.
   bool keeps_width = false;
-  bool is_in_step = false;  ///< Whether all ranks are known to start it at one place among their blocking calls.
+  bool is_in_lockstep = false;  ///< Whether all ranks are known to start it at one place among their blocking calls.
 
   [[nodiscard]] std::string_view dtype() const { return subject.empty() ? to_string(elements->dtype) : subject; }
   [[nodiscard]] std::string_view device() const { return subject_device.empty() ? elements->device : subject_device; }

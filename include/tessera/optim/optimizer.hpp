@@ -151,7 +151,8 @@ class Optimizer {
   }
 
   /// `backward(loss)`, `step()`, `zero_grad()`. It is faster than those three calls: while backward still runs, GPUs
-  /// reduce gradients and a lone `Cpu` rank updates parameters. So if backward throws, some may have taken the step.
+  /// and MPI ranks reduce gradients, and a lone `Cpu` rank updates parameters. So if backward throws, some parameters
+  /// may have taken the step, and a rank cannot rejoin the others with `step()`.
   template <AnyTensor Loss>
   void minimize(const Loss& loss) {
     step_after(variable_of(loss)->node.get(), [&] { backward(loss); });

@@ -195,8 +195,8 @@ void reduce_during_backward(const PendingStep& step, const Communicator* carrier
   overlap.run(step.backward, carrier);
 }
 
-/// That function, for ranks on the host that are processes. `<tessera/mpi.hpp>` sets it before `main`, so other
-/// programs do not compile it.
+/// That function, for `Cpu` ranks that are processes. `<tessera/mpi.hpp>`, without which there are none, sets it before
+/// `main`. So other programs do not compile it.
 TESSERA_PROCESS_WIDE inline void (*reduce_between_processes)(const PendingStep&, const Communicator*) = nullptr;
 
 }  // namespace tessera::detail

@@ -65,7 +65,7 @@ class MpiTransport final : public Transport {
   /// A user's all-reduce may pass blocking calls, so it cannot wait here for its group to get communicators.
   std::shared_ptr<Request> start(const Group& group, const Call& call, Payload payload) override {
     check_device(call);
-    const bool may_block = payload.pattern != Pattern::all_reduce || call.is_in_step;
+    const bool may_block = payload.pattern != Pattern::all_reduce || call.is_in_lockstep;
     if (group.size() > small_group && may_block && introduced_.insert(group.ranks).second)
       run(group, call, Payload::exchange());
     auto task = std::make_shared<Task>(*this, Buffer{}, std::move(payload));

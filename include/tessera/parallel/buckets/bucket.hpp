@@ -40,7 +40,7 @@ class Bucket {
       : kind_(kind), call_{kind.collective, origin, kind.elements, {0}} {
     // Between two ranks there is one addition, so a wider dtype would round no better.
     call_.keeps_width = kind.keeps_width || (ranks() == 2 && !gathers());
-    call_.is_in_step = true;
+    call_.is_in_lockstep = true;
   }
 
   [[nodiscard]] const BucketKind& kind() const { return kind_; }

@@ -85,7 +85,7 @@ class Lookahead {
     for (std::int64_t j = 0; j < run; ++j)
       column_bytes.data()[j] = static_cast<std::uintptr_t>(inner.offset(columns.begin + j * length)) * sizeof(T);
     column_bytes.data()[run] = 0;
-    // Two at a time. After an odd run the next row, or the spare entry, takes the second.
+    // Two at a time, as these lists are 1% of a training step. An odd run spills into the next, or the spare entry.
     auto* out = reinterpret_cast<std::uintptr_t*>(first() + size_);
     for (std::int64_t i = 0; i < rows.size(); ++i, out += run) {
       const T* row = matrix.data + group * matrix.group_stride + row_offsets.data()[i];

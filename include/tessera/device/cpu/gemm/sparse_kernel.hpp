@@ -87,7 +87,7 @@ class SkipZeros {
  private:
   using Sums = LineSums<>;
 
-  /// Writes nothing if it fails, which only the first lines can.
+  /// False if the strip may not be finite. Line 0 tells that, before any of the strip's results is written.
   [[gnu::always_inline]] static bool multiply(const Block<float>& block, const Nonzeros* nonzeros, std::int64_t first,
                                               Range lines, CacheLines& upcoming, std::int64_t fetches) {
     alignas(64) std::array<float, max_lines * strip> partial;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -62,11 +63,14 @@ class Sparsity {
   }
 
  private:
-  /// `lines` are of the sparse factor, and `others` of the dense one.
+  /// `lines` are of the sparse factor, and `others` of the dense one. With so many rows, `b` is always packed.
   static bool is_large(Range lines, Range others, Range depth) {
     return has_kernels && Simd::bytes() == sparse::register_bytes && lines.size() >= 4 * tile_rows &&
            others.size() >= sparse::strip && depth.size() >= sparse::segment;
   }
+
+  /// By its bits. All threads that share a part must cut it alike, even if some take subnormal numbers for 0.
+  static bool is_zero(float value) { return std::bit_cast<std::uint32_t>(value) << 1U == 0; }
 
   /// Skipping pays from a quarter of zeros on. It asks for a little more, as the sample is small.
   [[gnu::noinline]] static bool has_many_zeros(const Matrix<const T>& matrix, std::int64_t group, Range rows,
@@ -80,7 +84,7 @@ class Sparsity {
       std::array<std::int64_t, run> offsets;
       matrix.columns.offsets({column, column + run}, offsets.data());
       const T* values = matrix.data + group * matrix.group_stride + matrix.rows.offset(row);
-      for (const std::int64_t offset : offsets) zeros += widen(values[offset]) == 0;
+      for (const std::int64_t offset : offsets) zeros += is_zero(static_cast<float>(widen(values[offset])));
     }
     return 10 * zeros >= 3 * runs * run;
   }
