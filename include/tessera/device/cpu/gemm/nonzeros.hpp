@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #include <tessera/core/shape.hpp>
 #include <tessera/device/cpu/gemm/micro_kernel.hpp>
@@ -41,11 +42,13 @@ struct MarkRows {
           if (count == segment) {
             Bits low{}, high{};
             mark(low, values), mark(high, values + segment / 2);
-            const auto both = reinterpret_cast<Vector<std::uint64_t, Bytes>>(
-                __builtin_shufflevector(low, high, 0, 8, 1, 9, 4, 12, 5, 13) |
-                __builtin_shufflevector(low, high, 2, 10, 3, 11, 6, 14, 7, 15));
-            const auto half = __builtin_shufflevector(both, both, 0, 1) | __builtin_shufflevector(both, both, 2, 3);
-            bits = half[0] | half[1];
+            const Bits pairs = __builtin_shufflevector(low, high, 0, 8, 1, 9, 4, 12, 5, 13) |
+                               __builtin_shufflevector(low, high, 2, 10, 3, 11, 6, 14, 7, 15);
+            const Vector<std::uint32_t, Bytes / 2> half =
+                __builtin_shufflevector(pairs, pairs, 0, 1, 2, 3) | __builtin_shufflevector(pairs, pairs, 4, 5, 6, 7);
+            std::array<std::uint64_t, 2> words;
+            std::memcpy(words.data(), &half, sizeof(words));
+            bits = words[0] | words[1];
           } else {
             for (std::int64_t j = 0; j < count; ++j) bits |= std::uint64_t{values[j] != 0} << j;
           }

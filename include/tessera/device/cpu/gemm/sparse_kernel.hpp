@@ -55,9 +55,8 @@ class LineSums<std::index_sequence<I...>> {
   }
 
   [[nodiscard, gnu::always_inline]] bool are_finite() const {
-    constexpr std::uint32_t exponent = 0x7f800000;
-    const auto others = (((reinterpret_cast<Bits>(sums_[I]) & exponent) == exponent) | ...);
-    return (others[I] | ...) == 0;
+    const Floats zeros = ((sums_[I] * 0) + ...);
+    return (zeros[I] + ...) == 0;
   }
 
  private:

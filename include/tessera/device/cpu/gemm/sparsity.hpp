@@ -69,8 +69,9 @@ class Sparsity {
            others.size() >= sparse::strip && depth.size() >= sparse::segment;
   }
 
-  /// By its bits. All threads that share a part must cut it alike, even if some take subnormal numbers for 0.
-  static bool is_zero(float value) { return std::bit_cast<std::uint32_t>(value) << 1U == 0; }
+  /// By its bits. All threads that share a part must cut it alike, even if some take subnormal numbers for 0. Clang
+  /// would turn a plain test of bits back into one of floats.
+  static bool is_zero(float value) { return opaque(std::bit_cast<std::uint32_t>(value)) << 1U == 0; }
 
   /// Skipping pays from a quarter of zeros on. It asks for a little more, as the sample is small.
   [[gnu::noinline]] static bool has_many_zeros(const Matrix<const T>& matrix, std::int64_t group, Range rows,
