@@ -69,7 +69,8 @@ struct Problem {
 
   [[nodiscard]] std::int64_t sparse_strips() const {
     Counted::strips = 0;
-    CHECK(product<Counted>().size() == shape.m * shape.n);
+    const Floats counted = product<Counted>(), plain = product();
+    CHECK(results_of(counted, 1) == results_of(plain, 1));
     return Counted::strips;
   }
 

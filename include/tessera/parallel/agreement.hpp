@@ -61,7 +61,7 @@ class StepAgreement {
 
   /// This rank's communicator, if the parameters span several processes. Otherwise null.
   [[nodiscard]] const Communicator* between_processes() const {
-    if (!ranks_ || ranks_->size() == 1 || !ranks_->has_self()) return nullptr;
+    if (!has_peers()) return nullptr;
     const Communicator& communicator = communicator_of(*ranks_, op_);
     return communicator.joins_processes() ? &communicator : nullptr;
   }
@@ -106,6 +106,8 @@ class StepAgreement {
     int group;
   };
 
+  [[nodiscard]] bool has_peers() const { return ranks_ && ranks_->size() > 1 && ranks_->has_self(); }
+
   static bool is_global(const Variable& parameter) { return parameter.array->distribution().mesh != nullptr; }
 
   /// Of which parameters have gradients after this backward.
@@ -139,7 +141,7 @@ class StepAgreement {
   }
 
   void meet(std::int64_t earlier_writes, const Node* loss, Trainable parameters) {
-    if (!ranks_ || ranks_->size() == 1 || !ranks_->has_self()) return;
+    if (!has_peers()) return;
     const BackwardOrder order(loss);
     const auto written = static_cast<std::uint64_t>(writes() - earlier_writes);
     const auto [same_options, same_writes, same_gradients] =

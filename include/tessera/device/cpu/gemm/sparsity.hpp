@@ -58,6 +58,7 @@ class Sparsity {
         if (done == block.rows) return;
         block.rows -= done, block.a_rows += done, block.c_rows += done;
       }
+      if (done > 0) block.upcoming.end = block.upcoming.begin;  // The strips have fetched those.
     }
     Simd::template run<MultiplyBlock>(block);
   }
